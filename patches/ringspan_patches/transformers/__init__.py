@@ -1,0 +1,1 @@
+"""Running a transformers model on a ring. `parallelize.attach` shows how the parts fit."""

@@ -1,0 +1,27 @@
+"""ringspan trains Hugging Face models on sequences too long for one device."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from ringspan.engine.attention import ring_attention
+from ringspan.engine.layout import Layout
+from ringspan.errors import RingError, UnsupportedError
+from ringspan.mesh import init_mesh
+
+if TYPE_CHECKING:
+    from ringspan_patches.transformers.head import token_logprobs
+    from ringspan_patches.transformers.parallelize import parallelize
+
+# Loaded on first use, so that `import ringspan` needs only torch.
+_LAZY = {
+    "parallelize": "ringspan_patches.transformers.parallelize",
+    "token_logprobs": "ringspan_patches.transformers.head",
+}
+
+__all__ = ["Layout", "RingError", "UnsupportedError", "init_mesh", "parallelize", "ring_attention", "token_logprobs"]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'ringspan' has no attribute {name!r}")
+    return getattr(import_module(_LAZY[name]), name)

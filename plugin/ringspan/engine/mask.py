@@ -1,0 +1,33 @@
+"""Which keys each query sees."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Mask:
+    """Query i sees keys start[i] <= j < stop[i]. It always sees itself, and neither edge ever falls."""
+
+    start: Tensor  # [tokens]
+    stop: Tensor  # [tokens]
+
+    @classmethod
+    def documents(cls, doc_lengths: Sequence[int], causal: bool = True, window: int | None = None) -> "Mask":
+        """Each token sees its own document, less than `window` tokens away."""
+        lengths = torch.tensor(doc_lengths, device="cpu")
+        ends = lengths.cumsum(0)
+        token = torch.arange(int(ends[-1]), device="cpu")
+        start = (ends - lengths).repeat_interleave(lengths)
+        stop = token + 1 if causal else ends.repeat_interleave(lengths)
+        mask = cls(start, stop)
+        return mask if window is None else mask & cls(token - window + 1, token + window)
+
+    def __and__(self, other: "Mask") -> "Mask":
+        return Mask(self.start.maximum(other.start), self.stop.minimum(other.stop))
+
+    def __or__(self, other: "Mask") -> "Mask":
+        # Both intervals hold the query, so their union has no gap.
+        return Mask(self.start.minimum(other.start), self.stop.maximum(other.stop))

@@ -1,0 +1,41 @@
+"""Sets of rows, described as ranges so that their cost does not grow with the sequence."""
+
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+Selection = slice | Tensor
+
+
+def expand_ranges(starts: Tensor, sizes: Tensor) -> Tensor:
+    """The integers of each range, one range after another."""
+    offsets = (starts - (sizes.cumsum(0) - sizes)).repeat_interleave(sizes)
+    return offsets + torch.arange(len(offsets), device=offsets.device)
+
+
+def to_device(tensor: Tensor, device: torch.device) -> Tensor:
+    """Copy from the host without making it wait for the device."""
+    pinned = tensor.pin_memory() if device.type == "cuda" else tensor
+    return pinned.to(device, non_blocking=True)
+
+
+@dataclass(frozen=True, eq=False)
+class Rows:
+    starts: Tensor
+    sizes: Tensor
+    _selections: dict[torch.device, Selection] = field(default_factory=dict, repr=False)
+
+    def __len__(self) -> int:
+        return int(self.sizes.sum())
+
+    def on(self, device: torch.device) -> Selection:
+        """What to index a tensor with: a slice, which copies nothing, where the ranges touch."""
+        if device not in self._selections:
+            starts, sizes = self.starts[self.sizes > 0], self.sizes[self.sizes > 0]
+            if torch.equal(starts[1:], (starts + sizes)[:-1]):
+                first = int(starts[:1].sum())
+                self._selections[device] = slice(first, first + len(self))
+            else:
+                self._selections[device] = to_device(expand_ranges(starts, sizes), device)
+        return self._selections[device]

@@ -1,0 +1,124 @@
+"""Moving tensors between the ranks of a ring."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ringspan.errors import RingError
+
+Messages = Mapping[int, Tensor]  # by peer
+Wait = Callable[[], None]
+
+
+class Transport(ABC):
+    """All ranks post their batches in the same order, and messages between two ranks match in order."""
+
+    rank: int
+    names: Sequence[int]  # each rank's number in the whole job
+
+    @property
+    def size(self) -> int:
+        return len(self.names)
+
+    def exchange(self, sends: Messages, receives: Messages) -> Wait:
+        """Post one batch. Call the result once, and leave the buffers alone until then."""
+        if self.rank in sends:
+            receives[self.rank].copy_(sends[self.rank])
+        return self._post(
+            {peer: data.contiguous() for peer, data in sends.items() if peer != self.rank and data.numel()},
+            {peer: data for peer, data in receives.items() if peer != self.rank and data.numel()},
+        )
+
+    def all_gather(self, tensor: Tensor) -> Tensor:
+        """[ranks, ...] from tensors of one shape."""
+        everyone = tensor.new_empty(self.size, *tensor.shape)
+        self.exchange(dict.fromkeys(range(self.size), tensor), dict(enumerate(everyone)))()
+        return everyone
+
+    @abstractmethod
+    def _post(self, sends: Messages, receives: Messages) -> Wait: ...
+
+    def __deepcopy__(self, memo: object) -> "Transport":
+        return self  # a copy of a model runs on the same ring
+
+
+class GroupTransport(Transport):
+    """A torch process group, used by NCCL's rules: no tags, one batch per step, exact sizes.
+
+    NCCL also needs every rank in a group's first operation. That is the `all_gather` in which
+    the ranks compare their inputs.
+    """
+
+    def __init__(self, group: dist.ProcessGroup) -> None:
+        self.group = group
+        self.rank = dist.get_rank(group)
+        self.names = dist.get_process_group_ranks(group)
+
+    def all_gather(self, tensor: Tensor) -> Tensor:
+        everyone = tensor.new_empty(self.size, *tensor.shape)
+        with self._naming(range(self.size), "to start a step"):
+            dist.all_gather(list(everyone), tensor, self.group)
+        return everyone
+
+    def _post(self, sends: Messages, receives: Messages) -> Wait:
+        batch = [
+            dist.P2POp(op, data, self.names[peer], self.group)
+            for op, messages in ((dist.irecv, receives), (dist.isend, sends))
+            for peer, data in messages.items()
+        ]
+        peers = {*sends, *receives}
+        with self._naming(peers, "in the middle of the ring"):
+            works = dist.batch_isend_irecv(batch) if batch else []
+
+        def wait() -> None:
+            with self._naming(peers, "in the middle of the ring"):
+                while works:
+                    works.pop(0).wait()
+            batch.clear()  # it kept the buffers alive
+
+        return wait
+
+    @contextmanager
+    def _naming(self, peers: Iterable[int], moment: str) -> Iterator[None]:
+        try:
+            yield
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:
+            others = ", ".join(str(self.names[peer]) for peer in sorted(peers) if peer != self.rank)
+            raise RingError(
+                f"Rank {self.names[self.rank]} got no answer from rank {others} {moment}. A rank has died, "
+                "raised or skipped a step: read its log. If it was only slow, raise the `timeout` option."
+            ) from error
+
+
+class SubTransport(Transport):
+    """Some of another transport's ranks, numbered from zero."""
+
+    def __init__(self, parent: Transport, members: Sequence[int]) -> None:
+        self._parent, self._members = parent, members
+        self.rank = members.index(parent.rank)
+        self.names = [parent.names[member] for member in members]
+
+    def _post(self, sends: Messages, receives: Messages) -> Wait:
+        return self._parent.exchange(
+            {self._members[peer]: data for peer, data in sends.items()},
+            {self._members[peer]: data for peer, data in receives.items()},
+        )
+
+
+def as_transport(group: dist.ProcessGroup | Transport | None) -> Transport:
+    """None stands for the default group, as in torch.distributed."""
+    if isinstance(group, Transport):
+        return group
+    group = dist.group.WORLD if group is None else group
+    if not isinstance(group, dist.ProcessGroup):
+        raise ValueError(
+            "The ring needs a process group that this rank is in, such as "
+            f'`ringspan.init_mesh(cp=N).get_group("cp")`, not {group!r}.'
+        )
+    return GroupTransport(group)

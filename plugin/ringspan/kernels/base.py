@@ -1,0 +1,73 @@
+"""The interface between the executor and whatever computes attention on one device."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from ringspan.engine.rows import Selection
+from ringspan.engine.tiles import Tile, Tiles
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """How query-key products become weights."""
+
+    scale: float
+    softcap: float | None = None
+    dropout: float = 0.0
+    seed: int = 0
+
+
+@dataclass(frozen=True, eq=False)
+class Call:
+    """One launch of a kernel, and the rows that the executor selects for it. No query repeats."""
+
+    queries: Selection
+    keys: Selection
+
+
+@dataclass(frozen=True, eq=False)
+class TileCall(Call):
+    tile: Tile
+
+    @classmethod
+    def of(cls, tile: Tile) -> "TileCall":
+        return cls(slice(tile.q_start, tile.q_stop), slice(tile.k_start, tile.k_stop), tile)
+
+
+CallType = TypeVar("CallType", bound=Call)
+
+
+class Kernel(ABC, Generic[CallType]):
+    """q, out and grad are [batch, queries, heads, dim]; k and v are [batch, keys, K/V heads, dim];
+    lse is [batch, queries, heads], in fp32 or wider. Any of them may be a strided view."""
+
+    name: str
+
+    @abstractmethod
+    def supports(self, q: Tensor, v: Tensor, scoring: Scoring) -> bool: ...
+
+    @abstractmethod
+    def calls(self, tiles: Tiles, batch: int, device: torch.device) -> Iterable[CallType]:
+        """Launches that cover `tiles` exactly once. They are made once per batch and then reused."""
+
+    @abstractmethod
+    def forward(self, call: CallType, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> tuple[Tensor, Tensor]:
+        """Output and log-sum-exp over the call's keys alone."""
+
+    @abstractmethod
+    def backward(
+        self, call: CallType, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, scoring: Scoring
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The call's share of dQ, dK and dV, given the output and log-sum-exp over *all* keys."""
+
+
+def widen(*tensors: Tensor, multiple: int = 1) -> list[Tensor]:
+    """Pad head dims with zeros to one width, for kernels that need that. It changes no product."""
+    width = -(-max(x.shape[-1] for x in tensors) // multiple) * multiple
+    return [x if x.shape[-1] == width else pad(x, (0, width - x.shape[-1])) for x in tensors]

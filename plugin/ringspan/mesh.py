@@ -1,0 +1,56 @@
+"""The 4-D device mesh, and the view of it that weights are spread over."""
+
+import os
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+AXES = ("pp", "dp", "cp", "tp")  # tp and cp talk the most, so they get neighbouring ranks
+
+
+def init_mesh(cp: int = 1, tp: int = 1, pp: int = 1) -> DeviceMesh:
+    """A mesh with the axes ("pp", "dp", "cp", "tp"), in which dp takes the remaining ranks.
+
+    It starts torch.distributed unless that already runs. `mesh.get_group("cp")` is the ring's own
+    group, so its transfers never queue behind those of FSDP.
+    """
+    for name, size in ("cp", cp), ("tp", tp), ("pp", pp):
+        if type(size) is not int or size < 1:
+            raise ValueError(f"{name} must be a whole number of at least 1, not {size!r}.")
+    world = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
+    if world % (replica := pp * cp * tp):
+        raise ValueError(
+            f"pp x cp x tp = {pp} x {cp} x {tp} = {replica} does not divide the world size, {world}. "
+            f"Start a multiple of {replica} processes, or change the sizes."
+        )
+    if not dist.is_initialized():
+        _start_distributed()
+    backend = str(dist.get_backend_config())
+    device = "cuda" if "nccl" in backend and torch.cuda.is_available() else "cpu"
+    # Naming a backend makes a new group, even where the ring has the same ranks as the world.
+    own_group: dict[int | str, str] = {"cp": str(dist.get_backend()) if dist.get_backend() != "undefined" else backend}
+    return init_device_mesh(device, (pp, world // replica, cp, tp), mesh_dim_names=AXES, backend_override=own_group)
+
+
+def weight_mesh(mesh: DeviceMesh) -> DeviceMesh:
+    """The same ranks with dp and cp as one axis, "shard": to the weights, ring ranks are replicas."""
+    ranks = mesh.mesh.flatten(1, 2)
+    return DeviceMesh(mesh.device_type, ranks, mesh_dim_names=("pp", "shard", "tp"))
+
+
+def _start_distributed() -> None:
+    backend = "gloo"
+    if torch.cuda.is_available():
+        local_rank, gpus = int(os.environ.get("LOCAL_RANK", 0)), torch.cuda.device_count()
+        if (local_ranks := int(os.environ.get("LOCAL_WORLD_SIZE", 1))) > gpus:
+            raise ValueError(
+                f"This machine has {gpus} GPUs for {local_ranks} ranks. Start one rank per GPU, "
+                'or set CUDA_VISIBLE_DEVICES="" to run on the CPU.'
+            )
+        torch.cuda.set_device(local_rank)
+        backend = "cpu:gloo,cuda:nccl"
+    if "RANK" in os.environ:
+        dist.init_process_group(backend)
+    else:  # no launcher: a world of one
+        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)

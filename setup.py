@@ -1,0 +1,28 @@
+from pathlib import Path
+
+from setuptools import find_packages, setup
+
+EXAMPLES = ["datasets>=4.0", "tensorboard>=2.18"]
+DEEPSPEED = ["deepspeed>=0.20.3,<0.21"]
+PLOT = ["matplotlib>=3.8"]
+DEV = ["peft>=0.20", "trl>=1.20,<2", "pillow", "pytest>=8", "pytest-timeout", "ruff", "mypy"]
+
+setup(
+    name="ringspan",
+    version="0.1.0",
+    description="Exact context parallelism for Hugging Face models: zigzag ring attention with FSDP or ZeRO",
+    long_description=(Path(__file__).parent / "README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    python_requires=">=3.11",
+    package_dir={"ringspan": "plugin/ringspan", "ringspan_patches": "patches/ringspan_patches"},
+    packages=find_packages("plugin") + find_packages("patches"),
+    package_data={"ringspan": ["py.typed"], "ringspan_patches": ["py.typed"]},
+    install_requires=["torch>=2.11", "transformers>=5.17,<6", "accelerate>=1.15,<2"],
+    extras_require={
+        "examples": EXAMPLES,
+        "deepspeed": DEEPSPEED,
+        "plot": PLOT,
+        "dev": EXAMPLES + DEEPSPEED + PLOT + DEV,
+    },
+    entry_points={"console_scripts": ["ringspan = ringspan.__main__:main"]},
+)

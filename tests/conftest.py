@@ -1,0 +1,22 @@
+import os
+
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # the ranks share the cores
+os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+
+import pytest
+
+from tests.support.ranks import Ranks
+
+
+@pytest.fixture(scope="session")
+def ranks():
+    """`ranks(world, function, *args)` runs a module-level function on gloo ranks that stay alive."""
+    with Ranks() as pool:
+        yield pool
+
+
+@pytest.fixture
+def fresh_ranks():
+    """The same on processes of this test's own, for code that patches libraries or kills a rank."""
+    with Ranks() as pool:
+        yield pool
