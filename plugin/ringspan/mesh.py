@@ -1,6 +1,7 @@
 """The 4-D device mesh, and the view of it that weights are spread over."""
 
 import os
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -29,7 +30,7 @@ def init_mesh(cp: int = 1, tp: int = 1, pp: int = 1) -> DeviceMesh:
     backend = str(dist.get_backend_config())
     device = "cuda" if "nccl" in backend and torch.cuda.is_available() else "cpu"
     # Naming a backend makes a new group, even where the ring has the same ranks as the world.
-    own_group: dict[int | str, str] = {"cp": str(dist.get_backend()) if dist.get_backend() != "undefined" else backend}
+    own_group: dict[int | str, Any] = {"cp": backend}
     return init_device_mesh(device, (pp, world // replica, cp, tp), mesh_dim_names=AXES, backend_override=own_group)
 
 

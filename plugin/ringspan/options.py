@@ -28,7 +28,7 @@ class Options:
             value, kind = getattr(self, field.name), type(field.default)
             if type(value) is not kind:
                 raise ValueError(f"{field.name} must be of type {kind.__name__}, not {value!r}.")
-            if kind is int and value < (least := min(1, getattr(Options, field.name))):
+            if isinstance(value, int) and kind is int and value < (least := min(1, getattr(Options, field.name))):
                 raise ValueError(f"{field.name} must be at least {least}, not {value}.")
         if self.route not in ("direct", "neighbour"):
             raise ValueError(f'route must be "direct" or "neighbour", not {self.route!r}.')

@@ -106,7 +106,7 @@ def watch(cp, route, monkeypatch):
 
             def counted(sends, receives):
                 wait = exchange(sends, receives)
-                buffers.extend(map(weakref.ref, [*sends.values(), *receives.values()]))
+                buffers.extend(weakref.ref(x) for x in [*sends.values(), *receives.values()] if x.ndim == 4)
                 state["alive"] = max(state["alive"], sum(buffer() is not None for buffer in buffers))
                 state["flying"] += 1
                 return lambda: (wait(), state.update(flying=state["flying"] - 1))

@@ -1,0 +1,87 @@
+"""Finding a model's decoder, and putting the ring into it."""
+
+from typing import Any
+
+from torch import nn
+from torch.distributed.fsdp import FSDPModule
+from transformers import PreTrainedModel
+
+from ringspan.engine.transport import Transport
+from ringspan.errors import UnsupportedError
+from ringspan.options import Options
+from ringspan.override import Override
+from ringspan_patches.transformers import families
+from ringspan_patches.transformers.decoder import ShardedDecoder
+from ringspan_patches.transformers.head import ShardedHead
+
+
+def attach(wrapped: nn.Module, transport: Transport, options: Options) -> ShardedHead:
+    """Shard the model's tokens over `transport`, in place. Averaging its gradients is up to the caller."""
+    model = transformers_model(wrapped)
+    if "_ringspan" in vars(model):
+        raise ValueError("This model is already on a ring. Parallelize it once.")
+    if any(config.is_prompt_learning for config in getattr(wrapped, "peft_config", {}).values()):
+        raise UnsupportedError("PEFT's prompt learning adds tokens that the ring cannot place. Use LoRA.")
+    if transport.size % options.head_parallel:
+        raise ValueError(f"head_parallel={options.head_parallel} must divide cp={transport.size}.")
+    path = path_to_decoder(model)
+    families.check_config(path[-1].config)
+
+    decoder = ShardedDecoder(path[-1], model, transport, options)
+    head = model.get_output_embeddings()
+    trunk = [module for module in path[1:] if head not in module.modules()]
+    for module in path[1:-1]:
+        _Entrance(module, decoder)
+    if model.can_generate():
+        _Generate(model, decoder)
+    vars(model)["_ringspan"] = sharded = ShardedHead(model, trunk, decoder)
+    return sharded
+
+
+def transformers_model(wrapped: nn.Module) -> Any:
+    """The model inside wrappers such as PEFT's."""
+    modules = wrapped.modules() if isinstance(wrapped, nn.Module) else ()
+    for module in modules:
+        if isinstance(module, PreTrainedModel):
+            return module
+    raise ValueError(
+        f"{type(wrapped).__name__} is not a transformers model. For other models, call ringspan.ring_attention."
+    )
+
+
+def path_to_decoder(model: Any) -> list[Any]:
+    """The transformers models from `model` down to the innermost one that embeds the text."""
+    try:
+        embeddings = model.get_input_embeddings()
+    except NotImplementedError:
+        embeddings = None
+    path = [
+        module for module in model.modules() if isinstance(module, PreTrainedModel) and embeddings in module.modules()
+    ]
+    if not path:
+        raise UnsupportedError(f"{type(model).__name__} has no single embedding of text tokens to shard.")
+    return path
+
+
+class _Entrance(Override):
+    """A model around the decoder, which callers may use directly and which may make the masks."""
+
+    def __init__(self, module: nn.Module, decoder: ShardedDecoder) -> None:
+        super().__init__(module)
+        self.decoder = decoder
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        with self.decoder.entered(self.by_name(args, kwargs)):
+            return self.plain(*args, **kwargs)
+
+
+class _Generate(Override):
+    def __init__(self, model: nn.Module, decoder: ShardedDecoder) -> None:
+        super().__init__(model, "generate")
+        self.decoder = decoder
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if any(isinstance(module, FSDPModule) for module in self.module.modules()):
+            kwargs.setdefault("synced_gpus", True)  # a rank that is done must go on serving its weights
+        with self.decoder.unsharded():
+            return self.plain(*args, **kwargs)

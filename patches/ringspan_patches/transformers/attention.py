@@ -1,0 +1,116 @@
+"""The attention and mask functions that ringspan registers with transformers."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface
+
+from ringspan.errors import UnsupportedError
+from ringspan.kernels.base import Scoring
+from ringspan_patches.transformers.masks import MaskFunction
+
+NAME = "ringspan"
+
+# Keywords that reach attention without changing it: the mask covers them, or they are meant for others.
+_HARMLESS = {
+    *("sliding_window", "position_ids", "deterministic", "use_cache", "cache_position", "return_dict"),
+    *("labels", "shift_labels", "num_items_in_batch", "ignore_index", "logits_to_keep"),
+    *("output_hidden_states", "output_router_logits", "token_type_ids", "mm_token_type_ids"),
+}
+
+
+class Pass(ABC):
+    """One run of a decoder, which decides what attention means: the real ring, or a probe."""
+
+    def __init__(self, names: dict[nn.Module, str]) -> None:
+        self.names = names
+
+    @abstractmethod
+    def attend(
+        self,
+        module: nn.Module,
+        mask: MaskFunction,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        scoring: Scoring,
+        sinks: Tensor | None,
+    ) -> Tensor:
+        """q and the result are [1, local tokens, heads, dim]."""
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        token = current_pass.set(self)
+        try:
+            yield
+        finally:
+            current_pass.reset(token)
+
+
+current_pass: ContextVar[Pass | None] = ContextVar("ringspan_pass", default=None)
+
+
+@dataclass(frozen=True, eq=False)
+class RingMask:
+    """What the layers get in place of a mask tensor.
+
+    It carries the pass with it, because the mask is the one argument that every model hands down
+    to attention, and that every kind of checkpointing keeps for the recompute.
+    """
+
+    function: MaskFunction
+    padding: Tensor | None
+    owner: Pass | None  # None while the mask is outside the decoder, as in vision-language models
+
+
+def make_mask(mask_function: MaskFunction, attention_mask: Tensor | None = None, **_: Any) -> RingMask:
+    return RingMask(mask_function, attention_mask, current_pass.get())
+
+
+@torch.compiler.disable
+def attend(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Any,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    is_causal: bool | None = None,
+    **others: Any,
+) -> tuple[Tensor, None]:
+    run = attention_mask.owner if isinstance(attention_mask, RingMask) else None
+    if run is None:
+        running = current_pass.get()
+        layer = running.names[module] if running else type(module).__name__
+        raise UnsupportedError(
+            f"{layer} builds its own attention mask, or gets none, so the ring cannot tell what it sees."
+        )
+    for name, given in others.items():
+        if name not in _HARMLESS and given is not None and given is not False:
+            raise UnsupportedError(
+                f"{run.names[module]} passes the attention keyword {name!r}, which ringspan does not understand. "
+                "If it comes from your batch, leave it out."
+            )
+    if key.shape[2] != query.shape[2] or len(query) != 1:
+        raise UnsupportedError(f"{run.names[module]} attends to other keys than the row's own tokens.")
+    flagged_causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
+    if not flagged_causal and getattr(attention_mask.function, "__name__", "") == "causal_mask_function":
+        raise UnsupportedError(
+            f"{run.names[module]} has a causal mask but is_causal=False. Set is_causal on the config, not on the layer."
+        )
+    scoring = Scoring(query.shape[-1] ** -0.5 if scaling is None else scaling, softcap, dropout)
+    q, k, v = (x.transpose(1, 2) for x in (query, key, value))
+    return run.attend(module, attention_mask.function, q, k, v, scoring, s_aux), None
+
+
+AttentionInterface.register(NAME, attend)
+AttentionMaskInterface.register(NAME, make_mask)

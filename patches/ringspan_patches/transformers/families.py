@@ -1,0 +1,63 @@
+"""All that is special to some model families. Everything else is found out by probing."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ringspan.errors import UnsupportedError
+from ringspan_patches.transformers.batch import PositionRule
+
+_FIXED_ROPES = {"default", "linear", "llama3", "yarn", "proportional"}
+
+
+def check_config(config: Any) -> None:
+    if config.is_encoder_decoder:
+        raise UnsupportedError(f"{config.model_type} is an encoder-decoder model; the ring does self-attention only.")
+    for name in "layerdrop", "decoder_layerdrop":
+        if getattr(config, name, 0):
+            raise UnsupportedError(f"With {name}, ranks would skip different layers. Set config.{name} to 0.")
+
+
+def position_rules(config: Any) -> Iterator[PositionRule]:
+    """The ways in which models number tokens that come without positions."""
+
+    def columns(tokens: Tensor, real: Tensor) -> Tensor:
+        return torch.arange(real.shape[1], device="cpu").expand_as(real)
+
+    def real_tokens(tokens: Tensor, real: Tensor) -> Tensor:  # OPT
+        return (real.cumsum(1) - 1).clamp(min=0)
+
+    def after_pad_id(tokens: Tensor, real: Tensor) -> Tensor:  # RoBERTa
+        counted = tokens.cpu() != config.pad_token_id if tokens.ndim == 2 else torch.ones_like(real)
+        return counted.cumsum(1) * counted + config.pad_token_id
+
+    yield from (columns, real_tokens)
+    if isinstance(getattr(config, "pad_token_id", None), int):
+        yield after_pad_id
+
+
+def needs_highest_position(config: Any) -> bool:
+    """Dynamic RoPE and longrope choose their frequencies by the highest position that they are shown."""
+    parameters = getattr(config, "rope_parameters", None) or {}
+    per_layer = [value for value in parameters.values() if isinstance(value, dict)] or [parameters]
+    scaled_by_length = "long_mscale" in parameters  # phimoe, whatever its type of RoPE
+    return scaled_by_length or any(rope.get("rope_type", "default") not in _FIXED_ROPES for rope in per_layer)
+
+
+def correct_queries(module: Any, q: Tensor, columns: Tensor) -> Tensor:
+    """Llama 4 sharpens a query by its index in the row, and has just done so by its index in the shard."""
+    if not getattr(module, "attn_temperature_tuning", False) or module.use_rope:
+        return q
+    indices = torch.stack([columns, torch.arange(len(columns), device=columns.device)]).float()
+    right, applied = torch.log1p(torch.floor((indices + 1) / module.floor_scale)) * module.attn_scale + 1
+    return (q * (right / applied)[:, None, None]).to(q.dtype)
+
+
+def pool(decoder: nn.Module, hidden: Tensor) -> Tensor:
+    """BERT's summary of each row, which the decoder took from whichever token came first in the shard."""
+    pooler: Any = decoder.pooler
+    if isinstance(pooler, nn.Linear):  # ALBERT
+        return torch.tanh(pooler(hidden[:, 0]))
+    return pooler(hidden)

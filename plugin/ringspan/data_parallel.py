@@ -1,0 +1,74 @@
+"""Averaging gradients over dp x cp with torch's FSDP2 or DDP."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor
+from torch.nn.parallel import DistributedDataParallel
+
+from ringspan.errors import UnsupportedError
+from ringspan.override import Override
+
+
+def shard_weights(model: nn.Module, layers: Iterable[nn.Module], mesh: DeviceMesh) -> None:
+    """FSDP2: each layer's weights are gathered while it runs, all others for the whole step."""
+    for module in (*layers, model):
+        fully_shard(module, mesh=mesh)
+
+
+class ReplicatedForward(Override):
+    """DDP inside the model's own forward, so that its class, methods and parameter names stay."""
+
+    def __init__(self, model: nn.Module, mesh: DeviceMesh) -> None:
+        super().__init__(model.to(mesh.device_type))
+        # Buffers are equal anyway, and broadcasting them would make replicas evaluate in step.
+        self._ddp = DistributedDataParallel(
+            _Inner(model, self.plain), process_group=mesh.get_group(), broadcast_buffers=False
+        )
+        vars(model)["no_sync"] = self._ddp.no_sync
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._ddp(*args, **kwargs)
+
+
+class _Inner(nn.Module):
+    def __init__(self, model: nn.Module, forward: Callable[..., Any]) -> None:
+        super().__init__()
+        self.model, self.forward = model, forward
+
+
+class SameWeightsGuard(Override):
+    """Weights that become trainable after FSDP or DDP was applied would silently never be averaged."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__(model)
+        self._trainable = self._trainable_names()
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.is_grad_enabled() and (added := self._trainable_names() - self._trainable):
+            raise UnsupportedError(
+                f"{min(added)} became trainable after `parallelize`, so its gradient would not be averaged. "
+                "Add adapters and unfreeze weights first."
+            )
+        return self.plain(*args, **kwargs)
+
+    def _trainable_names(self) -> set[str]:
+        # Wrappers, such as torch's for checkpointing or compiling, add private parts to the names.
+        named = (name for name, weight in self.module.named_parameters() if weight.requires_grad)
+        return {".".join(part for part in name.split(".") if not part.startswith("_")) for name in named}
+
+
+def whole_state_dict(model: nn.Module) -> dict[str, Tensor]:
+    """The plain model's state on rank 0's CPU, tied weights still tied. Every rank must call it."""
+    gathered: dict[int, Tensor] = {}
+    state = model.state_dict(keep_vars=True)
+    for value in state.values():
+        if id(value) not in gathered:
+            whole = (value.full_tensor() if isinstance(value, DTensor) else value).detach()
+            gathered[id(value)] = whole.cpu() if dist.get_rank() == 0 else whole.new_empty(0)
+    return {name: gathered[id(value)] for name, value in state.items()} if dist.get_rank() == 0 else {}
