@@ -9,16 +9,27 @@ from ringspan.errors import RingError, UnsupportedError
 from ringspan.mesh import init_mesh
 
 if TYPE_CHECKING:
+    from ringspan_patches.enable import enable
     from ringspan_patches.transformers.head import token_logprobs
     from ringspan_patches.transformers.parallelize import parallelize
 
 # Loaded on first use, so that `import ringspan` needs only torch.
 _LAZY = {
+    "enable": "ringspan_patches.enable",
     "parallelize": "ringspan_patches.transformers.parallelize",
     "token_logprobs": "ringspan_patches.transformers.head",
 }
 
-__all__ = ["Layout", "RingError", "UnsupportedError", "init_mesh", "parallelize", "ring_attention", "token_logprobs"]
+__all__ = [
+    "Layout",
+    "RingError",
+    "UnsupportedError",
+    "enable",
+    "init_mesh",
+    "parallelize",
+    "ring_attention",
+    "token_logprobs",
+]
 
 
 def __getattr__(name: str) -> Any:

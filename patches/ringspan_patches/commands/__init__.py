@@ -1,0 +1,1 @@
+"""The subcommands of `ringspan`. Each module has a `main(argv) -> int`."""

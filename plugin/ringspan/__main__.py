@@ -1,0 +1,25 @@
+"""The `ringspan` command."""
+
+import argparse
+import sys
+from importlib import import_module
+
+_COMMANDS = {
+    "verify": "check that a model trains on the ring exactly as it does in one process",
+    "plan": "work out memory, balance and a mesh before renting GPUs",
+    "run": "run a script as if it began with ringspan.enable()",
+}
+
+
+def main() -> int:
+    listing = "\n".join(f"  {name:8}{summary}" for name, summary in _COMMANDS.items())
+    parser = argparse.ArgumentParser("ringspan", epilog=listing, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--local_rank", help=argparse.SUPPRESS)  # the deepspeed launcher puts it first
+    parser.add_argument("command", choices=_COMMANDS)
+    parser.add_argument("arguments", nargs=argparse.REMAINDER, help="see `ringspan COMMAND --help`")
+    parsed = parser.parse_args()
+    return import_module(f"ringspan_patches.commands.{parsed.command}").main(parsed.arguments)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
