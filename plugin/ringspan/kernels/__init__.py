@@ -1,24 +1,82 @@
 """The kernels, and the choice among them."""
 
+import warnings
+from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from ringspan.engine.tiles import Tiles
 from ringspan.errors import UnsupportedError
 from ringspan.kernels.base import Kernel, Scoring
 from ringspan.kernels.cpu import CpuKernel
+from ringspan.kernels.cudnn import CudnnKernel
+from ringspan.kernels.efficient import EfficientKernel
 from ringspan.kernels.flash import FlashKernel
+from ringspan.kernels.flash_packages import FLASH_2, FLASH_3, FLASH_4
+from ringspan.kernels.self_check import agrees_with_tiled
 from ringspan.kernels.tiled import TiledKernel
 
-KERNELS: list[Kernel[Any]] = [FlashKernel(), CpuKernel(), TiledKernel()]  # fastest first
+# Fastest first.
+KERNELS: list[Kernel[Any]] = [
+    FLASH_3,
+    FLASH_4,
+    CudnnKernel(),
+    FlashKernel(),
+    FLASH_2,
+    EfficientKernel(),
+    CpuKernel(),
+    TiledKernel(),
+]
 
 
-def choose_kernel(q: Tensor, v: Tensor, scoring: Scoring, name: str = "auto") -> Kernel[Any]:
-    able = [kernel for kernel in KERNELS if kernel.supports(q, v, scoring)]
+def choose_kernel(
+    q: Tensor, v: Tensor, scoring: Scoring, name: str = "auto", tiles: Sequence[Tiles] = ()
+) -> Kernel[Any]:
+    """The fastest kernel, or the named one, that is right on q's device. `tiles` are all of a plan's."""
+    able = able_kernels(q, v, scoring, tiles)
     for kernel in able:
-        if name in ("auto", kernel.name):
+        # The test suite runs the other kernels themselves, but only stand-ins for those of a GPU.
+        if name in ("auto", kernel.name) and (kernel.generations is None or agrees_with_tiled(kernel, q, v, scoring)):
+            if name == "auto" and isinstance(kernel, TiledKernel) and q.device.type not in ("cpu", "meta"):
+                _warn_of_tiled(_describe(q, scoring))
             return kernel
     raise UnsupportedError(
-        f"No kernel named {name!r} runs {q.dtype} on {q.device} with head dim {q.shape[-1]} and {scoring}. "
-        f'Set kernel to "auto" or to one of: {", ".join(kernel.name for kernel in able)}.'
+        f"No kernel named {name!r} runs {_describe(q, scoring)} under this mask. Set kernel to "
+        f'"auto" or to one of: {", ".join(kernel.name for kernel in able if kernel.name != name)}.'
+    )
+
+
+def able_kernels(q: Tensor, v: Tensor, scoring: Scoring, tiles: Sequence[Tiles]) -> list[Kernel[Any]]:
+    return [
+        kernel
+        for kernel in KERNELS
+        if (kernel.generations is None or generation(q.device) in kernel.generations)
+        and kernel.supports(q, v, scoring)
+        and kernel.covers(tiles)
+    ]
+
+
+@cache
+def generation(device: torch.device) -> int:
+    """A GPU's major compute capability, or 0. Meta tensors and AMD GPUs get the kernels of an A100."""
+    if device.type == "meta" or (device.type == "cuda" and torch.version.hip):
+        return 8
+    return torch.cuda.get_device_capability(device)[0] if device.type == "cuda" else 0
+
+
+def _describe(q: Tensor, scoring: Scoring) -> str:
+    extras = " and a softcap" * bool(scoring.softcap) + " and dropout" * bool(scoring.dropout)
+    return f"{q.dtype} on {q.device} with head dim {q.shape[-1]}{extras}"
+
+
+@cache
+def _warn_of_tiled(call: str) -> None:
+    warnings.warn(
+        f"No fused attention kernel runs {call}, so ringspan uses its tiled one, which is exact but much slower. "
+        "A softcap needs bf16 or fp16 and a flash-attn package, and no fused kernel takes dropout or float64. "
+        'kernel="tiled" silences this warning.',
+        stacklevel=1,
     )

@@ -1,7 +1,7 @@
 """The interface between the executor and whatever computes attention on one device."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
@@ -11,6 +11,8 @@ from torch.nn.functional import pad
 
 from ringspan.engine.rows import Selection
 from ringspan.engine.tiles import Tile, Tiles
+
+HALF_PRECISION = torch.float16, torch.bfloat16
 
 
 @dataclass(frozen=True)
@@ -48,9 +50,14 @@ class Kernel(ABC, Generic[CallType]):
     lse is [batch, queries, heads], in fp32 or wider. Any of them may be a strided view."""
 
     name: str
+    generations: Container[int] | None = None  # a GPU kernel's major compute capabilities
 
     @abstractmethod
     def supports(self, q: Tensor, v: Tensor, scoring: Scoring) -> bool: ...
+
+    def covers(self, stages: Sequence[Tiles]) -> bool:
+        """Whether it takes all these tiles."""
+        return True
 
     @abstractmethod
     def calls(self, tiles: Tiles, batch: int, device: torch.device) -> Iterable[CallType]:

@@ -1,7 +1,8 @@
-"""Packing a stage's tiles into variable-length calls, in FlashAttention's conventions."""
+"""What all FlashAttention kernels share: a stage's tiles, packed into variable-length calls."""
 
+from abc import abstractmethod
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -10,7 +11,7 @@ from torch.nn.functional import pad
 
 from ringspan.engine.rows import Rows, to_device
 from ringspan.engine.tiles import Tile, Tiles
-from ringspan.kernels.base import Call
+from ringspan.kernels.base import HALF_PRECISION, Call, Kernel, Scoring, widen
 
 Window = tuple[int | None, int | None]  # keys seen left and right of the bottom-right diagonal; None: all
 FULL: Window = (None, None)
@@ -26,7 +27,54 @@ class VarlenCall(Call):
     max_keys: int
 
 
-def varlen_calls(tiles: Tiles, batch: int, device: torch.device) -> Iterator[VarlenCall]:
+class VarlenKernel(Kernel[VarlenCall]):
+    """Subclasses launch on flat tensors of one head dim: [batch x rows, heads, dim], lse [heads, batch x rows]."""
+
+    @abstractmethod
+    def flat_forward(self, call: VarlenCall, operands: list[Tensor], scoring: Scoring) -> Sequence[Tensor]:
+        """From q, k and v, a sequence that starts with out and lse."""
+
+    @abstractmethod
+    def flat_backward(self, call: VarlenCall, operands: list[Tensor], scoring: Scoring) -> Sequence[Tensor]:
+        """dQ, dK and dV from grad, q, k, v, out and lse."""
+
+    def supports(self, q: Tensor, v: Tensor, scoring: Scoring) -> bool:
+        return q.dtype in HALF_PRECISION and max(q.shape[-1], v.shape[-1]) <= 256 and not scoring.dropout
+
+    def calls(self, tiles: Tiles, batch: int, device: torch.device) -> list[VarlenCall]:
+        return list(_calls(tiles, batch, device))
+
+    def forward(self, call: VarlenCall, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> tuple[Tensor, Tensor]:
+        out, lse, *_ = self.flat_forward(call, _flat(q, k, v), scoring)
+        return out.unflatten(0, q.shape[:2])[..., : v.shape[-1]], lse.T.unflatten(0, q.shape[:2])
+
+    def backward(
+        self,
+        call: VarlenCall,
+        grad: Tensor,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        out: Tensor,
+        lse: Tensor,
+        scoring: Scoring,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        grads = self.flat_backward(call, [*_flat(grad, q, k, v, out), lse.flatten(0, 1).T.contiguous()], scoring)
+        dq, dk, dv = (dx.unflatten(0, x.shape[:2])[..., : x.shape[-1]] for dx, x in zip(grads, (q, k, v), strict=True))
+        return dq, dk, dv
+
+
+def _flat(*tensors: Tensor) -> list[Tensor]:
+    flat = (x.flatten(0, 1) for x in widen(*tensors, multiple=8))
+    return [x if _is_aligned(x) else x.clone(memory_format=torch.contiguous_format) for x in flat]
+
+
+def _is_aligned(x: Tensor) -> bool:
+    """The kernels load 16 bytes at a time, and do not check. K beside an odd-sized V is not aligned."""
+    return not any(step % 8 for step in (x.storage_offset(), *x.stride()[:-1]))
+
+
+def _calls(tiles: Tiles, batch: int, device: torch.device) -> Iterator[VarlenCall]:
     """One call for each kind of window: just one for a causal or bidirectional stage."""
     groups: dict[Window, list[Tile]] = defaultdict(list)
     for tile in tiles:
@@ -40,7 +88,8 @@ def varlen_calls(tiles: Tiles, batch: int, device: torch.device) -> Iterator[Var
         cu_queries, cu_keys = (
             to_device(pad(rows.sizes.repeat(batch).cumsum(0), (1, 0)).int(), device) for rows in (queries, keys)
         )
-        max_queries, max_keys = int(queries.sizes.max()), int(keys.sizes.max())
+        max_queries = max(int(queries.sizes.max()), 2)  # 1 selects a decoding path that reshapes the heads
+        max_keys = int(keys.sizes.max())
         yield VarlenCall(queries.on(device), keys.on(device), window, cu_queries, cu_keys, max_queries, max_keys)
 
 

@@ -1,0 +1,61 @@
+"""cuDNN's fused attention, through torch: on Hopper and Blackwell, the fastest that needs no other package."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ringspan.engine.tiles import Tile, Tiles
+from ringspan.kernels.base import HALF_PRECISION, Scoring, TileCall
+from ringspan.kernels.dense import DenseKernel, gpu_operands, needs_mask, shaped_like
+
+
+class CudnnKernel(DenseKernel):
+    name = "cudnn"
+    generations = (9, 10)
+
+    def supports(self, q: Tensor, v: Tensor, scoring: Scoring) -> bool:
+        return (
+            q.dtype in HALF_PRECISION
+            and max(q.shape[-1], v.shape[-1]) <= 128
+            and not (scoring.softcap or scoring.dropout)
+            and torch.backends.cuda.cudnn_sdp_enabled()
+            and not torch.are_deterministic_algorithms_enabled()
+        )
+
+    def covers(self, stages: Sequence[Tiles]) -> bool:
+        """cuDNN builds a graph for each new shape, so it gets rows of one document, whose shapes recur."""
+        return bool(stages) and all(len(tiles.table) <= 1 and all(map(_is_regular, tiles)) for tiles in stages)
+
+    def forward(self, call: TileCall, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> tuple[Tensor, Tensor]:
+        out, lse, *_ = torch.ops.aten._scaled_dot_product_cudnn_attention(
+            *gpu_operands(q, k, v), compute_log_sumexp=True, **_arguments(call.tile, scoring)
+        )
+        return shaped_like(out, v), lse.flatten(2).transpose(1, 2)
+
+    def backward(
+        self, call: TileCall, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, scoring: Scoring
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        no_dropout = q.new_empty((), dtype=torch.int64)
+        dq, dk, dv = torch.ops.aten._scaled_dot_product_cudnn_attention_backward(
+            *gpu_operands(grad, q, k, v, out),
+            lse.transpose(1, 2).contiguous()[..., None],
+            philox_seed=no_dropout,
+            philox_offset=no_dropout,
+            cum_seq_q=None,
+            cum_seq_k=None,
+            max_q=q.shape[1],
+            max_k=k.shape[1],
+            **_arguments(call.tile, scoring),
+        )
+        return shaped_like(dq, q), shaped_like(dk, k), shaped_like(dv, v)
+
+
+def _is_regular(tile: Tile) -> bool:
+    """No window, and sides that 128 divides: before 9.15.1, cuDNN has a bug at other lengths."""
+    return not (needs_mask(tile) or (tile.q_stop - tile.q_start) % 128 or (tile.k_stop - tile.k_start) % 128)
+
+
+def _arguments(tile: Tile, scoring: Scoring) -> dict[str, Any]:
+    return {"attn_bias": None, "dropout_p": 0.0, "is_causal": tile.cuts_high, "scale": scoring.scale}

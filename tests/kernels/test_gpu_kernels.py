@@ -1,0 +1,89 @@
+"""The GPU kernels' call sites, run against strict stand-ins and on meta tensors."""
+
+import pytest
+import torch
+
+from ringspan import Layout, ring_attention
+from ringspan.engine.in_process import play_ring
+from ringspan.engine.mask import Mask
+from ringspan.engine.plan import make_plan
+from ringspan.kernels.cudnn import CudnnKernel
+from ringspan.kernels.flash import FlashKernel
+from tests.support.dense import dense, errors, random_inputs, ring
+
+DOCS = [137, 1, 41, 2, 89, 3, 9]
+PACKAGES = ["flash2", "flash3", "flash4"]
+MASKS = [{}, {"causal": False}, {"window": 20}, {"causal": False, "window": 11}]
+
+
+@pytest.fixture(autouse=True)
+def hopper(pretend_gpu, monkeypatch):
+    pretend_gpu(9, PACKAGES)
+    covers = CudnnKernel.covers  # `RingAttention` does not show the choice its plan, and cuDNN waits for one
+    monkeypatch.setattr(CudnnKernel, "covers", lambda kernel, stages: not stages or covers(kernel, stages))
+
+
+def assert_exact(kernel, docs, cp, shape, dtype=torch.float16, **attention):
+    inputs = random_inputs(sum(docs), dtype=dtype, **shape)
+    results = ring(inputs, Layout.zigzag(docs, cp), kernel=kernel, **attention)
+    tolerance = 1e-6 if dtype == torch.float32 else torch.finfo(dtype).eps
+    assert errors(results, dense(inputs, docs, **attention)).max() < tolerance
+
+
+@pytest.mark.parametrize("kernel", ["flash", "efficient", *PACKAGES])
+@pytest.mark.parametrize("mask", MASKS)
+@pytest.mark.parametrize(("docs", "cp", "shape"), [([96], 2, {}), (DOCS, 3, {"batch": 2, "dim": 12, "v_dim": 4})])
+def test_calls_are_exact(kernel, mask, docs, cp, shape):
+    assert_exact(kernel, docs, cp, shape, **mask)
+
+
+@pytest.mark.parametrize("kernel", PACKAGES)
+def test_the_packages_apply_a_softcap(kernel):
+    assert_exact(kernel, DOCS, 2, {}, softcap=1.5, window=30, scale=0.7)
+
+
+@pytest.mark.parametrize("causal", [True, False])
+@pytest.mark.parametrize("shape", [{}, {"batch": 2, "dim": 12, "v_dim": 4}])
+def test_cudnn_is_exact(causal, shape):
+    assert_exact("cudnn", [512], 2, shape, causal=causal, scale=0.2)
+
+
+@pytest.mark.parametrize("window", [None, 300])
+def test_efficient_attention_is_exact_in_fp32(window):
+    assert_exact("efficient", [900], 2, {}, torch.float32, window=window)
+
+
+def test_keys_that_arrive_beside_narrow_values_are_aligned():
+    assert_exact("flash", [96], 2, {"dim": 16, "v_dim": 4})
+
+
+@pytest.mark.parametrize("route", ["direct", "neighbour"])
+def test_bf16_error_does_not_grow_with_the_ring(route):
+    inputs = random_inputs(512, heads=2, kv_heads=1, dim=32, dtype=torch.bfloat16)
+    exact = dense(inputs, [512])
+    one, many = (errors(ring(inputs, Layout.zigzag([512], cp), kernel="flash", route=route), exact) for cp in (1, 32))
+    assert (many <= 1.5 * one).all()
+
+
+@pytest.mark.parametrize("causal", [True, False])
+def test_a_packed_stage_is_one_call(causal):
+    for rank in range(4):
+        plan = make_plan(Layout.zigzag(DOCS, 4, split_all=True), Mask.documents(DOCS, causal), rank)
+        for tiles in plan.local, *(stage.tiles for stage in plan.stages):
+            assert len(FlashKernel().calls(tiles, 1, torch.device("cpu"))) == 1
+
+
+@pytest.mark.parametrize(
+    ("kernel", "docs", "window"), [("flash", DOCS, 50), ("efficient", DOCS, 50), ("cudnn", [512], None)]
+)
+def test_the_real_schemas_accept_the_calls_and_no_value_is_read(kernel, docs, window):
+    """Meta tensors have no values, so any host sync would raise."""
+    layout = Layout.zigzag(docs, 2)
+
+    def play(transport):
+        shape = 1, 4, layout.counts[transport.rank], 64
+        leaves = [torch.empty(shape, dtype=torch.bfloat16, device="meta", requires_grad=True) for _ in range(3)]
+        ring_attention(*leaves, layout, transport, window=window, kernel=kernel).sum().backward()
+        return all(leaf.grad.shape == shape for leaf in leaves)
+
+    assert all(play_ring(2, play))
