@@ -12,11 +12,13 @@ if TYPE_CHECKING:
     from ringspan_patches.enable import enable
     from ringspan_patches.transformers.head import token_logprobs
     from ringspan_patches.transformers.parallelize import parallelize
+    from ringspan_patches.transformers.pipeline import pipeline
 
 # Loaded on first use, so that `import ringspan` needs only torch.
 _LAZY = {
     "enable": "ringspan_patches.enable",
     "parallelize": "ringspan_patches.transformers.parallelize",
+    "pipeline": "ringspan_patches.transformers.pipeline",
     "token_logprobs": "ringspan_patches.transformers.head",
 }
 
@@ -27,6 +29,7 @@ __all__ = [
     "enable",
     "init_mesh",
     "parallelize",
+    "pipeline",
     "ring_attention",
     "token_logprobs",
 ]

@@ -4,21 +4,23 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
-import torch.distributed as dist
-from torch import Tensor, nn
+from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 from ringspan.errors import UnsupportedError
 from ringspan.override import Override
 
 
-def shard_weights(model: nn.Module, layers: Iterable[nn.Module], mesh: DeviceMesh) -> None:
+def shard_weights(
+    model: nn.Module, layers: Iterable[nn.Module], mesh: DeviceMesh, compute_dtype: torch.dtype | None = None
+) -> None:
     """FSDP2: each layer's weights are gathered while it runs, all others for the whole step."""
+    # Inputs stay as they are: casting them would also round a count of targets.
+    precision = MixedPrecisionPolicy(compute_dtype, compute_dtype and torch.float32, cast_forward_inputs=False)
     for module in (*layers, model):
-        fully_shard(module, mesh=mesh)
+        fully_shard(module, mesh=mesh, mp_policy=precision)
 
 
 class ReplicatedForward(Override):
@@ -61,14 +63,3 @@ class SameWeightsGuard(Override):
         # Wrappers, such as torch's for checkpointing or compiling, add private parts to the names.
         named = (name for name, weight in self.module.named_parameters() if weight.requires_grad)
         return {".".join(part for part in name.split(".") if not part.startswith("_")) for name in named}
-
-
-def whole_state_dict(model: nn.Module) -> dict[str, Tensor]:
-    """The plain model's state on rank 0's CPU, tied weights still tied. Every rank must call it."""
-    gathered: dict[int, Tensor] = {}
-    state = model.state_dict(keep_vars=True)
-    for value in state.values():
-        if id(value) not in gathered:
-            whole = (value.full_tensor() if isinstance(value, DTensor) else value).detach()
-            gathered[id(value)] = whole.cpu() if dist.get_rank() == 0 else whole.new_empty(0)
-    return {name: gathered[id(value)] for name, value in state.items()} if dist.get_rank() == 0 else {}

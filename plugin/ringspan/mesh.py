@@ -34,10 +34,17 @@ def init_mesh(cp: int = 1, tp: int = 1, pp: int = 1) -> DeviceMesh:
     return init_device_mesh(device, (pp, world // replica, cp, tp), mesh_dim_names=AXES, backend_override=own_group)
 
 
-def weight_mesh(mesh: DeviceMesh) -> DeviceMesh:
-    """The same ranks with dp and cp as one axis, "shard": to the weights, ring ranks are replicas."""
-    ranks = mesh.mesh.flatten(1, 2)
-    return DeviceMesh(mesh.device_type, ranks, mesh_dim_names=("pp", "shard", "tp"))
+def weight_mesh(mesh: DeviceMesh, replicas: int = 1) -> DeviceMesh:
+    """The same ranks with dp x cp regrouped as ("replicate", "shard"): to the weights, ring ranks are replicas."""
+    pp, dp, _, tp = mesh.shape
+    if type(replicas) is not int or replicas < 1 or dp % replicas:
+        raise ValueError(f"replicas must be a whole number that divides dp={dp}, not {replicas!r}.")
+    ranks = mesh.mesh.reshape(pp, replicas, -1, tp)
+    return DeviceMesh(mesh.device_type, ranks, mesh_dim_names=("pp", "replicate", "shard", "tp"))
+
+
+def device_of(mesh: DeviceMesh) -> torch.device:
+    return torch.device("cuda", torch.cuda.current_device()) if mesh.device_type == "cuda" else torch.device("cpu")
 
 
 def _start_distributed() -> None:

@@ -1,0 +1,125 @@
+"""Reading a model's own `tp_plan`, and carrying it out with torch's DTensor styles."""
+
+import re
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Partial, Replicate
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+from ringspan.engine.agreement import require_agreement
+from ringspan.engine.transport import GroupTransport
+from ringspan.errors import UnsupportedError
+from ringspan.mesh import device_of
+from ringspan.override import Override, swapped
+from ringspan.weights import holders, keeping_ties
+
+_SPLITS = {
+    "colwise": (nn.Linear, ColwiseParallel),
+    "rowwise": (nn.Linear, RowwiseParallel),
+    "colwise_gather_output": (nn.Linear, partial(ColwiseParallel, output_layouts=Replicate())),
+    "rowwise_split_input": (nn.Linear, partial(RowwiseParallel, input_layouts=Replicate())),
+    "embedding_rowwise": (nn.Embedding, partial(RowwiseParallel, input_layouts=Replicate())),
+}
+_SHARED_WEIGHTS, _SHARED_KEY = "replicated_with_grad_allreduce", "mla_kv_a_proj"
+
+
+def read_plan(model: Any, size: int) -> dict[nn.Module, str]:
+    """The style of each module that tensor parallelism changes. It refuses what cannot be split `size` ways."""
+    rules = {rule: style for rule, style in (model.tp_plan or {}).items() if style != "replicate"}
+    if not {"colwise", "rowwise", "rowwise_split_input"} & set(rules.values()):
+        raise UnsupportedError(f"{type(model).__name__} has no tp_plan for its layers. Use tp=1, or set model.tp_plan.")
+    for rule, style in rules.items():
+        if style not in (*_SPLITS, _SHARED_WEIGHTS, _SHARED_KEY):
+            raise UnsupportedError(f"The tp_plan gives {rule} the style {style!r}, which ringspan lacks. Use tp=1.")
+    plan = {}
+    for name, module in model.named_modules():
+        if found := rules.get(re.sub(r"(?<=\.)\d+(?=\.|$)", "*", name)):
+            _check(name, module, found, model.get_submodule(name.rpartition(".")[0]), size)
+            plan[module] = found
+    for places in holders(model).values():
+        # Tied weights can be split only where all of their users cut them along the vocabulary.
+        if len(places) > 1 and {plan.get(user) for user, _ in places} - {"embedding_rowwise", "colwise_gather_output"}:
+            for user, _ in places:
+                plan.pop(user, None)
+    return plan
+
+
+def _check(name: str, module: Any, style: str, parent: Any, size: int) -> None:
+    if style in _SPLITS and not isinstance(module, kind := _SPLITS[style][0]):
+        raise UnsupportedError(
+            f"{name} is a {type(module).__module__}.{type(module).__name__}, but tensor parallelism splits only "
+            f"torch's {kind.__name__}. With adapters or quantized weights, use tp=1."
+        )
+    if style not in ("colwise", "rowwise"):
+        return
+    counts = {f"features of {name}": module.out_features if style == "colwise" else module.in_features}
+    if "Attention" in type(parent).__name__:
+        config = getattr(parent, "config", None)
+        heads = {"attention heads": "num_attention_heads", "key/value heads": "num_key_value_heads"}
+        counts = {label: getattr(config, key, None) or size for label, key in heads.items()} | counts
+    for label, count in counts.items():
+        if count % size:
+            raise ValueError(f"tp={size} does not divide the {count} {label}. Choose a tp that does; cp has no limit.")
+
+
+def apply_plan(model: nn.Module, plan: dict[nn.Module, str], mesh: DeviceMesh) -> None:
+    """Attention then sees this rank's heads only, and the ring needs to know no more."""
+    with keeping_ties(model):
+        for module in list(model.modules()):
+            if (style := plan.get(module)) in _SPLITS:
+                parallelize_module(module, mesh, _SPLITS[style][1]())
+            elif style == _SHARED_WEIGHTS:
+                _SharedByHeads(module, mesh)
+            elif style == _SHARED_KEY:
+                rope_width = model.config.get_text_config().qk_rope_head_dim  # type: ignore[operator, union-attr]
+                module.register_forward_hook(partial(_share_rope_key, mesh, rope_width))
+    for weight in model.parameters():  # unseeded ranks have each drawn weights of their own
+        if not isinstance(weight, DTensor) and not weight.is_meta:
+            dist.broadcast(copy := weight.detach().to(device_of(mesh)), group=mesh.get_group(), group_src=0)
+            weight.detach().copy_(copy)
+
+
+def _summing_gradient(x: Tensor, mesh: DeviceMesh) -> Tensor:
+    """`x` itself, for a use in which each rank sees only its own heads' part of the gradient."""
+    return DTensor.from_local(x, mesh, [Replicate()], run_check=False).to_local(grad_placements=[Partial()])
+
+
+class _SharedByHeads(Override):
+    """A module such as a query norm, whose weights serve all heads."""
+
+    def __init__(self, module: nn.Module, mesh: DeviceMesh) -> None:
+        super().__init__(module)
+        self.mesh = mesh
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        shared = {name: _summing_gradient(x, self.mesh) for name, x in self.module.named_parameters(recurse=False)}
+        with swapped(self.module, "_parameters", self.module._parameters | shared):
+            return self.plain(*args, **kwargs)
+
+
+def _share_rope_key(mesh: DeviceMesh, width: int, module: nn.Module, args: object, output: Tensor) -> Tensor:
+    """In latent attention, the last `width` features are one rotary key for all heads."""
+    return torch.cat([output[..., :-width], _summing_gradient(output[..., -width:], mesh)], dim=-1)
+
+
+class SameInputsGuard(Override):
+    """Tensor-parallel ranks repeat each other's work between the split layers, so all of it must be equal."""
+
+    def __init__(self, model: nn.Module, mesh: DeviceMesh) -> None:
+        super().__init__(model)
+        self.transport, self.device = GroupTransport(mesh.get_group()), device_of(mesh)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        inputs = self.by_name(args, kwargs)
+        names = ("input_ids", "inputs_embeds", "attention_mask", "position_ids", "labels")
+        tensors = {name: x if isinstance(x := inputs.get(name), Tensor) else None for name in names}
+        remedy = "Tensor-parallel ranks need the same batch too: pick samples by the mesh's dp rank."
+        require_agreement(tensors, self.transport, self.device, remedy)
+        if self.module.training:  # the same dropout; the device's seed is drawn from this
+            torch.set_rng_state(self.transport.all_gather(torch.get_rng_state().to(self.device))[0].cpu())
+        return self.plain(*args, **kwargs)

@@ -1,0 +1,35 @@
+"""Work that may fail on some ranks only, such as writing files, must stop all of them."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+
+Value = TypeVar("Value")
+
+
+def from_all(value: Value, group: dist.ProcessGroup | None = None) -> list[Value]:
+    """Every rank's value. Without torch.distributed, this process is the only rank."""
+    if not dist.is_initialized():
+        return [value]
+    values: list[Any] = [None] * dist.get_world_size(group)
+    dist.all_gather_object(values, value, group)
+    return values
+
+
+def rank_and_world() -> tuple[int, int]:
+    return (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+
+
+@contextmanager
+def together(kind: type[Exception], prefix: str = "", group: dist.ProcessGroup | None = None) -> Iterator[None]:
+    """Wait for all ranks at the end of the block. If it raised on any, raise `kind` on every one."""
+    failure = None
+    try:
+        yield
+    except Exception as error:
+        failure = error
+    for message in from_all(failure and (str(failure) or repr(failure)), group):
+        if message:
+            raise kind(prefix + message) from failure
