@@ -1,13 +1,17 @@
 """torch's fused flash attention for the CPU."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ringspan.engine.tiles import Tile
+from ringspan.engine.tiles import Tile, Tiles
 from ringspan.kernels.base import Scoring, TileCall, widen
 from ringspan.kernels.dense import DenseKernel, additive_mask, needs_mask, shaped_like
+
+_KEY_BLOCK = 512  # the op's own
+_BAND, _STRIP = 1024, 256  # measured: narrower strips, or taller ones, lose more to merging than they save
 
 
 class CpuKernel(DenseKernel):
@@ -15,6 +19,9 @@ class CpuKernel(DenseKernel):
 
     def supports(self, q: Tensor, v: Tensor, scoring: Scoring) -> bool:
         return q.device.type == "cpu" and not scoring.softcap and not scoring.dropout
+
+    def calls(self, tiles: Tiles, batch: int, device: torch.device) -> Iterator[TileCall]:
+        return (TileCall.of(strip) for call in super().calls(tiles, batch, device) for strip in _strips(call.tile))
 
     def forward(self, call: TileCall, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> tuple[Tensor, Tensor]:
         out, lse = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
@@ -29,6 +36,18 @@ class CpuKernel(DenseKernel):
             *(x.transpose(1, 2) for x in (*widen(grad, q, k, v, out), lse)), **_arguments(call.tile, q, scoring)
         )
         return shaped_like(dq, q), shaped_like(dk, k), shaped_like(dv, v)
+
+
+def _strips(tile: Tile) -> Iterator[Tile]:
+    """The op computes every block of keys that the diagonal touches in full. Narrow strips there halve that waste."""
+    if not tile.cuts_high or tile.k_stop - tile.k_start <= _KEY_BLOCK or needs_mask(tile):
+        yield tile
+        return
+    for band in tile.blocks(_BAND, tile.k_stop):
+        diagonal = band.q_start + band.high
+        yield from band.crop(band.q_start, band.q_stop, band.k_start, diagonal)
+        for start in range(diagonal, band.k_stop, _STRIP):
+            yield from band.crop(band.q_start, band.q_stop, start, start + _STRIP)
 
 
 def _arguments(tile: Tile, q: Tensor, scoring: Scoring) -> dict[str, Any]:

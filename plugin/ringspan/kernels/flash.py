@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ringspan.kernels.base import Scoring
-from ringspan.kernels.varlen import CAUSAL, VarlenCall, VarlenKernel
+from ringspan.kernels.varlen import CAUSAL, NO_LIMIT, VarlenCall, VarlenKernel
 
 
 class FlashKernel(VarlenKernel):
@@ -29,7 +29,7 @@ class FlashKernel(VarlenKernel):
 
 def _arguments(call: VarlenCall, scoring: Scoring) -> dict[str, Any]:
     left, right = call.window
-    if left is not None and right is None:
+    if left != NO_LIMIT and right == NO_LIMIT:
         right = call.max_keys
     return {
         "cum_seq_q": call.cu_queries,
@@ -39,6 +39,6 @@ def _arguments(call: VarlenCall, scoring: Scoring) -> dict[str, Any]:
         "dropout_p": 0.0,
         "is_causal": call.window == CAUSAL,
         "scale": scoring.scale,
-        "window_size_left": -1 if left is None else left,
-        "window_size_right": -1 if right is None else right,
+        "window_size_left": left,
+        "window_size_right": right,
     }

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from ringspan.kernels.base import Scoring
-from ringspan.kernels.varlen import CAUSAL, VarlenCall, VarlenKernel
+from ringspan.kernels.varlen import CAUSAL, NO_LIMIT, VarlenCall, VarlenKernel
 
 
 @dataclass(eq=False, kw_only=True)
@@ -27,7 +27,7 @@ class FlashPackage(VarlenKernel):
     extras: tuple[dict[str, Any], dict[str, Any]]  # the keywords that only this package needs
     causal_keyword: str = "causal"
     lse_keyword: str = "softmax_lse"
-    no_limit: int | None = -1  # for a side of the window
+    no_limit: int | None = NO_LIMIT  # for a side of the window
 
     @cached_property
     def installed(self) -> bool:
@@ -54,7 +54,7 @@ class FlashPackage(VarlenKernel):
         return dq, dk, dv
 
     def _arguments(self, call: VarlenCall, scoring: Scoring) -> dict[str, Any]:
-        left, right = (self.no_limit if side is None else side for side in call.window)
+        left, right = (self.no_limit if side == NO_LIMIT else side for side in call.window)
         return {
             "cu_seqlens_q": call.cu_queries,
             "cu_seqlens_k": call.cu_keys,

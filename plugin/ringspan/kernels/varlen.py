@@ -10,12 +10,13 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ringspan.engine.rows import Rows, to_device
-from ringspan.engine.tiles import Tile, Tiles
+from ringspan.engine.tiles import Tiles
 from ringspan.kernels.base import HALF_PRECISION, Call, Kernel, Scoring, widen
 
-Window = tuple[int | None, int | None]  # keys seen left and right of the bottom-right diagonal; None: all
-FULL: Window = (None, None)
-CAUSAL: Window = (None, 0)
+Window = tuple[int, int]  # keys seen left and right of the bottom-right diagonal
+NO_LIMIT = -1
+FULL: Window = (NO_LIMIT, NO_LIMIT)
+CAUSAL: Window = (NO_LIMIT, 0)
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,23 +77,22 @@ def _is_aligned(x: Tensor) -> bool:
 
 def _calls(tiles: Tiles, batch: int, device: torch.device) -> Iterator[VarlenCall]:
     """One call for each kind of window: just one for a causal or bidirectional stage."""
-    groups: dict[Window, list[Tile]] = defaultdict(list)
-    for tile in tiles:
-        groups[_window(tile)].append(tile)
-    if CAUSAL in groups and all(tile.q_stop - tile.q_start == 1 for tile in groups.get(FULL, ())):
-        groups[CAUSAL] = sorted(groups[CAUSAL] + groups.pop(FULL, []))  # a lone query sees all either way
+    q_start, q_stop, k_start, k_stop, low, high = tiles.table.T
+    q_sizes, k_sizes, diagonal = q_stop - q_start, k_stop - k_start, k_stop - q_stop
+    left = torch.where(diagonal - low < k_sizes - 1, diagonal - low, NO_LIMIT)
+    right = torch.where(high - diagonal < q_sizes - 1, high - diagonal, NO_LIMIT)
+    groups: dict[Window, list[int]] = defaultdict(list)
+    for tile, window in enumerate(zip(left.tolist(), right.tolist(), strict=True)):
+        groups[window].append(tile)
+    if CAUSAL in groups and FULL in groups and q_sizes[groups[FULL]].max() == 1:
+        groups[CAUSAL] = sorted(groups[CAUSAL] + groups.pop(FULL))  # a lone query sees all either way
 
+    ranges = torch.stack([q_start, k_start, q_sizes, k_sizes])
     for window, group in groups.items():
-        q_start, q_stop, k_start, k_stop, _, _ = torch.tensor(group, device="cpu").T
-        queries, keys = Rows(q_start, q_stop - q_start), Rows(k_start, k_stop - k_start)
-        cu_queries, cu_keys = (
-            to_device(pad(rows.sizes.repeat(batch).cumsum(0), (1, 0)).int(), device) for rows in (queries, keys)
-        )
-        max_queries = max(int(queries.sizes.max()), 2)  # 1 selects a decoding path that reshapes the heads
-        max_keys = int(keys.sizes.max())
-        yield VarlenCall(queries.on(device), keys.on(device), window, cu_queries, cu_keys, max_queries, max_keys)
-
-
-def _window(tile: Tile) -> Window:
-    diagonal = tile.k_stop - tile.q_stop
-    return diagonal - tile.low if tile.cuts_low else None, tile.high - diagonal if tile.cuts_high else None
+        starts, sizes = (ranges if len(groups) == 1 else ranges[:, group]).chunk(2)  # each [queries and keys, tiles]
+        queries, keys = (rows.on(device) for rows in map(Rows, starts, sizes))
+        edges = pad(sizes.repeat(1, batch).cumsum(1, dtype=torch.int32), (1, 0))
+        max_queries, max_keys = sizes.amax(1).tolist()
+        max_queries = max(max_queries, 2)  # 1 selects a decoding path that reshapes the heads
+        cu_queries, cu_keys = (to_device(row, device) for row in edges)
+        yield VarlenCall(queries, keys, window, cu_queries, cu_keys, max_queries, max_keys)
