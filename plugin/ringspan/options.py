@@ -20,6 +20,12 @@ class Options:
     kernel: str = "auto"
     # Keep attention's result across gradient checkpointing, so that the ring runs forward once.
     keep_attention: bool = True
+    # MLPs and norms run on this many tokens at a time; 0 is all at once.
+    tile_tokens: int = 0
+    # Attention runs on this many K/V heads at a time; 0 is all at once.
+    tile_kv_heads: int = 0
+    # Gradient checkpoints, and attention's kept results, wait for the backward in host memory.
+    offload: bool = False
     # Seconds that a rank waits for another before it ends the job.
     timeout: int = 600
 

@@ -13,6 +13,7 @@ from ringspan.override import Override
 from ringspan_patches.transformers import families
 from ringspan_patches.transformers.decoder import ShardedDecoder
 from ringspan_patches.transformers.head import ShardedHead
+from ringspan_patches.transformers.memory import save_memory
 
 
 def attach(wrapped: nn.Module, transport: Transport, options: Options) -> ShardedHead:
@@ -27,6 +28,7 @@ def attach(wrapped: nn.Module, transport: Transport, options: Options) -> Sharde
     path = path_to_decoder(model)
     families.check_config(path[-1].config)
 
+    save_memory(path[-1], options)
     decoder = ShardedDecoder(path[-1], model, transport, options)
     head = model.get_output_embeddings()
     trunk = [module for module in path[1:] if head not in module.modules()]

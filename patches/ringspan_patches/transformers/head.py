@@ -5,36 +5,33 @@ Any other head, and any call that wants logits, simply runs on the decoder's who
 
 import warnings
 from collections.abc import Mapping
-from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
-from transformers.loss.loss_utils import ForCausalLMLoss, ForMaskedLMLoss
-from transformers.modeling_outputs import BaseModelOutput
+from transformers.loss.loss_utils import ForCausalLMLoss
 from transformers.utils import ModelOutput
 
-from ringspan.loss import IGNORED, tiled_logprobs
+from ringspan.engine.collectives import unshard
+from ringspan.loss import IGNORED
 from ringspan.override import Override, swapped
-from ringspan_patches.transformers.batch import check_ids, tokens_of
+from ringspan_patches.transformers.batch import BOUNDARY_KEYS, check_ids, tokens_of
 from ringspan_patches.transformers.decoder import ShardedDecoder
-from ringspan_patches.transformers.probe import without_trace
+from ringspan_patches.transformers.local_head import LocalHead
+from ringspan_patches.transformers.loss_kind import LossKind, loss_kind
 from ringspan_patches.transformers.shard import Shard
+
+_PLAIN_INPUTS = {
+    *("input_ids", "inputs_embeds", "attention_mask", "position_ids", *BOUNDARY_KEYS),
+    *("labels", "shift_labels", "num_items_in_batch", "use_cache", "return_dict", "output_hidden_states"),
+}
 
 
 @dataclass
 class _Logprobs(ModelOutput):
     logprobs: Tensor | None = None
-
-
-class _HiddenOnly(BaseModelOutput):
-    """Passes for any decoder's output: whatever else a model asks of it is None."""
-
-    def __getattr__(self, name: str) -> None:
-        if name.startswith("_"):
-            raise AttributeError(name)
 
 
 class ShardedHead(Override):
@@ -44,7 +41,8 @@ class ShardedHead(Override):
         super().__init__(model)
         self.model: Any = model
         self.trunk, self.decoder = trunk, decoder
-        self._separable: bool | None = None
+        self._loss_kinds: dict[object, LossKind] = {}
+        self._local = LocalHead(model, self.plain, trunk, decoder)
 
     def __call__(self, *args: Any, output_logits: bool | None = None, _logprobs: bool = False, **kwargs: Any) -> Any:
         inputs = self.by_name(args, kwargs)
@@ -59,23 +57,15 @@ class ShardedHead(Override):
             if output_logits is None:
                 keep = inputs.get("logits_to_keep", 0)
                 output_logits = not self.model.training or isinstance(keep, Tensor) or bool(keep)
-            if output_logits or not self._has_separable_loss(inputs):
+            if output_logits or (kind := self._loss_kind(inputs)) == "other":
                 return self.plain(**inputs)
-            return self._forward_without_logits(inputs)
+            run = self._forward_in_tiles if kind == "stock" else self._forward_fused
+            outputs = run(inputs | {"return_dict": True})
+        outputs = type(outputs)(**{**outputs, "logits": None})
+        as_dict = self.model.config.return_dict if inputs.get("return_dict") is None else inputs["return_dict"]
+        return outputs if as_dict else outputs.to_tuple()
 
-    def run_head(self, hidden: Tensor, **inputs: Any) -> Any:
-        """The model's forward with `hidden` [1, tokens, width] in place of the decoder's work.
-
-        That applies whatever the model does to its logits, with no knowledge of its family.
-        """
-        with ExitStack() as stack:
-            for module in self.trunk:
-                stack.enter_context(swapped(module, "forward", lambda *_, **__: _HiddenOnly(hidden)))
-            ids = torch.zeros(hidden.shape[:2], dtype=torch.long, device=hidden.device)
-            routing = {"output_router_logits": False} if hasattr(self.decoder.config, "output_router_logits") else {}
-            return self.plain(input_ids=ids, return_dict=True, **routing, **inputs)
-
-    def _forward_without_logits(self, inputs: dict[str, Any]) -> Any:
+    def _forward_in_tiles(self, inputs: dict[str, Any]) -> Any:
         """Only the loss function is replaced, so the model still adds its own auxiliary losses."""
         shifts = self.model.loss_function is ForCausalLMLoss
 
@@ -91,18 +81,30 @@ class ShardedHead(Override):
             if shifts:
                 labels = pad(labels[:, 1:], (0, 1), value=ignore_index) if shift_labels is None else shift_labels
             targets = labels.masked_fill(labels == ignore_index, IGNORED)
-            if not targets.is_meta:
-                check_ids("labels", targets[targets != IGNORED], vocab_size)
-            shard, hidden = held.pop()
-            total = -self._logprobs(shard, hidden, targets).sum()
-            count = (targets != IGNORED).sum() if num_items_in_batch is None else torch.as_tensor(num_items_in_batch)
-            return total / count.masked_fill(count == 0, 1).to(total.device)
+            count = _count_targets(targets, vocab_size, num_items_in_batch)
+            total = -self._local.logprobs(finish, targets).sum()
+            return total / count.to(total.device)
 
-        with self.decoder.holding() as held, swapped(self.model, "_loss_function", loss_function):
-            outputs = self.plain(**inputs | {"return_dict": True})
-        outputs = type(outputs)(**{**outputs, "logits": None})
-        as_dict = self.model.config.return_dict if inputs.get("return_dict") is None else inputs["return_dict"]
-        return outputs if as_dict else outputs.to_tuple()
+        with self._local.deferred() as finish, swapped(self.model, "_loss_function", loss_function):
+            return self.plain(**inputs)
+
+    def _forward_fused(self, inputs: dict[str, Any]) -> Any:
+        """The model's own fused loss, on this rank's tokens, gives this rank's share."""
+        labels, targets = inputs.pop("labels"), inputs.pop("shift_labels", None)
+        targets = pad(labels[:, 1:], (0, 1), value=IGNORED) if targets is None else targets
+        count = _count_targets(targets, self.decoder.config.vocab_size, inputs.pop("num_items_in_batch", None))
+
+        def own_share(shard: Shard, hidden: Tensor) -> Tensor:
+            local = shard.take(targets)
+            local[:, shard.count :] = IGNORED
+            return self._local(hidden, labels=local, shift_labels=local, num_items_in_batch=count.to(local.device)).loss
+
+        with self._local.deferred() as finish:
+            outputs = self.plain(**inputs)
+            shard, share = finish(own_share)
+        places = torch.arange(shard.transport.size, device=share.device).split(1)
+        outputs["loss"] = unshard(share.reshape(1), places, len(places), shard.transport).sum()
+        return outputs
 
     def _token_logprobs(self, inputs: dict[str, Any]) -> Tensor:
         if not self.trunk or not self.model.can_generate():
@@ -111,17 +113,11 @@ class ShardedHead(Override):
         if labels is None and (labels := inputs.get("input_ids")) is None:
             raise ValueError("token_logprobs needs input_ids, or labels beside inputs_embeds.")
         _check_targets("labels", labels, inputs)
-        with self.decoder.holding() as held:
-            self.plain(**inputs)
         if isinstance(padding := inputs.get("attention_mask"), Tensor):
             labels = labels.masked_fill(padding.to(labels.device) == 0, IGNORED)
-        shard, hidden = held.pop()
-        return self._logprobs(shard, hidden, pad(labels[:, 1:], (0, 1), value=IGNORED))[:, :-1]
-
-    def _logprobs(self, shard: Shard, hidden: Tensor, targets: Tensor) -> Tensor:
-        """[rows, length] on every rank, from this rank's hidden states and the whole batch's targets."""
-        local = tiled_logprobs(lambda tile: self.run_head(tile[None]).logits[0], hidden[0], shard.take(targets)[0])
-        return shard.restore(local[None])
+        with self._local.deferred() as finish:
+            self.plain(**inputs)
+            return self._local.logprobs(finish, pad(labels[:, 1:], (0, 1), value=IGNORED))[:, :-1]
 
     def _targets(self, inputs: Mapping[str, Any]) -> dict[str, Tensor]:
         """Labels without those that would be predicted from padding, which is never computed."""
@@ -145,36 +141,33 @@ class ShardedHead(Override):
             )
         return {name: labels.masked_fill(lost, ignored)}
 
-    def _has_separable_loss(self, inputs: Mapping[str, Any]) -> bool:
-        """Whether the logits reach the loss only through one of transformers' per-token cross-entropies."""
+    def _loss_kind(self, inputs: Mapping[str, Any]) -> LossKind:
         if self.model.get_output_embeddings() is None:
-            return False  # a classifier's logits are small
-        stock = self.model.loss_function in (ForCausalLMLoss, ForMaskedLMLoss)
-        if stock and self._separable is None:
-            self._separable = self._probe_loss(inputs["labels"].device)
-        if not (stock and self._separable):
+            return "other"  # a classifier's logits are small
+        key = self.model.training, self.model.loss_function
+        if key not in self._loss_kinds:
+            width, device = self.decoder.config.hidden_size, tokens_of(inputs).device
+            self._loss_kinds[key] = loss_kind(self.model, self._local, width, device)
+        kind = self._loss_kinds[key]
+        # A fused forward may add a router's loss, or take keywords that ask for more than the loss.
+        routed = getattr(self.decoder.config, "output_router_logits", False)
+        if kind == "fused" and (routed or any(inputs[name] is not None for name in inputs.keys() - _PLAIN_INPUTS)):
+            kind = "other"
+        if kind == "other":
             warnings.warn(
                 f"{type(self.model).__name__} computes its loss in a way of its own. The result is exact, "
                 "but every rank runs the head on the whole batch, which costs time and memory.",
                 stacklevel=1,
             )
-        return bool(stock and self._separable)
+        return kind
 
-    def _probe_loss(self, device: torch.device) -> bool:
-        calls = []
-        head = self.model.get_output_embeddings()
-        hidden = torch.ones(1, 3, self.decoder.config.hidden_size, dtype=head.weight.dtype, device=device)
-        given = torch.arange(3, device=device)[None]
 
-        def loss_function(logits: Tensor, labels: Tensor, *_: Any, **__: Any) -> Tensor:
-            calls.append((logits, labels))
-            return hidden.new_zeros(())
-
-        with without_trace(), swapped(self.model, "_loss_function", loss_function):
-            outputs = self.run_head(hidden, labels=given)
-        if len(calls) != 1 or calls[0][0] is not outputs.logits or calls[0][1].shape != given.shape:
-            return False
-        return hidden.is_meta or bool(calls[0][1].equal(given) and outputs.loss == 0)
+def _count_targets(targets: Tensor, vocabulary: int, given: Tensor | int | None) -> Tensor:
+    """What the summed loss is divided by: 1 where there is no target, so that the gradients are zero."""
+    if not targets.is_meta:
+        check_ids("labels", targets[targets != IGNORED], vocabulary)
+    count = (targets != IGNORED).sum() if given is None else torch.as_tensor(given)
+    return count.masked_fill(count == 0, 1)
 
 
 def _check_targets(name: str, labels: Tensor, inputs: Mapping[str, Any]) -> None:

@@ -44,27 +44,62 @@ class RingAttention:
     ) -> Tensor:
         """q and the result are [batch, local tokens, heads, dim]; sinks are [heads]."""
         q, k, v = (x if x.stride(-1) == 1 else x.contiguous() for x in _autocast(q, k, v))
-        if scoring.dropout:
-            # The host's generator, because checkpointing restores it and no device has to be awaited.
-            draw = int(torch.randint(2**62, (), device="cpu"))
-            scoring = replace(scoring, seed=draw + self.transport.names[self.transport.rank])
-        executor = Executor(self.plan, self.transport, choose_kernel(q, v, scoring, self.options.kernel), scoring)
-        if self.head_exchange is None:
-            return executor(q, k, v, sinks, memo)
-
-        exchange, degree = self.head_exchange, self.options.head_parallel
-        heads, kv_heads = q.shape[2], k.shape[2]
+        heads, kv_heads, degree = q.shape[2], k.shape[2], self.options.head_parallel
         if heads % degree or (kv_heads % degree and degree % kv_heads):
             raise ValueError(
                 f"head_parallel={degree} cannot share out {heads} heads with {kv_heads} K/V heads. "
                 "Choose a degree that divides both; 1 always works."
             )
-        if kv_heads < degree:
-            k, v = (x.repeat_interleave(degree // kv_heads, dim=2) for x in (k, v))
+        # Each rank of a head-parallel group takes this many K/V heads in a pass.
+        step = self.options.tile_kv_heads * degree
+        if not 0 < step < kv_heads:
+            return self._attend(q, k, v, scoring, sinks, memo)
+        queries = step * (heads // kv_heads)
+        qs, ks, vs = q.split(queries, dim=2), k.split(step, dim=2), v.split(step, dim=2)
+        sink_parts = [None] * len(qs) if sinks is None else sinks.split(queries)
+        passes = zip(qs, ks, vs, sink_parts, strict=True)
+        return torch.cat([self._attend(q, k, v, scoring, sinks, memo) for q, k, v, sinks in passes], dim=2)
+
+    def _attend(
+        self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, sinks: Tensor | None, memo: Memo | None
+    ) -> Tensor:
+        if self.head_exchange is None:
+            return self._execute(q, k, v, scoring, sinks, memo)
+        exchange, degree = self.head_exchange, self.options.head_parallel
+        if k.shape[2] < degree:
+            k, v = (x.repeat_interleave(degree // k.shape[2], dim=2) for x in (k, v))
         if sinks is not None:
             sinks = sinks.chunk(degree)[exchange.transport.rank]
-        out = executor(exchange.to_heads(q), exchange.to_heads(k), exchange.to_heads(v), sinks, memo)
-        return exchange.to_tokens(out, heads)
+        out = self._execute(exchange.to_heads(q), exchange.to_heads(k), exchange.to_heads(v), scoring, sinks, memo)
+        return exchange.to_tokens(out, q.shape[2])
+
+    def _execute(
+        self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, sinks: Tensor | None, memo: Memo | None
+    ) -> Tensor:
+        if scoring.dropout:
+            # The host's generator, because checkpointing restores it and no device has to be awaited.
+            draw = int(torch.randint(2**62, (), device="cpu"))
+            scoring = replace(scoring, seed=draw + self.transport.names[self.transport.rank])
+        tiles = [self.plan.local, *(stage.tiles for stage in self.plan.stages)]
+        executor = Executor(
+            self.plan, self.transport, choose_kernel(q, v, scoring, self.options.kernel, tiles), scoring
+        )
+        if not (self.options.offload and memo):
+            return executor(q, k, v, sinks, memo)
+
+        if memo.results and not memo.recording:
+            out, lse = memo.results[0]
+            memo.results[0] = out.to(q.device, non_blocking=True), lse.to(q.device, non_blocking=True)
+        result = executor(q, k, v, sinks, memo)
+        if memo.results and memo.recording:
+            out, lse = memo.results[-1]
+            memo.results[-1] = to_host(out), to_host(lse)
+        return result
+
+
+def to_host(tensor: Tensor) -> Tensor:
+    """A copy in pinned memory that the host does not wait for. Only the device's own stream may read it."""
+    return tensor.detach().to("cpu", non_blocking=True, copy=True)
 
 
 _planned: WeakKeyDictionary[Layout, dict[object, RingAttention]] = WeakKeyDictionary()
