@@ -13,8 +13,7 @@ import torch.distributed as dist
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import ringspan
-from ringspan.progress import Progress, world_mean
-from ringspan_patches.datasets import PackedRows
+from ringspan.training import PackedRows, Progress, world_mean
 
 
 def positive(text: str) -> int:

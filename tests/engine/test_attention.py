@@ -34,6 +34,7 @@ def check_random_case(seed):
     }
     layout = rng.choice([Layout.zigzag(docs, cp), Layout.zigzag(docs, cp, split_all=True), Layout.contiguous(docs, cp)])
     options = {"route": rng.choice(ROUTES), "kernel": rng.choice(["auto", "auto", "tiled"]), "head_parallel": degree}
+    options["tile_kv_heads"] = rng.choice([0, 0, 1, 2])
     assert_equal(ring(inputs, layout, **attention, **options), dense(inputs, docs, **attention), tolerance)
 
 

@@ -13,6 +13,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from ringspan.errors import UnsupportedError
 from ringspan.kernels.base import Scoring
+from ringspan_patches.transformers import families
 from ringspan_patches.transformers.masks import MaskFunction
 
 NAME = "ringspan"
@@ -25,11 +26,17 @@ _HARMLESS = {
 }
 
 
+class LayerNames(dict[nn.Module, str]):
+    def __missing__(self, module: nn.Module) -> str:
+        return type(module).__name__
+
+
 class Pass(ABC):
     """One run of a decoder, which decides what attention means: the real ring, or a probe."""
 
-    def __init__(self, names: dict[nn.Module, str]) -> None:
+    def __init__(self, names: dict[nn.Module, str], columns: Tensor) -> None:
         self.names = names
+        self.columns = columns  # [local tokens], each one's place in its row
 
     @abstractmethod
     def attend(
@@ -100,7 +107,7 @@ def attend(
                 f"{run.names[module]} passes the attention keyword {name!r}, which ringspan does not understand. "
                 "If it comes from your batch, leave it out."
             )
-    if key.shape[2] != query.shape[2] or len(query) != 1:
+    if not key.shape[2] == query.shape[2] == len(run.columns) or len(query) != 1:
         raise UnsupportedError(f"{run.names[module]} attends to other keys than the row's own tokens.")
     flagged_causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
     if not flagged_causal and getattr(attention_mask.function, "__name__", "") == "causal_mask_function":
@@ -109,6 +116,7 @@ def attend(
         )
     scoring = Scoring(query.shape[-1] ** -0.5 if scaling is None else scaling, softcap, dropout)
     q, k, v = (x.transpose(1, 2) for x in (query, key, value))
+    q = families.correct_queries(module, q, run.columns)
     return run.attend(module, attention_mask.function, q, k, v, scoring, s_aux), None
 
 

@@ -27,6 +27,16 @@ class Batch:
     doc_lengths: list[int]
     positions: Tensor  # [rows, length], or [axes, rows, length] beside images
     packed: bool
+    real: Tensor  # [rows, length], false at padding
+    spans: list[int]  # as in transformers, a recurrence restarts at rows and cu_seq_lens, not at position resets
+
+    @property
+    def padded_in_front(self) -> bool:
+        return bool((self.real.any(1) & ~self.real[:, 0]).any())
+
+    @property
+    def padded_inside(self) -> bool:
+        return bool(((self.real[:, 1:] & ~self.real[:, :-1]).sum(1) + self.real[:, 0] > 1).any())
 
 
 def tokens_of(inputs: Mapping[str, Any]) -> Tensor:
@@ -55,6 +65,11 @@ def read_batch(inputs: Mapping[str, Any], padding: Any, default_positions: Posit
     boundaries = inputs.get("cu_seq_lens_q")
     if boundaries is not None:
         starts.view(-1)[_checked_boundaries(inputs, rows * length)] = True
+    elif inputs.get("seq_idx") is not None:
+        starts[:, 1:] = inputs["seq_idx"].cpu().diff() != 0
+    starts[:, 0] = True
+    slots = real.flatten().nonzero()[:, 0]
+    spans = _lengths(starts, slots)
 
     if inputs.get("position_ids") is None:
         positions = default_positions(tokens, real)
@@ -63,13 +78,13 @@ def read_batch(inputs: Mapping[str, Any], padding: Any, default_positions: Posit
     else:
         positions = _checked_positions(inputs["position_ids"], rows, length)
         if boundaries is None:
-            starts[:, 1:] = _resets(positions, None if padding is None else real, split_at_gaps)
+            starts[:, 1:] |= _resets(positions, None if padding is None else real, split_at_gaps)
 
-    packed = bool(starts[:, 1:].any())
-    starts[:, 0] = True
-    slots = real.flatten().nonzero()[:, 0]
-    doc_lengths = starts.flatten().cumsum(0)[slots].unique_consecutive(return_counts=True)[1]
-    return Batch(rows, length, slots, doc_lengths.tolist(), positions, packed)
+    return Batch(rows, length, slots, _lengths(starts, slots), positions, bool(starts[:, 1:].any()), real, spans)
+
+
+def _lengths(starts: Tensor, slots: Tensor) -> list[int]:
+    return starts.flatten().cumsum(0)[slots].unique_consecutive(return_counts=True)[1].tolist()
 
 
 def _real(padding: Any, rows: int, length: int) -> Tensor:

@@ -16,8 +16,8 @@ from ringspan.errors import UnsupportedError
 from ringspan.options import Options
 from ringspan.override import Override, swapped
 from ringspan.randomness import own_random_stream
-from ringspan_patches.transformers import families
-from ringspan_patches.transformers.attention import NAME, RingMask
+from ringspan_patches.transformers import families, vision
+from ringspan_patches.transformers.attention import NAME, LayerNames, RingMask
 from ringspan_patches.transformers.batch import BOUNDARY_KEYS, check_ids, read_batch, tokens_of
 from ringspan_patches.transformers.probe import Findings, probe
 from ringspan_patches.transformers.shard import Shard
@@ -35,6 +35,7 @@ class ShardedDecoder(Override):
         self.mode: Literal["ring", "plain"] | None = None
         self._findings: Findings | None = None
         self._plain_configs: dict[nn.Module, Any] = {}
+        self._outermost: Mapping[str, Any] = {}
         self._held: list[tuple[Shard, Tensor]] | None = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -43,6 +44,8 @@ class ShardedDecoder(Override):
             if self.mode == "plain":
                 return self.plain(**inputs)
             as_dict = inputs.pop("return_dict", None)
+            if self._outermost is not inputs and vision.has_vision(self.model):
+                inputs["inputs_embeds"] = vision.keep_tower_in_step(self.model, self._outermost, tokens_of(inputs))
             shard = self.shard(inputs)
             outputs = self._restore(shard, self.run_local(shard, self.local_inputs(shard, inputs)))
         return outputs if (self.config.return_dict if as_dict is None else as_dict) else outputs.to_tuple()
@@ -56,6 +59,7 @@ class ShardedDecoder(Override):
             elif self.mode is None:
                 self._compare_ranks(inputs)
                 stack.enter_context(swapped(self, "mode", "ring"))
+                stack.enter_context(swapped(self, "_outermost", inputs))
                 configs = (vars(module).get("config") for module in self.module.modules())
                 for config in {id(c): c for c in configs if isinstance(c, PreTrainedConfig)}.values():
                     stack.enter_context(swapped(config, _IMPLEMENTATION, NAME))
@@ -83,7 +87,7 @@ class ShardedDecoder(Override):
         embeddings = self.module.get_input_embeddings()
         if inputs.get("input_ids") is not None and hasattr(embeddings, "num_embeddings"):
             check_ids("input_ids", tokens_of(inputs), embeddings.num_embeddings)
-        names = {module: name or type(module).__name__ for name, module in self.model.named_modules()}
+        names = LayerNames({module: name for name, module in self.model.named_modules() if name})
         if self._findings is None:
             self._findings = probe(self.module, self.plain, names, inputs)
             # Checkpointing runs these layers again, long after the shared config was switched back.
@@ -99,6 +103,12 @@ class ShardedDecoder(Override):
         batch = read_batch(
             inputs, padding, self._findings.default_positions, split_at_gaps=checkpointing or not caching
         )
+        by_positions_alone = len(batch.doc_lengths) > len(batch.spans)
+        if by_positions_alone and batch.positions.ndim == 2 and not self._findings.separates_documents:
+            raise UnsupportedError(
+                f"position_ids mark packed documents, but in one process {type(self.module).__name__} would let them "
+                "see each other. Pass cu_seq_lens_q to keep them apart."
+            )
         spare = families.needs_highest_position(self.config)
         return Shard(batch, self.transport, self.options, tokens_of(inputs).device, names, spare)
 
@@ -114,6 +124,7 @@ class ShardedDecoder(Override):
                 )
             local[name] = shard.take(value) if isinstance(value, Tensor) else value
 
+        local |= vision.local_deepstack(shard, inputs)
         positions = batch.positions.flatten(-2)[..., None, shard.slots].to(shard.device)
         mask: Any = inputs.get("attention_mask")
         if not _ring_masks(mask):  # any mask stops transformers from taking zigzag positions for packing

@@ -8,6 +8,7 @@ import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -21,6 +22,7 @@ from ringspan_patches.transformers import families
 from ringspan_patches.transformers.attention import Pass, RingMask
 from ringspan_patches.transformers.batch import PositionRule, tokens_of
 from ringspan_patches.transformers.masks import MaskFunction
+from ringspan_patches.transformers.mixers import Mixer, intercept_kernels
 
 _LENGTH = 11  # a prime, so that no other axis is likely to look like the tokens'
 _PADDED = 2
@@ -31,16 +33,20 @@ _MARKED = 4
 class Findings:
     attention_layers: list[nn.Module]
     default_positions: PositionRule
+    separates_documents: bool  # at position resets
 
 
 class _Trial(Pass):
     """One run. `seen` has what attention was given and the decoder's output, each [tokens, ...]."""
 
-    def __init__(self, names: dict[nn.Module, str]) -> None:
-        super().__init__(names)
+    def __init__(self, names: dict[nn.Module, str], columns: Tensor, marked: bool) -> None:
+        super().__init__(names, columns)
+        self.marked = marked  # one token is NaN
         self.attention_layers: list[nn.Module] = []
+        self.masks: list[MaskFunction] = []
         self.seen: list[Tensor] = []
         self.outputs: list[tuple[nn.Module, Tensor]] = []  # of every module, as they finish
+        self.mixers: list[nn.Module] = []  # hidden states in and out, and the mark has spread in between
 
     def attend(
         self,
@@ -52,70 +58,110 @@ class _Trial(Pass):
         scoring: Scoring,
         sinks: Tensor | None,
     ) -> Tensor:
-        if q.shape[1] != _LENGTH:
-            raise UnsupportedError(f"{self.names[module]} attends over other rows than the batch's tokens.")
         self.attention_layers.append(module)
+        self.masks.append(mask)
         self.seen += [q[0], k[0], v[0]]
         return v.repeat_interleave(q.shape[2] // v.shape[2], dim=2)
 
-    def note(self, module: nn.Module, args: object, output: object) -> None:
-        for x in tree_leaves(output):
-            if isinstance(x, Tensor) and x.is_floating_point() and _LENGTH in x.shape:
-                self.outputs.append((module, x.movedim(x.shape.index(_LENGTH), 0).reshape(_LENGTH, -1).clone()))
+    def note(self, module: nn.Module, args: object, kwargs: object, output: object) -> None:
+        taken, given = (
+            [x for x in tree_leaves(tree) if type(x) is Tensor and x.is_floating_point() and _LENGTH in x.shape]
+            for tree in ((args, kwargs), output)
+        )
+        self.outputs += [(module, x.movedim(x.shape.index(_LENGTH), 0).reshape(_LENGTH, -1).clone()) for x in given]
+        per_token = taken and given and taken[0].shape[:2] == given[0].shape[:2] == (1, _LENGTH)
+        if self.marked and per_token and _has_spread(given[0][0]) and not _has_spread(taken[0][0]):
+            self.mixers.append(module)
 
 
 def probe(decoder: Any, forward: Callable[..., Any], names: dict[nn.Module, str], like: Mapping[str, Any]) -> Findings:
     """Refuse the decoder, or say what sharding must know about it. `like` is a real call's arguments."""
-    config, name = decoder.config, names[decoder]
-    key, tokens = _example_tokens(decoder, like)
-    real = torch.arange(_LENGTH, device="cpu")[None] >= _PADDED
+    name, example = names[decoder], _example(decoder, like)
+    tokens, columns = tokens_of(example), torch.arange(_LENGTH, device="cpu")[None]
+    run = partial(_run, decoder, forward, names)
+    rules = list(families.position_rules(decoder.config))
+    numbered = example | {"position_ids": columns, "attention_mask": torch.ones_like(columns)}
 
-    def run(tokens: Tensor, positions: Tensor | None, real: Tensor | None = None, mark: bool = False) -> _Trial:
-        trial = _Trial(names)
-        mask = torch.ones(1, _LENGTH) if real is None else real
-        given = {key: tokens, "attention_mask": mask.long(), "position_ids": positions}
-        inputs = {name: x.to(tokens.device) for name, x in given.items() if x is not None}
-        with ExitStack() as stack, without_trace(), trial.running():
-            for module in decoder.modules():
-                stack.enter_context(swapped(module, "training", False))
-                stack.enter_context(module.register_forward_hook(trial.note))
-            if mark and key == "input_ids":
-                stack.enter_context(decoder.get_input_embeddings().register_forward_hook(lambda _, __, x: _marked(x)))
-            elif mark:
-                inputs[key] = _marked(tokens)
-            trial.seen.append(_guarded(forward, inputs, names)[0][0])
-        return trial
-
-    rules = list(families.position_rules(config))
-    positions = rules[0](tokens, real)
-    plain = run(tokens, positions)
-    if not plain.attention_layers:
+    intercept_kernels(decoder)
+    plain = run(numbered)
+    if not plain.attention_layers and not any(isinstance(module.forward, Mixer) for module in decoder.modules()):
         raise UnsupportedError(f"{name} never calls transformers' attention interface, so it cannot run on the ring.")
     if tokens.is_meta:  # no values to look at
-        return Findings(plain.attention_layers, rules[0])
+        return Findings(plain.attention_layers, rules[0], True)
+    if any(x.isnan().any() for x in plain.seen):
+        raise ValueError(f"{name} gives NaN on ordinary tokens. Load or initialize its weights first.")
 
     # NaN spreads through any arithmetic, however small or zero the weights are now.
-    marked = run(tokens, positions, mark=True)
-    if any(map(_has_spread, marked.seen)) and not any(map(_has_spread, plain.seen)):
-        layer = next((names[module] for module, x in marked.outputs if _has_spread(x)), name)
-        raise UnsupportedError(f"{layer} mixes tokens outside attention, which sharding would cut apart.")
+    while any(map(_has_spread, (marked := run(numbered, mark=True)).seen)):
+        _gather_first_mixer(decoder, marked)
+        plain = run(numbered)
 
-    order = torch.arange(_LENGTH, device="cpu") * 4 % _LENGTH
-    shuffled = run(tokens[:, order], positions[:, order])
+    order = columns[0] * 4 % _LENGTH
+    shuffled = run({key: x[:, order] for key, x in numbered.items()})
     tolerance = max(1e-3, *(4 * torch.finfo(x.dtype).eps for x in plain.seen))
     if not all(_close(a[order], b, tolerance) for a, b in zip(plain.seen, shuffled.seen, strict=True)):
         pairs = zip(plain.outputs, shuffled.outputs, strict=False)
         layer = next((names[module] for (module, a), (_, b) in pairs if not _close(a[order], b, tolerance)), name)
         raise UnsupportedError(
-            f"{layer} ignores position IDs: it goes by a token's place in the row, which sharding changes."
+            f"{layer} ignores position IDs and goes by a token's place in the row, which sharding changes."
         )
 
-    unnumbered = run(tokens, None, real)
+    zero, first = torch.tensor([0, _MARKED], device=tokens.device)
+    separates = not any(
+        mask(zero, zero, first, first - 1) for mask in run(example | {"position_ids": columns % _MARKED}).masks
+    )
+
+    real = columns >= _PADDED
+    padded = example | {"attention_mask": real.long()}
+    unnumbered = run(padded).seen
     for rule in rules:
-        pairs_seen = zip(unnumbered.seen, run(tokens, rule(tokens, real), real).seen, strict=True)
-        if all(_close(a[_PADDED:], b[_PADDED:], tolerance) for a, b in pairs_seen):
-            return Findings(plain.attention_layers, rule)
+        by_rule = run(padded | {"position_ids": rule(tokens, real)}).seen
+        if all(_close(a[_PADDED:], b[_PADDED:], tolerance) for a, b in zip(unnumbered, by_rule, strict=True)):
+            return Findings(plain.attention_layers, rule, separates)
     raise UnsupportedError(f"{name} numbers its tokens in a way that ringspan does not know.")
+
+
+def _run(
+    decoder: Any,
+    forward: Callable[..., Any],
+    names: dict[nn.Module, str],
+    inputs: dict[str, Tensor],
+    mark: bool = False,
+) -> _Trial:
+    device = tokens_of(inputs).device
+    inputs = {key: x.to(device) for key, x in inputs.items()}
+    trial = _Trial(names, inputs.get("position_ids", torch.arange(_LENGTH, device=device)).flatten(), mark)
+    with ExitStack() as stack, without_trace(), trial.running():
+        for module in decoder.modules():
+            stack.enter_context(swapped(module, "training", False))
+            stack.enter_context(module.register_forward_hook(trial.note, with_kwargs=True))
+        if mark and "input_ids" in inputs:
+            stack.enter_context(decoder.get_input_embeddings().register_forward_hook(lambda _, __, x: _marked(x)))
+        elif mark:
+            inputs["inputs_embeds"] = _marked(inputs["inputs_embeds"])
+        try:
+            trial.seen.append(forward(**inputs, use_cache=False)[0][0])
+        except (AttributeError, TypeError, LookupError) as error:
+            callers = (frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__))
+            *_, layer = decoder, *(caller for caller in callers if isinstance(caller, nn.Module))
+            if RingMask.__name__ in str(error):
+                raise UnsupportedError(f"{names[layer]} applies the attention mask itself, outside the ring.") from None
+            raise UnsupportedError(
+                f"{names[layer]} fails when it is given position IDs and the ring: {error!r}"
+            ) from error
+    return trial
+
+
+def _gather_first_mixer(decoder: nn.Module, marked: _Trial) -> None:
+    """Have the first layer that spread the mark, and all of its class, run on gathered rows; or refuse."""
+    layer = next(iter(marked.mixers), decoder)
+    if layer is decoder or set(layer.modules()) & set(marked.attention_layers) or Mixer.of(layer).gathered:
+        spreading = next((module for module, x in marked.outputs if _has_spread(x)), decoder)
+        culprit = marked.names[spreading if layer is decoder else layer]
+        raise UnsupportedError(f"{culprit} mixes tokens outside attention, which sharding would cut apart.")
+    for module in decoder.modules():
+        if type(module) is type(layer):
+            Mixer.of(module).gathered = True
 
 
 @contextmanager
@@ -130,25 +176,18 @@ def without_trace() -> Iterator[None]:
         torch.set_autocast_cache_enabled(caching)
 
 
-def _example_tokens(decoder: Any, like: Mapping[str, Any]) -> tuple[str, Tensor]:
-    given, generator = tokens_of(like), torch.Generator().manual_seed(0)
-    if given.ndim == 3:
-        return "inputs_embeds", torch.randn(1, _LENGTH, given.shape[2], generator=generator, device="cpu").to(given)
-    ids = torch.randint(decoder.config.vocab_size, (1, _LENGTH), generator=generator, device="cpu")
-    return "input_ids", ids.to(given.device)
-
-
-def _guarded(forward: Callable[..., Any], inputs: dict[str, Tensor], names: dict[nn.Module, str]) -> Any:
-    try:
-        return forward(**inputs, use_cache=False)
-    except (AttributeError, TypeError) as error:
-        if RingMask.__name__ not in str(error):
-            raise
-        callers = (frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__))
-        *_, layer = "The model", *(names[caller] for caller in callers if isinstance(caller, nn.Module))
-        raise UnsupportedError(
-            f"{layer} computes with the attention mask itself, outside transformers' attention interface."
-        ) from None
+def _example(decoder: Any, like: Mapping[str, Any]) -> dict[str, Tensor]:
+    """A short random row with the real call's kinds of token input."""
+    tokens, generator = tokens_of(like), torch.Generator().manual_seed(0)
+    example = {
+        key: torch.randn(1, _LENGTH, *x.shape[2:], generator=generator, device="cpu").to(x)
+        for key, x in like.items()
+        if isinstance(x, Tensor) and x.is_floating_point() and x.ndim > 2 and x.shape[:2] == tokens.shape[:2]
+    }
+    if tokens.ndim == 2:
+        ids = torch.randint(decoder.config.vocab_size, (1, _LENGTH), generator=generator, device="cpu")
+        example["input_ids"] = ids.to(tokens.device)
+    return example
 
 
 def _marked(embeddings: Tensor) -> Tensor:

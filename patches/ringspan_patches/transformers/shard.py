@@ -1,19 +1,19 @@
 """One rank's part of one forward pass."""
 
 from collections import Counter, defaultdict
+from functools import cached_property
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from ringspan.engine.attention import RingAttention
-from ringspan.engine.collectives import unshard
+from ringspan.engine.collectives import HeadExchange, unshard
 from ringspan.engine.executor import Memo
 from ringspan.engine.layout import Layout
 from ringspan.engine.transport import Transport
 from ringspan.kernels.base import Scoring
 from ringspan.options import Options
-from ringspan_patches.transformers import families
 from ringspan_patches.transformers.attention import Pass
 from ringspan_patches.transformers.batch import Batch
 from ringspan_patches.transformers.masks import MaskFunction, read_mask
@@ -35,7 +35,6 @@ class Shard(Pass):
         names: dict[nn.Module, str],
         spare: bool,
     ) -> None:
-        super().__init__(names)
         self.batch, self.transport, self.options, self.device = batch, transport, options, device
         self.layout = Layout.zigzag(batch.doc_lengths, transport.size)
         places = [batch.slots[self.layout.indices(rank)] for rank in range(transport.size)]
@@ -44,6 +43,7 @@ class Shard(Pass):
         if spare or not self.count:
             self.slots = torch.cat([self.slots, batch.positions.argmax()[None] % (batch.rows * batch.length)])
         self._taken, self._places = self.slots.to(device), torch.cat(places).to(device).split(self.layout.counts)
+        super().__init__(names, self._taken % batch.length)
         self._rings: dict[MaskFunction, RingAttention] = {}
         self._keep = options.keep_attention and torch.is_grad_enabled()
         self._memos: dict[nn.Module, Memo] = defaultdict(Memo)
@@ -60,6 +60,16 @@ class Shard(Pass):
         whole = unshard(local[0, : self.count], self._places, shape[0] * shape[1], self.transport)
         return whole.unflatten(0, shape)
 
+    def gather(self, local: Tensor) -> Tensor:
+        """Like `restore`, for a layer from whose result each rank goes on with its own tokens only."""
+        tokens = self.head_exchange.gather(local[:, : self.count])[0]
+        whole = tokens.new_zeros(self.batch.rows * self.batch.length, *tokens.shape[1:])
+        return whole.index_copy(0, self.batch.slots.to(self.device), tokens).unflatten(0, self.batch.real.shape)
+
+    @cached_property
+    def head_exchange(self) -> HeadExchange:
+        return HeadExchange.among(self.transport, self._places, self.device)
+
     def attend(
         self,
         module: nn.Module,
@@ -73,7 +83,6 @@ class Shard(Pass):
         if mask not in self._rings:
             intervals = read_mask(mask, self.batch, self.names[module])
             self._rings[mask] = RingAttention(self.layout, intervals, self.transport, self.options, self.device)
-        q = families.correct_queries(module, q, self._taken % self.batch.length)
         if self._keep:
             self._calls[module] += 1
         memo = self._memos[module] if self._keep else self._memos.get(module)

@@ -68,11 +68,13 @@ class HeadExchange:
         order = torch.cat(list(tokens)).argsort()
         return cls(transport, [len(held) for held in tokens], order.to(device), order.argsort().to(device))
 
+    def gather(self, x: Tensor) -> Tensor:
+        """[batch, local tokens, ...] to [batch, all tokens, ...]. The ranks' gradients are summed."""
+        return self._collect([x] * self.transport.size)
+
     def to_heads(self, x: Tensor) -> Tensor:
         """[batch, local tokens, heads, ...] to [batch, all tokens, local heads, ...]."""
-        parts = x.tensor_split(self.transport.size, dim=2)
-        shapes = [(len(x), count, *parts[self.transport.rank].shape[2:]) for count in self.counts]
-        return torch.cat(_AllToAll.apply(self.transport, shapes, *parts), dim=1).index_select(1, self.order)
+        return self._collect(x.tensor_split(self.transport.size, dim=2))
 
     def to_tokens(self, x: Tensor, heads: int) -> Tensor:
         """The way back, for `heads` heads in all."""
@@ -80,3 +82,8 @@ class HeadExchange:
         parts = x.index_select(1, self.inverse).split(self.counts, dim=1)
         shapes = [(len(x), mine, heads // ranks + (rank < heads % ranks), *x.shape[3:]) for rank in range(ranks)]
         return torch.cat(_AllToAll.apply(self.transport, shapes, *parts), dim=2)
+
+    def _collect(self, parts: Sequence[Tensor]) -> Tensor:
+        batch, _, *rest = parts[self.transport.rank].shape
+        shapes = [(batch, count, *rest) for count in self.counts]
+        return torch.cat(_AllToAll.apply(self.transport, shapes, *parts), dim=1).index_select(1, self.order)

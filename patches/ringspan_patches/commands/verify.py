@@ -1,0 +1,95 @@
+"""`ringspan verify`: a training step with and without the ring, on ranks of its own."""
+
+import argparse
+import os
+import socket
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+import transformers
+from torch.multiprocessing.spawn import ProcessException, spawn
+
+from ringspan.engine.transport import as_transport
+from ringspan.errors import UnsupportedError
+from ringspan_patches.verification.batches import make_batches
+from ringspan_patches.verification.compare import Outcome, compare
+from ringspan_patches.verification.models import build_model
+
+EXACT, MISMATCH, FAILED, REFUSED = range(4)  # exit codes; argparse, too, fails with 2
+_MOST_RANKS, _LONGEST = 64, 16384  # the reference builds whole attention matrices
+
+
+def main(argv: list[str]) -> int:
+    parser = argparse.ArgumentParser(
+        "ringspan verify",
+        description="Run a training step with and without the ring, and compare the loss and every gradient.",
+        epilog="Exit codes: 0 exact, 1 mismatch, 2 could not check, 3 refused.",
+    )
+    parser.add_argument("model", help="a name on the Hugging Face hub, or a folder")
+    parser.add_argument("--cp", type=int, default=2, help="ranks in the ring (default: 2)")
+    parser.add_argument("--shrink", action="store_true", help="check a tiny random model of the same architecture")
+    parser.add_argument("--seq-len", type=int, default=61, help="tokens in a row (default: 61)")
+    parser.add_argument("--tolerance", type=float, default=1e-5, help="relative error allowed (default: 1e-5)")
+    parser.add_argument("--bf16", action="store_true", help="use autocast, and with it a GPU's fused kernels")
+    parser.add_argument("--trust-remote-code", action="store_true", help="run code that comes with the model")
+    args = parser.parse_args(argv)
+    if not (1 <= args.cp <= _MOST_RANKS and 16 <= args.seq_len <= _LONGEST):
+        parser.error(f"--cp must be from 1 to {_MOST_RANKS}, and --seq-len from 16 to {_LONGEST}")
+
+    try:
+        transformers.AutoConfig.from_pretrained(args.model, trust_remote_code=args.trust_remote_code)
+    except (OSError, ValueError) as error:
+        parser.error(f"cannot read the config of {args.model}. Give a hub name or a folder. {_first_line(error)}")
+    device = "cuda" if torch.cuda.device_count() >= args.cp else "cpu"
+    print(f"{args.model}{' (shrunk)' * args.shrink}, cp={args.cp} on {device}, {args.seq_len} tokens a row", flush=True)
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            spawn(_rank, (args, device, Path(folder)), nprocs=args.cp)
+        except ProcessException as error:
+            print(f"Could not check the model. {str(error).strip().splitlines()[-1]}", file=sys.stderr)
+            return FAILED
+        return int(Path(folder, "verdict").read_text())
+
+
+def _rank(rank: int, args: argparse.Namespace, device: str, folder: Path) -> None:
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", socket.if_indextoname(1))  # loopback
+    torch.set_num_threads(max(1, torch.get_num_threads() // args.cp))
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    if device == "cuda":
+        torch.cuda.set_device(rank)
+        torch.backends.cudnn.allow_tf32 = False
+    store = dist.FileStore(str(folder / "store"), args.cp)
+    dist.init_process_group("nccl" if device == "cuda" else "gloo", store=store, rank=rank, world_size=args.cp)
+    config = transformers.AutoConfig.from_pretrained(args.model, trust_remote_code=args.trust_remote_code)
+    model = build_model(config, None if args.shrink else args.model, args.trust_remote_code).to(device)
+    try:
+        outcomes = compare(model, make_batches(model, args.seq_len), as_transport(None), args.tolerance, args.bf16)
+    except UnsupportedError as refusal:
+        outcomes = [Outcome("model", str(refusal))]
+    if rank == 0:
+        (folder / "verdict").write_text(str(_report(outcomes)))
+    dist.destroy_process_group()
+
+
+def _report(outcomes: list[Outcome]) -> int:
+    for outcome in outcomes:
+        if outcome.refusal:
+            print(f"{outcome.batch:7} refused   {outcome.refusal}")
+            continue
+        print(
+            f"{outcome.batch:7} {'exact' if outcome.exact else 'MISMATCH':9} loss {outcome.ring_loss:.6f}, "
+            f"in one process {outcome.plain_loss:.6f}; worst errors in {outcome.precision}, of {outcome.allowed:.0e}:"
+        )
+        for error, name in outcome.errors[:3]:
+            print(f"{'':17} {error:.1e}  {name}")
+    if any(not outcome.exact and not outcome.refusal for outcome in outcomes):
+        return MISMATCH
+    return REFUSED if any(outcome.refusal for outcome in outcomes) else EXACT
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0]

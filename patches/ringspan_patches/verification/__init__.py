@@ -1,0 +1,1 @@
+"""Checking a model on the ring against itself in one process."""

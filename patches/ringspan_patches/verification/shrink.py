@@ -1,0 +1,124 @@
+"""A tiny model of the same architecture, with windows and position limits below the row length."""
+
+import re
+from typing import Any
+
+VOCABULARY = 128
+_HEADS, _HEAD_DIM, _MOST_LAYERS = 4, 16, 8
+_WIDTH = _HEADS * _HEAD_DIM
+
+# A setting whose whole name matches is lowered to the value. The first match counts.
+_LIMITS = {
+    r".*vocab_size.*": VOCABULARY,
+    r"hidden_size|d_model|n_embd|n_embed|embed_dim|embedding_(size|dim)|word_embed_proj_dim|out_hidden_size": _WIDTH,
+    r"emb_dim|embedding_size|(input|output)_embedding_size|mamba_d_ssm|lru_width": _WIDTH,
+    r".*(intermediate|ffn_hidden|ffn|ff)_(size|dim).*|n_inner|dff|d_ff|d_inner|dim_ff": 48,
+    r".*(key_value|kv)_heads?|linear_num_key_heads|n_groups|mamba_n_groups": 2,
+    r"(.*_)?(num|n)_(attention_|value_)?heads?|(de|en)coder_attention_heads": _HEADS,
+    r"qk_(rope|nope)_head_dim|rotary_dim|(mamba_)?d_state|(ssm_)?state_size": _HEAD_DIM // 2,
+    r".*head_dim|kv_channels|(mamba_)?d_head|dim_head|.*lora_rank|hidden_size_per_layer_input|.*_latent_size": _HEAD_DIM,
+    r".*experts_per_tok.*|.*top_?k(_experts)?|num_selected_experts|moe_k": 2,
+    r"n_group|topk_group|num_expert_groups?|.*shared_experts?|first_k_dense_replace|num_dense_layers": 1,
+    r".*num_.*experts|n_routed_experts|zero_expert_num": 4,
+    r".*window(_size)?|local_attention": 12,
+    r"mm_tokens_per_image|(attention_|mamba_)?chunk_size|floor_scale|original_max_position_embeddings": 16,
+    r"max_position_embeddings|n_positions|max_seq_len|max_target_positions": 512,
+    r"num_kv_shared_layers|num_nextn_predict_layers|.*mtp.*layers": 0,
+}
+# Sizes that some default configs leave open.
+_FOR_UNSET = {
+    "head_dim": _HEAD_DIM,
+    "num_key_value_heads": 2,
+    "num_experts_per_tok": 2,
+    "n_routed_experts": 4,
+    "n_shared_experts": 1,
+}
+_LAYER_COUNTS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "decoder_layers", "encoder_layers", "depth")
+_RANDOM = r".*(dropout|pdrop|layerdrop|jitter|drop_path|drop_rate).*"
+
+
+def shrink(config: Any) -> Any:
+    values = _shrunk(config.to_dict())
+    values.pop("quantization_config", None)
+    return type(config).from_dict(values)
+
+
+def without_randomness(config: Any) -> Any:
+    """Dropout draws differ between a ring and one process, so only a model without any can be compared."""
+    for name, value in vars(config).items():
+        if name in config.sub_configs and hasattr(value, "sub_configs"):
+            without_randomness(value)
+        elif isinstance(value, float) and re.fullmatch(_RANDOM, name):
+            setattr(config, name, 0.0)
+    return config
+
+
+def _shrunk(values: dict[str, Any]) -> dict[str, Any]:
+    unset = {name: size for name, size in _FOR_UNSET.items() if values.get(name, size) is None}
+    small = {name: _lowered(str(name), value) for name, value in _fewer_layers(values | unset).items()}
+    if isinstance(values.get("patch_size"), int):  # a vision tower: few patches, and its windows are in pixels
+        small |= {name: values[name] for name in ("window_size",) if name in values}
+        small |= {"image_size": 4 * values["patch_size"]} if "image_size" in values else {}
+    if "initializer_range" in small:
+        small["initializer_range"] = 0.1  # near-uniform attention would hide mask errors
+    if "router_aux_loss_coef" in small and "output_router_logits" in small:
+        small |= {"router_aux_loss_coef": 1.0, "output_router_logits": True}
+    heads = values.get("num_attention_heads")
+    if heads and (values.get("kv_lora_rank") or values.get("num_key_value_heads") == heads):  # no groups
+        small["num_key_value_heads"] = small["num_attention_heads"]
+    if "qk_rope_head_dim" in small:
+        small |= {"qk_head_dim": _HEAD_DIM, "v_head_dim": _HEAD_DIM - 4}
+        small |= {"head_dim": small["qk_rope_head_dim"]} if "head_dim" in small else {}
+    small |= {name: 1 for name in ("mamba_expand", "expand") if name in small}
+    if isinstance(small.get("mamba_d_head"), int):
+        small["mamba_d_head"] = _HEAD_DIM
+    if isinstance(rope := small.get("rope_parameters"), dict):
+        _fit_rope(rope, small)
+    return small
+
+
+def _lowered(name: str, value: Any) -> Any:
+    if isinstance(value, dict):
+        return _shrunk(value)
+    if isinstance(value, list):
+        return [_lowered(name, item) for item in value]
+    if type(value) is not int:
+        return value
+    if re.fullmatch(r".*token_(id|index)", name) and value >= VOCABULARY:
+        special = ["image", "video", "vision_start", "vision_end"]
+        return next((VOCABULARY - 1 - i for i, kind in enumerate(special) if name.startswith(kind)), 0)
+    return next((min(value, most) for pattern, most in _LIMITS.items() if re.fullmatch(pattern, name)), value)
+
+
+def _fewer_layers(values: dict[str, Any]) -> dict[str, Any]:
+    """The first layers, as many as it takes to have one of each kind."""
+    counts = {name: values[name] for name in _LAYER_COUNTS if isinstance(values.get(name), int)}
+    lists = {name: value for name, value in values.items() if isinstance(value, list)}
+    layers = max(counts.values(), default=len(lists.get("layers_block_type", ())))
+    per_layer = {name: value for name, value in lists.items() if len(value) == layers > 2}
+    kinds = [repr(kind) for kind in zip(*per_layer.values(), strict=True)]
+    kept = min(max([2, *(kinds.index(kind) + 1 for kind in kinds)]), _MOST_LAYERS)
+    changes: dict[str, Any] = {name: min(count, kept) for name, count in counts.items()}
+    changes |= {name: value[:kept] for name, value in per_layer.items()}
+    # Settings that name layers must name ones that are left.
+    for name in "attn_layer_indices", "full_attn_idxs", "fullatt_block_indexes", "deepstack_visual_indexes":
+        if name in values and name not in per_layer:
+            changes[name] = [kept - 1]
+    if isinstance(overrides := values.get("per_layer_config"), dict):
+        changes["per_layer_config"] = {layer: value for layer, value in overrides.items() if int(layer) < kept}
+    for name in "attn_layer_period", "expert_layer_period":
+        if name in values:
+            changes |= {name: 2, name.replace("period", "offset"): 1}
+    return values | changes
+
+
+def _fit_rope(rope: dict[str, Any], config: dict[str, Any]) -> None:
+    """Settings that list one entry for each frequency."""
+    frequencies = int((config.get("head_dim") or _HEAD_DIM) * rope.get("partial_rotary_factor", 1)) // 2
+    for name in "short_factor", "long_factor":
+        if name in rope:
+            rope[name] = rope[name][-frequencies:]
+    if "mrope_section" in rope or re.match(r"qwen.*(vl|3_5)", config.get("model_type", "")):
+        rope["mrope_section"] = [frequencies - frequencies // 3 * 2, frequencies // 3, frequencies // 3]
+    if rope.get("rope_type") == "dynamic":
+        config["max_position_embeddings"] = 16
