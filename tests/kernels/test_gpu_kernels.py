@@ -7,7 +7,6 @@ from ringspan import Layout, ring_attention
 from ringspan.engine.in_process import play_ring
 from ringspan.engine.mask import Mask
 from ringspan.engine.plan import make_plan
-from ringspan.kernels.cudnn import CudnnKernel
 from ringspan.kernels.flash import FlashKernel
 from tests.support.dense import dense, errors, random_inputs, ring
 
@@ -17,10 +16,8 @@ MASKS = [{}, {"causal": False}, {"window": 20}, {"causal": False, "window": 11}]
 
 
 @pytest.fixture(autouse=True)
-def hopper(pretend_gpu, monkeypatch):
+def hopper(pretend_gpu):
     pretend_gpu(9, PACKAGES)
-    covers = CudnnKernel.covers  # `RingAttention` does not show the choice its plan, and cuDNN waits for one
-    monkeypatch.setattr(CudnnKernel, "covers", lambda kernel, stages: not stages or covers(kernel, stages))
 
 
 def assert_exact(kernel, docs, cp, shape, dtype=torch.float16, **attention):
@@ -57,7 +54,7 @@ def test_keys_that_arrive_beside_narrow_values_are_aligned():
     assert_exact("flash", [96], 2, {"dim": 16, "v_dim": 4})
 
 
-@pytest.mark.parametrize("route", ["direct", "neighbour"])
+@pytest.mark.parametrize("route", ["direct", pytest.param("neighbour", marks=pytest.mark.slow)])
 def test_bf16_error_does_not_grow_with_the_ring(route):
     inputs = random_inputs(512, heads=2, kv_heads=1, dim=32, dtype=torch.bfloat16)
     exact = dense(inputs, [512])
