@@ -1,0 +1,50 @@
+"""Measure ringspan beside its peers on the CPU, and print a Markdown table. Give it two idle cores."""
+
+import argparse
+import sys
+from contextlib import redirect_stdout
+from importlib import import_module
+from pathlib import Path
+
+from benchmarks import link
+from benchmarks.report import HEADER, plot
+
+# Each benchmark's module. They are imported on use, because some take seconds.
+BENCHMARKS = {
+    "loopback": "attention",
+    "wire_bytes": "attention",
+    "slow_link": "attention",
+    "packed": "attention",
+    "balance": "plans",
+    "training": "training",
+    "planning": "plans",
+}
+NEED_PRIVATE_LINK = "wire_bytes", "slow_link"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.bench", description=__doc__)
+    parser.add_argument("names", nargs="*", help=f"any of {', '.join(BENCHMARKS)}; all by default")
+    parser.add_argument("--quick", action="store_true", help="tiny sizes, to try the code: the times mean nothing")
+    parser.add_argument("--images", type=Path, help="where to draw the plots; docs/images, or with --quick nowhere")
+    arguments = parser.parse_args()
+    if unknown := [name for name in arguments.names if name not in BENCHMARKS]:
+        parser.error(f"there is no benchmark {unknown[0]!r}; choose from {', '.join(BENCHMARKS)}")
+    images = arguments.images or (None if arguments.quick else Path(__file__).parents[1] / "docs" / "images")
+
+    link.enter()
+    import_module("torch").set_num_threads(1)
+    print(HEADER, flush=True)
+    for name in arguments.names or BENCHMARKS:
+        if name in NEED_PRIVATE_LINK and not link.is_private():
+            print(f"| {name} | not measured: it needs `ip`, `tc` and the right to `unshare -n` | | | |", flush=True)
+            continue
+        with redirect_stdout(sys.stderr):  # DeepSpeed logs to stdout
+            results = getattr(import_module(f"benchmarks.{BENCHMARKS[name]}"), name)(arguments.quick)
+        print(*results, sep="\n", flush=True)
+        if images:
+            plot(results, images / f"{name}.png")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,59 @@
+"""Results, as a Markdown table and as bar charts."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from textwrap import fill
+
+HEADER = "| Measure | ringspan | Peers | Target | Met |\n|---|---|---|---|---|"
+
+
+@dataclass(frozen=True)
+class Result:
+    measure: str
+    values: dict[str, float]  # by rival, ringspan's first
+    at_least: float | None = None
+    at_most: float | None = None
+    reason: str = ""  # for a target that follows from a peer's value
+
+    def __str__(self) -> str:
+        (_, ours), *peers = self.values.items()
+        target, met = "", None
+        if self.at_least is not None:
+            target, met = f"at least {_number(self.at_least)}", ours >= self.at_least
+        if self.at_most is not None:
+            target, met = f"at most {_number(self.at_most)}", ours <= self.at_most
+        cells = [
+            self.measure,
+            _number(ours),
+            "; ".join(f"{name}: {_number(value)}" for name, value in peers),
+            f"{target} ({self.reason})" if self.reason else target,
+            {True: "yes", False: "**no**", None: ""}[met],
+        ]
+        return f"| {' | '.join(cells)} |"
+
+
+def _number(value: float) -> str:
+    return f"{value:.3g}" if value < 1 or isinstance(value, int) else f"{value:.2f}"
+
+
+def plot(results: Iterable[Result], path: Path) -> None:
+    """A chart for each result that has peers, with the target as a dashed line."""
+    from matplotlib.figure import Figure
+
+    if not (shown := [result for result in results if len(result.values) > 1]):
+        return
+    heights = [0.95 + 0.3 * len(result.values) for result in shown]
+    figure = Figure(figsize=(7.5, sum(heights)), layout="constrained")
+    charts = figure.subplots(len(shown), squeeze=False, height_ratios=heights)[:, 0]
+    for axes, result in zip(charts, shown, strict=True):
+        colours = ["#1f6fb4", *["#b0b7bf"] * (len(result.values) - 1)]
+        bars = axes.barh(list(result.values), list(result.values.values()), color=colours)
+        axes.bar_label(bars, list(map(_number, result.values.values())), label_type="center")[0].set_color("white")
+        if target := result.at_least or result.at_most:
+            axes.axvline(target, color="black", linestyle="--", linewidth=1)
+        axes.set_title(fill(result.measure, 75), loc="left", fontsize=10)
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.invert_yaxis()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    figure.savefig(path, dpi=110)
