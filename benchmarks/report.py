@@ -49,10 +49,11 @@ def plot(results: Iterable[Result], path: Path) -> None:
     for axes, result in zip(charts, shown, strict=True):
         colours = ["#1f6fb4", *["#b0b7bf"] * (len(result.values) - 1)]
         bars = axes.barh(list(result.values), list(result.values.values()), color=colours)
-        axes.bar_label(bars, list(map(_number, result.values.values())), label_type="center")[0].set_color("white")
+        axes.bar_label(bars, list(map(_number, result.values.values())), padding=4, backgroundcolor="white")
+        axes.margins(x=0.12)
         if target := result.at_least or result.at_most:
             axes.axvline(target, color="black", linestyle="--", linewidth=1)
-        axes.set_title(fill(result.measure, 75), loc="left", fontsize=10)
+        axes.set_title(fill(result.measure, 70), loc="left", fontsize=10)
         axes.spines[["top", "right"]].set_visible(False)
         axes.invert_yaxis()
     path.parent.mkdir(parents=True, exist_ok=True)
