@@ -3,10 +3,16 @@
 import resource
 import sys
 import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+# Dense bf16 TFLOP/s, as the makers state them. The first name that a device's name contains counts.
+_PEAKS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312, "L40S": 362}
 
 
 def world_mean(value: Tensor) -> float:
@@ -22,22 +28,75 @@ def peak_memory(device: torch.device) -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
+def peak_flops(device: torch.device) -> float | None:
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
+    return next((1e12 * peak for known, peak in _PEAKS.items() if known in name), None)
+
+
+def flops_per_token(model: Any) -> Callable[[Tensor], float]:
+    """From a batch's position IDs to the mean work of a token, forward and backward. Give it the whole model.
+
+    Only what a token needs counts: the keys that it sees and the experts that it visits, without any recompute.
+    """
+    config, embeddings = model.config.get_text_config(), model.get_input_embeddings()
+    products = 0
+    for module in model.modules():
+        for weight in module.parameters(recurse=False) if module is not embeddings else ():
+            if weight.ndim == 2:
+                products += weight.numel()
+            elif weight.ndim == 3:  # [experts, ...]
+                products += weight[0].numel() * getattr(config, "num_experts_per_tok", len(weight))
+    heads, window = config.num_attention_heads, getattr(config, "sliding_window", None)
+    width = heads * (getattr(config, "head_dim", None) or config.hidden_size // heads)
+    kinds = getattr(config, "layer_types", None)
+    kinds = kinds or ["sliding_attention" if window else "full_attention"] * config.num_hidden_layers
+
+    def count(positions: Tensor) -> float:
+        seen = positions.float() + 1
+        keys = kinds.count("full_attention") * seen + kinds.count("sliding_attention") * seen.clamp(max=window or 0)
+        return 6 * products + 12 * width * keys.mean().item()
+
+    return count
+
+
 class Progress:
-    """Every rank calls `step`, and rank 0 prints."""
+    """Every rank makes every call. Rank 0 prints, and writes TensorBoard logs if given a folder for them.
 
-    def __init__(self, steps: int) -> None:
-        self.steps, self._since = steps, time.perf_counter()
+    A run that resumes after step `done` hides what an earlier one had logged beyond it.
+    """
 
-    def step(self, number: int, loss: Tensor, tokens: int) -> None:
-        """`loss` is this replica's; `tokens` counts the step's tokens over all replicas."""
+    def __init__(self, steps: int, logs: str | Path | None = None, done: int = 0) -> None:
+        self.steps, self._writer = steps, None
+        if logs is not None and dist.get_rank() == 0:
+            from torch.utils.tensorboard import SummaryWriter  # an optional package
+
+            self._writer = SummaryWriter(str(logs), purge_step=done + 1)
+        self._since = time.perf_counter()
+
+    def step(self, number: int, loss: Tensor, tokens: int, flops_per_token: float = 0, **others: float) -> None:
+        """`loss` and `flops_per_token` are this replica's; `tokens` counts the step's tokens over all replicas."""
         mean_loss = world_mean(loss)  # waits for the device, so the clock is right
         peak = torch.tensor(peak_memory(loss.device), device=loss.device)
         dist.all_reduce(peak, dist.ReduceOp.MAX)
+        work = world_mean(torch.tensor(flops_per_token, device=loss.device))
         now = time.perf_counter()
-        rate, self._since = tokens / (now - self._since), now
+        rate, self._since, memory = tokens / (now - self._since), now, peak.item() / 2**30
+        line = f"loss {mean_loss:.4f}  {rate:,.0f} tokens/s  "
+        if work and (ceiling := peak_flops(loss.device)):
+            others["mfu"] = work * rate / (ceiling * dist.get_world_size())
+            line += f"MFU {others['mfu']:.1%}  "
+        line += f"peak memory {memory:.2f} GiB per rank"
+        self._report(number, line, {"loss": mean_loss, "tokens_per_second": rate, "peak_memory_gib": memory} | others)
+
+    def validation(self, number: int, loss: Tensor) -> None:
+        mean_loss = world_mean(loss)
+        self._report(number, f"validation loss {mean_loss:.4f}", {"validation_loss": mean_loss})
+        self._since = time.perf_counter()
+
+    def _report(self, number: int, line: str, scalars: dict[str, float]) -> None:
         if dist.get_rank() == 0:
-            print(
-                f"step {number}/{self.steps}  loss {mean_loss:.4f}  {rate:,.0f} tokens/s  "
-                f"peak memory {peak.item() / 2**30:.2f} GiB per rank",
-                flush=True,
-            )
+            print(f"step {number}/{self.steps}  {line}", flush=True)
+        if self._writer:
+            for name, value in scalars.items():
+                self._writer.add_scalar(name, value, number)
+            self._writer.flush()  # the next step may be the one that is killed

@@ -23,13 +23,16 @@ def rank_and_world() -> tuple[int, int]:
 
 
 @contextmanager
-def together(kind: type[Exception], prefix: str = "", group: dist.ProcessGroup | None = None) -> Iterator[None]:
-    """Wait for all ranks at the end of the block. If it raised on any, raise `kind` on every one."""
+def together(kind: type[Exception] | None, prefix: str = "", group: dist.ProcessGroup | None = None) -> Iterator[None]:
+    """Wait for all ranks at the end of the block. If it raised on any, raise `kind` on every one.
+
+    Without a `kind`, all raise the type that the first failure had.
+    """
     failure = None
     try:
         yield
     except Exception as error:
         failure = error
-    for message in from_all(failure and (str(failure) or repr(failure)), group):
-        if message:
-            raise kind(prefix + message) from failure
+    for report in from_all(failure and (kind or type(failure), str(failure) or repr(failure)), group):
+        if report:
+            raise report[0](prefix + report[1]) from failure

@@ -97,8 +97,7 @@ class Placement:
         """`root` is the module that callers run: the model, or a pipeline stage around it."""
         model, inner, weights = self.model, transformers_model(self.model), self.weight_mesh
         for group in (*self.mesh.get_all_groups(), *weights.get_all_groups()):
-            if group is not dist.group.WORLD:
-                group.set_timeout(timedelta(seconds=self.options.timeout))
+            group.set_timeout(timedelta(seconds=self.options.timeout))
         head = attach(model, GroupTransport(self.mesh.get_group("cp")), self.options)
         if self.tp_plan:
             apply_plan(inner, self.tp_plan, weights["tp"])

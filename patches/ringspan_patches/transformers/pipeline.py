@@ -3,12 +3,13 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import FSDPModule
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 from torch.nn.functional import pad
 from transformers.loss.loss_utils import ForCausalLMLoss
@@ -68,6 +69,7 @@ class Pipeline(ModelPart):
         if self.stages > 1:
             self._stage = Stage(inner, self._peers.rank, self.stages, placement.compute_dtype or inner.dtype)
         self._decoder = placement.apply(self).decoder
+        self._shards = list(self.parameters())
         self._peers.all_gather(torch.zeros(1, device=self._device))  # NCCL needs all ranks in a group's first call
         if self.stages > 1 and self._stage.is_tied:
             self.tied = (inner.get_input_embeddings().weight,)
@@ -84,13 +86,15 @@ class Pipeline(ModelPart):
             self._compare_stages([batch] if hasattr(batch, "keys") else batch)
         parts = microbatches(batch, self._count, self._config.vocab_size)
         self._check_routing(parts[0])
+        parts = [{name: x.to(self._device) if isinstance(x, Tensor) else x for name, x in p.items()} for p in parts]
         self._pending = iter(parts)
         if self.stages == 1:
             return torch.stack([self._accumulate() for _ in parts]).sum()
-        with together(ValueError, group=self._peers.group), torch.no_grad():
+        with together(None, group=self._peers.group), torch.no_grad():
             self(measure=parts)
-        with self._summing_tied_gradients():
+        with self._earlier_gradients_aside():
             losses = self._run_schedule()
+            self._sum_tied_gradients()
         loss = torch.stack(losses).detach().sum().float() if losses else torch.zeros((), device=self._device)
         return self._peers.all_gather(loss)[-1]
 
@@ -125,12 +129,19 @@ class Pipeline(ModelPart):
         loss = self()
         if torch.is_grad_enabled():
             loss.backward()
+        else:
+            cast(FSDPModule, self).reshard()  # FSDP keeps some weights gathered for a backward
         return loss.detach()
 
     def _measure(self, parts: Sequence[Inputs]) -> None:
         """Lay out each micro-batch, so that bad input stops all stages before any waits for another."""
         with nullcontext() if self._capacity else self._stage.watching(), self._decoder.entered(parts[0]):
-            self._capacity = max(len(self._decoder.shard(part).slots) for part in parts)
+            lengths = []
+            for part in parts:
+                shard = self._decoder.shard(part)
+                self._decoder.local_inputs(shard, part)
+                lengths.append(len(shard.slots))
+        self._capacity = max(lengths)
 
     def _run_schedule(self) -> list[Tensor]:
         """torch fixes a stage's shapes for life, so each step makes its own, sized for its longest shard."""
@@ -154,18 +165,21 @@ class Pipeline(ModelPart):
         return losses
 
     @contextmanager
-    def _summing_tied_gradients(self) -> Iterator[None]:
-        """Both ends get the same sum, so their copies of a tied embedding stay equal to the last bit."""
-        earlier = {weight: weight.grad for weight in self.tied if weight.requires_grad and torch.is_grad_enabled()}
+    def _earlier_gradients_aside(self) -> Iterator[None]:
+        """torch drops a new stage's gradients, and those of a tied weight must not be summed twice."""
+        earlier = {weight: weight.grad for weight in self._shards if weight.grad is not None}
         for weight in earlier:
-            weight.grad = None  # what earlier steps left has been summed already
-        yield
-        for weight, accumulated in earlier.items():
-            assert weight.grad is not None
-            mine = local_part(weight.grad)
+            weight.grad = None
+        try:
+            yield
+        finally:
+            for weight, grad in earlier.items():
+                weight.grad = grad if weight.grad is None else grad.add_(weight.grad)
+
+    def _sum_tied_gradients(self) -> None:
+        """Both ends get the same sum, so their copies of the weight stay equal to the last bit."""
+        for mine in (local_part(weight.grad) for weight in self.tied if weight.grad is not None):
             mine += self._from_other_end(mine)
-            if accumulated is not None:
-                mine += local_part(accumulated)
 
     def _from_other_end(self, mine: Tensor) -> Tensor:
         other, theirs = self.stages - 1 - self._peers.rank, torch.empty_like(mine)

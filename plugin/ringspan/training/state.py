@@ -1,0 +1,75 @@
+"""A run's state under names that do not depend on the mesh."""
+
+import random
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.checkpoint.metadata import TensorStorageMetadata
+from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
+
+from ringspan.weights import ModelPart
+
+Stored = dict[str, TensorStorageMetadata]
+
+
+class ShardedState:
+    """This rank's weights as "model/NAME", and their optimizer state as "optimizer/NAME/KEY"."""
+
+    def __init__(self, model: nn.Module, optimizer: Optimizer | None) -> None:
+        state = (model.model if isinstance(model, ModelPart) else model).state_dict(keep_vars=True)
+        self._names: dict[Tensor, str] = {}
+        for name, tensor in state.items():
+            self._names.setdefault(tensor, name)  # a tied weight goes by its first name only
+        self._optimizer = optimizer
+        groups = optimizer.param_groups if optimizer else []
+        self._optimized = [weight for group in groups for weight in group["params"]]
+        if any(weight not in self._names for weight in self._optimized):
+            raise ValueError("The optimizer has weights that are not the model's. Make it after `parallelize`.")
+        self.weights = {f"model/{name}": tensor.detach() for tensor, name in self._names.items()}
+
+    def moments(self) -> dict[str, Tensor]:
+        found = {}
+        for weight, state in self._optimizer.state.items() if self._optimizer else ():
+            for key, value in state.items():
+                if not isinstance(value, Tensor) or (isinstance(value, DTensor) and value.shape != weight.shape):
+                    raise ValueError(f"The optimizer's {key!r} is neither shaped like its weight nor a plain tensor.")
+                found[f"optimizer/{self._names[weight]}/{key}"] = value
+        return found
+
+    def hyperparameters(self) -> list[dict[str, Any]]:
+        groups = self._optimizer.param_groups if self._optimizer else []
+        return [{key: group[key] for key in group if key not in ("params", "param_names")} for group in groups]
+
+    def empty_moments(self, stored: Stored) -> dict[str, Tensor]:
+        """Room for what is stored. An optimizer has none of its own until it has taken a step."""
+        weights, room = {f"optimizer/{self._names[weight]}": weight for weight in self._optimized}, {}
+        for name, entry in stored.items():
+            if (weight := weights.get(name.rpartition("/")[0])) is not None:
+                like = weight if entry.size == weight.shape else torch.empty(entry.size, device="cpu")
+                room[name] = torch.zeros_like(like, dtype=entry.properties.dtype)
+        return room
+
+    def restore_optimizer(self, moments: dict[str, Tensor], hyperparameters: list[dict[str, Any]]) -> None:
+        if self._optimizer is None:
+            return
+        places = {f"optimizer/{self._names[weight]}": place for place, weight in enumerate(self._optimized)}
+        state: dict[int, dict[str, Tensor]] = {}
+        for name, value in moments.items():
+            owner, _, key = name.rpartition("/")
+            state.setdefault(places[owner], {})[key] = value
+        groups = zip(self._optimizer.state_dict()["param_groups"], hyperparameters, strict=True)
+        self._optimizer.load_state_dict({"state": state, "param_groups": [own | saved for own, saved in groups]})
+
+
+def random_state() -> dict[str, Any]:
+    state = {"python": random.getstate(), "cpu": torch.get_rng_state()}
+    return state | ({"cuda": torch.cuda.get_rng_state()} if torch.cuda.is_initialized() else {})
+
+
+def set_random_state(state: dict[str, Any]) -> None:
+    random.setstate(state["python"])
+    torch.set_rng_state(state["cpu"])
+    if "cuda" in state and torch.cuda.is_initialized():
+        torch.cuda.set_rng_state(state["cuda"])
