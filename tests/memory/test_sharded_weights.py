@@ -11,6 +11,7 @@ import ringspan
 from ringspan.engine.transport import GroupTransport
 from ringspan.options import Options
 from ringspan_patches.transformers.attach import attach
+from tests.memory.test_loss import HEADS
 from tests.memory.test_options import LEAN, checkpointed
 from tests.support.models import assert_same, gradients, mean, plain_batch, step, tiny_model, whole
 
@@ -88,23 +89,26 @@ def check_zero():
 
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     mesh = ringspan.init_mesh(cp=2)
-    for stage, tied, reentrant in (1, True, False), (2, True, True), (3, True, False), (3, False, True):
-        plain = tiny_model(tie_word_embeddings=tied)
+    cases = (1, "tied", False), (2, "bias", True), (3, "tied", False), (3, "lora", True)
+    for stage, head, reentrant in cases:
+        plain = HEADS[head]()
         model = checkpointed(copy.deepcopy(plain), reentrant)
         attach(model, GroupTransport(mesh.get_group("cp")), Options(**LEAN))
+        trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
         config = {
             "train_micro_batch_size_per_gpu": 1,
             "zero_allow_untested_optimizer": True,
             "zero_optimization": {"stage": stage, "stage3_param_persistence_threshold": 0},
         }
-        engine, *_ = deepspeed.initialize(model=model, optimizer=torch.optim.SGD(model.parameters(), 0), config=config)
+        engine, *_ = deepspeed.initialize(model=model, optimizer=torch.optim.SGD(trained.values(), 0), config=config)
         for turn in range(3):  # from the second step on, ZeRO-3 prefetches by the first one's trace
-            engine.backward(engine(**uneven_batch(0, turn)).loss)
-            result = {name: deepspeed.utils.safe_get_full_grad(weight) for name, weight in model.named_parameters()}
-            assert_same_gradients(result, expected_step(plain, 1, turn))
+            engine.backward(engine(**uneven_batch(mesh.get_local_rank("dp"), turn)).loss)
+            result = {name: deepspeed.utils.safe_get_full_grad(weight) for name, weight in trained.items()}
+            assert_same_gradients(result, expected_step(plain, mesh["dp"].size(), turn))
             engine.step()
 
 
-def test_zero(fresh_ranks):
+@pytest.mark.parametrize("world", [2, pytest.param(4, marks=pytest.mark.slow)])
+def test_zero(fresh_ranks, world):
     pytest.importorskip("deepspeed")
-    fresh_ranks(2, check_zero)
+    fresh_ranks(world, check_zero)

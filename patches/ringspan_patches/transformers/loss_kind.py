@@ -31,8 +31,11 @@ def loss_kind(model: Any, run_head: Callable[..., Any], width: int, device: torc
         return hidden.new_zeros(())
 
     with without_trace():
-        with swapped(model, "_loss_function", loss_function):
-            outputs = run_head(hidden, labels=given)
+        try:
+            with swapped(model, "_loss_function", loss_function):
+                outputs = run_head(hidden, labels=given)
+        except (AttributeError, LookupError, TypeError):  # it needs more of its decoder than the last hidden states
+            return "other"
         if not calls and getattr(outputs, "logits", None) is None and model.can_generate():
             return "fused" if _adds_up(run_head, hidden, given, outputs.loss) else "other"
     if model.loss_function not in (ForCausalLMLoss, ForMaskedLMLoss):

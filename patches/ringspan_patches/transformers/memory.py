@@ -15,6 +15,7 @@ from ringspan.override import Override, swapped
 from ringspan.tiling import in_tiles
 from ringspan_patches.transformers.attention import current_pass
 from ringspan_patches.transformers.gathering import begin_call, end_call, without_gathering
+from ringspan_patches.transformers.mixers import Mixer
 from ringspan_patches.transformers.shard import Shard
 
 _TILED = re.compile(r"(MLP|Mlp|FeedForward|Experts|Norm)$")
@@ -50,8 +51,9 @@ class _TiledForward(Override):
         tensors = {key: value for key, value in given.items() if isinstance(value, Tensor)}
         x, *others = tensors.values()
         axis = _token_axis(x)
-        if x.ndim < 2 or any(other.shape[: axis + 1] != x.shape[: axis + 1] for other in others):
-            return self.plain(*args, **kwargs)  # not one row of each argument for each token
+        aligned = x.ndim >= 2 and all(other.shape[: axis + 1] == x.shape[: axis + 1] for other in others)
+        if not aligned or any(isinstance(module.forward, Mixer) for module in self.module.modules()):
+            return self.plain(*args, **kwargs)  # it does not treat each token by itself
         # The backward must not hold on to the tensors, or checkpointing could not free them.
         constants, keys, count = {key: given[key] for key in given if key not in tensors}, list(tensors), len(args)
         _, *parts = self.module.modules()

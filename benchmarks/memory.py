@@ -1,0 +1,156 @@
+"""Peak memory, measured on CPU ranks or computed by a trace, and what the tiled loss costs."""
+
+import argparse
+import ctypes
+import re
+import statistics
+import time
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from transformers import AutoModelForCausalLM, LlamaConfig
+
+import ringspan
+from benchmarks.harness import run_ranks
+from benchmarks.memory_trace import Peak, Training, trace
+from benchmarks.report import HEADER, Result
+from ringspan.options import Options
+from ringspan_patches.planning.hardware import GIB, GPUS, Hardware
+from ringspan_patches.planning.lengths import format_length
+from ringspan_patches.planning.recommend import Search
+from ringspan_patches.planning.shape import Shape
+
+MIB = 2**20
+
+
+def llama(vocabulary: int, width: int, mlp: int, layers: int, heads: int, kv_heads: int) -> LlamaConfig:
+    return LlamaConfig(
+        vocab_size=vocabulary,
+        hidden_size=width,
+        intermediate_size=mlp,
+        num_hidden_layers=layers,
+        num_attention_heads=heads,
+        num_key_value_heads=kv_heads,
+    )
+
+
+def llama_3_8b(layers: int = 32) -> LlamaConfig:
+    return llama(128256, 4096, 14336, layers, 32, 8)
+
+
+def scaling() -> list[Result]:
+    def activations(tokens: int, cp: int) -> float:
+        return run_ranks(cp, measure, llama(256, 128, 512, 2, 4, 2), tokens, Options())["step"] / MIB
+
+    alone, results = activations(16384, 1), []
+    for cp in 2, 4, 8:
+        size = activations(16384, cp)
+        name = f"Measured: activations x cp over one rank's, 16K tokens, cp {cp} ({size:.0f} and {alone:.0f} MiB)"
+        results.append(Result(name, {"ringspan": size * cp / alone}, at_most=1.15))
+    short, long = activations(3072, 2), activations(30720, 2)
+    name = f"Measured: activations at 30K tokens over those at 3K, cp 2 ({long:.0f} and {short:.0f} MiB)"
+    return [*results, Result(name, {"ringspan": long / short}, at_most=11.5)]
+
+
+def logits() -> list[Result]:
+    peak = run_ranks(2, measure, llama(65536, 64, 256, 2, 2, 1), 2 * 10240, Options())["all"]
+    name = f"Measured: peak ({peak / MIB:.0f} MiB) over a rank's fp32 logits, 10K tokens x 65,536"
+    return [Result(name, {"ringspan": peak / (4 * 10240 * 65536)}, at_most=0.5)]
+
+
+def loss_cost() -> list[Result]:
+    tiled, whole = run_ranks(1, _time_losses)
+    name = f"Measured: CPU time of SmolLM2-135M's step, tiled loss over whole logits ({tiled:.1f} and {whole:.1f} s)"
+    return [Result(name, {"ringspan": tiled / whole}, at_most=1.1)]
+
+
+def long_rows() -> list[Result]:
+    """With the options that the planner recommends for 8 H100s."""
+    search, results = Search(Shape.of(llama_3_8b()), Hardware(GPUS["h100"], host_memory=192), gpus=8), []
+    for tokens in 2**20, 2**22:
+        setup = search.best(tokens)
+        peak, row = _trace_apart(llama_3_8b(), tokens, 8, setup.cp, Options(**setup.options)), format_length(tokens)
+        name = f"Computed: GiB per device, Llama-3-8B, {row} tokens, 8 devices, {setup.options}"
+        results += [
+            Result(name, {"ringspan": peak.device / GIB, "planner": setup.memory.total / GIB}, at_most=72),
+            Result(
+                f"Computed: host GiB for each, {row}", {"ringspan": peak.host / GIB, "planner": setup.memory.host / GIB}
+            ),
+            Result(f"The planner's error, {row}", {"ringspan": abs(setup.memory.total / peak.device - 1)}, at_most=0.1),
+        ]
+    return results
+
+
+def method() -> list[Result]:
+    config, results = llama(8192, 256, 1024, 4, 4, 2), []
+    for options in {}, {"tile_tokens": 512, "tile_kv_heads": 1, "keep_attention": False}:
+        real = run_ranks(2, measure, config, 8192, Options(**options))["all"]
+        traced = _trace_apart(config, 8192, 2, 2, Options(**options), None).device
+        name = f"The trace's error against a CPU run ({traced / MIB:.0f} and {real / MIB:.0f} MiB), {options}"
+        results.append(Result(name, {"ringspan": abs(traced / real - 1)}, at_most=0.15))
+    return results
+
+
+def measure(config: Any, tokens: int, options: Options) -> dict[str, int]:
+    """The fullest rank's peak of resident bytes: over those before the step, and before the model. Needs glibc."""
+    libc, cp = ctypes.CDLL("libc.so.6"), dist.get_world_size()
+    libc.mallopt(-3, 16384)  # M_MMAP_THRESHOLD: a freed tensor goes straight back to the system
+
+    def resident(field: str) -> int:
+        libc.malloc_trim(0)
+        return 1024 * int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0])
+
+    rehearsal = Training(config, cp, options, None, "cpu")  # loads the code and the libraries' own buffers
+    rehearsal.step(512 * cp)
+    before_model = resident("VmRSS")
+    training = Training(config, cp, options, None, "cpu")
+    training.step(4 * cp)
+    before_step = resident("VmRSS")
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    training.step(tokens)
+    peaks = resident("VmHWM") - torch.tensor([before_step, before_model])
+    dist.all_reduce(peaks, dist.ReduceOp.MAX)
+    return dict(zip(("step", "all"), peaks.tolist(), strict=True))
+
+
+def _time_losses() -> list[float]:
+    """Median CPU seconds for 1,024 tokens in fp32. Longer rows and checkpointing make the loss's share smaller."""
+    model = AutoModelForCausalLM.from_pretrained("HuggingFaceTB/SmolLM2-135M", dtype=torch.float32).train()
+    ringspan.parallelize(model, ringspan.init_mesh(), None)
+    ids = torch.randint(model.config.vocab_size, (1, 1024), generator=torch.Generator().manual_seed(0))
+
+    def seconds(ids: torch.Tensor, whole: bool) -> float:
+        start = time.process_time()
+        model(input_ids=ids, labels=ids, output_logits=whole).loss.backward()
+        return time.process_time() - start
+
+    seconds(ids[:, :16], whole=False)
+    rounds = [(seconds(ids, whole=False), seconds(ids, whole=True)) for _ in range(5)]
+    return [statistics.median(times) for times in zip(*rounds, strict=True)]
+
+
+def _trace_apart(*args: Any) -> Peak:
+    """A process that has run autograd cannot fork ranks any more."""
+    with ProcessPoolExecutor(1, get_context("fork")) as pool:
+        return pool.submit(trace, *args).result()
+
+
+def main() -> None:
+    benchmarks = {run.__name__: run for run in (scaling, logits, loss_cost, long_rows, method)}
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.memory", description=__doc__)
+    parser.add_argument("names", nargs="*", help=f"any of {', '.join(benchmarks)}; all by default")
+    names = parser.parse_args().names or benchmarks
+    if unknown := [name for name in names if name not in benchmarks]:
+        parser.error(f"there is no benchmark {unknown[0]!r}; choose from {', '.join(benchmarks)}")
+    torch.set_num_threads(1)
+    print(HEADER, flush=True)
+    for name in names:
+        print(*benchmarks[name](), sep="\n", flush=True)
+
+
+if __name__ == "__main__":
+    main()

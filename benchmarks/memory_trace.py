@@ -1,0 +1,149 @@
+"""One rank's peak memory, computed: the real training step on meta tensors, under a fake process group."""
+
+import weakref
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+from unittest.mock import patch
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch._subclasses import FakeTensor
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor
+from torch.testing._internal.distributed.fake_pg import FakeStore
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from transformers import AutoModelForCausalLM
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from ringspan.data_parallel import shard_weights
+from ringspan.engine.transport import GroupTransport
+from ringspan.kernels.cpu import CpuKernel
+from ringspan.options import Options
+from ringspan_patches.transformers.attach import attach
+
+aten = torch.ops.aten
+_FSDP = "torch.distributed.fsdp._fully_shard"
+
+
+@dataclass(frozen=True)
+class Peak:
+    device: int
+    host: int = 0
+
+
+class Training:
+    """FSDP2 over all ranks, fp32 weights, AdamW and gradient checkpointing: the step that the planner assumes."""
+
+    def __init__(self, config: Any, cp: int, options: Options, dtype: torch.dtype | None, device: str) -> None:
+        with torch.device(device):
+            self.model = AutoModelForCausalLM.from_config(config, dtype=torch.float32).train()
+        self.device = device
+        self.model.activation_checkpointing_enable()
+        ring, _ = dist.new_subgroups(cp)
+        attach(self.model, GroupTransport(ring), options)
+        layers = [module for module in self.model.modules() if isinstance(module, GradientCheckpointingLayer)]
+        shard_weights(self.model, layers, init_device_mesh("cpu", (dist.get_world_size(),)), dtype)
+        self.optimizer = torch.optim.AdamW(self.model.parameters(), foreach=False)
+
+    def step(self, tokens: int) -> None:
+        ids = torch.zeros(1, tokens, dtype=torch.long, device=self.device)
+        self.model(input_ids=ids, labels=ids).loss.backward()
+        self.optimizer.step()
+        self.optimizer.zero_grad(set_to_none=False)  # they stay in memory, as with gradient accumulation
+
+
+def trace(
+    config: Any, tokens: int, world: int, cp: int, options: Options, dtype: torch.dtype | None = torch.bfloat16
+) -> Peak:
+    """In bf16, attention runs FlashAttention 2. With `dtype=None` it runs in fp32, as on a CPU."""
+    with _fake_world(world), _Tracker() as tracker:
+        training = Training(config, cp, options, dtype, "meta")
+        training.step(4 * cp)  # makes the optimizer's state
+        tracker.peak = dict(tracker.now)
+        training.step(tokens)
+    return Peak(tracker.peak["meta"], tracker.peak["cpu"])
+
+
+@contextmanager
+def _fake_world(size: int) -> Iterator[None]:
+    """A rank in the middle gets both kinds of remote block: all queries on half the keys, and the reverse."""
+    dist.init_process_group("cpu:fake,meta:fake", store=FakeStore(), rank=size // 2, world_size=size)
+    with ExitStack() as stack:
+        stack.callback(dist.destroy_process_group)
+        for stand_in in (
+            patch(f"{_FSDP}._fully_shard._get_device_from_mesh", lambda _: torch.device("meta")),
+            patch(f"{_FSDP}._fsdp_param_group.FSDPParamGroup._validate_no_meta_params"),
+            patch("torch.meta", torch.cpu, create=True),  # FSDP's streams
+            patch("torch.fx.experimental._config.meta_nonzero_assume_all_nonzero", True),  # every token is a target
+            patch.object(CpuKernel, "supports", lambda _, q, *__: q.dtype == torch.float32),
+            patch("ringspan.kernels.efficient.EfficientKernel.supports", lambda *_: False),
+        ):
+            stack.enter_context(stand_in)
+        yield
+
+
+class _Tracker(TorchDispatchMode):
+    """Counts the bytes of live storages: all on "meta", and those on "cpu" that were offloaded."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.now, self.peak = {"meta": 0, "cpu": 0}, {"meta": 0, "cpu": 0}
+        self._sizes: dict[int, int] = {}
+        plain = torch.UntypedStorage.resize_
+
+        def resize(storage: torch.UntypedStorage, size: int) -> None:  # how FSDP frees its gathered weights
+            plain(storage, size)
+            self._note(storage)
+
+        self._resizing = patch.object(torch.UntypedStorage, "resize_", resize)
+
+    def __enter__(self) -> "_Tracker":
+        self._resizing.start()
+        return super().__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        self._resizing.stop()
+        super().__exit__(*error)
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if DTensor in types:
+            return NotImplemented  # it comes back as operations on the local shards
+        if op is aten._to_copy.default and args[0].is_meta and kwargs.get("device") == torch.device("cpu"):
+            result = torch.empty_like(args[0], device="cpu")  # never touched, so it takes no real memory
+            self._note(result.untyped_storage())
+            return result
+        result = op(*args, **kwargs)
+        for tensor in tree_leaves(result):
+            if isinstance(tensor, Tensor) and tensor.is_meta and not isinstance(tensor, FakeTensor):
+                self._note(tensor.untyped_storage())
+        if op is aten._flash_attention_backward.default:
+            self.peak["meta"] = max(self.peak["meta"], self.now["meta"] + _flash_workspace(*args[:5]))
+        return result
+
+    def _note(self, storage: torch.UntypedStorage) -> None:
+        key, place = id(storage), storage.device.type
+        if key not in self._sizes:
+            weakref.finalize(storage, self._free, key, place)
+        self.now[place] += storage.nbytes() - self._sizes.get(key, 0)
+        self._sizes[key] = storage.nbytes()
+        self.peak[place] = max(self.peak[place], self.now[place])
+
+    def _free(self, key: int, place: str) -> None:
+        self.now[place] -= self._sizes.pop(key)
+
+
+def _flash_workspace(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor) -> int:
+    """What FlashAttention 2's backward allocates out of sight, for q [queries, heads, dim]."""
+    queries, heads, dim = q.shape
+    fp32_dq_and_row_sums = 4 * (queries + 128) * heads * (dim + 1)
+    dk_and_dv_for_each_query_head = 2 * len(k) * heads * dim * k.itemsize * (k.shape[1] != heads)
+    return (
+        fp32_dq_and_row_sums
+        + dk_and_dv_for_each_query_head
+        + sum(x.nbytes for x in (grad, out) if not x.is_contiguous())
+    )
