@@ -29,6 +29,7 @@ sweep: $(VENV)/installed
 bench: $(VENV)/installed
 	$(BIN)/python -m benchmarks.bench
 
+# On a GPU machine's own torch and transformers: nothing is installed.
 gpu-check:
 	PYTHONPATH=plugin:patches $(PYTHON) -m benchmarks.gpu_check
 

@@ -2,10 +2,11 @@ from pathlib import Path
 
 from setuptools import find_packages, setup
 
-EXAMPLES = ["datasets>=4.0", "tensorboard>=2.18"]
+EXAMPLES = ["tensorboard>=2.18"]
 DEEPSPEED = ["deepspeed>=0.20.3,<0.21"]
 PLOT = ["matplotlib>=3.8"]
-DEV = ["peft>=0.20", "trl>=1.20,<2", "pillow", "pytest>=8", "pytest-timeout", "ruff", "mypy"]
+CHECKS = ["pytest>=8", "pytest-timeout", "ruff", "mypy"]
+TESTED_WITH = ["peft>=0.20", "trl>=1.20,<2", "pillow", 'triton>=3.6; sys_platform == "linux"']
 
 setup(
     name="ringspan",
@@ -17,12 +18,12 @@ setup(
     package_dir={"ringspan": "plugin/ringspan", "ringspan_patches": "patches/ringspan_patches"},
     packages=find_packages("plugin") + find_packages("patches"),
     package_data={"ringspan": ["py.typed"], "ringspan_patches": ["py.typed"]},
-    install_requires=["torch>=2.11", "transformers>=5.17,<6", "accelerate>=1.15,<2"],
+    install_requires=["torch>=2.11", "transformers>=5.17,<6", "accelerate>=1.15,<2", "datasets>=4.0"],
     extras_require={
         "examples": EXAMPLES,
         "deepspeed": DEEPSPEED,
         "plot": PLOT,
-        "dev": EXAMPLES + DEEPSPEED + PLOT + DEV,
+        "dev": EXAMPLES + DEEPSPEED + PLOT + CHECKS + TESTED_WITH,
     },
     entry_points={"console_scripts": ["ringspan = ringspan.__main__:main"]},
 )

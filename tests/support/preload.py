@@ -1,6 +1,11 @@
 """What every worker would otherwise import for itself."""
+# ruff: noqa: F401
 
-import peft  # noqa: F401
-import pytest  # noqa: F401
-import torch.distributed.fsdp  # noqa: F401
-import transformers.models.llama.modeling_llama  # noqa: F401
+import peft
+import pytest
+import torch.distributed.checkpoint
+import torch.distributed.fsdp
+import torch.distributed.pipelining
+import torch.distributed.tensor.parallel
+import torch.utils.tensorboard
+import transformers.models.llama.modeling_llama

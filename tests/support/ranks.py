@@ -22,8 +22,8 @@ class Ranks:
     def __init__(self):
         self._workers = []
 
-    def __call__(self, world, function, *args, timeout=240, **kwargs):
-        """Each rank's result. The run's messages must also be right under NCCL's rules."""
+    def __call__(self, world, function, *args, timeout=240, nccl_safe=True, **kwargs):
+        """Each rank's result. Unless a test plants a fault, the messages must be right under NCCL's rules too."""
         while len(self._workers) < world:
             ours, theirs = _context.Pipe()
             process = _context.Process(target=_serve, args=(theirs,))
@@ -39,7 +39,8 @@ class Ranks:
             except BaseException:
                 self.close()
                 raise
-        nccl_rules.replay(logs)
+        if nccl_safe:
+            nccl_rules.replay(logs)
         return list(results)
 
     def close(self):

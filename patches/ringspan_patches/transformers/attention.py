@@ -5,14 +5,17 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
+from ringspan.engine.attention import _autocast as autocast_operands
 from ringspan.errors import UnsupportedError
 from ringspan.kernels.base import Scoring
+from ringspan.opaque import opaque_attention, ticket_for
 from ringspan_patches.transformers import families
 from ringspan_patches.transformers.masks import MaskFunction
 
@@ -35,7 +38,7 @@ class Pass(ABC):
     """One run of a decoder, which decides what attention means: the real ring, or a probe."""
 
     def __init__(self, names: dict[nn.Module, str], columns: Tensor) -> None:
-        self.names = names
+        self.names, self.modules = names, list(names)
         self.columns = columns  # [local tokens], each one's place in its row
 
     @abstractmethod
@@ -63,7 +66,7 @@ class Pass(ABC):
 current_pass: ContextVar[Pass | None] = ContextVar("ringspan_pass", default=None)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class RingMask:
     """What the layers get in place of a mask tensor.
 
@@ -75,14 +78,18 @@ class RingMask:
     padding: Tensor | None
     owner: Pass | None  # None while the mask is outside the decoder, as in vision-language models
 
+    def __post_init__(self) -> None:
+        self.plainly_causal = getattr(self.function, "__name__", "") == "causal_mask_function"
+        self.ticket = ticket_for(partial(_attend_by_number, self.owner, self.function))
 
+
+@torch.compiler.disable
 def make_mask(mask_function: MaskFunction, attention_mask: Tensor | None = None, **_: Any) -> RingMask:
     return RingMask(mask_function, attention_mask, current_pass.get())
 
 
-@torch.compiler.disable
 def attend(
-    module: nn.Module,
+    module: Any,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -110,14 +117,29 @@ def attend(
     if not key.shape[2] == query.shape[2] == len(run.columns) or len(query) != 1:
         raise UnsupportedError(f"{run.names[module]} attends to other keys than the row's own tokens.")
     flagged_causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
-    if not flagged_causal and getattr(attention_mask.function, "__name__", "") == "causal_mask_function":
+    if not flagged_causal and attention_mask.plainly_causal:
         raise UnsupportedError(
             f"{run.names[module]} has a causal mask but is_causal=False. Set is_causal on the config, not on the layer."
         )
     scoring = Scoring(query.shape[-1] ** -0.5 if scaling is None else scaling, softcap, dropout)
     q, k, v = (x.transpose(1, 2) for x in (query, key, value))
     q = families.correct_queries(module, q, run.columns)
-    return run.attend(module, attention_mask.function, q, k, v, scoring, s_aux), None
+    # A compiled recompute would not repeat the dropout's draw, so that takes a graph break instead.
+    if not torch.compiler.is_compiling() or dropout:
+        return _attend_eagerly(attention_mask, module, q, k, v, scoring, s_aux), None
+    operands = *autocast_operands(q, k, v), *([] if s_aux is None else [s_aux])
+    settings = [float(scoring.scale), float(softcap or 0)]
+    return opaque_attention(attention_mask.ticket, module.config.ringspan_layer, settings, *operands), None
+
+
+@torch.compiler.disable
+def _attend_eagerly(mask: Any, module: nn.Module, *arguments: Any) -> Tensor:
+    return mask.owner.attend(module, mask.function, *arguments)
+
+
+def _attend_by_number(run: Any, mask: MaskFunction, layer: int, settings: list[float], *operands: Tensor) -> Tensor:
+    q, k, v, sinks, *_ = *operands, None
+    return run.attend(run.modules[layer], mask, q, k, v, Scoring(settings[0], settings[1] or None), sinks)
 
 
 AttentionInterface.register(NAME, attend)

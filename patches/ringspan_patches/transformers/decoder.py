@@ -80,6 +80,7 @@ class ShardedDecoder(Override):
         with swapped(self, "_held", held):
             yield held
 
+    @torch.compiler.disable
     def shard(self, inputs: Mapping[str, Any]) -> Shard:
         """Read a whole batch, and lay it out over the ring."""
         if inputs.get("output_attentions", self.config.output_attentions):
@@ -93,6 +94,7 @@ class ShardedDecoder(Override):
             # Checkpointing runs these layers again, long after the shared config was switched back.
             for layer in self._findings.attention_layers:
                 layer.config = copy.copy(self._plain_configs.setdefault(layer, layer.config))
+                layer.config.ringspan_layer = torch.tensor(list(names).index(layer), device="cpu")
 
         padding = inputs.get("attention_mask")
         if made := _ring_masks(padding):
@@ -112,6 +114,7 @@ class ShardedDecoder(Override):
         spare = families.needs_highest_position(self.config)
         return Shard(batch, self.transport, self.options, tokens_of(inputs).device, names, spare)
 
+    @torch.compiler.disable
     def local_inputs(self, shard: Shard, inputs: Mapping[str, Any]) -> dict[str, Any]:
         batch, local = shard.batch, {}
         for name, value in inputs.items():
@@ -141,6 +144,7 @@ class ShardedDecoder(Override):
         shard.finish()
         return outputs
 
+    @torch.compiler.disable
     def _restore(self, shard: Shard, outputs: Any) -> Any:
         def whole(name: str, value: Any) -> Any:
             if value is None:
@@ -163,6 +167,7 @@ class ShardedDecoder(Override):
                 outputs[name] = whole(name, value)
         return outputs
 
+    @torch.compiler.disable
     def _compare_ranks(self, inputs: Mapping[str, Any]) -> None:
         def comparable(value: Any) -> object:
             return value if isinstance(value, Tensor | int | float | None) else type(value).__name__

@@ -131,7 +131,7 @@ def _run(
     device = tokens_of(inputs).device
     inputs = {key: x.to(device) for key, x in inputs.items()}
     trial = _Trial(names, inputs.get("position_ids", torch.arange(_LENGTH, device=device)).flatten(), mark)
-    with ExitStack() as stack, without_trace(), trial.running():
+    with ExitStack() as stack, without_trace(), trial.running(), torch.compiler.set_stance("force_eager"):
         for module in decoder.modules():
             stack.enter_context(swapped(module, "training", False))
             stack.enter_context(module.register_forward_hook(trial.note, with_kwargs=True))

@@ -10,8 +10,8 @@ _WIDTH = _HEADS * _HEAD_DIM
 # A setting whose whole name matches is lowered to the value. The first match counts.
 _LIMITS = {
     r".*vocab_size.*": VOCABULARY,
-    r"hidden_size|d_model|n_embd|n_embed|embed_dim|embedding_(size|dim)|word_embed_proj_dim|out_hidden_size": _WIDTH,
-    r"emb_dim|embedding_size|(input|output)_embedding_size|mamba_d_ssm|lru_width": _WIDTH,
+    r"hidden_size|d_model|n_embd|n_embed|embed_dim|embedding_(size|dim)": _WIDTH,
+    r"word_embed_proj_dim|out_hidden_size|emb_dim|(input|output)_embedding_size|mamba_d_ssm|lru_width": _WIDTH,
     r".*(intermediate|ffn_hidden|ffn|ff)_(size|dim).*|n_inner|dff|d_ff|d_inner|dim_ff": 48,
     r".*(key_value|kv)_heads?|linear_num_key_heads|n_groups|mamba_n_groups": 2,
     r"(.*_)?(num|n)_(attention_|value_)?heads?|(de|en)coder_attention_heads": _HEADS,

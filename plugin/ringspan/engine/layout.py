@@ -41,13 +41,17 @@ class Layout:
 
         # Slot s is a chunk of rank s % cp. Spare tokens take the slots in turn, across documents.
         slots = torch.arange(2 * cp, device="cpu")
-        split = lengths.masked_fill(whole, 0)[:, None]
+        split = lengths[~whole, None]
         turn = (slots - (split.cumsum(0) - split)) % (2 * cp)
-        sizes = split // (2 * cp) + (turn < split % (2 * cp))  # [documents, 2 x cp]
+        sizes = split // (2 * cp) + (turn < split % (2 * cp))  # [split documents, 2 x cp]
         zigzag = torch.cat([slots[:cp], slots[cp:].flip(0)])
-        sizes, owners = sizes[:, zigzag], (zigzag % cp).repeat(len(docs), 1)
-        sizes[whole, 0], owners[whole, 0] = lengths[whole], homes[whole]
-        return cls._from_runs(docs, cp, sizes.flatten(), owners.flatten())
+        chunk_sizes, chunk_owners = sizes[:, zigzag].flatten(), (zigzag % cp).repeat(len(split))
+
+        runs = torch.where(whole, 1, 2 * cp)
+        sizes, owners = lengths.repeat_interleave(runs), homes.repeat_interleave(runs)
+        chunks = owners == _SPLIT
+        sizes[chunks], owners[chunks] = chunk_sizes, chunk_owners
+        return cls._from_runs(docs, cp, sizes, owners)
 
     @classmethod
     def contiguous(cls, doc_lengths: Sequence[int], cp: int) -> "Layout":

@@ -19,11 +19,10 @@ class Mask:
         """Each token sees its own document, less than `window` tokens away."""
         lengths = torch.tensor(doc_lengths, device="cpu")
         ends = lengths.cumsum(0)
-        token = torch.arange(int(ends[-1]), device="cpu")
-        start = (ends - lengths).repeat_interleave(lengths)
-        stop = token + 1 if causal else ends.repeat_interleave(lengths)
-        mask = cls(start, stop)
-        return mask if window is None else mask & cls(token - window + 1, token + window)
+        after = torch.arange(1, int(ends[-1]) + 1, device="cpu")  # each token's successor
+        start = lengths.new_zeros(len(after) + 1).index_add_(0, ends, lengths).cumsum_(0)[:-1]
+        mask = cls(start, after if causal else ends.repeat_interleave(lengths))
+        return mask if window is None else mask & cls(after - window, after + (window - 1))
 
     def __and__(self, other: "Mask") -> "Mask":
         return Mask(self.start.maximum(other.start), self.stop.minimum(other.stop))

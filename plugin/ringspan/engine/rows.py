@@ -10,8 +10,9 @@ Selection = slice | Tensor
 
 def expand_ranges(starts: Tensor, sizes: Tensor) -> Tensor:
     """The integers of each range, one range after another."""
-    offsets = (starts - (sizes.cumsum(0) - sizes)).repeat_interleave(sizes)
-    return offsets + torch.arange(len(offsets), device=offsets.device)
+    places = sizes.cumsum(0) - sizes
+    jumps = (starts - places).diff(prepend=starts.new_ones(1))  # from one range's end to the next one's start
+    return starts.new_ones(int(sizes.sum()) + 1).index_add_(0, places, jumps).cumsum_(0)[:-1]
 
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:

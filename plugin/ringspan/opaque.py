@@ -1,0 +1,82 @@
+"""Running attention inside a `torch.compile` graph as one operator that the compiler does not look into.
+
+A graph break would do for a plain layer, but makes a checkpointed one fall back to eager. Python
+objects reach the operator as tickets: tensors whose value, unlike a plan's, triggers no recompile.
+"""
+
+import itertools
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_held: dict[int, Any] = {}
+_numbers = itertools.count()
+
+
+def ticket_for(value: object) -> Tensor:
+    """`value` is kept for as long as the ticket is."""
+    ticket = torch.tensor(number := next(_numbers), device="cpu")
+    _held[number] = value
+    weakref.finalize(ticket.untyped_storage(), _held.pop, number)
+    return ticket
+
+
+def opaque_attention(function: Tensor, layer: Tensor, settings: list[float], *operands: Tensor) -> Tensor:
+    """`function(int(layer), settings, q, k, v, ...)`, where `function` is a ticket. Shaped like q, as wide as v."""
+    return _forward(function, layer, settings, list(operands))[0]
+
+
+@contextmanager
+def _own_autograd() -> Iterator[None]:
+    """An operator's body runs below autograd. This one records a small graph that no checkpoint sees."""
+    with (
+        torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.AutogradFunctionality, False),
+        torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.ADInplaceOrView, False),
+        torch.enable_grad(),
+        torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x),
+    ):
+        yield
+
+
+@torch.library.custom_op("ringspan::attention", mutates_args=())
+def _forward(function: Tensor, layer: Tensor, settings: list[float], operands: list[Tensor]) -> tuple[Tensor, Tensor]:
+    with _own_autograd():
+        leaves = [x.detach().requires_grad_() for x in operands]
+        out = _held[int(function)](int(layer), settings, *leaves).contiguous()
+    # A checkpoint drops this ticket, and the graph with it; its recompute makes another. The
+    # result is a copy because the compiler may reuse its memory, while a kept one must last.
+    return out.detach().clone(), ticket_for((out, leaves))
+
+
+@_forward.register_fake
+def _(function: Tensor, layer: Tensor, settings: list[float], operands: list[Tensor]) -> tuple[Tensor, Tensor]:
+    q, _, v, *_ = operands
+    return q.new_empty(*q.shape[:-1], v.shape[-1]), function.new_empty(())
+
+
+@torch.library.custom_op("ringspan::attention_backward", mutates_args=())
+def _backward(graph: Tensor, grad: Tensor, operands: list[Tensor]) -> list[Tensor]:
+    """Taking `operands` stops the compiler from reusing their memory, which the graph still reads."""
+    out, leaves = _held[int(graph)]
+    return [x.contiguous() for x in torch.autograd.grad(out, leaves, grad)]
+
+
+@_backward.register_fake
+def _(graph: Tensor, grad: Tensor, operands: list[Tensor]) -> list[Tensor]:
+    return [x.new_empty(x.shape) for x in operands]
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.save_for_backward(output[1], *inputs[3])
+
+
+def _differentiate(ctx: Any, grad: Tensor, _: Tensor) -> tuple[None, None, None, list[Tensor]]:
+    graph, *operands = ctx.saved_tensors
+    return None, None, None, _backward(graph, grad, operands)
+
+
+_forward.register_autograd(_differentiate, setup_context=_save)
