@@ -1,10 +1,13 @@
 PYTHON ?= python3
 VENV ?= .venv
+CONSTRAINTS ?= constraints/tested.txt
 BIN = $(VENV)/bin
 
-.PHONY: test lint test-slow demo sweep bench gpu-check
+.PHONY: test lint pytest test-slow test-oldest test-newest demo sweep bench gpu-check
 
-test: lint
+test: lint pytest
+
+pytest: $(VENV)/installed
 	$(BIN)/pytest
 
 lint: $(VENV)/installed
@@ -14,6 +17,9 @@ lint: $(VENV)/installed
 
 test-slow: $(VENV)/installed
 	$(BIN)/pytest -m slow
+
+test-oldest test-newest: test-%:
+	$(MAKE) pytest VENV=.venv-$* CONSTRAINTS=constraints/$*.txt
 
 # Two ranks need two GPUs; with fewer, the demo runs on the CPU.
 demo: $(VENV)/installed
@@ -34,8 +40,8 @@ gpu-check:
 	PYTHONPATH=plugin:patches $(PYTHON) -m benchmarks.gpu_check
 
 # torch comes first, because DeepSpeed's build looks for it.
-$(VENV)/installed: setup.py constraints.txt
+$(VENV)/installed: setup.py $(CONSTRAINTS)
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet -c constraints.txt torch
-	$(BIN)/pip install --quiet -c constraints.txt -e ".[dev]"
+	$(BIN)/pip install --quiet -c $(CONSTRAINTS) torch
+	$(BIN)/pip install --quiet -c $(CONSTRAINTS) -e ".[dev]"
 	touch $@

@@ -26,7 +26,7 @@ def test_a_clean_install_works_outside_the_checkout(tmp_path, source, extras):
 
     run(sys.executable, "-m", "venv", "env")
     tools, url = tmp_path / "env/bin", f"git+file://{ROOT}"
-    pip = tools / "pip", "install", "--no-compile", "-c", ROOT / "constraints.txt"
+    pip = tools / "pip", "install", "--no-compile", "-c", ROOT / "constraints/tested.txt"
     if source == "wheel":
         run(tools / "pip", "wheel", "--no-deps", url)
         (wheel,) = tmp_path.glob("ringspan-*.whl")
