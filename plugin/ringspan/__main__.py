@@ -14,10 +14,12 @@ _COMMANDS = {
 def main() -> int:
     listing = "\n".join(f"  {name:8}{summary}" for name, summary in _COMMANDS.items())
     parser = argparse.ArgumentParser("ringspan", epilog=listing, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--local_rank", help=argparse.SUPPRESS)  # the deepspeed launcher puts it first
+    parser.add_argument("--local_rank", "--local-rank", help=argparse.SUPPRESS)  # the deepspeed launcher puts it first
     parser.add_argument("command", choices=_COMMANDS)
     parser.add_argument("arguments", nargs=argparse.REMAINDER, help="see `ringspan COMMAND --help`")
     parsed = parser.parse_args()
+    if parsed.command == "run" and parsed.local_rank is not None:
+        parsed.arguments.insert(0, f"--local_rank={parsed.local_rank}")
     return import_module(f"ringspan_patches.commands.{parsed.command}").main(parsed.arguments)
 
 

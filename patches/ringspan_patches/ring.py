@@ -1,0 +1,151 @@
+"""The ring that a flag asked for: its process groups, and what its ranks must have in common."""
+
+import io
+import sys
+from collections.abc import Iterator, Mapping
+from datetime import timedelta
+from functools import cache
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from ringspan.engine import attention
+from ringspan.engine.transport import GroupTransport
+from ringspan.errors import UnsupportedError
+from ringspan.options import Options
+from ringspan.override import swapped
+from ringspan_patches import seams
+
+Value = TypeVar("Value")
+
+_options: dict[str, Any] = {}  # from `enable`
+
+
+def add_options(options: Mapping[str, Any]) -> None:
+    Options.parse(_options | dict(options))
+    if _ring.cache_info().currsize and not options.items() <= _options.items():
+        raise RuntimeError("The ring is already running. Give the options in the first call of ringspan.enable().")
+    _options.update(options)
+
+
+def start_ring(cp: int, tp: int, options: Mapping[str, Any], device: torch.device) -> "Ring":
+    """Every rank must call it. `options` are those in the DeepSpeed config. Equal calls share one ring."""
+    for name in options.keys() & _options.keys():
+        if options[name] != _options[name]:
+            raise ValueError(
+                f"{name} is {options[name]!r} in the DeepSpeed config, but {_options[name]!r} in ringspan.enable(). "
+                "Set it in one place."
+            )
+    return _ring(cp, tp, frozenset((_options | dict(options)).items()), device, dist.group.WORLD)
+
+
+def count_replicas(world: int, cp: int, tp: int = 1) -> int:
+    if world % (cp * tp):
+        sizes = f"The context-parallel size, {cp}," if tp == 1 else f"cp x tp = {cp} x {tp}"
+        alone = " Use a launcher, and without GPUs give Trainer use_cpu=True." if world == 1 else ""
+        raise ValueError(
+            f"{sizes} does not divide the world size, {world}. "
+            f"Start a multiple of {cp * tp} processes, or change the size.{alone}"
+        )
+    return world // (cp * tp)
+
+
+class Ring:
+    """Ranks are numbered dp x cp x tp, as in accelerate and DeepSpeed."""
+
+    def __init__(self, cp: int, tp: int, options: Mapping[str, Any], device: torch.device) -> None:
+        self.dp, self.cp, self.tp = count_replicas(dist.get_world_size(), cp, tp), cp, tp
+        self.options, self.device = Options.parse(options), device
+        self.has_model, self._announced, self._timeout_given = False, False, "timeout" in options
+        ranks = torch.arange(dist.get_world_size()).view(self.dp, cp, tp)
+        self.transport = self._connect(ranks.transpose(1, 2).flatten(0, 1))
+        # One rank of each ring: the world as it would be without cp.
+        self.peers = self._connect(ranks.transpose(0, 1).flatten(1))
+        self.limit_wait(dist.group.WORLD)
+
+    def limit_wait(self, *groups: Any) -> None:
+        """The libraries' own groups keep their own timeouts, unless the user has chosen one."""
+        for group in groups if self._timeout_given else ():
+            group.set_timeout(timedelta(seconds=self.options.timeout))
+
+    def attach(self, wrapped: nn.Module) -> None:
+        """Put a model on the ring, unless it is there."""
+        from ringspan_patches.transformers.attach import attach, transformers_model  # not before the script does
+
+        seams.require("transformers", "trl")
+        if "_ringspan" not in vars(model := transformers_model(wrapped)):
+            if getattr(model, "is_distributed_loading_by_transformers", False):
+                raise UnsupportedError(
+                    "The ring cannot be combined with a model that was loaded with `distributed_config`. "
+                    "Load it plainly, and give accelerate FSDP2, with tp_size if you want it."
+                )
+            decoder = attach(wrapped, self.transport, self.options).decoder
+            if dist.get_rank() == 0:
+                _Announcement(self, decoder)
+        self.has_model = True
+
+    def first_ranks(self, value: Value) -> Value:
+        """The value that the ring's first rank has, on all of its ranks."""
+        first, buffer = self.transport.rank == 0, io.BytesIO()
+        if first:
+            torch.save(value, buffer)
+        size = int(self.transport.all_gather(torch.tensor(buffer.tell(), device=self.device))[0])
+        if first:
+            data = torch.frombuffer(buffer.getbuffer(), dtype=torch.uint8).to(self.device)
+            self.transport.exchange(dict.fromkeys(range(1, self.cp), data), {})()
+            return value
+        data = torch.empty(size, dtype=torch.uint8, device=self.device)
+        self.transport.exchange({}, {0: data})()
+
+        def place(storage: Any, location: str) -> Any:
+            return storage if location == "cpu" else storage.to(device=self.device)
+
+        # These bytes come from the job's own first rank, like those of torch's broadcast_object_list.
+        return torch.load(io.BytesIO(data.cpu().numpy()), map_location=place, weights_only=False)
+
+    def same_batches(self, batches: Iterator[Value]) -> Iterator[Value]:
+        """The first rank's batches, however random. The others load too, to keep their generators in step."""
+        while (batch := self.first_ranks(next(batches, StopIteration))) is not StopIteration:
+            yield batch  # type: ignore[misc]
+
+    def _connect(self, groups: torch.Tensor) -> GroupTransport:
+        group, _ = dist.new_subgroups_by_enumeration(groups.tolist(), timedelta(seconds=self.options.timeout))
+        return GroupTransport(group)
+
+    def __deepcopy__(self, memo: object) -> "Ring":
+        return self
+
+
+@cache
+def _ring(cp: int, tp: int, options: frozenset[tuple[str, Any]], device: torch.device, world: object) -> Ring:
+    return Ring(cp, tp, dict(options), device)
+
+
+class _Announcement:
+    """The one line that shows that the ring is on, with what the first forward really did."""
+
+    def __init__(self, ring: Ring, decoder: Any) -> None:
+        self.ring, self.decoder = ring, decoder
+        decoder.run_local = self
+
+    def __call__(self, shard: Any, *args: Any, **kwargs: Any) -> Any:
+        del self.decoder.run_local
+        ring, choose, kernels = self.ring, attention.choose_kernel, set()
+
+        def choose_and_note(*args: Any, **kwargs: Any) -> Any:
+            kernels.add((kernel := choose(*args, **kwargs)).name)
+            return kernel
+
+        with swapped(attention, "choose_kernel", choose_and_note):
+            outputs = self.decoder.run_local(shard, *args, **kwargs)
+        if not ring._announced:
+            ring._announced, counts = True, shard.layout.counts
+            print(
+                f"ringspan: dp={ring.dp} cp={ring.cp} tp={ring.tp}, kernel {' + '.join(sorted(kernels))}, "
+                f"{max(counts):,} tokens per rank of the first batch's {sum(counts):,}",
+                file=sys.stderr,
+                flush=True,
+            )
+        return outputs

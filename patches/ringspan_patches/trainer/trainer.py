@@ -1,0 +1,61 @@
+"""A Trainer on a ring. Its methods are wrapped on the object, so those of subclasses are covered too."""
+
+from functools import partial
+from typing import Any
+
+from transformers.trainer import Trainer
+
+from ringspan.override import swapped
+from ringspan_patches.accelerate.replicas import StateWithoutCp, cp_is_hidden, current_ring, without_cp
+from ringspan_patches.seams import Function, around, expect
+from ringspan_patches.transformers.attach import transformers_model
+
+# All that counts tokens, scales the loss or gathers results. Saving and loading see the true ranks.
+_COUNTING = ("training_step", "evaluation_loop", "prediction_step", "get_batch_samples", "_track_num_input_tokens")
+
+for name in _COUNTING:
+    expect(Trainer, name)
+
+
+@around(Trainer, "__init__")
+def _start(plain: Function, trainer: Any, *args: Any, **kwargs: Any) -> None:
+    plain(trainer, *args, **kwargs)
+    if ring := current_ring():
+        ring.attach(trainer.model)
+        # Label smoothing shifts the labels only for a model whose name it knows, and FSDP2 changes that name.
+        model = transformers_model(trainer.model)
+        model._get_name = partial(str, model._get_name())
+        for name in _COUNTING:
+            setattr(trainer, name, without_cp()(getattr(trainer, name)))
+
+
+@around(Trainer, "get_cp_size")
+def _cp_size(plain: Function, trainer: Any) -> int:
+    return 1 if cp_is_hidden() else plain(trainer)
+
+
+@around(Trainer, "_get_dataloader")
+def _seed_and_sample_by_replica(plain: Function, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+    if (ring := current_ring()) is None:
+        return plain(trainer, *args, **kwargs)
+    state = StateWithoutCp(trainer.args.distributed_state, ring)
+    with without_cp(False), swapped(trainer.args, "distributed_state", state):
+        return plain(trainer, *args, **kwargs)
+
+
+@around(Trainer, "prediction_step", "model", "inputs", "prediction_loss_only")
+def _leave_out_unused_logits(
+    plain: Function, trainer: Any, model: Any, inputs: Any, prediction_loss_only: bool, *args: Any, **kwargs: Any
+) -> Any:
+    """Only the stock loss is known not to read them, and only the model itself is sure to get the keyword."""
+    stock = type(trainer).compute_loss is Trainer.compute_loss
+    if current_ring() and prediction_loss_only and stock and hasattr(trainer.model, "_ringspan"):
+        inputs = {**inputs, "output_logits": False}
+    return plain(trainer, model, inputs, prediction_loss_only, *args, **kwargs)
+
+
+@around(Trainer, "store_flos")
+def _count_work_once(plain: Function, trainer: Any) -> None:
+    if ring := current_ring():
+        trainer.current_flos /= ring.cp
+    plain(trainer)

@@ -1,0 +1,1 @@
+"""TRL's trainers. Most of what they need comes with Trainer."""
