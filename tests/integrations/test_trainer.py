@@ -16,7 +16,6 @@ from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
 import ringspan
 from tests.integrations.common import (
     BACKENDS,
-    MESHES,
     assert_same_outcome,
     auto_config,
     collate,
@@ -54,6 +53,12 @@ def with_a_penalty(outputs, labels, num_items_in_batch):
     return total / num_items_in_batch + 0.1 * outputs.logits[:, :10].square().mean()
 
 
+class OwnScale(Trainer):
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        outputs = model(**inputs, **{"output_logits": True} if self.accelerator.parallelism_config else {})
+        return with_a_penalty(outputs, inputs["labels"], num_items_in_batch) * self.accelerator.num_processes
+
+
 def train(folder, backend="ddp", cp=1, variant="", **changes):
     multiprocessing.set_start_method("fork", force=True)  # for loader workers
     arguments = trainer_arguments(folder, backend, cp, include_num_input_tokens_seen="non_padding", **changes)
@@ -62,7 +67,7 @@ def train(folder, backend="ddp", cp=1, variant="", **changes):
     if variant == "lora":
         torch.manual_seed(0)
         model = get_peft_model(model, LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False))
-    trainer = Trainer(
+    trainer = (OwnScale if variant == "subclass" else Trainer)(
         model,
         args,
         crop_at_random if variant == "crop" else collate,
@@ -75,9 +80,9 @@ def train(folder, backend="ddp", cp=1, variant="", **changes):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize(("world", "cp"), MESHES)
-def test_training_equals_one_process(job, reference, backend, world, cp):
-    result, expected = job(world, train, backend, cp), reference(1, train)
+@pytest.mark.parametrize("world", [pytest.param(2, marks=pytest.mark.slow), 4])
+def test_training_equals_one_process(job, reference, backend, world):
+    result, expected = job(world, train, backend, 2), reference(1, train)
     # DeepSpeed computes no norm without ZeRO.
     assert_same_outcome(result, expected, FLOPS + ("grad_norm",) * (backend == "zero0"))
     assert result["tokens"][-1] < 0.55 * expected["tokens"][-1]
@@ -93,6 +98,7 @@ def test_a_ring_of_four_equals_one_process(job, reference):
         ("ddp", "", {"average_tokens_across_devices": False}),
         ("fsdp", "", {"label_smoothing_factor": 0.1, "max_grad_norm": 0.5}),
         ("ddp", "loss", {}),
+        ("ddp", "subclass", {}),
         ("ddp", "moe", {}),
         ("ddp", "crop", {"dataloader_num_workers": 2}),
         ("fsdp", "stream", {"max_steps": 3}),

@@ -21,6 +21,7 @@ def _saved_models(tmp_path_factory):
     experts = {"num_local_experts": 4, "router_aux_loss_coef": 1.0}
     for name, model in {
         "policy": tiny_model(vocab_size=257),
+        "tied": tiny_model(vocab_size=257, tie_word_embeddings=True),
         "experts": tiny_model("mixtral", vocab_size=257, **experts),
         "judge": tiny_model(auto=AutoModelForSequenceClassification, vocab_size=257, num_labels=1),
     }.items():
@@ -38,15 +39,14 @@ def texts(count, seed=0, **lengths):
     return Dataset.from_dict({name: [text(length) for _ in range(count)] for name, length in lengths.items()})
 
 
-def run(trainer, evaluate=True):
+def run(trainer):
     """The outcome, with the most tokens that a layer, the reference model or the head saw in the last step."""
     watched = [watch_tokens(model) for model in (trainer.model, getattr(trainer, "ref_model", None)) if model]
     score, scored = utils._ChunkedLogProbFunction.apply, [0]
     utils._ChunkedLogProbFunction.apply = lambda hidden, *rest: scored.append(len(hidden)) or score(hidden, *rest)
     trainer.train()
     tokens = [seen[-1] for seen in (*watched, scored) if seen]
-    if evaluate:
-        trainer.evaluate()
+    trainer.evaluate()
     return outcome(trainer) | {"tokens": tokens}
 
 
@@ -71,7 +71,9 @@ def sft(folder, backend="ddp", cp=1, model="policy", lora=False, **changes):
 @pytest.mark.parametrize(
     ("backend", "changes"),
     [
-        ("fsdp", {}),
+        ("fsdp", {"model": "tied"}),
+        pytest.param("fsdp", {"lora": True, "packing": True}, marks=pytest.mark.slow),
+        pytest.param("zero3", {"lora": True, "model": "tied"}, marks=pytest.mark.slow),
         ("zero3", {"packing": True}),
         ("ddp", {"padding_free": True, "max_length": None, "lora": True}),
         ("ddp", {"model": "experts", "loss_type": "dft"}),
@@ -114,7 +116,12 @@ def test_reward(job, reference, world, backend, cp):
 
 def grpo(folder, backend="ddp", cp=1):
     dist.batch_isend_irecv = dist.distributed_c10d.batch_isend_irecv  # the recorder cannot follow inference mode
-    lengths = {"num_generations": 8, "max_completion_length": 6, "max_steps": 3}  # a group spans the replicas
+    lengths = {
+        "num_generations": 8,
+        "num_generations_eval": 4,
+        "max_completion_length": 6,
+        "max_steps": 3,
+    }  # a group spans the replicas
     args = GRPOConfig(**settings(folder, backend, cp, beta=0.1, learning_rate=0.01, **lengths))
 
     def fickle(completion_ids, **_):
@@ -127,9 +134,9 @@ def grpo(folder, backend="ddp", cp=1):
     tokenizer = AutoTokenizer.from_pretrained(folder.parent / "judge")
     data = texts(8, prompt=range(10, 20))
     trainer = GRPOTrainer(
-        str(folder.parent / "policy"), [fickle, judge], args, data, reward_processing_classes=[None, tokenizer]
+        str(folder.parent / "policy"), [fickle, judge], args, data, data.take(2), None, [None, tokenizer]
     )
-    return run(trainer, evaluate=False)
+    return run(trainer)
 
 
 @pytest.mark.parametrize(("world", "backend"), [(2, "fsdp"), (2, "zero3"), (4, "ddp")])

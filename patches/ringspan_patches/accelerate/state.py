@@ -54,10 +54,12 @@ def _build_the_whole_mesh(plain: Function, *args: Any, **kwargs: Any) -> None:
         plain(*args, **kwargs)
 
 
-@around(AcceleratorState, "__init__", "cpu", "deepspeed_plugin", "fsdp_plugin", "parallelism_config")
+@around(AcceleratorState, "__init__")
 def _start(plain: Function, state: Any, *args: Any, **kwargs: Any) -> None:
     if not args and not kwargs:  # only a look at the shared state
         return plain(state)
+    if not expect(AcceleratorState, "__init__", "cpu", "deepspeed_plugin", "fsdp_plugin", "parallelism_config"):
+        require("accelerate")  # there is no telling whether the flag is set
     call = inspect.signature(plain).bind(state, *args, **kwargs)
     given = call.arguments
     plugins, parallelism = given.get("deepspeed_plugin") or {}, given.get("parallelism_config")

@@ -39,8 +39,10 @@ def _count_real_samples(plain: Function, config: Any) -> None:
             ) from None
 
 
-@around(DeepSpeedEngine, "__init__", "model", "mpu", "config", "mesh_device")
+@around(DeepSpeedEngine, "__init__")
 def _start(plain: Function, engine: Any, *args: Any, **kwargs: Any) -> None:
+    if not expect(DeepSpeedEngine, "__init__", "model", "mpu", "config", "mesh_device"):
+        require("deepspeed")  # there is no telling whether the flag is set
     given = inspect.signature(plain).bind(engine, *args, **kwargs).arguments
     flag = read_flag(config := given.get("config") or {})
     if flag.size == 1:

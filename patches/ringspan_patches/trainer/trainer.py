@@ -21,7 +21,8 @@ for name in _COUNTING:
 def _start(plain: Function, trainer: Any, *args: Any, **kwargs: Any) -> None:
     plain(trainer, *args, **kwargs)
     if ring := current_ring():
-        ring.attach(trainer.model)
+        if not trainer.args.use_liger_kernel:  # `train` puts in Liger's forwards, and `prepare` then wraps those
+            ring.attach(trainer.model)
         # Label smoothing shifts the labels only for a model whose name it knows, and FSDP2 changes that name.
         model = transformers_model(trainer.model)
         model._get_name = partial(str, model._get_name())
