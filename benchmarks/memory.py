@@ -129,7 +129,7 @@ def _time_losses() -> list[float]:
         return time.process_time() - start
 
     seconds(ids[:, :16], whole=False)
-    rounds = [(seconds(ids, whole=False), seconds(ids, whole=True)) for _ in range(5)]
+    rounds = [(seconds(ids, whole=False), seconds(ids, whole=True)) for _ in range(3)]
     return [statistics.median(times) for times in zip(*rounds, strict=True)]
 
 

@@ -26,6 +26,7 @@ from ringspan.options import Options
 from ringspan_patches.transformers.attach import attach
 
 aten = torch.ops.aten
+_REPEATED = {aten.mm.default, aten.mean.dim, aten.sum.dim_IntList, aten.copy_.default}
 _FSDP = "torch.distributed.fsdp._fully_shard"
 
 
@@ -93,6 +94,7 @@ class _Tracker(TorchDispatchMode):
         super().__init__()
         self.now, self.peak = {"meta": 0, "cpu": 0}, {"meta": 0, "cpu": 0}
         self._sizes: dict[int, int] = {}
+        self._results: dict[object, tuple[Any, ...]] = {}
         plain = torch.UntypedStorage.resize_
 
         def resize(storage: torch.UntypedStorage, size: int) -> None:  # how FSDP frees its gathered weights
@@ -117,12 +119,25 @@ class _Tracker(TorchDispatchMode):
             result = torch.empty_like(args[0], device="cpu")  # never touched, so it takes no real memory
             self._note(result.untyped_storage())
             return result
-        result = op(*args, **kwargs)
+        result = self._run(op, args, kwargs)
         for tensor in tree_leaves(result):
             if isinstance(tensor, Tensor) and tensor.is_meta and not isinstance(tensor, FakeTensor):
                 self._note(tensor.untyped_storage())
         if op is aten._flash_attention_backward.default:
             self.peak["meta"] = max(self.peak["meta"], self.now["meta"] + _flash_workspace(*args[:5]))
+        return result
+
+    def _run(self, op: Any, args: Any, kwargs: Any) -> Any:
+        """torch works out most meta results in slow Python, and tiles ask for the same ones again and again."""
+        repeatable = op in _REPEATED or (torch.Tag.pointwise in op.tags and "out" not in kwargs)
+        if not repeatable or type(args[0]) is not Tensor or not args[0].is_meta:
+            return op(*args, **kwargs)
+        key = op, *((x.shape, x.stride(), x.dtype) if isinstance(x, Tensor) else repr(x) for x in args), repr(kwargs)
+        if key in self._results:
+            shape, strides, dtype = self._results[key]
+            return args[0] if op._schema.is_mutable else torch.empty_strided(shape, strides, dtype=dtype, device="meta")
+        if isinstance(result := op(*args, **kwargs), Tensor):
+            self._results[key] = result.shape, result.stride(), result.dtype
         return result
 
     def _note(self, storage: torch.UntypedStorage) -> None:

@@ -41,7 +41,8 @@ def pack_row(words: list[str], tokens: int) -> list[int]:
             lengths.append(parse_length(word))
         else:
             raise ValueError(f"{word!r} is neither a length nor a file.")
-    row, supply = [], cycle(lengths)
+    row: list[int] = []
+    supply = cycle(lengths)
     while tokens:
         if len(row) == MOST_DOCUMENTS:
             raise ValueError(f"The row would hold more than {MOST_DOCUMENTS:,} documents, the planner's limit.")

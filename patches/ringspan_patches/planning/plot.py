@@ -23,7 +23,8 @@ def draw(report: dict[str, Any], docs: list[int], mask: Mask, file: Path) -> Non
 
     figure = Figure(figsize=(12, 3.5), layout="constrained")
     figure.suptitle(f"{format_length(length)} tokens on a ring of {cp}: each colour is one rank's queries")
-    for panel, (name, work) in zip(figure.subfigures(1, 2, wspace=0.05), report["layouts"].items(), strict=True):
+    panels = figure.subfigures(1, 2, squeeze=False, wspace=0.05)[0]
+    for panel, (name, work) in zip(panels, report["layouts"].items(), strict=True):
         matrix, bars = panel.subplots(1, 2)
         wasted = f"{work['capacity_wasted']:.0%} of the capacity wasted"
         panel.suptitle(f"{name}: busiest rank at {work['busiest_over_mean']:.2f}x the mean, {wasted}", fontsize=11)

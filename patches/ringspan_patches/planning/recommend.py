@@ -36,7 +36,7 @@ class Search:
         sizes = [self.cp] if self.cp else [cp for cp in range(1, LARGEST_RING + 1) if not self.gpus % cp]
         for options in (tiles | checkpoints for checkpoints in _CHECKPOINTS for tiles in _TILES):
             for cp in sizes:
-                yield Setup(cp, options, estimate_memory(self.shape, length, self.gpus, cp, Options(**options)))
+                yield Setup(cp, options, estimate_memory(self.shape, length, self.gpus, cp, Options.parse(options)))
 
     def fits(self, setup: Setup) -> bool:
         return setup.memory.total <= self.hardware.budget and setup.memory.host <= self.hardware.host_memory * GIB

@@ -47,7 +47,7 @@ class _TiledForward(Override):
 
     @torch.compiler.disable
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        given = dict(enumerate(args)) | kwargs
+        given: dict[Any, Any] = dict(enumerate(args)) | kwargs  # by place or by name
         tensors = {key: value for key, value in given.items() if isinstance(value, Tensor)}
         x, *others = tensors.values()
         axis = _token_axis(x)
