@@ -22,7 +22,7 @@ def tokenize(path: str | Path, tokenizer: Any, cache: str | Path, field: str = "
         elif not path.is_file():
             raise ValueError(f"There is no data at {path}. Give a text file, a .jsonl file or a tokenized folder.")
         elif rank_and_world()[0] == 0:
-            stat, rules = path.stat(), tokenizer.backend_tokenizer.to_str()
+            stat, rules = path.stat(), (sorted(tokenizer.get_vocab().items()), tokenizer(" An Éxample, 123.").input_ids)
             source = repr((path.name, stat.st_size, stat.st_mtime_ns, field, rules, tokenizer.eos_token_id))
             folder = Path(cache) / f"{path.stem}-{hashlib.sha256(source.encode()).hexdigest()[:16]}"
             if not folder.exists():

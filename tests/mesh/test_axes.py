@@ -1,8 +1,12 @@
 """Loss, gradient norm and updated weights on each kind of mesh."""
 
+from functools import partial
+
 import pytest
 
 from tests.mesh.training import check_training
+
+slow = partial(pytest.param, marks=pytest.mark.slow)
 
 TIED = {"tie_word_embeddings": True}
 LATENT = {
@@ -31,10 +35,10 @@ def test_replicas_shard_over_part_of_dp(ranks):
 @pytest.mark.parametrize(
     ("world", "sizes", "settings"),
     [
-        (4, {"tp": 2, "pp": 2}, {"reentrant": False}),
+        slow(4, {"tp": 2, "pp": 2}, {"reentrant": False}),
         (4, {"tp": 2, "cp": 2}, {"reentrant": True}),
-        (4, {"pp": 2}, {"replicas": 2, "reentrant": True}),
-        (4, {"tp": 2}, {"replicas": 2}),
+        slow(4, {"pp": 2}, {"replicas": 2, "reentrant": True}),
+        slow(4, {"tp": 2}, {"replicas": 2}),
         (3, {"pp": 3}, {}),
         (2, {"cp": 2}, {"microbatches": 2}),
         (2, {"cp": 2}, {"data_parallel": "ddp"}),
@@ -48,13 +52,13 @@ def test_tied_embeddings(ranks, world, sizes, settings):
 @pytest.mark.parametrize(
     ("kind", "config"),
     [
-        ("qwen2", {}),  # biases
+        slow("qwen2", {}),  # biases
         ("qwen3", {}),  # norms that all heads share
-        ("phi3", {}),  # fused projections
-        ("gemma3_text", {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}),
+        slow("phi3", {}),  # fused projections
+        slow("gemma3_text", {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}),
         ("granite", {"embedding_multiplier": 3.0, "logits_scaling": 2.0}),  # arithmetic outside the modules
-        ("mixtral", {"num_local_experts": 3}),
-        ("deepseek_v3", LATENT),
+        slow("mixtral", {"num_local_experts": 3}),
+        slow("deepseek_v3", LATENT),
     ],
 )
 def test_families_under_tp_and_pp(ranks, kind, config):

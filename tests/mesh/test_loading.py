@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 import torch.distributed as dist
+from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
@@ -49,6 +50,17 @@ def test_shards_load_from_plain_files_and_export_to_them(ranks, tmp_path, world,
     assert_same(exported, original, tolerance=0)
 
 
+def export_adapter(folder):
+    plain = get_peft_model(tiny_model(), LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False))
+    on_mesh(copy.deepcopy(plain), {"pp": 2})[0].save_pretrained(folder / "stages")
+    plain.save_pretrained(folder / f"plain{dist.get_rank()}")
+
+
+def test_an_adapter_is_exported_from_all_stages(ranks, tmp_path):
+    ranks(2, export_adapter, tmp_path)
+    assert_same(*(load_file(tmp_path / name / "adapter_model.safetensors") for name in ("stages", "plain0")), 0)
+
+
 def drawn_weights(sizes, tied):
     blank = empty_like(tiny_model(tie_word_embeddings=tied))
     torch.manual_seed(dist.get_rank())  # only rank 0's counts
@@ -56,7 +68,7 @@ def drawn_weights(sizes, tied):
     return weights_of(model), backward(model, packed_rows(4, 0))
 
 
-@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize("tied", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_random_weights_do_not_depend_on_the_mesh(ranks, tied):
     ((alone, _),) = ranks(1, drawn_weights, {}, tied)
     assert alone["model.layers.1.mlp.up_proj.weight"].std() == pytest.approx(0.2, rel=0.1)

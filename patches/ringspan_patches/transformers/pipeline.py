@@ -156,7 +156,7 @@ class Pipeline(ModelPart):
         try:
             run(target=torch.zeros(self._count), losses=losses, return_outputs=False)
         except RuntimeError as error:
-            if "failed to run" in str(error) and error.__cause__:  # torch's wrapper hides the message and the type
+            if "failed to run" in str(error).lower() and error.__cause__:  # torch's wrapper hides the real error
                 raise error.__cause__ from None
             raise RingError(
                 f"Stage {self._peers.rank} (rank {dist.get_rank()}) could not finish its step. If a rank has died, "

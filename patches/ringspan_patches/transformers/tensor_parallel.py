@@ -26,21 +26,26 @@ _SPLITS = {
     "embedding_rowwise": (nn.Embedding, partial(RowwiseParallel, input_layouts=Replicate())),
 }
 _SHARED_WEIGHTS, _SHARED_KEY = "replicated_with_grad_allreduce", "mla_kv_a_proj"
+_BEFORE_THE_HEADS = ("q_a_proj", "q_a_layernorm", "kv_a_layernorm")  # in latent attention
+_HEADS = {"q_proj": "attention heads", "k_proj": "key/value heads", "v_proj": "key/value heads"}
 
 
 def read_plan(model: Any, size: int) -> dict[nn.Module, str]:
     """The style of each module that tensor parallelism changes. It refuses what cannot be split `size` ways."""
-    rules = {rule: style for rule, style in (model.tp_plan or {}).items() if style != "replicate"}
+    rules = model.tp_plan or {}
     if not {"colwise", "rowwise", "rowwise_split_input"} & set(rules.values()):
         raise UnsupportedError(f"{type(model).__name__} has no tp_plan for its layers. Use tp=1, or set model.tp_plan.")
     for rule, style in rules.items():
-        if style not in (*_SPLITS, _SHARED_WEIGHTS, _SHARED_KEY):
+        if style not in (*_SPLITS, _SHARED_WEIGHTS, _SHARED_KEY, "replicate"):
             raise UnsupportedError(f"The tp_plan gives {rule} the style {style!r}, which ringspan lacks. Use tp=1.")
     plan = {}
     for name, module in model.named_modules():
         if found := rules.get(re.sub(r"(?<=\.)\d+(?=\.|$)", "*", name)):
-            _check(name, module, found, model.get_submodule(name.rpartition(".")[0]), size)
+            _check_split(name, module, found, model.get_submodule(name.rpartition(".")[0]), size)
             plan[module] = found
+    for name, module in model.named_modules():
+        if any(plan.get(child) == "colwise" for child in module.children()):
+            _check_complete(name, module, plan)
     for places in holders(model).values():
         # Tied weights can be split only where all of their users cut them along the vocabulary.
         if len(places) > 1 and {plan.get(user) for user, _ in places} - {"embedding_rowwise", "colwise_gather_output"}:
@@ -49,7 +54,7 @@ def read_plan(model: Any, size: int) -> dict[nn.Module, str]:
     return plan
 
 
-def _check(name: str, module: Any, style: str, parent: Any, size: int) -> None:
+def _check_split(name: str, module: Any, style: str, parent: Any, size: int) -> None:
     if style in _SPLITS and not isinstance(module, kind := _SPLITS[style][0]):
         raise UnsupportedError(
             f"{name} is a {type(module).__module__}.{type(module).__name__}, but tensor parallelism splits only "
@@ -57,14 +62,26 @@ def _check(name: str, module: Any, style: str, parent: Any, size: int) -> None:
         )
     if style not in ("colwise", "rowwise"):
         return
-    counts = {f"features of {name}": module.out_features if style == "colwise" else module.in_features}
-    if "Attention" in type(parent).__name__:
-        config = getattr(parent, "config", None)
-        heads = {"attention heads": "num_attention_heads", "key/value heads": "num_key_value_heads"}
-        counts = {label: getattr(config, key, None) or size for label, key in heads.items()} | counts
-    for label, count in counts.items():
+    features = module.out_features if style == "colwise" else module.in_features
+    counts = {"attention heads": getattr(parent, "num_heads", 0)}
+    if (label := _HEADS.get(name.rpartition(".")[2])) and hasattr(parent, "head_dim"):
+        counts[label] = features // parent.head_dim
+    for label, count in (counts | {f"features of {name}": features}).items():
         if count % size:
             raise ValueError(f"tp={size} does not divide the {count} {label}. Choose a tp that does; cp has no limit.")
+
+
+def _check_complete(name: str, block: nn.Module, plan: dict[nn.Module, str]) -> None:
+    """Between its split layers, a block sees only one rank's features. Not every plan allows for that."""
+    if getattr(block, "activation_sparsity", 0):  # Gemma 3n
+        raise UnsupportedError(f"{name} takes a mean over all of its features, which tp would split. Use tp=1.")
+    for part, _ in block.named_parameters():
+        owner = part.rpartition(".")[0]
+        if owner not in _BEFORE_THE_HEADS and block.get_submodule(owner) not in plan:
+            raise UnsupportedError(
+                f"The tp_plan splits {name} but leaves out its {part}, whose gradient might then be wrong. Use tp=1, "
+                f'or add it to model.tp_plan: "{_SHARED_WEIGHTS}" if it sees split features, else "replicate".'
+            )
 
 
 def apply_plan(model: nn.Module, plan: dict[nn.Module, str], mesh: DeviceMesh) -> None:
