@@ -1,7 +1,7 @@
 """Running a function of single tokens on a tile of them at a time, forward and backward.
 
-Only the inputs are kept. The backward runs each tile again, so whatever the function does, and
-whatever is done to its result, is differentiated exactly.
+Autograd runs on each tile, so whatever the function does, and whatever is done to its result, is
+differentiated exactly.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -12,12 +12,14 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.autograd.graph import saved_tensors_hooks
+from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import get_device_states, set_device_states
 
 
 def in_tiles(function: Callable[..., Tensor], inputs: Sequence[Tensor], size: int, axis: int = 0) -> Tensor:
     """`function(*inputs)`, on `size` tokens of `axis` at a time. All tiles must use the same weights.
 
+    Only the inputs are kept, and the backward runs each tile again.
     Each weight gets one gradient, summed in fp32, so DDP, FSDP and ZeRO never learn of the tiles.
     """
     replay = _Replay(function, size, axis, inputs[0])
@@ -33,12 +35,27 @@ def in_tiles(function: Callable[..., Tensor], inputs: Sequence[Tensor], size: in
     return result
 
 
+def sum_in_tiles(function: Callable[..., Tensor], inputs: Sequence[Tensor], size: int) -> Tensor:
+    """The sum of a scalar `function` over tiles of the first axis.
+
+    Whatever is done to a scalar only scales its gradients, so they are worked out now, and no tile runs twice.
+    """
+    replay = _Replay(function, size, 0, inputs[0])
+    # Hooks of a caller's checkpointing or offloading are not meant for these short-lived graphs.
+    with saved_tensors_hooks(Tensor.detach, lambda saved: saved):
+        weights = _leaves(function(*(x[:1].detach() for x in inputs)))
+        if not weights and not any(x.requires_grad for x in inputs):
+            return torch.stack([function(*tile) for tile in replay.split(inputs)]).sum()
+        scalars, grads = _differentiate(replay, inputs, [x.requires_grad for x in inputs], weights, None)
+    return _Scaled.apply(torch.stack(scalars).sum(), grads, *inputs, *weights)
+
+
 class _Replay:
     """A function, and the autocast and random state that it first ran in."""
 
     def __init__(self, function: Callable[..., Tensor], size: int, axis: int, like: Tensor) -> None:
         self.function, self.size, self.axis = function, size, axis
-        self._device = kind = "cpu" if like.is_meta else like.device.type
+        self.device = kind = "cpu" if like.is_meta else like.device.type
         self._autocast = torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
         self._host_state, self._device_states = torch.get_rng_state(), get_device_states(like)
 
@@ -47,13 +64,13 @@ class _Replay:
 
     @contextmanager
     def same_draws(self) -> Iterator[None]:
-        with torch.random.fork_rng(self._device_states[0], device_type=self._device):
+        with torch.random.fork_rng(self._device_states[0], device_type=self.device):
             torch.set_rng_state(self._host_state)
-            set_device_states(*self._device_states, device_type=self._device)
+            set_device_states(*self._device_states, device_type=self.device)
             yield
 
     def __call__(self, *tile: Tensor) -> Tensor:
-        with torch.enable_grad(), torch.autocast(self._device, *self._autocast):
+        with torch.enable_grad(), torch.autocast(self.device, *self._autocast):
             return self.function(*tile)
 
 
@@ -67,25 +84,59 @@ class _Tiled(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        replay, inputs, weights = ctx.replay, ctx.saved_tensors, ctx.weights
-        dinputs = {i: torch.zeros_like(x) for i, x in enumerate(inputs) if ctx.needs_input_grad[3 + i]}
-        sums: dict[int, Tensor] = {}
+        replay, inputs = ctx.replay, ctx.saved_tensors
+        with replay.same_draws():
+            _, grads = _differentiate(replay, inputs, ctx.needs_input_grad[3:], ctx.weights, grad)
+        return None, None, None, *grads
 
-        def add_tile(tile: Sequence[Tensor], tile_grad: Tensor, places: Sequence[Tensor], alone: bool) -> None:
-            wanted = [*(tile[i].requires_grad_() for i in dinputs), *weights]
-            shares = torch.autograd.grad(replay(*tile), wanted, tile_grad, materialize_grads=True)
-            for place, share in zip(places, shares, strict=False):
-                place.copy_(share)
-            for i, share in enumerate(shares[len(places) :]):
-                wide = share.dtype if alone else torch.promote_types(share.dtype, torch.float32)
-                sums[i] = sums[i].add_(share) if i in sums else share.to(wide).contiguous()
 
-        tiles, grads = replay.split(inputs), replay.split([grad, *dinputs.values()])
-        with replay.same_draws(), _without_tensor_hooks(weights):
-            for tile, (tile_grad, *places) in zip(tiles, grads, strict=True):
-                add_tile(tile, tile_grad, places, alone=len(tiles) == 1)
-        dweights = [sums.pop(i).to(weight.dtype) for i, weight in enumerate(weights)]
-        return None, None, None, *map(dinputs.get, range(len(inputs))), *dweights
+class _Scaled(torch.autograd.Function):
+    """A scalar whose gradients are known already."""
+
+    @staticmethod
+    def forward(ctx: Any, total: Tensor, grads: list[Tensor | None], *tensors: Tensor) -> Tensor:
+        ctx.save_for_backward(*grads)
+        return total.clone()
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
+        grads = [grad if grad is None else grad.clone() for grad in ctx.saved_tensors]
+        for grad in grads:
+            if grad is not None:  # a scale with no axis would be rounded to the gradient's dtype
+                (grad.to_local() if isinstance(grad, DTensor) else grad).mul_(scale.reshape(1))
+        return None, None, *grads
+
+
+def _differentiate(
+    replay: _Replay, inputs: Sequence[Tensor], wanted: Sequence[bool], weights: Sequence[Tensor], grad: Tensor | None
+) -> tuple[list[Tensor], list[Tensor | None]]:
+    """The gradients of the inputs and weights. Without `grad`, the tiles' results are scalars, and are returned too."""
+    dinputs = {i: torch.zeros_like(x) for i, x in enumerate(inputs) if wanted[i]}
+    tiles, scalars = replay.split(inputs), []
+    sums: dict[int, Tensor] = {}
+
+    def add_tile(number: int, tile: Sequence[Tensor]) -> None:
+        def part(whole: Tensor) -> Tensor:
+            return whole.narrow(replay.axis, number * replay.size, tile[0].shape[replay.axis])
+
+        leaves = [*(tile[i].requires_grad_() for i in dinputs), *weights]
+        result = replay(*tile)
+        if grad is None:
+            scalars.append(result.detach())
+        with torch.autocast(replay.device, enabled=False):
+            shares = torch.autograd.grad(result, leaves, grad if grad is None else part(grad), materialize_grads=True)
+        for whole, share in zip(dinputs.values(), shares, strict=False):
+            part(whole).copy_(share)
+        for i, share in enumerate(shares[len(dinputs) :]):
+            wide = share.dtype if len(tiles) == 1 else torch.promote_types(share.dtype, torch.float32)
+            sums[i] = sums[i].add_(share) if i in sums else share.to(wide).contiguous()
+
+    with _without_tensor_hooks(weights):
+        for number, tile in enumerate(tiles):
+            add_tile(number, tile)
+    dweights = [sums.pop(i).to(weight.dtype) for i, weight in enumerate(weights)]
+    return scalars, [*map(dinputs.get, range(len(inputs))), *dweights]
 
 
 def _leaves(result: Tensor) -> list[Tensor]:

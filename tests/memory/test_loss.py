@@ -10,7 +10,7 @@ from torch.nn.functional import cross_entropy, linear, pad
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 import ringspan
-from ringspan.loss import tiled_logprobs
+from ringspan.loss import tiled_logprobs, tiled_loss
 from ringspan.tiling import in_tiles
 from tests.support.models import assert_exact, assert_same, mean, on_ring, padded_batch, plain_batch, step, tiny_model
 
@@ -94,8 +94,28 @@ def test_many_bf16_tiles_are_as_accurate_as_one():
 
     exact = gradient(copy.deepcopy(head).double(), lambda head: cross_entropy(head(hidden.double()), targets))
     whole = gradient(head, lambda head: cross_entropy(head(hidden).float(), targets))
-    tiled = gradient(head, lambda head: -tiled_logprobs(head, hidden, targets).mean())
-    assert (tiled - exact).norm() <= 1.5 * (whole - exact).norm()
+    for loss in (
+        lambda head: -tiled_logprobs(head, hidden, targets).mean(),
+        lambda head: tiled_loss(head, hidden, targets, torch.tensor(2100)),
+    ):
+        assert (gradient(head, loss) - exact).norm() <= 1.5 * (whole - exact).norm()
+
+
+def test_fp16_gradients_get_the_loss_scale_before_they_can_underflow():
+    torch.manual_seed(0)
+    hidden, targets, head = torch.randn(20, 16), torch.randint(50, (20,)), torch.nn.Linear(16, 50)
+    (exact,) = torch.autograd.grad(cross_entropy(head(hidden), targets, reduction="sum"), head.weight)
+    with torch.autocast("cpu", torch.float16):
+        loss = tiled_loss(head, hidden, targets, torch.tensor(2**24))
+    (tiled,) = torch.autograd.grad(loss * 2**24, head.weight)
+    assert (tiled - exact).norm() <= 2e-3 * exact.norm()
+
+
+def test_the_loss_runs_each_token_through_the_head_once():
+    hidden, head, sizes = torch.randn(20, 16), torch.nn.Linear(16, 50), []
+    head.register_forward_hook(lambda _, __, logits: sizes.append(len(logits)))
+    tiled_loss(head, hidden, torch.randint(50, (20,)), torch.tensor(20)).backward()
+    assert sizes == [1, 7, 7, 6]  # the single token finds the weights
 
 
 def test_dropout_draws_the_same_in_the_backward():

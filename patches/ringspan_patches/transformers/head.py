@@ -14,14 +14,12 @@ from torch.nn.functional import pad
 from transformers.loss.loss_utils import ForCausalLMLoss
 from transformers.utils import ModelOutput
 
-from ringspan.engine.collectives import unshard
 from ringspan.loss import IGNORED
 from ringspan.override import Override, swapped
 from ringspan_patches.transformers.batch import BOUNDARY_KEYS, check_ids, tokens_of
 from ringspan_patches.transformers.decoder import ShardedDecoder
 from ringspan_patches.transformers.local_head import LocalHead
 from ringspan_patches.transformers.loss_kind import LossKind, loss_kind
-from ringspan_patches.transformers.shard import Shard
 
 _PLAIN_INPUTS = {
     *("input_ids", "inputs_embeds", "attention_mask", "position_ids", *BOUNDARY_KEYS),
@@ -81,9 +79,7 @@ class ShardedHead(Override):
             if shifts:
                 labels = pad(labels[:, 1:], (0, 1), value=ignore_index) if shift_labels is None else shift_labels
             targets = labels.masked_fill(labels == ignore_index, IGNORED)
-            count = _count_targets(targets, vocab_size, num_items_in_batch)
-            total = -self._local.logprobs(finish, targets).sum()
-            return total / count.to(total.device)
+            return self._local.loss(finish, targets, _count_targets(targets, vocab_size, num_items_in_batch))
 
         with self._local.deferred() as finish, swapped(self.model, "_loss_function", loss_function):
             return self.plain(**inputs)
@@ -93,17 +89,9 @@ class ShardedHead(Override):
         labels, targets = inputs.pop("labels"), inputs.pop("shift_labels", None)
         targets = pad(labels[:, 1:], (0, 1), value=IGNORED) if targets is None else targets
         count = _count_targets(targets, self.decoder.config.vocab_size, inputs.pop("num_items_in_batch", None))
-
-        def own_share(shard: Shard, hidden: Tensor) -> Tensor:
-            local = shard.take(targets)
-            local[:, shard.count :] = IGNORED
-            return self._local(hidden, labels=local, shift_labels=local, num_items_in_batch=count.to(local.device)).loss
-
         with self._local.deferred() as finish:
             outputs = self.plain(**inputs)
-            shard, share = finish(own_share)
-        places = torch.arange(shard.transport.size, device=share.device).split(1)
-        outputs["loss"] = unshard(share.reshape(1), places, len(places), shard.transport).sum()
+            outputs["loss"] = self._local.loss(finish, targets, count, fused=True)
         return outputs
 
     def _token_logprobs(self, inputs: dict[str, Any]) -> Tensor:

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 from transformers.modeling_outputs import BaseModelOutput
 
-from ringspan.loss import tiled_logprobs
+from ringspan.engine.collectives import unshard
+from ringspan.loss import IGNORED, tiled_logprobs, tiled_loss
 from ringspan.override import swapped
 from ringspan.randomness import own_random_stream
 from ringspan_patches.transformers.decoder import ShardedDecoder
@@ -75,14 +76,30 @@ class LocalHead:
 
     def logprobs(self, finish: Finish, targets: Tensor) -> Tensor:
         """[rows, length] on every rank, for the whole batch's targets."""
-        modules = self._modules()
 
-        def logits(tile: Tensor) -> Tensor:
-            with without_gathering(modules):  # for the backward
-                return self(tile[None]).logits.squeeze(0)
+        def work(shard: Shard, hidden: Tensor) -> Tensor:
+            return tiled_logprobs(self._logits, hidden.squeeze(0), shard.take(targets)[0])
 
-        shard, local = finish(lambda shard, hidden: tiled_logprobs(logits, hidden.squeeze(0), shard.take(targets)[0]))
+        shard, local = finish(work)
         return shard.restore(local[None])
+
+    def loss(self, finish: Finish, targets: Tensor, count: Tensor, fused: bool = False) -> Tensor:
+        """The whole batch's loss on every rank: in tiles, or from the model's own `fused` loss."""
+
+        def work(shard: Shard, hidden: Tensor) -> Tensor:
+            local, divisor = shard.take(targets), count.to(hidden.device)
+            local[:, shard.count :] = IGNORED
+            if fused:
+                return self(hidden, labels=local, shift_labels=local, num_items_in_batch=divisor).loss
+            return tiled_loss(self._logits, hidden.squeeze(0), local[0], divisor)
+
+        shard, share = finish(work)
+        places = torch.arange(shard.transport.size, device=share.device).split(1)
+        return unshard(share.reshape(1), places, len(places), shard.transport).sum()
+
+    def _logits(self, tile: Tensor) -> Tensor:
+        with without_gathering(self._modules()):  # for the backward
+            return self(tile[None]).logits.squeeze(0)
 
     def _modules(self) -> list[nn.Module]:
         """All that the innermost model with a head has beside its trunk."""
