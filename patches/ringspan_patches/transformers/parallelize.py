@@ -90,7 +90,9 @@ class Placement:
         self.model, self.mesh, self.options = model, mesh, options
         self.data_parallel, self.compute_dtype, self.source = data_parallel, compute_dtype, source
         self.tp_plan = read_plan(inner, tp) if tp > 1 else {}
-        self.blank = copy.deepcopy(model) if True in on_meta else None
+        self.blank = _without_values(model) if True in on_meta else None
+        # PEFT saves only the adapters that it finds in the model, and a stage has only some of them.
+        self.uncut = _without_values(model) if inner is not model and mesh["pp"].size() > 1 else None
         self.weight_mesh = weight_mesh(mesh, replicas)
 
     def apply(self, root: nn.Module) -> ShardedHead:
@@ -113,17 +115,24 @@ class Placement:
         elif self.data_parallel is None:
             model.to(self.mesh.device_type)
         if self.data_parallel == "fsdp" or self.tp_plan:
-            _SaveWhole(model, self.mesh)
+            _SaveWhole(model, self.mesh, self.uncut)
         if self.data_parallel:
             SameWeightsGuard(root)
         return head
 
 
+def _without_values(model: Model) -> Model:
+    """A copy whose weights are on the meta device."""
+    return copy.deepcopy(model, {id(x): nn.Parameter(x.to("meta"), x.requires_grad) for x in model.parameters()})
+
+
 class _SaveWhole(Override):
     """`save_pretrained` for sharded weights: every rank calls it, and rank 0 writes the plain model's files."""
 
-    def __init__(self, model: nn.Module, mesh: DeviceMesh) -> None:
+    def __init__(self, model: nn.Module, mesh: DeviceMesh, uncut: Any) -> None:
         super().__init__(model, "save_pretrained")
+        if uncut is not None:
+            self.plain = uncut.save_pretrained
         self.mesh = mesh
 
     def __call__(self, *args: Any, state_dict: dict[str, Any] | None = None, **kwargs: Any) -> None:

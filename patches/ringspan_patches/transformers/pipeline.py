@@ -108,7 +108,8 @@ class Pipeline(ModelPart):
         Measuring goes through here too, because FSDP gathers weights only around a forward.
         """
         if measure:
-            return self._measure(measure)
+            self._measure(measure)
+            return None
         inputs = next(self._pending)
         if self.stages == 1:
             return self.model(**inputs, output_logits=False).loss
@@ -148,8 +149,8 @@ class Pipeline(ModelPart):
         stage, training = self._stage, torch.is_grad_enabled()
         hidden = torch.empty(1, self._capacity, stage.width, dtype=stage.dtype, device="meta", requires_grad=training)
         loss = torch.empty((), device="meta", requires_grad=training)
-        shapes = {"input_args": () if stage.is_first else hidden, "output_args": loss if stage.is_last else hidden}
-        mine = PipelineStage(self, self._peers.rank, self.stages, self._device, group=self._peers.group, **shapes)
+        shapes = () if stage.is_first else hidden, loss if stage.is_last else hidden  # of what comes in and goes out
+        mine = PipelineStage(self, self._peers.rank, self.stages, self._device, *shapes, group=self._peers.group)
         schedule = Schedule1F1B(mine, self._count, loss_fn=lambda loss, _: loss, scale_grads=False)
         losses: list[Tensor] = []
         run = schedule.step if training else schedule.eval

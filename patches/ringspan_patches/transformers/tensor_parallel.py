@@ -1,6 +1,7 @@
 """Reading a model's own `tp_plan`, and carrying it out with torch's DTensor styles."""
 
 import re
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -9,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate
-from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, RowwiseParallel, parallelize_module
 
 from ringspan.engine.agreement import require_agreement
 from ringspan.engine.transport import GroupTransport
@@ -18,7 +19,7 @@ from ringspan.mesh import device_of
 from ringspan.override import Override, swapped
 from ringspan.weights import holders, keeping_ties
 
-_SPLITS = {
+_SPLITS: dict[str | None, tuple[type[nn.Module], Callable[[], ParallelStyle]]] = {
     "colwise": (nn.Linear, ColwiseParallel),
     "rowwise": (nn.Linear, RowwiseParallel),
     "colwise_gather_output": (nn.Linear, partial(ColwiseParallel, output_layouts=Replicate())),
@@ -55,7 +56,7 @@ def read_plan(model: Any, size: int) -> dict[nn.Module, str]:
 
 
 def _check_split(name: str, module: Any, style: str, parent: Any, size: int) -> None:
-    if style in _SPLITS and not isinstance(module, kind := _SPLITS[style][0]):
+    if style in _SPLITS and not issubclass(type(module), kind := _SPLITS[style][0]):
         raise UnsupportedError(
             f"{name} is a {type(module).__module__}.{type(module).__name__}, but tensor parallelism splits only "
             f"torch's {kind.__name__}. With adapters or quantized weights, use tp=1."
@@ -84,7 +85,7 @@ def _check_complete(name: str, block: nn.Module, plan: dict[nn.Module, str]) -> 
             )
 
 
-def apply_plan(model: nn.Module, plan: dict[nn.Module, str], mesh: DeviceMesh) -> None:
+def apply_plan(model: Any, plan: dict[nn.Module, str], mesh: DeviceMesh) -> None:
     """Attention then sees this rank's heads only, and the ring needs to know no more."""
     with keeping_ties(model):
         for module in list(model.modules()):
@@ -93,7 +94,7 @@ def apply_plan(model: nn.Module, plan: dict[nn.Module, str], mesh: DeviceMesh) -
             elif style == _SHARED_WEIGHTS:
                 _SharedByHeads(module, mesh)
             elif style == _SHARED_KEY:
-                rope_width = model.config.get_text_config().qk_rope_head_dim  # type: ignore[operator, union-attr]
+                rope_width = model.config.get_text_config().qk_rope_head_dim
                 module.register_forward_hook(partial(_share_rope_key, mesh, rope_width))
     for weight in model.parameters():  # unseeded ranks have each drawn weights of their own
         if not isinstance(weight, DTensor) and not weight.is_meta:
