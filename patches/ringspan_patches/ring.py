@@ -103,7 +103,7 @@ class Ring:
             return storage if location == "cpu" else storage.to(device=self.device)
 
         # These bytes come from the job's own first rank, like those of torch's broadcast_object_list.
-        return torch.load(io.BytesIO(data.cpu().numpy()), map_location=place, weights_only=False)
+        return torch.load(io.BytesIO(data.cpu().numpy().data), map_location=place, weights_only=False)
 
     def same_batches(self, batches: Iterator[Value]) -> Iterator[Value]:
         """The first rank's batches, however random. The others load too, to keep their generators in step."""

@@ -31,10 +31,14 @@ def expect(owner: Any, name: str, *parameters: str) -> bool:
 def require(*libraries: str) -> None:
     for library in libraries:
         if library in _moved:
-            raise UnsupportedError(
-                f"ringspan relies on {_moved[library]}, which {library} {version(library)} does not have. "
-                f"It supports {library}{_SUPPORTED[library]}: install a version that has it, or upgrade ringspan."
-            )
+            raise unsupported_version(library, _moved[library])
+
+
+def unsupported_version(library: str, seam: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"ringspan relies on {seam}, which {library} {version(library)} does not have. "
+        f"It supports {library}{_SUPPORTED[library]}: install a version that has it, or upgrade ringspan."
+    )
 
 
 def around(owner: Any, name: str, *parameters: str) -> Callable[[Function], Function]:

@@ -11,7 +11,7 @@ from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file
 from torch.nn.functional import cross_entropy
 from torch.utils.data import IterableDataset
-from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
+from transformers import AutoModelForCausalLM, Trainer, TrainingArguments, __version__
 
 import ringspan
 from tests.integrations.common import (
@@ -103,7 +103,7 @@ def test_a_ring_of_four_equals_one_process(job, reference):
         ("ddp", "crop", {"dataloader_num_workers": 2}),
         ("fsdp", "stream", {"max_steps": 3}),
         ("ddp", "", {"train_sampling_strategy": "batch_rebalance"}),
-        ("fsdp", "lora", {"activation_checkpointing": True}),
+        ("fsdp", "lora", {"gradient_checkpointing": True}),
     ],
 )
 def test_training_equals_the_same_dp_without_cp(job, reference, backend, variant, changes):
@@ -112,7 +112,7 @@ def test_training_equals_the_same_dp_without_cp(job, reference, backend, variant
 
 
 def test_zero3_with_checkpointing_and_a_short_last_batch(job, reference):
-    result = job(2, train, "zero3", 2, "short", activation_checkpointing=True)
+    result = job(2, train, "zero3", 2, "short", gradient_checkpointing=True)
     assert_same_outcome(result, reference(1, train, variant="short"), FLOPS)
 
 
@@ -135,6 +135,17 @@ def test_nothing_changes_without_a_flag(job, reference):
     result, expected = job(2, enable_without_a_flag), reference(2, train)
     assert (result["logs"], result["tokens"]) == (expected["logs"], expected["tokens"])
     assert all(result["weights"][name].equal(weight) for name, weight in expected["weights"].items())
+
+
+def check_another_way_of_counting(folder):
+    count = Trainer._get_num_items_in_batch
+    Trainer._get_num_items_in_batch = lambda *args: count(*args) / torch.distributed.get_world_size()
+    with pytest.raises(ringspan.UnsupportedError, match=f"counting targets, which transformers {__version__} "):
+        train(folder, cp=2)
+
+
+def test_a_version_that_would_scale_the_loss_wrongly_is_refused(job):
+    job(2, check_another_way_of_counting)
 
 
 def accuracy(prediction):

@@ -5,6 +5,7 @@ a smaller job. Inside `without_cp()`, accelerate describes that job. Whatever Tr
 subclass then counts, gathers or scales is right by its own formula.
 """
 
+import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -58,6 +59,15 @@ def _hidden_ring() -> Ring | None:
 def _cp_enabled(plain: Function, config: Any) -> bool:
     """This also turns off torch's context parallelism, and the refusals that protect it."""
     return plain(config) and not _hidden
+
+
+@around(Accelerator, "parallelism_config")
+def _parallelism_config(plain: Function, accelerator: Any) -> Any:
+    config = plain(accelerator)
+    if _hidden_ring():
+        config = copy.copy(config)
+        config.cp_size = 1
+    return config
 
 
 @around(Accelerator, "num_processes")

@@ -3,11 +3,13 @@
 from functools import partial
 from typing import Any
 
+import torch
 from transformers.trainer import Trainer
 
 from ringspan.override import swapped
-from ringspan_patches.accelerate.replicas import StateWithoutCp, cp_is_hidden, current_ring, without_cp
-from ringspan_patches.seams import Function, around, expect
+from ringspan_patches.accelerate.replicas import StateWithoutCp, current_ring, without_cp
+from ringspan_patches.ring import Ring
+from ringspan_patches.seams import Function, around, expect, unsupported_version
 from ringspan_patches.transformers.attach import transformers_model
 
 # All that counts tokens, scales the loss or gathers results. Saving and loading see the true ranks.
@@ -28,11 +30,17 @@ def _start(plain: Function, trainer: Any, *args: Any, **kwargs: Any) -> None:
         model._get_name = partial(str, model._get_name())
         for name in _COUNTING:
             setattr(trainer, name, without_cp()(getattr(trainer, name)))
+        _check_counting(trainer, ring)
 
 
-@around(Trainer, "get_cp_size")
-def _cp_size(plain: Function, trainer: Any) -> int:
-    return 1 if cp_is_hidden() else plain(trainer)
+def _check_counting(trainer: Any, ring: Ring) -> None:
+    """A version that learnt of the ring's ranks in some new way would scale the loss wrongly, with no error."""
+    with without_cp():
+        batch = {"labels": torch.tensor([[-100, *range(12)]])}
+        _, count = Trainer.get_batch_samples(trainer, iter([batch]), 1, ring.device)
+    replicas = ring.dp if trainer.args.average_tokens_across_devices else 1
+    if ring.tp == 1 and count is not None and count != 12 * replicas:
+        raise unsupported_version("transformers", "Trainer's way of counting targets")
 
 
 @around(Trainer, "_get_dataloader")

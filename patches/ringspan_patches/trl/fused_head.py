@@ -38,7 +38,8 @@ class _LocalHead(Override):
     def __call__(self, *args: Any, fused_lm_head: bool = False, **kwargs: Any) -> Any:
         if not fused_lm_head:
             return self.plain(*args, **kwargs)
-        model, inputs = self.module, self.by_name(args, kwargs) | {"use_cache": False}
+        model, inputs = self.module, self.by_name(args, kwargs)
+        inputs["use_cache"] = False
         decoder, config = model._ringspan.decoder, model.config.get_text_config()
         if getattr(config, "output_router_logits", False):
             inputs.setdefault("output_router_logits", True)
