@@ -174,6 +174,8 @@ def evaluate(folder, backend="ddp", cp=1):
 
 @pytest.mark.parametrize(("world", "backend"), [(2, "ddp"), (4, "fsdp"), (4, "zero3")])
 def test_evaluation_and_prediction(job, reference, world, backend):
+    if backend == "fsdp":
+        pytest.importorskip("accelerate", "1.16")  # before that, FSDP2 needs an optimizer
     result, tokens, predictions = job(world, evaluate, backend, 2)
     expected, all_tokens, wanted = reference(world // 2, evaluate, "zero3" if backend == "zero3" else "ddp")
     assert result["metrics"] == pytest.approx(expected["metrics"], rel=1e-5)
@@ -199,6 +201,8 @@ def train_and_save(folder, backend="ddp", cp=1, resume=None):
     ("backend", "first", "second"), [("ddp", (2, 2), (2, 1)), ("fsdp", (2, 2), (4, 2)), ("zero3", (4, 2), (4, 4))]
 )
 def test_resuming_under_another_mesh(job, reference, tmp_path, backend, first, second):
+    if backend == "ddp":
+        pytest.importorskip("transformers", "5.27")  # 5.17 loads the optimizer to the device "cpu:0"
     expected, ignore = reference(1, train_and_save), (*FLOPS, "train_loss")
     assert_same_outcome(job(first[0], train_and_save, backend, first[1], folder=tmp_path), expected, ignore)
     (tmp_path / "final/model.safetensors").unlink()

@@ -6,10 +6,13 @@ from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
+import torch
 from accelerate import Accelerator, DistributedType, data_loader, scheduler
 from accelerate.state import AcceleratorState
 from torch import nn
+from torch.distributed import fsdp
 
+from ringspan.override import swapped
 from ringspan_patches.accelerate.replicas import StateWithoutCp, current_ring, without_cp
 from ringspan_patches.seams import Function, around
 
@@ -24,6 +27,20 @@ def _prepare(plain: Function, accelerator: Any, *objects: Any, **kwargs: Any) ->
         ring.limit_wait(*weights.get_all_groups())
     with without_cp():
         return plain(accelerator, *objects, **kwargs)
+
+
+@around(Accelerator, "_prepare_fsdp2")
+def _leave_the_head_to_the_root(plain: Function, *args: Any) -> Any:
+    """accelerate makes one FSDP unit of the last norm and the head. Older torch needs each to run exactly once."""
+    if current_ring() is None or torch.__version__ >= "2.13":
+        return plain(*args)
+    fully_shard = fsdp.fully_shard
+
+    def shard_single_modules(module: Any, **settings: Any) -> Any:
+        return module if isinstance(module, list) else fully_shard(module, **settings)
+
+    with swapped(fsdp, "fully_shard", shard_single_modules):
+        return plain(*args)
 
 
 @around(Accelerator, "prepare_model", "model", "device_placement", "evaluation_mode")
