@@ -34,6 +34,7 @@ sweep: $(VENV)/installed
 
 bench: $(VENV)/installed
 	$(BIN)/python -m benchmarks.bench
+	$(BIN)/python -m benchmarks.memory
 
 # On a GPU machine's own torch and transformers: nothing is installed.
 gpu-check:

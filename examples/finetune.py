@@ -59,14 +59,13 @@ def main(args: argparse.Namespace) -> None:
 
     if args.checkpointing:
         model.gradient_checkpointing_enable()
-    model = ringspan.parallelize(model, mesh)
+    model = ringspan.parallelize(model, mesh, compute_dtype=torch.bfloat16 if device == "cuda" else None)
     optimizer = torch.optim.AdamW(model.parameters(), lr=args.lr, weight_decay=0, fused=True)
-    precision = torch.autocast(device, torch.bfloat16, enabled=device == "cuda")
 
     def report_held_out_loss(moment: str) -> None:
         if args.held_out:
             model.eval()
-            with torch.no_grad(), precision:
+            with torch.no_grad():
                 rows = torch.arange(training_rows, len(data)).split(args.rows)
                 losses = torch.stack([model(**data.batch(row, device), output_logits=False).loss for row in rows])
             say(f"held-out loss {moment}: {world_mean(losses.mean()):.4f}")
@@ -82,8 +81,7 @@ def main(args: argparse.Namespace) -> None:
     model.train()
     progress = Progress(args.steps)
     for step, rows in enumerate(order.view(args.steps, replicas, args.rows), 1):
-        with precision:
-            loss = model(**data.batch(rows[replica], device)).loss
+        loss = model(**data.batch(rows[replica], device)).loss
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()

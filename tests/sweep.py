@@ -24,6 +24,7 @@ CP, LENGTH, TOLERANCE = 3, 45, 1e-5
 # Default configs that are incomplete, or that leave out the layers for which the family is known.
 COMPLETIONS = {
     "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0}},
+    "gemma4_text": {"num_kv_shared_layers": 6},
     "granitemoehybrid": {"num_hidden_layers": 2, "layer_types": ["mamba", "attention"]},
     "lfm2": {"num_hidden_layers": 2, "layer_types": ["conv", "full_attention"]},
     "lfm2_moe": {"num_hidden_layers": 2, "layer_types": ["conv", "full_attention"]},

@@ -4,6 +4,7 @@ import gc
 import random
 import re
 import time
+from datetime import timedelta
 
 import psutil
 import pytest
@@ -24,6 +25,7 @@ def lose_rank_one(fault):
     step(ringspan.parallelize(tiny_model(), mesh, None), batch)  # so that no slow import eats into the timeout
     dist.barrier()
     model = ringspan.parallelize(tiny_model(), mesh, None, timeout=TIMEOUT)
+    dist.group.WORLD.set_timeout(timedelta(minutes=3))  # for the test's own closing barrier
     if dist.get_rank() == 0:
         with pytest.raises(RingError) as caught:
             step(model, batch)

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from datasets import Dataset, disable_progress_bars
 from torch import Tensor
+from torch.nn.functional import pad
 
 from ringspan.loss import IGNORED
 
@@ -87,4 +88,7 @@ class PackedRows:
         ids, columns = self.tokens[rows].long(), torch.arange(self.tokens.shape[1])
         positions = columns - (columns * self.starts[rows]).cummax(1).values
         batch = {"input_ids": ids, "position_ids": positions, "labels": ids.masked_fill(positions == 0, IGNORED)}
+        # Positions alone would not restart the recurrences of a hybrid model.
+        edges = pad(positions.flatten() == 0, (0, 1), value=True).nonzero()[:, 0]
+        batch["cu_seq_lens_q"] = edges.int()
         return {name: tensor.to(device) for name, tensor in batch.items()}

@@ -4,13 +4,15 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 from ringspan.errors import UnsupportedError
-from ringspan.override import Override
+from ringspan.override import Override, swapped
+from ringspan.weights import local_part
 
 
 def shard_weights(
@@ -21,6 +23,13 @@ def shard_weights(
     precision = MixedPrecisionPolicy(compute_dtype, compute_dtype and torch.float32, cast_forward_inputs=False)
     for module in (*layers, model):
         fully_shard(module, mesh=mesh, mp_policy=precision)
+
+
+def equalize_weights(model: nn.Module, copies: DeviceMesh) -> None:
+    """Give all copies the first one's weights. Unseeded ranks draw different adapters and new heads."""
+    with torch.no_grad():
+        for weight in model.parameters() if copies.size() > 1 else ():
+            dist.broadcast(local_part(weight), group=copies.get_group(), group_src=0)
 
 
 class ReplicatedForward(Override):
@@ -49,7 +58,7 @@ class SameWeightsGuard(Override):
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__(model)
-        self._trainable = self._trainable_names()
+        self._trainable, self.running = self._trainable_names(), False
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.is_grad_enabled() and (added := self._trainable_names() - self._trainable):
@@ -57,7 +66,8 @@ class SameWeightsGuard(Override):
                 f"{min(added)} became trainable after `parallelize`, so its gradient would not be averaged. "
                 "Add adapters and unfreeze weights first."
             )
-        return self.plain(*args, **kwargs)
+        with swapped(self, "running", True):
+            return self.plain(*args, **kwargs)
 
     def _trainable_names(self) -> set[str]:
         # Wrappers, such as torch's for checkpointing or compiling, add private parts to the names.

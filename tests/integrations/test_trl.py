@@ -115,7 +115,6 @@ def test_reward(job, reference, world, backend, cp):
 
 
 def grpo(folder, backend="ddp", cp=1):
-    dist.batch_isend_irecv = dist.distributed_c10d.batch_isend_irecv  # the recorder cannot follow inference mode
     lengths = {
         "num_generations": 8,
         "num_generations_eval": 4,

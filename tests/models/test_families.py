@@ -4,12 +4,15 @@ import re
 
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 from transformers import (
     AutoModelForMaskedLM,
+    AutoModelForQuestionAnswering,
     AutoModelForSequenceClassification,
     AutoModelForTokenClassification,
     masking_utils,
 )
+from transformers.integrations.neftune import neftune_post_forward_hook
 from transformers.models.llama import modeling_llama
 
 import ringspan
@@ -129,6 +132,41 @@ def test_dropout_survives_recompute_and_differs_between_ranks(ranks):
 def assert_refused(model, reason, batch=None):
     with pytest.raises(UnsupportedError, match=reason):
         on_ring(model, 2, lambda sharded: sharded(**batch or plain_batch()))
+
+
+def test_a_loss_that_reads_padding_is_refused():
+    batch = padded_batch([11, 40], "right")
+    classifier = tiny_model("llama", AutoModelForSequenceClassification, pad_token_id=1)
+    with pytest.raises(UnsupportedError, match="outputs at padding positions"):
+        on_ring(classifier, 2, lambda model: step(model, batch | {"labels": torch.tensor([0, 1])}))
+    answers = {"labels": None, "start_positions": torch.tensor([1, 2]), "end_positions": torch.tensor([3, 4])}
+    assert_refused(tiny_model("bert", AutoModelForQuestionAnswering), "includes the padding", batch | answers)
+
+
+def test_activated_lora_is_refused():
+    adapter = LoraConfig(task_type="CAUSAL_LM", alora_invocation_tokens=[5, 6])
+    assert_refused(get_peft_model(tiny_model(), adapter), "activated LoRA")
+
+
+def test_positions_past_a_learned_table_stop_every_rank():
+    def play(model):
+        with pytest.raises(ValueError, match="position 39, but wpe has learned only 36"):
+            model(**plain_batch())
+
+    on_ring(tiny_model("gpt2", max_position_embeddings=36), 4, play)
+
+
+def test_neftune_noise_keeps_its_size():
+    model, batch = tiny_model(), plain_batch(1, 256)
+    embeddings = model.get_input_embeddings()
+    embeddings.weight.data.zero_()
+    embeddings.neftune_noise_alpha = 5.0
+    embeddings.register_forward_hook(neftune_post_forward_hook)
+
+    def noise(model):
+        return model(**batch, output_hidden_states=True).hidden_states[0].std().item()
+
+    assert on_ring(model, 4, noise)[0] == pytest.approx(noise(model), rel=0.05)
 
 
 def test_an_unknown_keyword_is_refused_by_name():

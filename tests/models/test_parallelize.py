@@ -20,6 +20,7 @@ from tests.support.models import (
     plain_batch,
     step,
     tiny_model,
+    whole,
 )
 
 
@@ -132,6 +133,7 @@ def check_bad_input():
         (batch | {"position_ids": torch.arange(40)}, ValueError, "position_ids is"),
         (batch | {"cu_seq_lens_q": torch.tensor([0, 30])}, ValueError, "must rise from 0 to the batch's 40"),
         ({"input_ids": batch["input_ids"][0]}, ValueError, r"input_ids as \[rows, length\]"),
+        (batch | {"output_logits": rank == 0}, RingError, "differ in their other arguments"),
         (batch | {"output_attentions": True}, UnsupportedError, "output_attentions"),
     ]
     for inputs, kind, message in cases:
@@ -139,6 +141,8 @@ def check_bad_input():
             model(**inputs)
     assert_same(step(model, batch), step(tiny_model(), batch))  # and the ring is still in order
 
+    with pytest.raises(UnsupportedError, match="skips FSDP or DDP"):
+        model.model(batch["input_ids"])
     with pytest.raises(ValueError, match="already on a ring"):
         ringspan.parallelize(model, mesh)
     with pytest.raises(ValueError, match="not a transformers model"):
@@ -151,3 +155,16 @@ def check_bad_input():
 
 def test_bad_input_stops_every_rank(ranks):
     ranks(2, check_bad_input)
+
+
+def head_of_an_unseeded_rank(data_parallel, replicas):
+    model = tiny_model()
+    model.lm_head.weight.data += dist.get_rank()
+    ringspan.parallelize(model, ringspan.init_mesh(cp=2 // replicas), data_parallel, replicas=replicas)
+    return whole(model.lm_head.weight).detach()
+
+
+@pytest.mark.parametrize(("data_parallel", "replicas"), [(None, 1), ("ddp", 1), ("fsdp", 2)])
+def test_copies_start_from_the_same_weights(ranks, data_parallel, replicas):
+    first, second = ranks(2, head_of_an_unseeded_rank, data_parallel, replicas)
+    assert first.equal(second)

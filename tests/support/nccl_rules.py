@@ -36,7 +36,7 @@ class _OneWork:
     """NCCL returns one work object for a whole batch."""
 
     def __init__(self, works, buffers):
-        self._works, self._buffers = works, [(buffer, buffer._version) for buffer in buffers]
+        self._works, self._buffers = works, [(x, x._version) for x in buffers if not x.is_inference()]
 
     def wait(self, *args):
         assert self._works is not None, "a batch was awaited twice"

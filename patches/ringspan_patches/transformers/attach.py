@@ -21,8 +21,11 @@ def attach(wrapped: nn.Module, transport: Transport, options: Options) -> Sharde
     model = transformers_model(wrapped)
     if "_ringspan" in vars(model):
         raise ValueError("This model is already on a ring. Parallelize it once.")
-    if any(config.is_prompt_learning for config in getattr(wrapped, "peft_config", {}).values()):
-        raise UnsupportedError("PEFT's prompt learning adds tokens that the ring cannot place. Use LoRA.")
+    for adapter in getattr(wrapped, "peft_config", {}).values():
+        if adapter.is_prompt_learning or getattr(adapter, "alora_invocation_tokens", None):
+            raise UnsupportedError(
+                "PEFT's prompt learning and activated LoRA go by places in the row, which sharding changes. Use LoRA."
+            )
     if transport.size % options.head_parallel:
         raise ValueError(f"head_parallel={options.head_parallel} must divide cp={transport.size}.")
     path = path_to_decoder(model)

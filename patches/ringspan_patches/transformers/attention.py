@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from ringspan.engine.attention import _autocast as autocast_operands
+from ringspan.engine.attention import autocast_operands
 from ringspan.errors import UnsupportedError
 from ringspan.kernels.base import Scoring
 from ringspan.opaque import opaque_attention, ticket_for
@@ -23,7 +23,7 @@ NAME = "ringspan"
 
 # Keywords that reach attention without changing it: the mask covers them, or they are meant for others.
 _HARMLESS = {
-    *("sliding_window", "position_ids", "deterministic", "use_cache", "cache_position", "return_dict"),
+    *("sliding_window", "position_ids", "deterministic", "use_cache", "return_dict"),
     *("labels", "shift_labels", "num_items_in_batch", "ignore_index", "logits_to_keep"),
     *("output_hidden_states", "output_router_logits", "token_type_ids", "mm_token_type_ids"),
 }
@@ -81,6 +81,13 @@ class RingMask:
     def __post_init__(self) -> None:
         self.plainly_causal = getattr(self.function, "__name__", "") == "causal_mask_function"
         self.ticket = ticket_for(partial(_attend_by_number, self.owner, self.function))
+
+    def __getitem__(self, index: Any) -> "RingMask":
+        """Gemma 4 slices the mask for the layers that share K/V, and in training keeps all of it."""
+        parts = index if isinstance(index, tuple) else (index,)
+        if not all(isinstance(part, slice) and part in (slice(None), slice(0, None)) for part in parts):
+            raise TypeError("A RingMask cannot be cut.")
+        return self
 
 
 @torch.compiler.disable

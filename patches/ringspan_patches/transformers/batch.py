@@ -31,6 +31,10 @@ class Batch:
     spans: list[int]  # as in transformers, a recurrence restarts at rows and cu_seq_lens, not at position resets
 
     @property
+    def padded(self) -> bool:
+        return len(self.slots) < self.rows * self.length
+
+    @property
     def padded_in_front(self) -> bool:
         return bool((self.real.any(1) & ~self.real[:, 0]).any())
 

@@ -4,12 +4,14 @@ import copy
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
+from ringspan.data_parallel import SameWeightsGuard
 from ringspan.engine.agreement import require_agreement
 from ringspan.engine.transport import Transport
 from ringspan.errors import UnsupportedError
@@ -33,6 +35,8 @@ class ShardedDecoder(Override):
         self.model, self.transport, self.options = model, transport, options
         self.config: Any = decoder.config
         self.mode: Literal["ring", "plain"] | None = None
+        self.guard: SameWeightsGuard | None = None  # around the forward that averages the gradients
+        self._had_flash = "flash" in str(self.config._attn_implementation)
         self._findings: Findings | None = None
         self._plain_configs: dict[nn.Module, Any] = {}
         self._outermost: Mapping[str, Any] = {}
@@ -44,7 +48,7 @@ class ShardedDecoder(Override):
             if self.mode == "plain":
                 return self.plain(**inputs)
             as_dict = inputs.pop("return_dict", None)
-            if self._outermost is not inputs and vision.has_vision(self.model):
+            if self._outermost is not inputs and vision.may_be_awaited(self.model, self.transport.size):
                 inputs["inputs_embeds"] = vision.keep_tower_in_step(self.model, self._outermost, tokens_of(inputs))
             shard = self.shard(inputs)
             outputs = self._restore(shard, self.run_local(shard, self.local_inputs(shard, inputs)))
@@ -57,6 +61,11 @@ class ShardedDecoder(Override):
             if self.mode is None and _is_decoding(inputs):
                 stack.enter_context(self.unsharded())
             elif self.mode is None:
+                if self.guard and not self.guard.running and torch.is_grad_enabled():
+                    raise UnsupportedError(
+                        "Calling a part of the model skips FSDP or DDP, so its gradients would not be averaged. "
+                        "Call the model that `parallelize` returned; output_hidden_states=True gives hidden states."
+                    )
                 self._compare_ranks(inputs)
                 stack.enter_context(swapped(self, "mode", "ring"))
                 stack.enter_context(swapped(self, "_outermost", inputs))
@@ -99,12 +108,15 @@ class ShardedDecoder(Override):
         padding = inputs.get("attention_mask")
         if made := _ring_masks(padding):
             padding = made[0].padding
+        if self._had_flash and isinstance(padding, Tensor) and padding.ndim == 2 and padding.all():
+            padding = None  # flash attention drops such a mask, and then goes by the positions
         # transformers takes a gap in the positions for a new document only when it keeps no cache.
         caching = getattr(self.config, "use_cache", False) if inputs.get("use_cache") is None else inputs["use_cache"]
         checkpointing = getattr(self.module, "gradient_checkpointing", False) and self.module.training
         batch = read_batch(
             inputs, padding, self._findings.default_positions, split_at_gaps=checkpointing or not caching
         )
+        families.check_positions(self.module, batch.positions)
         by_positions_alone = len(batch.doc_lengths) > len(batch.spans)
         if by_positions_alone and batch.positions.ndim == 2 and not self._findings.separates_documents:
             raise UnsupportedError(
@@ -118,7 +130,7 @@ class ShardedDecoder(Override):
     def local_inputs(self, shard: Shard, inputs: Mapping[str, Any]) -> dict[str, Any]:
         batch, local = shard.batch, {}
         for name, value in inputs.items():
-            if name in (*BOUNDARY_KEYS, *_FOR_THE_LOSS, "attention_mask", "position_ids"):
+            if name in (*BOUNDARY_KEYS, *_FOR_THE_LOSS, "attention_mask", "position_ids", "cache_position"):
                 continue
             if isinstance(value, Tensor) and value.shape[:2] != (batch.rows, batch.length):
                 raise UnsupportedError(
@@ -139,24 +151,15 @@ class ShardedDecoder(Override):
         return local | {"position_ids": positions, "attention_mask": mask, "use_cache": False, "return_dict": True}
 
     def run_local(self, shard: Shard, local_inputs: Mapping[str, Any]) -> Any:
-        with shard.running(), own_random_stream(self.transport.rank, shard.device):
+        share = len(shard.slots) / shard.batch.length
+        noise = families.whole_row_noise(self.module.get_input_embeddings(), share)
+        with shard.running(), own_random_stream(self.transport.rank, shard.device), noise:
             outputs = self.plain(**local_inputs)
         shard.finish()
         return outputs
 
     @torch.compiler.disable
     def _restore(self, shard: Shard, outputs: Any) -> Any:
-        def whole(name: str, value: Any) -> Any:
-            if value is None:
-                return None
-            if isinstance(value, tuple | list):
-                return type(value)(whole(name, item) for item in value)
-            if isinstance(value, Tensor) and name == "router_logits" and value.ndim == 2:
-                return shard.restore(value[None]).flatten(0, 1)
-            if isinstance(value, Tensor) and value.shape[:2] == (1, len(shard.slots)):
-                return shard.restore(value)
-            raise UnsupportedError(f"The model returns {name}, which ringspan cannot put back in the row's order.")
-
         for name, value in outputs.items():
             if name == "last_hidden_state" and self._held is not None:
                 self._held.append((shard, value))
@@ -164,7 +167,7 @@ class ShardedDecoder(Override):
             elif name == "pooler_output":
                 outputs[name] = families.pool(self.module, outputs.last_hidden_state)
             else:
-                outputs[name] = whole(name, value)
+                outputs[name] = _whole(shard, name, value)
         return outputs
 
     @torch.compiler.disable
@@ -173,10 +176,36 @@ class ShardedDecoder(Override):
             return value if isinstance(value, Tensor | int | float | None) else type(value).__name__
 
         values = {name: comparable(inputs.get(name)) for name in (*_COMPARED, "token_type_ids", "pixel_values")}
-        values["the names of their arguments"] = sorted(name for name, value in inputs.items() if value is not None)
+        # Switches such as output_hidden_states decide which messages a rank sends.
+        given = {name: value for name, value in inputs.items() if value is not None}
+        values["their other arguments"] = sorted((name, isinstance(x, bool) and x) for name, x in given.items())
         values["training mode or torch.no_grad"] = self.module.training, torch.is_grad_enabled()
         remedy = "Give every rank of a ring the same whole batch: pick samples by the mesh's dp rank, not the world's."
         require_agreement(values, self.transport, next(self.model.parameters()).device, remedy)
+
+
+def _whole(shard: Shard, name: str, value: Any) -> Any:
+    if value is None:
+        return None
+    if isinstance(value, tuple | list):
+        return type(value)(_whole(shard, name, item) for item in value)
+    if isinstance(value, Tensor) and name == "router_logits" and value.ndim == 2:
+        return shard.restore(value[None]).flatten(0, 1)
+    if isinstance(value, Tensor) and value.shape[:2] == (1, len(shard.slots)):
+        whole = shard.restore(value)
+        if whole.requires_grad and name != "router_logits" and shard.batch.padded:
+            whole.register_hook(partial(_refuse_padding, shard.real))
+        return whole
+    raise UnsupportedError(f"The model returns {name}, which ringspan cannot put back in the row's order.")
+
+
+def _refuse_padding(real: Tensor, grad: Tensor) -> None:
+    """All ranks see the same gradient, so all raise. An overflow in fp16 is no sign of use."""
+    if grad[~real].nan_to_num(0, 0, 0).any():
+        raise UnsupportedError(
+            "The loss depends on outputs at padding positions, which ringspan does not compute. Leave them out of "
+            "the loss, check that config.pad_token_id is the batch's padding, or pass rows without padding."
+        )
 
 
 def _ring_masks(mask: Any) -> list[RingMask]:

@@ -1,12 +1,14 @@
 """All that is special to some model families. Everything else is found out by probing."""
 
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ringspan.errors import UnsupportedError
+from ringspan.override import swapped
 from ringspan_patches.transformers.batch import PositionRule
 
 _FIXED_ROPES = {"default", "linear", "llama3", "yarn", "proportional"}
@@ -36,6 +38,25 @@ def position_rules(config: Any) -> Iterator[PositionRule]:
     yield from (columns, real_tokens)
     if isinstance(getattr(config, "pad_token_id", None), int):
         yield after_pad_id
+
+
+def check_positions(decoder: nn.Module, positions: Tensor) -> None:
+    """Past the end of a learned table, only the rank with the last tokens would fail."""
+    for name, table in decoder.named_modules():
+        if isinstance(table, nn.Embedding) and name.endswith(("wpe", "position_embeddings", "embed_positions")):
+            limit = table.num_embeddings - getattr(table, "offset", 0)
+            if positions.max() >= limit:
+                raise ValueError(
+                    f"The batch reaches position {int(positions.max())}, but {name} has learned only {limit}. "
+                    "Use shorter rows, or a model with RoPE."
+                )
+
+
+def whole_row_noise(embeddings: Any, share: float) -> AbstractContextManager[None]:
+    """NEFTune divides its noise by the root of the row's length, of which it now sees only `share`."""
+    if "neftune_noise_alpha" not in vars(embeddings):
+        return nullcontext()
+    return swapped(embeddings, "neftune_noise_alpha", embeddings.neftune_noise_alpha * share**0.5)
 
 
 def needs_highest_position(config: Any) -> bool:

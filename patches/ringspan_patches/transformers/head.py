@@ -14,6 +14,7 @@ from torch.nn.functional import pad
 from transformers.loss.loss_utils import ForCausalLMLoss
 from transformers.utils import ModelOutput
 
+from ringspan.errors import UnsupportedError
 from ringspan.loss import IGNORED
 from ringspan.override import Override, swapped
 from ringspan_patches.transformers.batch import BOUNDARY_KEYS, check_ids, tokens_of
@@ -44,11 +45,13 @@ class ShardedHead(Override):
 
     def __call__(self, *args: Any, output_logits: bool | None = None, _logprobs: bool = False, **kwargs: Any) -> Any:
         inputs = self.by_name(args, kwargs)
-        with self.decoder.entered(inputs):
+        with self.decoder.entered(inputs | {"output_logits": output_logits, "token_logprobs": _logprobs}):
             if self.decoder.mode == "plain":
                 return self.plain(**inputs)
             if _logprobs:
                 return _Logprobs(self._token_logprobs(inputs))
+            if inputs.get("start_positions") is not None and not _is_unpadded(inputs.get("attention_mask")):
+                raise UnsupportedError("An answer's softmax includes the padding, which is not computed. Do not pad.")
             if inputs.get("labels") is None or not self.trunk:
                 return self.plain(**inputs)
             inputs |= self._targets(inputs)
@@ -114,8 +117,7 @@ class ShardedHead(Override):
         causal = self.model.can_generate()
         if causal:
             _check_targets(name, labels, inputs)
-        tokens = tokens_of(inputs)
-        if not isinstance(padding, Tensor) or not labels.shape == padding.shape == tokens.shape[:2]:
+        if not isinstance(padding, Tensor) or labels.shape != padding.shape:
             return {}
         lost = padding.to(labels.device) == 0
         if causal and name == "labels":
@@ -150,6 +152,10 @@ class ShardedHead(Override):
         return kind
 
 
+def _is_unpadded(mask: Tensor | None) -> bool:
+    return mask is None or bool(mask.all())
+
+
 def _count_targets(targets: Tensor, vocabulary: int, given: Tensor | int | None) -> Tensor:
     """What the summed loss is divided by: 1 where there is no target, so that the gradients are zero."""
     if not targets.is_meta:
@@ -174,4 +180,4 @@ def token_logprobs(model: nn.Module, **inputs: Any) -> Tensor:
     """
     if not any(isinstance(vars(module).get("_ringspan"), ShardedHead) for module in model.modules()):
         raise ValueError("token_logprobs needs a model that has been through `ringspan.parallelize`.")
-    return model(**inputs, _logprobs=True).logprobs
+    return model(**inputs | {"use_cache": False}, _logprobs=True).logprobs

@@ -28,7 +28,7 @@ def read_mask(function: MaskFunction, batch: Batch, layer: str) -> Mask:
     if batch.packed and batch.positions.ndim == 2:
         offsets = batch.positions.flatten()[batch.slots]
     seen = _intervals(function, batch, offsets, layer)
-    if len(batch.slots) < batch.rows * batch.length:
+    if batch.padded:
         seen = Mask(torch.searchsorted(batch.slots, seen.start), torch.searchsorted(batch.slots, seen.stop))
     seen &= documents
     if (seen.start.diff() < 0).any() or (seen.stop.diff() < 0).any():

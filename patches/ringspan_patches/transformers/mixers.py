@@ -103,8 +103,8 @@ class Mixer(Override):
             return shard.take(x) if x.shape[:2] == (batch.rows, batch.length) else x
 
         inputs = tree_map_only(Tensor, gather, inputs)
-        if len(batch.slots) < batch.rows * batch.length:
-            inputs |= dict.fromkeys(masks, batch.real.to(shard.device))
+        if batch.padded:
+            inputs |= dict.fromkeys(masks, shard.real)
         return tree_map_only(Tensor, take, self._call("whole rows", inputs))
 
 

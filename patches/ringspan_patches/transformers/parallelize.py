@@ -12,7 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import register_fsdp_forward_method
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from ringspan.data_parallel import ReplicatedForward, SameWeightsGuard, shard_weights
+from ringspan.data_parallel import ReplicatedForward, SameWeightsGuard, equalize_weights, shard_weights
 from ringspan.engine.transport import GroupTransport
 from ringspan.errors import UnsupportedError
 from ringspan.mesh import AXES, device_of, weight_mesh
@@ -114,10 +114,12 @@ class Placement:
             ReplicatedForward(root, weights["shard"])
         elif self.data_parallel is None:
             model.to(self.mesh.device_type)
+        if self.blank is None and self.data_parallel != "ddp":  # DDP does this itself
+            equalize_weights(model, weights["replicate" if self.data_parallel else "shard"])
         if self.data_parallel == "fsdp" or self.tp_plan:
             _SaveWhole(model, self.mesh, self.uncut)
         if self.data_parallel:
-            SameWeightsGuard(root)
+            head.decoder.guard = SameWeightsGuard(root)
         return head
 
 

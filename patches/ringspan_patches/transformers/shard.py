@@ -64,7 +64,15 @@ class Shard(Pass):
         """Like `restore`, for a layer from whose result each rank goes on with its own tokens only."""
         tokens = self.head_exchange.gather(local[:, : self.count])[0]
         whole = tokens.new_zeros(self.batch.rows * self.batch.length, *tokens.shape[1:])
-        return whole.index_copy(0, self.batch.slots.to(self.device), tokens).unflatten(0, self.batch.real.shape)
+        return whole.index_copy(0, self._real_slots, tokens).unflatten(0, self.batch.real.shape)
+
+    @cached_property
+    def real(self) -> Tensor:
+        return self.batch.real.to(self.device)
+
+    @cached_property
+    def _real_slots(self) -> Tensor:
+        return self.batch.slots.to(self.device)
 
     @cached_property
     def head_exchange(self) -> HeadExchange:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.fsdp import FSDPModule
 from torch.utils._pytree import tree_leaves
 
 from ringspan.errors import UnsupportedError
@@ -14,6 +15,13 @@ from ringspan_patches.transformers.shard import Shard
 
 def has_vision(model: Any) -> bool:
     return hasattr(model, "get_image_features") and getattr(model.config, "vision_config", None) is not None
+
+
+def may_be_awaited(model: Any, cp: int) -> bool:
+    """Whether skipping the vision tower could block others: other replicas, or DDP, which wants every gradient."""
+    if not (has_vision(model) and dist.is_initialized()):
+        return False
+    return dist.get_world_size() > cp or not any(isinstance(module, FSDPModule) for module in model.modules())
 
 
 def blank_image(model: Any, side: int = 1) -> dict[str, Tensor]:
@@ -34,14 +42,14 @@ def keep_tower_in_step(model: Any, batch: Mapping[str, Any], embeddings: Tensor)
     Other replicas may have images. FSDP, ZeRO and DDP then wait for this one inside the tower.
     """
     images = any(name.startswith("pixel_values") and value is not None for name, value in batch.items())
-    if images or batch.get("mm_encoder_outputs") or not dist.is_initialized():
+    if images or batch.get("mm_encoder_outputs"):
         return embeddings
     try:
         features = model.get_image_features(**blank_image(model), return_dict=True)
-    except (AttributeError, TypeError) as error:
+    except (AttributeError, TypeError, ValueError) as error:
         raise UnsupportedError(
             f"A batch without an image would leave other ranks waiting in {type(model).__name__}'s vision tower. "
-            "Give every batch an image, or load the text model alone."
+            "Give every batch an image, use FSDP with dp=1, or load the text model alone."
         ) from error
     used = tree_leaves([features.pooler_output, getattr(features, "deepstack_features", None) or []])
     return embeddings + torch.cat([x.flatten()[:0] for x in used]).sum().to(embeddings.dtype)

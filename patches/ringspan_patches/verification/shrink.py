@@ -24,7 +24,7 @@ _LIMITS = {
     r".*window(_size)?|local_attention": 12,
     r"mm_tokens_per_image|(attention_|mamba_)?chunk_size|floor_scale|original_max_position_embeddings": 16,
     r"max_position_embeddings|n_positions|max_seq_len|max_target_positions": 512,
-    r"num_kv_shared_layers|num_nextn_predict_layers|.*mtp.*layers": 0,
+    r"num_nextn_predict_layers|.*mtp.*layers": 0,
 }
 # Sizes that some default configs leave open.
 _FOR_UNSET = {
@@ -99,7 +99,10 @@ def _fewer_layers(values: dict[str, Any]) -> dict[str, Any]:
     per_layer = {name: value for name, value in lists.items() if len(value) == layers > 2}
     kinds = [repr(kind) for kind in zip(*per_layer.values(), strict=True)]
     kept = min(max([2, *(kinds.index(kind) + 1 for kind in kinds)]), _MOST_LAYERS)
-    changes: dict[str, Any] = {name: min(count, kept) for name, count in counts.items()}
+    changes: dict[str, Any] = {}
+    if values.get("num_kv_shared_layers"):  # the last layers borrow K/V from earlier ones of their kind
+        changes["num_kv_shared_layers"], kept = kept, 2 * kept
+    changes |= {name: min(count, kept) for name, count in counts.items()}
     changes |= {name: value[:kept] for name, value in per_layer.items()}
     # Settings that name layers must name ones that are left.
     for name in "attn_layer_indices", "full_attn_idxs", "fullatt_block_indexes", "deepstack_visual_indexes":

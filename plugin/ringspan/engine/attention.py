@@ -43,7 +43,7 @@ class RingAttention:
         self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, sinks: Tensor | None = None, memo: Memo | None = None
     ) -> Tensor:
         """q and the result are [batch, local tokens, heads, dim]; sinks are [heads]."""
-        q, k, v = (x if x.stride(-1) == 1 else x.contiguous() for x in _autocast(q, k, v))
+        q, k, v = (x if x.stride(-1) == 1 else x.contiguous() for x in autocast_operands(q, k, v))
         heads, kv_heads, degree = q.shape[2], k.shape[2], self.options.head_parallel
         if heads % degree or (kv_heads % degree and degree % kv_heads):
             raise ValueError(
@@ -157,7 +157,7 @@ def _problem(q: Tensor, k: Tensor, v: Tensor, layout: Layout, transport: Transpo
         return f"Batch, heads and dim must not be empty, but {shapes}."
     if q.shape[1] % k.shape[1]:
         return f"The K/V heads must divide the query heads, but {shapes}."
-    if len({(x.dtype, x.device) for x in _autocast(q, k, v)}) > 1 or not q.is_floating_point():
+    if len({(x.dtype, x.device) for x in autocast_operands(q, k, v)}) > 1 or not q.is_floating_point():
         found = ", ".join(f"{x.dtype} on {x.device}" for x in (q, k, v))
         return f"q, k and v must have one floating dtype and one device, not {found}."
     return None
@@ -175,7 +175,7 @@ def _compare_ranks(
     require_agreement(values, transport, q.device, problem or "Call ring_attention alike on all ranks.")
 
 
-def _autocast(*tensors: Tensor) -> tuple[Tensor, ...]:
+def autocast_operands(*tensors: Tensor) -> tuple[Tensor, ...]:
     """Cast as torch's own attention does. Under autocast, RoPE leaves q and k wider than v."""
     device = tensors[0].device.type
     if not (torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)):
