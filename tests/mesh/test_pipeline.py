@@ -152,6 +152,7 @@ def stall_the_last_stage():
     pipe.step(packed_rows(4, 0))
 
 
+@pytest.mark.slow  # on gloo, stages wait for as long as the world's group was made to
 def test_a_stage_that_waits_in_vain_says_so(fresh_ranks):
     with pytest.raises(AssertionError, match=r"RingError: Stage 0 \(rank 0\) could not finish its step"):
         fresh_ranks(2, stall_the_last_stage)

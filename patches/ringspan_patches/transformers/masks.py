@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import masking_utils
 
 from ringspan.engine.mask import Mask
 from ringspan.errors import UnsupportedError
@@ -19,13 +20,18 @@ from ringspan_patches.transformers.batch import Batch
 
 MaskFunction = Callable[..., Any]
 
+# Older transformers count a packed row's chunks from the row's start, not from each document's.
+_CHUNKS_FOLLOW_POSITIONS = hasattr(masking_utils, "remap_positions_for_packed_sequence")
+
 
 def read_mask(function: MaskFunction, batch: Batch, layer: str) -> Mask:
     """The mask over the batch's real tokens."""
     documents = Mask.documents(batch.doc_lengths, causal=False)
     # Windows count padding too, so intervals are worked out in slots and only then in tokens.
     offsets = batch.slots - batch.slots[documents.start]
-    if batch.packed and batch.positions.ndim == 2:
+    if not _CHUNKS_FOLLOW_POSITIONS:
+        offsets = batch.slots % batch.length - batch.real.int().argmax(1)[batch.slots // batch.length]
+    elif batch.packed and batch.positions.ndim == 2:
         offsets = batch.positions.flatten()[batch.slots]
     seen = _intervals(function, batch, offsets, layer)
     if batch.padded:

@@ -98,9 +98,10 @@ class Placement:
     def apply(self, root: nn.Module) -> ShardedHead:
         """`root` is the module that callers run: the model, or a pipeline stage around it."""
         model, inner, weights = self.model, transformers_model(self.model), self.weight_mesh
+        timeout = timedelta(seconds=self.options.timeout)
         for group in (*self.mesh.get_all_groups(), *weights.get_all_groups()):
-            group.set_timeout(timedelta(seconds=self.options.timeout))
-        head = attach(model, GroupTransport(self.mesh.get_group("cp")), self.options)
+            group.set_timeout(timeout)
+        head = attach(model, GroupTransport(self.mesh.get_group("cp"), timeout), self.options)
         if self.tp_plan:
             apply_plan(inner, self.tp_plan, weights["tp"])
             SameInputsGuard(inner, weights["tp"])

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from datetime import timedelta
 
 import torch
 import torch.distributed as dist
@@ -53,8 +54,8 @@ class GroupTransport(Transport):
     the ranks compare their inputs.
     """
 
-    def __init__(self, group: dist.ProcessGroup) -> None:
-        self.group = group
+    def __init__(self, group: dist.ProcessGroup, timeout: timedelta | None = None) -> None:
+        self.group, self._timeout = group, timeout
         self.rank = dist.get_rank(group)
         self.names = dist.get_process_group_ranks(group)
 
@@ -74,10 +75,13 @@ class GroupTransport(Transport):
         with self._naming(peers, "in the middle of the ring"):
             works = dist.batch_isend_irecv(batch) if batch else []
 
+        # gloo's messages ignore a timeout set after the group was made. NCCL's obey it, and would block the host.
+        patience = [self._timeout] if self._timeout and batch and batch[0].tensor.is_cpu else []
+
         def wait() -> None:
             with self._naming(peers, "in the middle of the ring"):
                 while works:
-                    works.pop(0).wait()
+                    works.pop(0).wait(*patience)
             batch.clear()  # it kept the buffers alive
 
         return wait
