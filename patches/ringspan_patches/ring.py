@@ -11,11 +11,9 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from ringspan.engine import attention
 from ringspan.engine.transport import GroupTransport
 from ringspan.errors import UnsupportedError
 from ringspan.options import Options
-from ringspan.override import swapped
 from ringspan_patches import seams
 
 Value = TypeVar("Value")
@@ -81,9 +79,7 @@ class Ring:
                     "The ring cannot be combined with a model that was loaded with `distributed_config`. "
                     "Load it plainly, and give accelerate FSDP2, with tp_size if you want it."
                 )
-            decoder = attach(wrapped, self.transport, self.options).decoder
-            if dist.get_rank() == 0:
-                _Announcement(self, decoder)
+            attach(wrapped, self.transport, self.options).decoder.after_forward = self._announce
         self.has_model = True
 
     def first_ranks(self, value: Value) -> Value:
@@ -110,6 +106,18 @@ class Ring:
         while (batch := self.first_ranks(next(batches, StopIteration))) is not StopIteration:
             yield batch  # type: ignore[misc]
 
+    @torch.compiler.disable
+    def _announce(self, shard: Any) -> None:
+        """The one line that shows that the ring is on, with what the first forward really did."""
+        if dist.get_rank() == 0 and not self._announced:
+            self._announced, counts = True, shard.layout.counts
+            print(
+                f"ringspan: dp={self.dp} cp={self.cp} tp={self.tp}, kernel {' + '.join(sorted(shard.kernel_names))}, "
+                f"{max(counts):,} tokens per rank of the first batch's {sum(counts):,}",
+                file=sys.stderr,
+                flush=True,
+            )
+
     def _connect(self, groups: torch.Tensor) -> GroupTransport:
         group, _ = dist.new_subgroups_by_enumeration(groups.tolist(), timedelta(seconds=self.options.timeout))
         return GroupTransport(group)
@@ -121,31 +129,3 @@ class Ring:
 @cache
 def _ring(cp: int, tp: int, options: frozenset[tuple[str, Any]], device: torch.device, world: object) -> Ring:
     return Ring(cp, tp, dict(options), device)
-
-
-class _Announcement:
-    """The one line that shows that the ring is on, with what the first forward really did."""
-
-    def __init__(self, ring: Ring, decoder: Any) -> None:
-        self.ring, self.decoder = ring, decoder
-        decoder.run_local = self
-
-    def __call__(self, shard: Any, *args: Any, **kwargs: Any) -> Any:
-        del self.decoder.run_local
-        ring, choose, kernels = self.ring, attention.choose_kernel, set()
-
-        def choose_and_note(*args: Any, **kwargs: Any) -> Any:
-            kernels.add((kernel := choose(*args, **kwargs)).name)
-            return kernel
-
-        with swapped(attention, "choose_kernel", choose_and_note):
-            outputs = self.decoder.run_local(shard, *args, **kwargs)
-        if not ring._announced:
-            ring._announced, counts = True, shard.layout.counts
-            print(
-                f"ringspan: dp={ring.dp} cp={ring.cp} tp={ring.tp}, kernel {' + '.join(sorted(kernels))}, "
-                f"{max(counts):,} tokens per rank of the first batch's {sum(counts):,}",
-                file=sys.stderr,
-                flush=True,
-            )
-        return outputs

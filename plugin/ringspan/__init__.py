@@ -3,10 +3,10 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from ringspan.engine.attention import ring_attention
 from ringspan.engine.layout import Layout
 from ringspan.errors import RingError, UnsupportedError
 from ringspan.mesh import init_mesh
+from ringspan.standalone import ring_attention
 
 if TYPE_CHECKING:
     from ringspan_patches.enable import enable

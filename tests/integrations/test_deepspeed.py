@@ -1,5 +1,6 @@
 """`deepspeed.initialize` with "context_parallel", against plain torch in one process."""
 
+import copy
 import json
 import multiprocessing
 
@@ -8,6 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from deepspeed import initialize  # before `enable`, as a script might
+from deepspeed.utils import safe_get_full_grad
 from transformers import TrainingArguments
 
 import ringspan
@@ -26,7 +28,9 @@ from tests.integrations.common import (
     weights,
     zero_config,
 )
-from tests.support.models import assert_same, tiny_model
+from tests.models.test_hybrids import HYBRIDS, hybrid
+from tests.models.test_vision import vision_model
+from tests.support.models import assert_same, gradients, padded_batch, plain_batch, tiny_model
 
 BATCH = {"train_batch_size": 8, "gradient_accumulation_steps": 2}
 
@@ -90,6 +94,36 @@ def test_training_equals_one_process(job, stage, world, cp):
 @pytest.mark.parametrize("stage", [2, 3])
 def test_clipping_and_offload(job, stage):
     job(2, check_training, stage, 2, clip=0.5, offload=True)
+
+
+def check_a_family_under_zero3(folder, kind):
+    """Two replicas. For the vision-language model, they take turns at having no image."""
+    ringspan.enable()
+    if kind in HYBRIDS:
+        plain, batches = hybrid(kind), [padded_batch([9, 37], "left"), plain_batch()]
+    else:
+        plain, made = vision_model(kind)
+        batches = [made["image"], made["plain"]]
+    config = zero_config(3, 2, train_batch_size=2)
+    deepspeed.zero.Init(model := copy.deepcopy(plain), config_dict_or_path=config, dtype=torch.float32)
+    engine, *_ = start(config, model)
+    optimizer, replica = torch.optim.SGD(plain.parameters(), LEARNING_RATE), dist.get_rank() // 2
+    for turn in replica, 1 - replica:
+        engine.backward(loss := engine(**batches[turn]).loss)
+        losses = torch.stack([plain(**batch).loss for batch in batches])
+        losses.mean().backward()
+        assert loss.item() == pytest.approx(losses[turn].item(), rel=1e-5)
+        expected = gradients(plain)
+        assert_same({name: safe_get_full_grad(model.get_parameter(name)) for name in expected}, expected)
+        engine.step()
+        optimizer.step()
+        optimizer.zero_grad()
+    assert_same(weights(model), weights(plain))
+
+
+@pytest.mark.parametrize("kind", ["bamba", "qwen3_vl"])
+def test_hybrids_and_images_under_zero3(job, kind):
+    job(4, check_a_family_under_zero3, kind)
 
 
 def bf16_error(folder, stage, cp):

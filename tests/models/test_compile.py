@@ -38,7 +38,8 @@ def check_compiled(backend, checkpointing, data_parallel="ddp", **options):
 
 
 @pytest.mark.parametrize(
-    ("checkpointing", "settings"), [(False, {}), (True, {"data_parallel": "fsdp", "head_parallel": 2})]
+    ("checkpointing", "settings"),
+    [pytest.param(False, {}, marks=pytest.mark.slow), (True, {"data_parallel": "fsdp", "head_parallel": 2})],
 )
 def test_one_graph_serves_every_packing(fresh_ranks, checkpointing, settings):
     fresh_ranks(2, check_compiled, "aot_eager", checkpointing, **settings)

@@ -1,7 +1,7 @@
 """The decoder's forward: whole batches go in and whole outputs come out, but the layers see one shard."""
 
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
@@ -33,14 +33,17 @@ class ShardedDecoder(Override):
     def __init__(self, decoder: nn.Module, model: nn.Module, transport: Transport, options: Options) -> None:
         super().__init__(decoder)
         self.model, self.transport, self.options = model, transport, options
-        self.config: Any = decoder.config
+        self.config = self.module.config
         self.mode: Literal["ring", "plain"] | None = None
         self.guard: SameWeightsGuard | None = None  # around the forward that averages the gradients
+        self.after_forward: Callable[[Shard], None] | None = None
         self._had_flash = "flash" in str(self.config._attn_implementation)
         self._findings: Findings | None = None
         self._plain_configs: dict[nn.Module, Any] = {}
         self._outermost: Mapping[str, Any] = {}
         self._held: list[tuple[Shard, Tensor]] | None = None
+        if vision.has_vision(model):
+            decoder.register_forward_pre_hook(self._keep_tower_in_step, prepend=True, with_kwargs=True)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         inputs = self.by_name(args, kwargs)
@@ -48,8 +51,6 @@ class ShardedDecoder(Override):
             if self.mode == "plain":
                 return self.plain(**inputs)
             as_dict = inputs.pop("return_dict", None)
-            if self._outermost is not inputs and vision.may_be_awaited(self.model, self.transport.size):
-                inputs["inputs_embeds"] = vision.keep_tower_in_step(self.model, self._outermost, tokens_of(inputs))
             shard = self.shard(inputs)
             outputs = self._restore(shard, self.run_local(shard, self.local_inputs(shard, inputs)))
         return outputs if (self.config.return_dict if as_dict is None else as_dict) else outputs.to_tuple()
@@ -156,7 +157,16 @@ class ShardedDecoder(Override):
         with shard.running(), own_random_stream(self.transport.rank, shard.device), noise:
             outputs = self.plain(**local_inputs)
         shard.finish()
+        if self.after_forward:
+            self.after_forward(shard)
         return outputs
+
+    def _keep_tower_in_step(self, _: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
+        """Ahead of the decoder's other hooks, as with a real image: ZeRO-3 wants one order of modules on all ranks."""
+        if self.mode != "ring" or not vision.may_be_awaited(self.model, self.transport.size):
+            return None
+        inputs = self.by_name(args, kwargs)
+        return (), inputs | {"inputs_embeds": vision.keep_tower_in_step(self.model, self._outermost, tokens_of(inputs))}
 
     @torch.compiler.disable
     def _restore(self, shard: Shard, outputs: Any) -> Any:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
-from ringspan.engine.attention import to_host
+from ringspan.engine.memo import to_host
 from ringspan.errors import UnsupportedError
 from ringspan.options import Options
 from ringspan.override import Override, swapped

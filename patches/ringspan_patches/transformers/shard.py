@@ -1,7 +1,7 @@
 """One rank's part of one forward pass."""
 
 from collections import Counter, defaultdict
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor, nn
@@ -9,8 +9,8 @@ from torch.nn.functional import pad
 
 from ringspan.engine.attention import RingAttention
 from ringspan.engine.collectives import HeadExchange, unshard
-from ringspan.engine.executor import Memo
 from ringspan.engine.layout import Layout
+from ringspan.engine.memo import Memo
 from ringspan.engine.transport import Transport
 from ringspan.kernels.base import Scoring
 from ringspan.options import Options
@@ -46,7 +46,7 @@ class Shard(Pass):
         super().__init__(names, self._taken % batch.length)
         self._rings: dict[MaskFunction, RingAttention] = {}
         self._keep = options.keep_attention and torch.is_grad_enabled()
-        self._memos: dict[nn.Module, Memo] = defaultdict(Memo)
+        self._memos: dict[nn.Module, Memo] = defaultdict(partial(Memo, options.offload))
         self._calls: Counter[nn.Module] = Counter()
 
     def take(self, whole: Tensor) -> Tensor:
@@ -65,6 +65,10 @@ class Shard(Pass):
         tokens = self.head_exchange.gather(local[:, : self.count])[0]
         whole = tokens.new_zeros(self.batch.rows * self.batch.length, *tokens.shape[1:])
         return whole.index_copy(0, self._real_slots, tokens).unflatten(0, self.batch.real.shape)
+
+    @property
+    def kernel_names(self) -> set[str]:
+        return {ring.kernel.name for ring in self._rings.values() if ring.kernel}
 
     @cached_property
     def real(self) -> Tensor:

@@ -19,7 +19,7 @@ def has_vision(model: Any) -> bool:
 
 def may_be_awaited(model: Any, cp: int) -> bool:
     """Whether skipping the vision tower could block others: other replicas, or DDP, which wants every gradient."""
-    if not (has_vision(model) and dist.is_initialized()):
+    if not dist.is_initialized():
         return False
     return dist.get_world_size() > cp or not any(isinstance(module, FSDPModule) for module in model.modules())
 

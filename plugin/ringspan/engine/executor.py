@@ -6,27 +6,21 @@ A block on the wire is K and V side by side, [batch, rows, K/V heads, K dim + V 
 
 from collections import deque
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from ringspan.engine.memo import Memo
 from ringspan.engine.merge import merge
 from ringspan.engine.plan import Plan, Stage, Transfer
 from ringspan.engine.rows import Rows, Selection
 from ringspan.engine.tiles import Tiles
 from ringspan.engine.transport import Transport
 from ringspan.kernels.base import Call, Kernel, Scoring
-
-
-@dataclass
-class Memo:
-    """Carries results from a checkpointed forward to its recompute, which then skips the ring."""
-
-    recording: bool = True
-    results: deque[tuple[Tensor, Tensor]] = field(default_factory=deque)
 
 
 class _Heads(NamedTuple):
@@ -174,13 +168,9 @@ class _Ring(torch.autograd.Function):
     def forward(
         ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, executor: Executor, memo: Memo | None
     ) -> Tensor:
-        if memo is not None and memo.results and not memo.recording:
-            out, lse = memo.results.popleft()
-        else:
-            with _no_autocast(q):
-                out, lse = executor.forward(q, k, v, sinks)
-            if memo is not None and memo.recording:
-                memo.results.append((out.detach(), lse))
+        run = partial(executor.forward, q, k, v, sinks)
+        with _no_autocast(q):
+            out, lse = memo.recall_or(run, q.device) if memo else run()
         ctx.executor = executor
         ctx.save_for_backward(q, k, v, out, lse, sinks)
         return out
