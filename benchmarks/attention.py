@@ -2,6 +2,7 @@
 
 from contextlib import ExitStack
 from functools import partial
+from statistics import fmean
 
 import torch
 import torch.distributed as dist
@@ -13,18 +14,21 @@ from benchmarks.report import Result
 from benchmarks.rivals import ONE_PROCESS, OURS, TORCH, ULYSSES
 
 RIVALS: dict[str, rivals.Rival] = {OURS: rivals.ringspan_ring, TORCH: rivals.torch_ring, ULYSSES: rivals.ulysses}
+# What the machine allows: every rank runs one process's whole job, all at once, and sends nothing.
+CEILING = "no messages (the machine's ceiling)"
+ROUNDS = 9
 LINK_SHARE = 0.15  # of one process's time, for the row's K+V to cross the limited link
 
 
 def loopback(quick: bool) -> list[Result]:
     tokens = 256 if quick else 8192
-    values = run_ranks(2, _efficiency, RIVALS, [tokens], 1 if quick else 5)
+    values = run_ranks(2, _efficiency, RIVALS, [tokens], 1 if quick else ROUNDS)
     return [Result(f"Efficiency on plain loopback: {tokens:,} tokens, fp32, cp 2", values, at_least=0.95)]
 
 
 def slow_link(quick: bool) -> list[Result]:
     tokens = 256 if quick else 8192
-    values = run_ranks(2, _efficiency, RIVALS, [tokens], 1 if quick else 5, True)
+    values = run_ranks(2, _efficiency, RIVALS, [tokens], 1 if quick else ROUNDS, True)
     measure = f"Efficiency where the row's K+V takes {LINK_SHARE} of one process's time: {tokens:,} tokens, fp32, cp 2"
     return [Result(measure, values, at_least=max(0.9, 1.45 * values[TORCH]), reason=f"0.90, and 1.45x {TORCH}")]
 
@@ -34,9 +38,9 @@ def packed(quick: bool) -> list[Result]:
     tokens = 2048 if quick else 16384
     ours = {OURS: rivals.ringspan_ring}
     rows = [packed_row(tokens, seed) for seed in range(1 if quick else 3)]
-    values = [run_ranks(2, _efficiency, ours, docs, 1 if quick else 3)[OURS] for docs in rows]
+    runs = [run_ranks(2, _efficiency, ours, docs, 1 if quick else ROUNDS) for docs in rows]
     measure = f"Efficiency on packed rows, against each document alone: {tokens:,} tokens, cp 2, mean of {len(rows)}"
-    return [Result(measure, {OURS: sum(values) / len(values)}, at_least=0.95)]
+    return [Result(measure, {name: fmean(run[name] for run in runs) for name in runs[0]}, at_least=0.95)]
 
 
 def wire_bytes(quick: bool) -> list[Result]:
@@ -48,14 +52,16 @@ def wire_bytes(quick: bool) -> list[Result]:
 def _efficiency(chosen: dict[str, rivals.Rival], docs: list[int], rounds: int, limit: bool = False) -> dict[str, float]:
     """One process's time over ranks x the rival's time."""
     row = rivals.random_row(sum(docs))
-    alone = {ONE_PROCESS: on_rank_0(rivals.one_process(row, docs)[1])}
+    _, whole_job = rivals.one_process(row, docs)
+    alone = {ONE_PROCESS: on_rank_0(whole_job)}
     steps = rivals.checked_steps(chosen, row, docs)
     with ExitStack() as stack:
         if limit:
             crossing = LINK_SHARE * in_turns(alone, min(rounds, 3))[ONE_PROCESS]
             on_rank_0(lambda: stack.enter_context(link.limited(2 * row[1].nbytes / crossing)))()
-        seconds = in_turns(alone | steps, rounds)
-    return {name: seconds[ONE_PROCESS] / (dist.get_world_size() * seconds[name]) for name in steps}
+        seconds = in_turns(alone | steps | {CEILING: whole_job}, rounds)
+    efficiency = {name: seconds[ONE_PROCESS] / (dist.get_world_size() * seconds[name]) for name in steps}
+    return efficiency | {CEILING: seconds[ONE_PROCESS] / seconds[CEILING]}
 
 
 def _traffic(tokens: int) -> dict[str, float]:

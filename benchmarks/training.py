@@ -23,7 +23,7 @@ RECOMPUTING = "keep_attention=False"
 
 def training(quick: bool) -> list[Result]:
     tokens = 128 if quick else 6144
-    seconds, forwards = run_ranks(2, _measure, tokens, 1 if quick else 3)
+    seconds, forwards = run_ranks(2, _measure, tokens, 1 if quick else 5)
     setting = f"{LAYERS}-layer Llama, gradient checkpointing, {tokens:,} tokens, cp 2"
     speedup = {OURS: seconds[RECOMPUTING] / seconds[OURS]}
     return [
