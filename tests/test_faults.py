@@ -68,6 +68,21 @@ def test_a_killed_rank_ends_the_job_and_leaves_no_process(tmp_path):
     assert [psutil.pid_exists(int(pid)) for pid in re.findall(r"pid=(\d+);", output)] == [False, False]
 
 
+LEAVING_AT_ONCE = """
+import sys, torch, ringspan
+
+group = ringspan.init_mesh().get_group("cp")
+q = torch.ones(1, 1, 2, 8)
+ringspan.ring_attention(q, q, q, ringspan.Layout.zigzag([2], 1), group)
+sys.setswitchinterval(100)  # gloo's thread cannot take the interpreter's lock by force
+torch.distributed.all_reduce(torch.ones(2**22), async_op=True)
+"""
+
+
+def test_a_script_that_ends_on_a_collective_exits_cleanly():
+    assert run_python("-c", LEAVING_AT_ONCE) == (0, "")
+
+
 def train_on_new_packings(steps):
     """What is alive after a fifth of the steps and at the end, with the cycle collector off."""
     model = tiny_model()

@@ -5,6 +5,7 @@ import re
 import runpy
 import sys
 
+import huggingface_hub
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -89,8 +90,19 @@ def test_a_bad_line_is_named(tmp_path, line, cause):
         list(read_texts(tmp_path / "a.jsonl"))
 
 
-def loss_curve(parallel):
-    name = "HuggingFaceTB/SmolLM2-135M"
+@pytest.fixture
+def smollm2(monkeypatch):
+    """The suite's only download."""
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
+    try:
+        return huggingface_hub.snapshot_download(
+            "HuggingFaceTB/SmolLM2-135M", allow_patterns=["*.json", "*.safetensors"]
+        )
+    except OSError as error:
+        pytest.skip(f"the Hugging Face hub does not serve SmolLM2 here: {error}")
+
+
+def loss_curve(name, parallel):
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).train()
     if parallel:
         ringspan.parallelize(model, ringspan.init_mesh(cp=2))
@@ -105,6 +117,6 @@ def loss_curve(parallel):
     return losses
 
 
-def test_smollm2_follows_the_loss_curve_of_one_process(fresh_ranks):
-    (expected,) = fresh_ranks(1, loss_curve, False, timeout=500)
-    assert fresh_ranks(2, loss_curve, True) == [pytest.approx(expected, rel=1e-5)] * 2
+def test_smollm2_follows_the_loss_curve_of_one_process(fresh_ranks, smollm2):
+    (expected,) = fresh_ranks(1, loss_curve, smollm2, False)
+    assert fresh_ranks(2, loss_curve, smollm2, True) == [pytest.approx(expected, rel=1e-5)] * 2

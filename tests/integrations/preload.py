@@ -1,9 +1,6 @@
 """Slow imports, done once in the server that workers are forked from. Nothing is patched here."""
 
 import gc
-import os
-
-os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1", HF_DATASETS_DISABLE_PROGRESS_BARS="1")
 
 import deepspeed
 import deepspeed.runtime.zero.muon.muon_optimizer

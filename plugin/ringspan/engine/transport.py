@@ -1,9 +1,12 @@
 """Moving tensors between the ranks of a ring."""
 
+import atexit
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
+from functools import cache
 
 import torch
 import torch.distributed as dist
@@ -58,6 +61,7 @@ class GroupTransport(Transport):
         self.group, self._timeout = group, timeout
         self.rank = dist.get_rank(group)
         self.names = dist.get_process_group_ranks(group)
+        _pause_at_exit()
 
     def all_gather(self, tensor: Tensor) -> Tensor:
         everyone = tensor.new_empty(self.size, *tensor.shape)
@@ -98,6 +102,13 @@ class GroupTransport(Transport):
                 f"Rank {self.names[self.rank]} got no answer from rank {others} {moment}. A rank has died, "
                 "raised or skipped a step: read its log. If it was only slow, raise the `timeout` option."
             ) from error
+
+
+@cache
+def _pause_at_exit() -> None:
+    """A gloo thread that frees its last tensors while Python shuts down aborts the process. The launcher
+    then kills the other ranks, even one that is still saving. So let those threads finish first."""
+    atexit.register(time.sleep, 0.2)
 
 
 class SubTransport(Transport):
