@@ -2,13 +2,14 @@ PYTHON ?= python3
 VENV ?= .venv
 CONSTRAINTS ?= constraints/tested.txt
 BIN = $(VENV)/bin
+PYTEST = $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 .PHONY: test lint pytest test-slow test-oldest test-newest demo sweep bench gpu-check
 
 test: lint pytest
 
 pytest: $(VENV)/installed
-	$(BIN)/pytest
+	$(PYTEST)
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .
@@ -16,7 +17,7 @@ lint: $(VENV)/installed
 	$(BIN)/mypy
 
 test-slow: $(VENV)/installed
-	$(BIN)/pytest -m slow
+	$(PYTEST) -m slow
 
 test-oldest test-newest: test-%:
 	$(MAKE) pytest VENV=.venv-$* CONSTRAINTS=constraints/$*.txt

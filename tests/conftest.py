@@ -9,9 +9,12 @@ import pytest
 from tests.support.ranks import Ranks
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def ranks():
-    """`ranks(world, function, *args)` runs a module-level function on gloo ranks that stay alive."""
+    """`ranks(world, function, *args)` runs a module-level function on gloo ranks that stay alive.
+
+    They last for one file: torch's caches keep every mesh, and each of its groups keeps a thread polling.
+    """
     with Ranks() as pool:
         yield pool
 

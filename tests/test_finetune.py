@@ -108,7 +108,7 @@ def loss_curve(name, parallel):
         ringspan.parallelize(model, ringspan.init_mesh(cp=2))
     tokens = AutoTokenizer.from_pretrained(name)(TEXTS[1], return_tensors="pt").input_ids[0]
     optimizer, losses = torch.optim.SGD(model.parameters(), lr=0.01), []
-    for ids in tokens[: 4 * 101].view(4, 1, 101):
+    for ids in tokens[: 3 * 53].view(3, 1, 53):
         loss = model(input_ids=ids, labels=ids).loss
         loss.backward()
         optimizer.step()

@@ -1,5 +1,6 @@
 """Averaging gradients over dp x cp with torch's FSDP2 or DDP."""
 
+import inspect
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -38,9 +39,9 @@ class ReplicatedForward(Override):
     def __init__(self, model: nn.Module, mesh: DeviceMesh) -> None:
         super().__init__(model.to(mesh.device_type))
         # Buffers are equal anyway, and broadcasting them would make replicas evaluate in step.
-        self._ddp = DistributedDataParallel(
-            _Inner(model, self.plain), process_group=mesh.get_group(), broadcast_buffers=False
-        )
+        renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
+        no_buffers: dict[str, Any] = {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
+        self._ddp = DistributedDataParallel(_Inner(model, self.plain), process_group=mesh.get_group(), **no_buffers)
         vars(model)["no_sync"] = self._ddp.no_sync
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

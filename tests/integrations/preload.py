@@ -7,4 +7,4 @@ import deepspeed.runtime.zero.muon.muon_optimizer
 from trl import DPOTrainer, GRPOTrainer, RewardTrainer, SFTTrainer  # noqa: F401
 
 deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # it would be compiled, which takes minutes
-gc.freeze()  # or each worker's first collection would copy the whole heap
+gc.freeze()

@@ -1,6 +1,8 @@
 """What every worker would otherwise import for itself."""
 # ruff: noqa: F401
 
+import gc
+
 import peft
 import pytest
 import torch.distributed.checkpoint
@@ -9,3 +11,5 @@ import torch.distributed.pipelining
 import torch.distributed.tensor.parallel
 import torch.utils.tensorboard
 import transformers.models.llama.modeling_llama
+
+gc.freeze()  # or each worker's first collection would copy the whole heap

@@ -1,5 +1,6 @@
 """Worker processes that play the ranks of a gloo world, test after test."""
 
+import gc
 import multiprocessing
 import os
 import pickle
@@ -83,3 +84,4 @@ def _serve(pipe):
         except BaseException:
             answer = pickle.dumps((traceback.format_exc(), None))
         pipe.send_bytes(answer)
+        gc.collect()  # ends the groups that only cycles keep
