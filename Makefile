@@ -28,7 +28,7 @@ demo: $(VENV)/installed
 	$(BIN)/python -X utf8 -c "from pydoc_data.topics import topics; print(*topics.values())" > outputs/python-docs.txt
 	$(BIN)/python -c "import torch; exit(torch.cuda.device_count() < 2)" || export CUDA_VISIBLE_DEVICES=; \
 	$(BIN)/accelerate launch --config_file configs/torch.yaml examples/finetune.py \
-		HuggingFaceTB/SmolLM2-135M outputs/python-docs.txt --seq-len 2048 --steps 8 --lr 1e-4 --output outputs/demo
+		HuggingFaceTB/SmolLM2-135M outputs/python-docs.txt --seq-len 2048 --steps 4 --lr 1e-4 --output outputs/demo
 
 sweep: $(VENV)/installed
 	$(BIN)/python -m tests.sweep docs/models.md
