@@ -7,12 +7,18 @@ import zipfile
 
 import pytest
 
+from ringspan_patches import seams
 from tests.support.files import ROOT, TEXTS, free_port, run_python, save_tiny_model
 
 
 def test_importing_ringspan_needs_only_torch():
     heavy = "{'transformers', 'deepspeed', 'accelerate', 'ringspan_patches'}"
     assert run_python("-c", f"import ringspan, sys; assert not {heavy} & set(sys.modules)")[0] == 0
+
+
+def test_errors_quote_the_version_ranges_of_setup_py():
+    for library, versions in seams._SUPPORTED.items():
+        assert f'"{library}{versions}"' in (ROOT / "setup.py").read_text()
 
 
 @pytest.mark.slow
