@@ -2,14 +2,16 @@
 
 import io
 import sys
+import warnings
 from collections.abc import Iterator, Mapping
 from datetime import timedelta
-from functools import cache
+from functools import cache, partial
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.utils._pytree import tree_map_only
 
 from ringspan.engine.transport import GroupTransport
 from ringspan.errors import UnsupportedError
@@ -37,6 +39,15 @@ def start_ring(cp: int, tp: int, options: Mapping[str, Any], device: torch.devic
                 "Set it in one place."
             )
     return _ring(cp, tp, frozenset((_options | dict(options)).items()), device, dist.group.WORLD)
+
+
+def stay_off(options: Mapping[str, Any]) -> None:
+    if unused := _options | dict(options):
+        warnings.warn(
+            f"The context-parallel size is 1, so ringspan is off and ignores {', '.join(unused)}. "
+            "To use them without a ring, call ringspan.parallelize.",
+            stacklevel=1,
+        )
 
 
 def count_replicas(world: int, cp: int, tp: int = 1) -> int:
@@ -69,24 +80,29 @@ class Ring:
             group.set_timeout(timedelta(seconds=self.options.timeout))
 
     def attach(self, wrapped: nn.Module) -> None:
-        """Put a model on the ring, unless it is there."""
-        from ringspan_patches.transformers.attach import attach, transformers_model  # not before the script does
+        """Put a module's transformers models on the ring, unless they are there."""
+        # Not before the script imports transformers.
+        from ringspan_patches.transformers.attach import attach, separate_models, transformers_model
 
         seams.require("transformers", "trl")
-        if "_ringspan" not in vars(model := transformers_model(wrapped)):
+        for part in separate_models(wrapped):
+            if "_ringspan" in vars(model := transformers_model(part)):
+                continue
             if getattr(model, "is_distributed_loading_by_transformers", False):
                 raise UnsupportedError(
                     "The ring cannot be combined with a model that was loaded with `distributed_config`. "
                     "Load it plainly, and give accelerate FSDP2, with tp_size if you want it."
                 )
-            attach(wrapped, self.transport, self.options).decoder.after_forward = self._announce
+            attach(part, self.transport, self.options).decoder.after_forward = self._announce
+            # Trainer's label smoothing shifts labels only for a model whose name it knows, and FSDP2 changes the name.
+            model._get_name = partial(str, model._get_name())
         self.has_model = True
 
     def first_ranks(self, value: Value) -> Value:
         """The value that the ring's first rank has, on all of its ranks."""
         first, buffer = self.transport.rank == 0, io.BytesIO()
         if first:
-            torch.save(value, buffer)
+            torch.save(tree_map_only(torch.Tensor, _without_its_base, value), buffer)
         size = int(self.transport.all_gather(torch.tensor(buffer.tell(), device=self.device))[0])
         if first:
             data = torch.frombuffer(buffer.getbuffer(), dtype=torch.uint8).to(self.device)
@@ -124,6 +140,11 @@ class Ring:
 
     def __deepcopy__(self, memo: object) -> "Ring":
         return self
+
+
+def _without_its_base(x: torch.Tensor) -> torch.Tensor:
+    """torch saves all the storage behind a view, which may be a whole corpus."""
+    return x.clone() if x.layout == torch.strided and x.untyped_storage().nbytes() > x.nbytes else x
 
 
 @cache

@@ -1,7 +1,9 @@
 """Averaging gradients over dp x cp with torch's FSDP2 or DDP."""
 
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import torch
@@ -10,20 +12,26 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
 from ringspan.errors import UnsupportedError
 from ringspan.override import Override, swapped
-from ringspan.weights import local_part
+from ringspan.weights import ModelPart, local_part
+
+_REPLACED = "_ringspan_replaced"
 
 
 def shard_weights(
     model: nn.Module, layers: Iterable[nn.Module], mesh: DeviceMesh, compute_dtype: torch.dtype | None = None
 ) -> None:
-    """FSDP2: each layer's weights are gathered while it runs, all others for the whole step."""
+    """FSDP2: each layer's weights are gathered while it runs, all others for the whole forward or backward."""
     # Inputs stay as they are: casting them would also round a count of targets.
     precision = MixedPrecisionPolicy(compute_dtype, compute_dtype and torch.float32, cast_forward_inputs=False)
-    for module in (*layers, model):
-        fully_shard(module, mesh=mesh, mp_policy=precision)
+    for layer in layers:
+        fully_shard(layer, mesh=mesh, mp_policy=precision)
+    # By default the root stays gathered until a backward. If none comes, an optimizer would be given
+    # those copies, or leave them stale. A pipeline's step always ends with its weights sharded.
+    fully_shard(model, mesh=mesh, mp_policy=precision, reshard_after_forward=not isinstance(model, ModelPart))
 
 
 def equalize_weights(model: nn.Module, copies: DeviceMesh) -> None:
@@ -52,6 +60,30 @@ class _Inner(nn.Module):
     def __init__(self, model: nn.Module, forward: Callable[..., Any]) -> None:
         super().__init__()
         self.model, self.forward = model, forward
+
+
+@contextmanager
+def replacing_weights(model: nn.Module) -> Iterator[None]:
+    """Sharding makes new parameters. An optimizer that has the old ones would silently train nothing."""
+    for weight in model.parameters():
+        vars(weight)[_REPLACED] = weight.requires_grad
+    yield
+    for weight in model.parameters():
+        vars(weight).pop(_REPLACED, None)
+    _watch_optimizers()
+
+
+@cache
+def _watch_optimizers() -> None:
+    def refuse_replaced(optimizer: Optimizer, *_: object) -> None:
+        weights = (weight for group in optimizer.param_groups for weight in group["params"])
+        if any(weight.grad is None and vars(weight).get(_REPLACED) for weight in weights):
+            raise UnsupportedError(
+                "The optimizer has weights that sharding has replaced, so it would not train the model. "
+                "Make it after `parallelize` or `pipeline`."
+            )
+
+    register_optimizer_step_pre_hook(refuse_replaced)
 
 
 class SameWeightsGuard(Override):

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 AXES = ("pp", "dp", "cp", "tp")  # tp and cp talk the most, so they get neighbouring ranks
+REPLICA = "_ringspan_replica"  # the attribute in which a model on a mesh has its dp rank
 
 
 def init_mesh(cp: int = 1, tp: int = 1, pp: int = 1) -> DeviceMesh:

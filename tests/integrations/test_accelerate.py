@@ -103,6 +103,10 @@ def check_loading(folder):
     assert everyone[0] == everyone[1] and everyone[2] == everyone[3]
     assert sorted(row[:10] for row in everyone[0] + everyone[2]) == sorted(row["input_ids"][:10] for row in samples(16))
 
+    ids = accelerator.state.ring.first_ranks({"ids": torch.arange(2**20)[5:9]})["ids"]
+    assert ids.tolist() == [5, 6, 7, 8]
+    assert dist.get_rank() % 2 == 0 or ids.untyped_storage().nbytes() == ids.nbytes  # only the slice was sent
+
 
 def test_a_ring_sees_one_batch_and_each_sample_counts_once(job):
     job(4, check_loading)
@@ -120,6 +124,29 @@ def check_lora_added_to_a_model_on_the_ring(folder):
 
 def test_lora_added_to_a_model_on_the_ring(job):
     job(2, check_lora_added_to_a_model_on_the_ring)
+
+
+def check_two_models_in_one_module(folder):
+    pair = torch.nn.ModuleDict({"teacher": tiny_model(), "student": tiny_model()})
+    make_accelerator("ddp", 2).prepare_model(pair, evaluation_mode=True)
+    for model in pair.values():
+        seen = watch_tokens(model)
+        assert_same(model(**plain_batch(), output_logits=True), tiny_model()(**plain_batch(), use_cache=False))
+        assert seen[-1] == 20
+
+
+def test_each_model_in_a_module_goes_on_the_ring(job):
+    job(2, check_two_models_in_one_module)
+
+
+def check_options_without_a_ring(folder):
+    ringspan.enable(offload=True)
+    with pytest.warns(UserWarning, match="ringspan is off and ignores offload"):
+        Accelerator(cpu=True)
+
+
+def test_options_without_a_ring_get_a_warning(job):
+    job(1, check_options_without_a_ring)
 
 
 def check_disagreement(folder):

@@ -68,11 +68,12 @@ def train(folder, backend="ddp", cp=1, variant="", **changes):
         torch.manual_seed(0)
         model = get_peft_model(model, LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False))
     trainer = (OwnScale if variant == "subclass" else Trainer)(
-        model,
+        None if variant == "init" else model,
         args,
         crop_at_random if variant == "crop" else collate,
         Stream() if variant == "stream" else samples(22 if variant == "short" else 24),
         compute_loss_func=with_a_penalty if variant == "loss" else None,
+        model_init=(lambda: load_model(folder)) if variant == "init" else None,
     )
     seen = [] if variant == "moe" else watch_tokens(model)
     trainer.train()
@@ -96,7 +97,7 @@ def test_a_ring_of_four_equals_one_process(job, reference):
     ("backend", "variant", "changes"),
     [
         ("ddp", "", {"average_tokens_across_devices": False}),
-        ("fsdp", "", {"label_smoothing_factor": 0.1, "max_grad_norm": 0.5}),
+        ("fsdp", "init", {"label_smoothing_factor": 0.1, "max_grad_norm": 0.5}),
         ("ddp", "loss", {}),
         ("ddp", "subclass", {}),
         ("ddp", "moe", {}),

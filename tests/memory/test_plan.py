@@ -88,6 +88,12 @@ def test_the_recommended_configs_load(plan, tmp_path):
     assert (tmp_path / "plan.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_no_config_is_offered_that_leaves_ringspan_off(plan):
+    assert plan("--seq-len 1k --gpus 8 --json")[1]["mesh"] == {"dp": 4, "cp": 2}
+    code, report = plan("--seq-len 1k --gpus 8 --cp 1 --json")
+    assert (code, report["configs"]) == (0, None) and "call ringspan.parallelize(" in report["notes"][-1]
+
+
 def test_what_does_not_fit_gets_the_nearest_that_does(plan):
     request = "--gpu a100-40 --host-memory 0 --json"
     code, report = plan(f"--seq-len 512k --gpus 4 {request}")

@@ -45,7 +45,7 @@ def take_one_more_step(folder, sizes, done, **settings):
     expected = [train_plain(step) for step in range(done + 1)]
     assert_same(train(done), expected[-1])
     assert_part_of(model, plain.state_dict())
-    with torch.no_grad():  # FSDP leaves some weights gathered after a validation
+    with torch.no_grad():  # a validation must leave no weights gathered
         model.step(packed_rows(4, 0)) if hasattr(model, "step") else model(**packed_rows(4, 0))
     checkpoints.save(done + 1)
 
@@ -76,6 +76,19 @@ def check_randomness(folder):
 
 def test_each_rank_gets_its_own_random_state_back(ranks, tmp_path):
     ranks(2, check_randomness, tmp_path)
+
+
+def draw_after_a_change_of_mesh(folder):
+    before, after = (on_mesh(tiny_model(), {"cp": cp})[0] for cp in (1, 2))
+    torch.manual_seed(dist.get_rank())
+    Checkpoints(folder, before).save(1)
+    Checkpoints(folder, after).load()
+    return float(torch.rand(()))
+
+
+def test_on_another_mesh_a_ring_shares_one_random_state(ranks, tmp_path):
+    a, b, c, d = ranks(4, draw_after_a_change_of_mesh, tmp_path)
+    assert a == b != c == d
 
 
 def flip_last_byte(path):

@@ -13,7 +13,7 @@ from accelerate.utils import TorchContextParallelConfig, parse_flag_from_env, pa
 from ringspan.errors import UnsupportedError
 from ringspan_patches.accelerate.replicas import current_ring, without_cp
 from ringspan_patches.deepspeed.flag import Flag, autotp_size, join_switches
-from ringspan_patches.ring import count_replicas, start_ring
+from ringspan_patches.ring import count_replicas, start_ring, stay_off
 from ringspan_patches.seams import Function, around, expect, require
 
 expect(AcceleratorState, "_shared_state")
@@ -66,6 +66,8 @@ def _start(plain: Function, state: Any, *args: Any, **kwargs: Any) -> None:
     plugins = list(plugins.values()) if isinstance(plugins, dict) else [plugins]
     flag = _flag(plugins, asked_cp_size(parallelism))
     if flag.size == 1:
+        if current_ring() is None:
+            stay_off(flag.options)
         return plain(state, *args, **kwargs)
     require("accelerate")
     if "parallelism_config" in AcceleratorState._shared_state:

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import sys
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -35,6 +36,8 @@ def main(argv: list[str]) -> int:
     try:
         if args.output and config:
             args.output.write_text(config, encoding="utf-8")
+        elif args.output:
+            print(f"ringspan plan: there is no config to write to {args.output}.", file=sys.stderr)
         if args.plot:
             from ringspan_patches.planning.plot import draw
 

@@ -13,7 +13,7 @@ from deepspeed.runtime.dataloader import DeepSpeedDataLoader
 from ringspan.errors import UnsupportedError
 from ringspan.override import swapped
 from ringspan_patches.deepspeed.flag import autotp_size, read_flag
-from ringspan_patches.ring import count_replicas, start_ring
+from ringspan_patches.ring import count_replicas, start_ring, stay_off
 from ringspan_patches.seams import Function, around, expect, require
 
 expect(DeepSpeedDataLoader, "_create_dataloader")
@@ -46,6 +46,7 @@ def _start(plain: Function, engine: Any, *args: Any, **kwargs: Any) -> None:
     given = inspect.signature(plain).bind(engine, *args, **kwargs).arguments
     flag = read_flag(config := given.get("config") or {})
     if flag.size == 1:
+        stay_off(flag.options)
         return plain(engine, *args, **kwargs)
     require("deepspeed")
     if given.get("mpu") is not None or given.get("mesh_device") is not None:

@@ -33,7 +33,8 @@ class Search:
 
     def setups(self, length: int) -> Iterator[Setup]:
         """In order of preference: the cheapest options, and with those the smallest ring."""
-        sizes = [self.cp] if self.cp else [cp for cp in range(1, LARGEST_RING + 1) if not self.gpus % cp]
+        # At cp 1 the flag is off, and with it the tiled loss and the options that these figures count on.
+        sizes = [self.cp] if self.cp else [cp for cp in range(2, LARGEST_RING + 1) if not self.gpus % cp] or [1]
         for options in (tiles | checkpoints for checkpoints in _CHECKPOINTS for tiles in _TILES):
             for cp in sizes:
                 yield Setup(cp, options, estimate_memory(self.shape, length, self.gpus, cp, Options.parse(options)))

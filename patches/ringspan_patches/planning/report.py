@@ -36,6 +36,12 @@ def make_report(model: str, search: Search, docs: list[int]) -> dict[str, Any]:
         notes.append(
             f"The config allows {format_length(shape.positions)} positions. Longer documents need RoPE scaling."
         )
+    if setup.cp == 1:
+        options = "".join(f", {name}={value!r}" for name, value in setup.options.items())
+        notes.append(
+            "No config turns ringspan on at cp 1. For these figures, turn on gradient checkpointing and call "
+            f"ringspan.parallelize(model, ringspan.init_mesh(), compute_dtype=torch.bfloat16{options})."
+        )
     configs = {"accelerate": accelerate_config(setup, search.gpus), "deepspeed": deepspeed_config(setup)}
     return {
         "model": model,
@@ -58,7 +64,7 @@ def make_report(model: str, search: Search, docs: list[int]) -> dict[str, Any]:
         "layouts": {name: describe(layout(docs, setup.cp)) for name, layout in LAYOUTS.items()},
         "link_gb_per_second": hardware.bandwidth(setup.cp),
         "estimated_hiding_length": hiding_length(shape, hardware, setup.cp),
-        "configs": configs if fits else None,
+        "configs": configs if fits and setup.cp > 1 else None,
         "notes": notes,
     }
 
@@ -71,7 +77,7 @@ def as_text(report: dict[str, Any], config: str) -> str:
         f"rows of {format_length(report['seq_len'])} tokens{documents}, {_gpus(report['gpus'])}",
         _memory(report, setup),
         _work(report),
-        f"Recommended: {setup}\n{indent(config.rstrip(), '  ')}" if report["fits"] else _refusal(report),
+        f"Recommended: {setup}\n{indent(config, '  ')}".rstrip() if report["fits"] else _refusal(report),
         "\n".join(f"Note: {note}" for note in report["notes"]),
     ]
     return "\n\n".join(filter(None, sections))

@@ -1,6 +1,5 @@
 """A Trainer on a ring. Its methods are wrapped on the object, so those of subclasses are covered too."""
 
-from functools import partial
 from typing import Any
 
 import torch
@@ -10,7 +9,6 @@ from ringspan.override import swapped
 from ringspan_patches.accelerate.replicas import StateWithoutCp, current_ring, without_cp
 from ringspan_patches.ring import Ring
 from ringspan_patches.seams import Function, around, expect, unsupported_version
-from ringspan_patches.transformers.attach import transformers_model
 
 # All that counts tokens, scales the loss or gathers results. Saving and loading see the true ranks.
 _COUNTING = ("training_step", "evaluation_loop", "prediction_step", "get_batch_samples", "_track_num_input_tokens")
@@ -25,9 +23,6 @@ def _start(plain: Function, trainer: Any, *args: Any, **kwargs: Any) -> None:
     if ring := current_ring():
         if not trainer.args.use_liger_kernel:  # `train` puts in Liger's forwards, and `prepare` then wraps those
             ring.attach(trainer.model)
-        # Label smoothing shifts the labels only for a model whose name it knows, and FSDP2 changes that name.
-        model = transformers_model(trainer.model)
-        model._get_name = partial(str, model._get_name())
         for name in _COUNTING:
             setattr(trainer, name, without_cp()(getattr(trainer, name)))
         _check_counting(trainer, ring)

@@ -21,7 +21,7 @@ def attach(wrapped: nn.Module, transport: Transport, options: Options) -> Sharde
     model = transformers_model(wrapped)
     if "_ringspan" in vars(model):
         raise ValueError("This model is already on a ring. Parallelize it once.")
-    for adapter in getattr(wrapped, "peft_config", {}).values():
+    for adapter in (each for module in wrapped.modules() for each in getattr(module, "peft_config", {}).values()):
         if adapter.is_prompt_learning or getattr(adapter, "alora_invocation_tokens", None):
             raise UnsupportedError(
                 "PEFT's prompt learning and activated LoRA go by places in the row, which sharding changes. Use LoRA."
@@ -44,14 +44,31 @@ def attach(wrapped: nn.Module, transport: Transport, options: Options) -> Sharde
 
 
 def transformers_model(wrapped: nn.Module) -> Any:
-    """The model inside wrappers such as PEFT's."""
-    modules = wrapped.modules() if isinstance(wrapped, nn.Module) else ()
-    for module in modules:
-        if isinstance(module, PreTrainedModel):
-            return module
-    raise ValueError(
-        f"{type(wrapped).__name__} is not a transformers model. For other models, call ringspan.ring_attention."
-    )
+    """The model inside wrappers such as PEFT's. One that reads text goes before, say, an image encoder beside it."""
+    if not (models := _outermost(wrapped)):
+        raise ValueError(
+            f"{type(wrapped).__name__} is not a transformers model. For other models, call ringspan.ring_attention."
+        )
+    return next(filter(_reads_text, models), models[0])
+
+
+def separate_models(wrapped: nn.Module) -> list[nn.Module]:
+    """The parts of a module that each hold one text model, such as a teacher and a student; or else the module."""
+    if sum(map(_reads_text, _outermost(wrapped))) < 2:
+        return [wrapped]
+    holders = (child for child in wrapped.children() if any(map(_reads_text, _outermost(child))))
+    return [part for holder in holders for part in separate_models(holder)]
+
+
+def _outermost(module: nn.Module) -> list[Any]:
+    if isinstance(module, PreTrainedModel):
+        return [module]
+    children = module.children() if isinstance(module, nn.Module) else ()
+    return list(dict.fromkeys(model for child in children for model in _outermost(child)))
+
+
+def _reads_text(model: Any) -> bool:
+    return model.main_input_name == "input_ids"
 
 
 def path_to_decoder(model: Any) -> list[Any]:

@@ -21,6 +21,7 @@ from ringspan.randomness import own_random_stream
 from ringspan_patches.transformers import families, vision
 from ringspan_patches.transformers.attention import NAME, LayerNames, RingMask
 from ringspan_patches.transformers.batch import BOUNDARY_KEYS, check_ids, read_batch, tokens_of
+from ringspan_patches.transformers.hooks import warn_of_hooks
 from ringspan_patches.transformers.probe import Findings, probe
 from ringspan_patches.transformers.shard import Shard
 
@@ -99,6 +100,7 @@ class ShardedDecoder(Override):
         if inputs.get("input_ids") is not None and hasattr(embeddings, "num_embeddings"):
             check_ids("input_ids", tokens_of(inputs), embeddings.num_embeddings)
         names = LayerNames({module: name for name, module in self.model.named_modules() if name})
+        warn_of_hooks(self.module, names)
         if self._findings is None:
             self._findings = probe(self.module, self.plain, names, inputs)
             # Checkpointing runs these layers again, long after the shared config was switched back.
@@ -138,6 +140,8 @@ class ShardedDecoder(Override):
                     f"{name} is {list(value.shape)}, not {[batch.rows, batch.length]} like the tokens, "
                     "so ringspan cannot tell how to shard it."
                 )
+            if name == "inputs_embeds" and self._outermost.get(name) is not None:
+                value = shard.with_whole_gradient(value)
             local[name] = shard.take(value) if isinstance(value, Tensor) else value
 
         local |= vision.local_deepstack(shard, inputs)
@@ -191,7 +195,9 @@ class ShardedDecoder(Override):
         values["their other arguments"] = sorted((name, isinstance(x, bool) and x) for name, x in given.items())
         values["training mode or torch.no_grad"] = self.module.training, torch.is_grad_enabled()
         remedy = "Give every rank of a ring the same whole batch: pick samples by the mesh's dp rank, not the world's."
-        require_agreement(values, self.transport, next(self.model.parameters()).device, remedy)
+        # Offloaded weights wait on the CPU, which NCCL cannot reach.
+        on_device = (x for x in given.values() if isinstance(x, Tensor) and not x.is_cpu)
+        require_agreement(values, self.transport, next(on_device, next(self.model.parameters())).device, remedy)
 
 
 def _whole(shard: Shard, name: str, value: Any) -> Any:

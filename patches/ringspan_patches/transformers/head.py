@@ -108,7 +108,8 @@ class ShardedHead(Override):
             labels = labels.masked_fill(padding.to(labels.device) == 0, IGNORED)
         with self._local.deferred() as finish:
             self.plain(**inputs)
-            return self._local.logprobs(finish, pad(labels[:, 1:], (0, 1), value=IGNORED))[:, :-1]
+            logprobs = self._local.logprobs(finish, pad(labels[:, 1:], (0, 1), value=IGNORED))
+        return logprobs[:, :-1].clone()  # FSDP's backward hook on a view would not survive an edit in place
 
     def _targets(self, inputs: Mapping[str, Any]) -> dict[str, Tensor]:
         """Labels without those that would be predicted from padding, which is never computed."""

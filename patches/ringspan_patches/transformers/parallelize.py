@@ -12,15 +12,21 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import register_fsdp_forward_method
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from ringspan.data_parallel import ReplicatedForward, SameWeightsGuard, equalize_weights, shard_weights
+from ringspan.data_parallel import (
+    ReplicatedForward,
+    SameWeightsGuard,
+    equalize_weights,
+    replacing_weights,
+    shard_weights,
+)
 from ringspan.engine.transport import GroupTransport
 from ringspan.errors import UnsupportedError
-from ringspan.mesh import AXES, device_of, weight_mesh
+from ringspan.mesh import AXES, REPLICA, device_of, weight_mesh
 from ringspan.options import Options
 from ringspan.override import Override
 from ringspan.together import together
 from ringspan.weights import whole_state_dict
-from ringspan_patches.transformers.attach import attach, transformers_model
+from ringspan_patches.transformers.attach import attach, separate_models, transformers_model
 from ringspan_patches.transformers.head import ShardedHead
 from ringspan_patches.transformers.materialize import materialize
 from ringspan_patches.transformers.tensor_parallel import SameInputsGuard, apply_plan, read_plan
@@ -78,6 +84,8 @@ class Placement:
             raise ValueError('replicas and compute_dtype need data_parallel="fsdp". With DDP, use torch.autocast.')
         if (tp := mesh["tp"].size()) > 1 and data_parallel == "ddp":
             raise UnsupportedError(f'DDP cannot hold weights that tp={tp} has split. Use "fsdp" with `replicas`.')
+        if (count := len(separate_models(model))) > 1:
+            raise UnsupportedError(f"{type(model).__name__} holds {count} transformers models. Parallelize each.")
         inner = transformers_model(model)
         if "_ringspan" in vars(inner):
             raise ValueError("This model is already on a ring. Parallelize it once.")
@@ -102,15 +110,16 @@ class Placement:
         for group in (*self.mesh.get_all_groups(), *weights.get_all_groups()):
             group.set_timeout(timeout)
         head = attach(model, GroupTransport(self.mesh.get_group("cp"), timeout), self.options)
-        if self.tp_plan:
-            apply_plan(inner, self.tp_plan, weights["tp"])
-            SameInputsGuard(inner, weights["tp"])
-        if self.data_parallel == "fsdp":
-            layers = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
-            axes = ("replicate", "shard") if weights["replicate"].size() > 1 else "shard"
-            shard_weights(root, layers[::-1], weights[axes], self.compute_dtype)
-        if self.blank is not None:
-            materialize(model, self.blank, self.source, device_of(self.mesh))
+        with replacing_weights(model):
+            if self.tp_plan:
+                apply_plan(inner, self.tp_plan, weights["tp"])
+                SameInputsGuard(inner, weights["tp"])
+            if self.data_parallel == "fsdp":
+                layers = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
+                axes = ("replicate", "shard") if weights["replicate"].size() > 1 else "shard"
+                shard_weights(root, layers[::-1], weights[axes], self.compute_dtype)
+            if self.blank is not None:
+                materialize(model, self.blank, self.source, device_of(self.mesh))
         if self.data_parallel == "ddp":
             ReplicatedForward(root, weights["shard"])
         elif self.data_parallel is None:
@@ -121,12 +130,20 @@ class Placement:
             _SaveWhole(model, self.mesh, self.uncut)
         if self.data_parallel:
             head.decoder.guard = SameWeightsGuard(root)
+        if self.data_parallel or self.tp_plan:
+            _NoResizing(inner, "resize_token_embeddings")
+        vars(root)[REPLICA] = self.mesh.get_local_rank("dp")
         return head
 
 
 def _without_values(model: Model) -> Model:
     """A copy whose weights are on the meta device."""
     return copy.deepcopy(model, {id(x): nn.Parameter(x.to("meta"), x.requires_grad) for x in model.parameters()})
+
+
+class _NoResizing(Override):
+    def __call__(self, *_: Any, **__: Any) -> None:
+        raise UnsupportedError("The weights are already spread over the mesh. Resize before `parallelize`.")
 
 
 class _SaveWhole(Override):

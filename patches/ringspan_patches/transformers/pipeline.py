@@ -102,11 +102,13 @@ class Pipeline(ModelPart):
         """Write the whole, plain model. Every rank must call it."""
         self.model.save_pretrained(*args, **kwargs)
 
-    def forward(self, received: Tensor | None = None, measure: Sequence[Inputs] = ()) -> Tensor | None:
+    def forward(self, received: Tensor | None = None, measure: Sequence[Inputs] = (), **batch: Any) -> Tensor | None:
         """The next micro-batch: this rank's tokens go to the next stage, and the last one returns the loss.
 
         Measuring goes through here too, because FSDP gathers weights only around a forward.
         """
+        if batch:
+            raise TypeError("A pipeline runs forward and backward together. Call `pipe.step(batch)`.")
         if measure:
             self._measure(measure)
             return None

@@ -54,6 +54,13 @@ class Shard(Pass):
         slots = self._taken if whole.device == self.device else self.slots
         return whole.flatten(0, 1)[slots][None].to(self.device)
 
+    def with_whole_gradient(self, whole: Tensor) -> Tensor:
+        """A caller's own input, which may be outside DDP or FSDP: average its gradient over the ring here."""
+        if whole.requires_grad and torch.is_grad_enabled():
+            whole = whole.view_as(whole)
+            whole.register_hook(lambda grad: self.restore(self.take(grad)).to(grad.device) / self.transport.size)
+        return whole
+
     def restore(self, local: Tensor) -> Tensor:
         """[1, local tokens, ...] to [rows, length, ...] on every rank, with zeros at padding."""
         shape = self.batch.rows, self.batch.length

@@ -24,16 +24,16 @@ def may_be_awaited(model: Any, cp: int) -> bool:
     return dist.get_world_size() > cp or not any(isinstance(module, FSDPModule) for module in model.modules())
 
 
-def blank_image(model: Any, side: int = 1) -> dict[str, Tensor]:
+def blank_image(model: Any, device: torch.device, side: int = 1) -> dict[str, Tensor]:
     """One image as the model's processor would give it; `side` tokens wide where sizes are free."""
-    config, weight = model.config.vision_config, next(model.parameters())
+    config, dtype = model.config.vision_config, next(model.parameters()).dtype
     if merged := getattr(config, "spatial_merge_size", None):  # Qwen: a list of patches
         patch = 3 * config.temporal_patch_size * config.patch_size**2
-        grid = torch.tensor([[1, side * merged, side * merged]], device=weight.device)
-        pixels = torch.zeros((side * merged) ** 2, patch, dtype=weight.dtype, device=weight.device)
+        grid = torch.tensor([[1, side * merged, side * merged]], device=device)
+        pixels = torch.zeros((side * merged) ** 2, patch, dtype=dtype, device=device)
         return {"pixel_values": pixels, "image_grid_thw": grid}
     size = config.image_size
-    return {"pixel_values": torch.zeros(1, 3, size, size, dtype=weight.dtype, device=weight.device)}
+    return {"pixel_values": torch.zeros(1, 3, size, size, dtype=dtype, device=device)}
 
 
 def keep_tower_in_step(model: Any, batch: Mapping[str, Any], embeddings: Tensor) -> Tensor:
@@ -45,7 +45,7 @@ def keep_tower_in_step(model: Any, batch: Mapping[str, Any], embeddings: Tensor)
     if images or batch.get("mm_encoder_outputs"):
         return embeddings
     try:
-        features = model.get_image_features(**blank_image(model), return_dict=True)
+        features = model.get_image_features(**blank_image(model, embeddings.device), return_dict=True)
     except (AttributeError, TypeError, ValueError) as error:
         raise UnsupportedError(
             f"A batch without an image would leave other ranks waiting in {type(model).__name__}'s vision tower. "

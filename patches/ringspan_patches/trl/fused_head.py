@@ -60,7 +60,7 @@ class _LocalHead(Override):
 
         for name, value in result.items():
             if isinstance(value, Tensor) and value.ndim >= 2:
-                result[name] = shard.restore(value)[:, : None if shifted else -1]
+                result[name] = shard.restore(value)[:, : None if shifted else -1].clone()  # FSDP wants no views
         count = inputs.get("num_items_in_batch")
         count = torch.as_tensor(result.label_mask.sum() if count is None else count)
         result.loss = -result.log_probs.sum() / count.masked_fill(count == 0, 1)

@@ -32,7 +32,7 @@ def make_batches(model: Any, length: int) -> dict[str, dict[str, Any]]:
 
 def with_image(model: Any, batch: dict[str, Any], generator: torch.Generator) -> dict[str, Any]:
     """Put a random image into the first row, across the first chunk edge of a ring of two or three."""
-    image = blank_image(model, side=3)
+    image = blank_image(model, model.device, side=3)
     image["pixel_values"].copy_(torch.randn(image["pixel_values"].shape, generator=generator))
     with torch.no_grad():
         features = tree_leaves(model.get_image_features(**image, return_dict=True).pooler_output)

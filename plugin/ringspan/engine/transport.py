@@ -100,7 +100,8 @@ class GroupTransport(Transport):
             others = ", ".join(str(self.names[peer]) for peer in sorted(peers) if peer != self.rank)
             raise RingError(
                 f"Rank {self.names[self.rank]} got no answer from rank {others} {moment}. A rank has died, "
-                "raised or skipped a step: read its log. If it was only slow, raise the `timeout` option."
+                "raised or skipped a step: read its log. If it was only slow, raise the `timeout` option. "
+                f"torch says: {error}"
             ) from error
 
 

@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 
 from ringspan.together import from_all, rank_and_world, together
 from ringspan.training import atomic, manifest
-from ringspan.training.state import ShardedState, random_state, set_random_state
+from ringspan.training.state import ShardedState, random_states, restore_random_state
 
 _SMALL_STATE = "state.pt"
 
@@ -57,7 +57,7 @@ class Checkpoints:
             with together(CheckpointError, failed):
                 state = ShardedState(self._model, self._optimizer)
                 tensors = state.weights | state.moments()
-            randomness = from_all(random_state())
+            randomness = random_states(self._model)
             with together(CheckpointError, failed):
                 if self._leads:
                     self._start(draft, {"random": randomness, "optimizer": state.hyperparameters()})
@@ -112,7 +112,7 @@ class Checkpoints:
         with _naming_the_cause(f"Could not finish reading {path}, so do not go on with this model. "):
             dcp.load(state.weights | moments, storage_reader=reader, no_dist=not dist.is_initialized())
         state.restore_optimizer(moments, small["optimizer"])
-        set_random_state(small["random"][rank_and_world()[0] % len(small["random"])])
+        restore_random_state(self._model, small["random"])
         return step
 
     def _path(self, step: int) -> Path:

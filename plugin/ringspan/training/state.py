@@ -9,6 +9,8 @@ from torch.distributed.checkpoint.metadata import TensorStorageMetadata
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
+from ringspan.mesh import REPLICA
+from ringspan.together import from_all, rank_and_world
 from ringspan.weights import ModelPart
 
 Stored = dict[str, TensorStorageMetadata]
@@ -63,13 +65,22 @@ class ShardedState:
         self._optimizer.load_state_dict({"state": state, "param_groups": [own | saved for own, saved in groups]})
 
 
-def random_state() -> dict[str, Any]:
-    state = {"python": random.getstate(), "cpu": torch.get_rng_state()}
-    return state | ({"cuda": torch.cuda.get_rng_state()} if torch.cuda.is_initialized() else {})
+def random_states(model: nn.Module) -> list[dict[str, Any]]:
+    """Those of all ranks."""
+    state = {"replica": _replica(model), "python": random.getstate(), "cpu": torch.get_rng_state()}
+    return from_all(state | ({"cuda": torch.cuda.get_rng_state()} if torch.cuda.is_initialized() else {}))
 
 
-def set_random_state(state: dict[str, Any]) -> None:
+def restore_random_state(model: nn.Module, states: list[dict[str, Any]]) -> None:
+    """Each rank's own. On another mesh, one for each replica, whose ranks must draw the same batches."""
+    saved, replica = [state["replica"] for state in states], _replica(model)
+    same_mesh = from_all(replica) == saved
+    state = states[rank_and_world()[0] if same_mesh else saved.index(replica % len(set(saved)))]
     random.setstate(state["python"])
     torch.set_rng_state(state["cpu"])
     if "cuda" in state and torch.cuda.is_initialized():
         torch.cuda.set_rng_state(state["cuda"])
+
+
+def _replica(model: nn.Module) -> int:
+    return getattr(model, REPLICA, rank_and_world()[0])
