@@ -43,7 +43,7 @@ class Training:
         with torch.device(device):
             self.model = AutoModelForCausalLM.from_config(config, dtype=torch.float32).train()
         self.device = device
-        self.model.activation_checkpointing_enable()
+        self.model.gradient_checkpointing_enable()
         ring, _ = dist.new_subgroups(cp)
         attach(self.model, GroupTransport(ring), options)
         layers = [module for module in self.model.modules() if isinstance(module, GradientCheckpointingLayer)]

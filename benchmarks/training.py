@@ -69,7 +69,7 @@ def _llama(attention: str = "sdpa") -> nn.Module:
         attn_implementation=attention,
     )
     model = LlamaForCausalLM(config).train()
-    model.activation_checkpointing_enable()
+    model.gradient_checkpointing_enable()
     return model
 
 

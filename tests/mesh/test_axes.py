@@ -5,6 +5,7 @@ from functools import partial
 import pytest
 
 from tests.mesh.training import check_training
+from tests.support.models import tiny_model
 
 slow = partial(pytest.param, marks=pytest.mark.slow)
 
@@ -18,6 +19,8 @@ LATENT = {
 @pytest.mark.parametrize("other", ["dp", "tp", "pp"])
 def test_cp_with_each_other_axis(ranks, other):
     shares = ranks(4, check_training, {"cp": 2} | ({} if other == "dp" else {other: 2}))
+    if other == "tp" and "model.embed_tokens" not in tiny_model().tp_plan:
+        pytest.skip("exact, but this version's tp_plan leaves the embeddings whole")
     assert shares == pytest.approx([1 / 4] * 4, rel=0.05)
 
 

@@ -41,7 +41,10 @@ def check_loading(folder, sizes, kind, tied, **settings):
     ],
 )
 def test_shards_load_from_plain_files_and_export_to_them(ranks, tmp_path, world, sizes, kind, tied, settings):
-    tiny_model(kind, tie_word_embeddings=tied).save_pretrained(tmp_path / "plain", max_shard_size="40KB")
+    plain = tiny_model(kind, tie_word_embeddings=tied)
+    if "packed_colwise" in plain.tp_plan.values():
+        pytest.skip("this version's tp_plan splits the experts, which is refused")
+    plain.save_pretrained(tmp_path / "plain", max_shard_size="40KB")
     ranks(world, check_loading, tmp_path, sizes, kind, tied, **settings)
     original, exported = (
         {name: x for file in (tmp_path / each).glob("*.safetensors") for name, x in load_file(file).items()}

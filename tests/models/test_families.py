@@ -215,6 +215,6 @@ def test_refused_families(kind, reason):
     assert re.search(reason, remark)
 
 
-@pytest.mark.parametrize("kind", ["deepseek_v3", "phimoe", "falcon", "stablelm", "cohere", "qwen3_moe"])
+@pytest.mark.parametrize("kind", ["deepseek_v3", "phimoe", "nemotron", "stablelm", "cohere", "qwen3_moe"])
 def test_a_sample_of_the_sweep(kind):
     assert sweep.check(kind)[0] == "exact"
