@@ -31,7 +31,7 @@ def test_a_clean_install_works_outside_the_checkout(tmp_path, source, extras):
         return done.stdout
 
     run(sys.executable, "-m", "venv", "env")
-    tools, url = tmp_path / "env/bin", f"git+file://{ROOT}"
+    tools, url = tmp_path / "env/bin", f"git+file://localhost{ROOT}"  # older pips want a host
     pip = tools / "pip", "install", "--no-compile", "-c", ROOT / "constraints/tested.txt"
     if source == "wheel":
         run(tools / "pip", "wheel", "--no-deps", url)
