@@ -45,7 +45,7 @@ def _own_autograd() -> Iterator[None]:
 @torch.library.custom_op("ringspan::attention", mutates_args=())
 def _forward(function: Tensor, layer: Tensor, settings: list[float], operands: list[Tensor]) -> tuple[Tensor, Tensor]:
     with _own_autograd():
-        leaves = [x.detach().requires_grad_() for x in operands]
+        leaves = [x.detach().clone().requires_grad_() for x in operands]  # the compiler reuses their memory
         out = _held[int(function)](int(layer), settings, *leaves).contiguous()
     # A checkpoint drops this ticket, and the graph with it; its recompute makes another. The
     # result is a copy because the compiler may reuse its memory, while a kept one must last.
@@ -59,24 +59,27 @@ def _(function: Tensor, layer: Tensor, settings: list[float], operands: list[Ten
 
 
 @torch.library.custom_op("ringspan::attention_backward", mutates_args=())
-def _backward(graph: Tensor, grad: Tensor, operands: list[Tensor]) -> list[Tensor]:
-    """Taking `operands` stops the compiler from reusing their memory, which the graph still reads."""
+def _backward(graph: Tensor, grad: Tensor, k_shape: list[int], sinks: list[Tensor]) -> list[Tensor]:
+    """`k_shape` and `sinks` only tell the compiler the results' shapes, so that it need not keep q, k and v too."""
     out, leaves = _held[int(graph)]
     return [x.contiguous() for x in torch.autograd.grad(out, leaves, grad)]
 
 
 @_backward.register_fake
-def _(graph: Tensor, grad: Tensor, operands: list[Tensor]) -> list[Tensor]:
-    return [x.new_empty(x.shape) for x in operands]
+def _(graph: Tensor, grad: Tensor, k_shape: list[int], sinks: list[Tensor]) -> list[Tensor]:
+    shapes = (*grad.shape[:-1], k_shape[-1]), k_shape, (*k_shape[:-1], grad.shape[-1])
+    return [*map(grad.new_empty, shapes), *(x.new_empty(x.shape) for x in sinks)]
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(output[1], *inputs[3])
+    _, k, _, *sinks = inputs[3]
+    ctx.k_shape = list(k.shape)
+    ctx.save_for_backward(output[1], *sinks)
 
 
 def _differentiate(ctx: Any, grad: Tensor, _: Tensor) -> tuple[None, None, None, list[Tensor]]:
-    graph, *operands = ctx.saved_tensors
-    return None, None, None, _backward(graph, grad, operands)
+    graph, *sinks = ctx.saved_tensors
+    return None, None, None, _backward(graph, grad, ctx.k_shape, sinks)
 
 
 _forward.register_autograd(_differentiate, setup_context=_save)

@@ -52,6 +52,20 @@ def test_inductor(fresh_ranks, checkpointing):
     fresh_ranks(2, check_compiled, "inductor", checkpointing, timeout=580)
 
 
+def test_the_compiler_may_reuse_the_operands_memory():
+    def attend(layer, settings, q, k, v, sinks):
+        return torch.einsum("bqhd,bkgd,bkge,h->bqhe", q, k, v, sinks)
+
+    torch.manual_seed(0)
+    leaves = [torch.randn(shape, requires_grad=True) for shape in ((1, 5, 4, 8), (1, 5, 2, 8), (1, 5, 2, 3), (4,))]
+    expected = torch.autograd.grad(attend(0, [], *leaves).sum(), leaves)
+    compiled = torch.compile(opaque.opaque_attention, backend="aot_eager", fullgraph=True)
+    out = compiled(opaque.ticket_for(attend), torch.tensor(0), [1.0], *leaves)
+    for operand in leaves[:3]:
+        operand.data.fill_(torch.nan)
+    torch.testing.assert_close(torch.autograd.grad(out.sum(), leaves), expected)
+
+
 def check_whole_model():
     plain = tiny_model()
     model = ringspan.parallelize(copy.deepcopy(plain), ringspan.init_mesh(cp=2), "ddp")
