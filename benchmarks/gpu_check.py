@@ -13,15 +13,15 @@ from torch.nn.functional import scaled_dot_product_attention
 import ringspan
 from benchmarks.harness import Step, in_turns, run_ranks
 from ringspan import Layout, UnsupportedError, ring_attention
-from ringspan.engine.attention import RingAttention
-from ringspan.engine.in_process import play_ring
-from ringspan.engine.mask import Mask
-from ringspan.engine.merge import gpu_merge, plain_merge
-from ringspan.engine.plan import make_plan
-from ringspan.engine.transport import Transport, as_transport
+from ringspan.attention.ring import RingAttention
+from ringspan.comm.in_process import play_ring
+from ringspan.comm.transport import Transport, as_transport
 from ringspan.kernels import able_kernels, choose_kernel
 from ringspan.kernels.base import Scoring
+from ringspan.kernels.merge import gpu_merge, plain_merge
 from ringspan.options import Options
+from ringspan.schedule.mask import Mask
+from ringspan.schedule.plan import make_plan
 from tests.support.dense import dense, errors, random_inputs
 
 Line = tuple[str, bool]  # what was measured, and whether it is good enough

@@ -19,11 +19,11 @@ from torch.utils._pytree import tree_leaves
 from transformers import AutoModelForCausalLM
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from ringspan.data_parallel import shard_weights
-from ringspan.engine.transport import GroupTransport
+from ringspan.comm.transport import GroupTransport
 from ringspan.kernels.cpu import CpuKernel
+from ringspan.nn.data_parallel import shard_weights
 from ringspan.options import Options
-from ringspan_patches.transformers.attach import attach
+from ringspan_patches.model.attach import attach
 
 aten = torch.ops.aten
 _REPEATED = {aten.mm.default, aten.mean.dim, aten.sum.dim_IntList, aten.copy_.default}

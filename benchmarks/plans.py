@@ -9,9 +9,9 @@ import torch
 
 from benchmarks.report import Result
 from ringspan import Layout
-from ringspan.engine.mask import Mask
-from ringspan.engine.plan import make_plan
 from ringspan.kernels.flash import FlashKernel
+from ringspan.schedule.mask import Mask
+from ringspan.schedule.plan import make_plan
 
 
 def packed_row(tokens: int, seed: int) -> list[int]:

@@ -15,7 +15,7 @@ import ringspan
 from benchmarks.harness import Step, in_turns, on_rank_0, run_ranks
 from benchmarks.report import Result
 from benchmarks.rivals import DIM, HEADS, KV_HEADS, ONE_PROCESS, OURS, ULYSSES, start_deepspeed
-from ringspan.engine.executor import Executor
+from ringspan.attention.executor import Executor
 
 LAYERS, VOCABULARY = 2, 512
 RECOMPUTING = "keep_attention=False"

@@ -14,10 +14,10 @@ import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from ringspan import UnsupportedError
-from ringspan.engine.in_process import play_ring
-from ringspan_patches.verification.batches import make_batches
-from ringspan_patches.verification.compare import compare
-from ringspan_patches.verification.models import build_model
+from ringspan.comm.in_process import play_ring
+from ringspan_patches.verify.batches import make_batches
+from ringspan_patches.verify.compare import compare
+from ringspan_patches.verify.models import build_model
 
 HEADING = "## Support table"
 CP, LENGTH, TOLERANCE = 3, 45, 1e-5

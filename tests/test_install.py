@@ -7,7 +7,7 @@ import zipfile
 
 import pytest
 
-from ringspan_patches import seams
+from ringspan_patches.frameworks import patching
 from tests.support.files import ROOT, TEXTS, free_port, run_python, save_tiny_model
 
 
@@ -17,7 +17,7 @@ def test_importing_ringspan_needs_only_torch():
 
 
 def test_errors_quote_the_version_ranges_of_setup_py():
-    for library, versions in seams._SUPPORTED.items():
+    for library, versions in patching._SUPPORTED.items():
         assert f'"{library}{versions}"' in (ROOT / "setup.py").read_text()
 
 

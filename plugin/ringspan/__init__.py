@@ -3,23 +3,23 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from ringspan.engine.layout import Layout
+from ringspan.attention.standalone import ring_attention
+from ringspan.comm.mesh import init_mesh
 from ringspan.errors import RingError, UnsupportedError
-from ringspan.mesh import init_mesh
-from ringspan.standalone import ring_attention
+from ringspan.schedule.layout import Layout
 
 if TYPE_CHECKING:
-    from ringspan_patches.enable import enable
-    from ringspan_patches.transformers.head import token_logprobs
-    from ringspan_patches.transformers.parallelize import parallelize
-    from ringspan_patches.transformers.pipeline import pipeline
+    from ringspan_patches.frameworks.enable import enable
+    from ringspan_patches.model.head.forward import token_logprobs
+    from ringspan_patches.parallel.parallelize import parallelize
+    from ringspan_patches.parallel.pipeline import pipeline
 
 # Loaded on first use, so that `import ringspan` needs only torch.
 _LAZY = {
-    "enable": "ringspan_patches.enable",
-    "parallelize": "ringspan_patches.transformers.parallelize",
-    "pipeline": "ringspan_patches.transformers.pipeline",
-    "token_logprobs": "ringspan_patches.transformers.head",
+    "enable": "ringspan_patches.frameworks.enable",
+    "parallelize": "ringspan_patches.parallel.parallelize",
+    "pipeline": "ringspan_patches.parallel.pipeline",
+    "token_logprobs": "ringspan_patches.model.head.forward",
 }
 
 __all__ = [

@@ -9,11 +9,11 @@ import pytest
 import torch
 
 from ringspan import Layout, UnsupportedError
-from ringspan.engine.in_process import play_ring
-from ringspan.engine.mask import Mask
-from ringspan.engine.plan import make_plan
+from ringspan.comm.in_process import play_ring
 from ringspan.kernels import FLASH_2, FLASH_3, choose_kernel
 from ringspan.kernels.base import Scoring
+from ringspan.schedule.mask import Mask
+from ringspan.schedule.plan import make_plan
 from tests.support.flash_stand_in import MODULES
 
 pytestmark = pytest.mark.filterwarnings("error:ringspan skips")

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from ringspan import Layout
-from ringspan.engine.mask import Mask
-from ringspan.engine.plan import make_plan
 from ringspan.kernels.cpu import CpuKernel
+from ringspan.schedule.mask import Mask
+from ringspan.schedule.plan import make_plan
 from tests.support.dense import assert_equal, dense, errors, random_inputs, ring
 
 

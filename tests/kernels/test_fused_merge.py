@@ -7,8 +7,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from ringspan.engine.merge import gpu_merge, plain_merge
 from ringspan.kernels import self_check
+from ringspan.kernels.merge import gpu_merge, plain_merge
 
 triton = pytest.importorskip("triton")
 

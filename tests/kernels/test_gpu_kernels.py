@@ -4,10 +4,10 @@ import pytest
 import torch
 
 from ringspan import Layout, ring_attention
-from ringspan.engine.in_process import play_ring
-from ringspan.engine.mask import Mask
-from ringspan.engine.plan import make_plan
+from ringspan.comm.in_process import play_ring
 from ringspan.kernels.flash import FlashKernel
+from ringspan.schedule.mask import Mask
+from ringspan.schedule.plan import make_plan
 from tests.support.dense import dense, errors, random_inputs, ring
 
 DOCS = [137, 1, 41, 2, 89, 3, 9]

@@ -2,11 +2,11 @@
 
 import torch
 
-from ringspan.engine.attention import RingAttention
-from ringspan.engine.in_process import play_ring
-from ringspan.engine.mask import Mask
+from ringspan.attention.ring import RingAttention
+from ringspan.comm.in_process import play_ring
 from ringspan.kernels.base import Scoring
 from ringspan.options import Options
+from ringspan.schedule.mask import Mask
 
 
 def random_inputs(tokens, heads=4, kv_heads=2, dim=8, v_dim=None, batch=1, dtype=torch.float64, seed=0):

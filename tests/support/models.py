@@ -7,9 +7,9 @@ import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from ringspan.engine.in_process import play_ring
+from ringspan.comm.in_process import play_ring
 from ringspan.options import Options
-from ringspan_patches.transformers.attach import attach
+from ringspan_patches.model.attach import attach
 
 VOCABULARY = 97
 TINY = {

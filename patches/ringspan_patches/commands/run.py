@@ -5,7 +5,7 @@ import runpy
 import sys
 from pathlib import Path
 
-from ringspan_patches.enable import enable
+from ringspan_patches.frameworks.enable import enable
 
 
 def main(argv: list[str]) -> int:

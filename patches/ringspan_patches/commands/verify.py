@@ -12,11 +12,11 @@ import torch.distributed as dist
 import transformers
 from torch.multiprocessing.spawn import ProcessException, spawn
 
-from ringspan.engine.transport import as_transport
+from ringspan.comm.transport import as_transport
 from ringspan.errors import UnsupportedError
-from ringspan_patches.verification.batches import make_batches
-from ringspan_patches.verification.compare import Outcome, compare
-from ringspan_patches.verification.models import build_model
+from ringspan_patches.verify.batches import make_batches
+from ringspan_patches.verify.compare import Outcome, compare
+from ringspan_patches.verify.models import build_model
 
 EXACT, MISMATCH, FAILED, REFUSED = range(4)  # exit codes; argparse, too, fails with 2
 _MOST_RANKS, _LONGEST = 64, 16384  # the reference builds whole attention matrices

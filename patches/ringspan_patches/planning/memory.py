@@ -6,7 +6,7 @@ trace of the real code.
 
 from dataclasses import dataclass
 
-from ringspan.loss import tile_size
+from ringspan.nn.loss import tile_size
 from ringspan.options import Options
 from ringspan_patches.planning.shape import Shape
 

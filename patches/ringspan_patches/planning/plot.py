@@ -7,7 +7,7 @@ import torch
 from matplotlib import colormaps
 from matplotlib.figure import Figure
 
-from ringspan.engine.mask import Mask
+from ringspan.schedule.mask import Mask
 from ringspan_patches.planning.lengths import format_length
 from ringspan_patches.planning.report import LAYOUTS
 

@@ -3,8 +3,8 @@
 from textwrap import indent
 from typing import Any
 
-from ringspan.engine.layout import Layout
 from ringspan.options import Options
+from ringspan.schedule.layout import Layout
 from ringspan_patches.planning.configs import accelerate_config, deepspeed_config
 from ringspan_patches.planning.hardware import GIB
 from ringspan_patches.planning.lengths import format_length

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ringspan.errors import UnsupportedError
-from ringspan_patches.transformers import families
+from ringspan_patches.model import families
 
 
 @dataclass(frozen=True)

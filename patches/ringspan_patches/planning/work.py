@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import torch
 
-from ringspan.engine.layout import Layout
-from ringspan.engine.mask import Mask
-from ringspan.engine.plan import make_plan
 from ringspan.options import Options
+from ringspan.schedule.layout import Layout
+from ringspan.schedule.mask import Mask
+from ringspan.schedule.plan import make_plan
 from ringspan_patches.planning.hardware import Hardware
 from ringspan_patches.planning.shape import Shape
 

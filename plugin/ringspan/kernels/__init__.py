@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ringspan.engine.tiles import Tiles
 from ringspan.errors import UnsupportedError
 from ringspan.kernels.base import Kernel, Scoring
 from ringspan.kernels.cpu import CpuKernel
@@ -18,6 +17,7 @@ from ringspan.kernels.flash import FlashKernel
 from ringspan.kernels.flash_packages import FLASH_2, FLASH_3, FLASH_4
 from ringspan.kernels.self_check import agrees_with_tiled
 from ringspan.kernels.tiled import TiledKernel
+from ringspan.schedule.tiles import Tiles
 
 # Fastest first.
 KERNELS: list[Kernel[Any]] = [

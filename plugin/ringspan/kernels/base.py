@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ringspan.engine.rows import Selection
-from ringspan.engine.tiles import Tile, Tiles
+from ringspan.schedule.ranges import Selection
+from ringspan.schedule.tiles import Tile, Tiles
 
 HALF_PRECISION = torch.float16, torch.bfloat16
 

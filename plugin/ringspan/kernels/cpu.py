@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ringspan.engine.tiles import Tile, Tiles
 from ringspan.kernels.base import Scoring, TileCall, widen
 from ringspan.kernels.dense import DenseKernel, additive_mask, needs_mask, shaped_like
+from ringspan.schedule.tiles import Tile, Tiles
 
 _KEY_BLOCK = 512  # the op's own
 _BAND, _STRIP = 1024, 256  # measured: narrower strips, or taller ones, lose more to merging than they save

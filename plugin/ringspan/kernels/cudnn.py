@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ringspan.engine.tiles import Tile, Tiles
 from ringspan.kernels.base import HALF_PRECISION, Scoring, TileCall
 from ringspan.kernels.dense import DenseKernel, gpu_operands, needs_mask, shaped_like
+from ringspan.schedule.tiles import Tile, Tiles
 
 
 class CudnnKernel(DenseKernel):

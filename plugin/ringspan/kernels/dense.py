@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from ringspan.engine.tiles import Tile, Tiles
 from ringspan.kernels.base import Kernel, TileCall, widen
+from ringspan.schedule.tiles import Tile, Tiles
 
 _MASKED_SIDE = 256
 

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ringspan.engine.tiles import Tile
 from ringspan.kernels.base import HALF_PRECISION, Scoring, TileCall
 from ringspan.kernels.dense import DenseKernel, additive_mask, gpu_operands, needs_mask, shaped_like
+from ringspan.schedule.tiles import Tile
 
 
 class EfficientKernel(DenseKernel):

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ringspan.engine.rows import Selection
+from ringspan.schedule.ranges import Selection
 
 _VALUES_PER_PROGRAM = 4096
 

@@ -13,9 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ringspan.engine.tiles import Tile, Tiles
 from ringspan.kernels.base import Kernel, Scoring
 from ringspan.kernels.tiled import TiledKernel
+from ringspan.schedule.tiles import Tile, Tiles
 
 _verdicts: dict[str, bool] = {}
 _lock = Lock()

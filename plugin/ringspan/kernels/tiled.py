@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from ringspan.engine.tiles import Tiles
 from ringspan.kernels.base import Kernel, Scoring, TileCall
+from ringspan.schedule.tiles import Tiles
 
 
 class TiledKernel(Kernel[TileCall]):

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ringspan.engine.rows import Rows, to_device
-from ringspan.engine.tiles import Tiles
 from ringspan.kernels.base import HALF_PRECISION, Call, Kernel, Scoring, widen
+from ringspan.schedule.ranges import Rows, to_device
+from ringspan.schedule.tiles import Tiles
 
 Window = tuple[int, int]  # keys seen left and right of the bottom-right diagonal
 NO_LIMIT = -1

@@ -3,22 +3,22 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from ringspan.progress import Progress, flops_per_token, world_mean
 from ringspan.training.checkpoints import CheckpointError, Checkpoints
 from ringspan.training.clipping import clip_grad_norm
 from ringspan.training.documents import Documents
+from ringspan.training.progress import Progress, flops_per_token, world_mean
 from ringspan.training.stream import PackedStream
 
 if TYPE_CHECKING:
-    from ringspan_patches.datasets import PackedRows
-    from ringspan_patches.tokenizing import tokenize
-    from ringspan_patches.yaml_settings import read_settings
+    from ringspan_patches.data.settings import read_settings
+    from ringspan_patches.data.texts import PackedRows
+    from ringspan_patches.data.tokenizing import tokenize
 
 # Loaded on first use, because they need more than torch.
 _LAZY = {
-    "PackedRows": "ringspan_patches.datasets",
-    "read_settings": "ringspan_patches.yaml_settings",
-    "tokenize": "ringspan_patches.tokenizing",
+    "PackedRows": "ringspan_patches.data.texts",
+    "read_settings": "ringspan_patches.data.settings",
+    "tokenize": "ringspan_patches.data.tokenizing",
 }
 
 __all__ = [

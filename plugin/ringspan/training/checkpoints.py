@@ -14,7 +14,7 @@ import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.optim import Optimizer
 
-from ringspan.together import from_all, rank_and_world, together
+from ringspan.comm.failures import from_all, rank_and_world, together
 from ringspan.training import atomic, manifest
 from ringspan.training.state import ShardedState, random_states, restore_random_state
 

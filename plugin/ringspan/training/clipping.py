@@ -8,8 +8,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from ringspan.together import rank_and_world
-from ringspan.weights import ModelPart, local_part
+from ringspan.comm.failures import rank_and_world
+from ringspan.nn.weights import ModelPart, local_part
 
 
 @torch.no_grad()

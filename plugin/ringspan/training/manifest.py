@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from ringspan.together import from_all, rank_and_world
+from ringspan.comm.failures import from_all, rank_and_world
 
 FORMAT = 1
 NAME = "manifest.json"

@@ -9,9 +9,9 @@ from torch.distributed.checkpoint.metadata import TensorStorageMetadata
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from ringspan.mesh import REPLICA
-from ringspan.together import from_all, rank_and_world
-from ringspan.weights import ModelPart
+from ringspan.comm.failures import from_all, rank_and_world
+from ringspan.comm.mesh import REPLICA
+from ringspan.nn.weights import ModelPart
 
 Stored = dict[str, TensorStorageMetadata]
 

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from ringspan.loss import IGNORED
-from ringspan.mesh import device_of
+from ringspan.comm.mesh import device_of
+from ringspan.nn.loss import IGNORED
 from ringspan.training.documents import Documents
 
 

@@ -1,5 +1,0 @@
-"""accelerate's cp_size, with the ring in place of torch's context parallelism. Importing this applies it."""
-
-import accelerate  # noqa: F401  (first, so that the modules below find it whole)
-
-from ringspan_patches.accelerate import prepare, replicas, state, tensor_parallel  # noqa: F401

@@ -1,0 +1,1 @@
+"""Reading users' files: texts and settings."""

@@ -1,0 +1,1 @@
+"""`enable`: the ring under accelerate, DeepSpeed, Trainer and TRL."""

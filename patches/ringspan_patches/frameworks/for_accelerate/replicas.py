@@ -1,0 +1,114 @@
+"""The job as it would be without cp.
+
+The ranks of a ring hold the same batch and get the same loss, so together they are one process of
+a smaller job. Inside `without_cp()`, accelerate describes that job. Whatever Trainer, TRL or a
+subclass then counts, gathers or scales is right by its own formula.
+"""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from accelerate import Accelerator, ParallelismConfig
+from accelerate.state import AcceleratorState
+from accelerate.utils import operations, recursively_apply
+
+from ringspan_patches.frameworks.patching import Function, around
+from ringspan_patches.frameworks.ring import Ring
+
+_hidden = False
+
+
+def current_ring() -> Ring | None:
+    """It lives in accelerate's shared state, so that it ends when that is reset."""
+    return getattr(AcceleratorState, "_shared_state", {}).get("ring")
+
+
+@contextmanager
+def without_cp(hidden: bool = True) -> Iterator[None]:
+    global _hidden
+    before, _hidden = _hidden, hidden
+    try:
+        yield
+    finally:
+        _hidden = before
+
+
+def cp_is_hidden() -> bool:
+    return _hidden
+
+
+class StateWithoutCp:
+    """One of accelerate's states, with the size of the smaller job and this rank's place in it."""
+
+    def __init__(self, state: Any, ring: Ring) -> None:
+        self._state, self.num_processes, self.process_index = state, ring.peers.size, ring.peers.rank
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._state, name)
+
+
+def _hidden_ring() -> Ring | None:
+    return current_ring() if _hidden else None
+
+
+@around(ParallelismConfig, "cp_enabled")
+def _cp_enabled(plain: Function, config: Any) -> bool:
+    """This also turns off torch's context parallelism, and the refusals that protect it."""
+    return plain(config) and not _hidden
+
+
+@around(Accelerator, "parallelism_config")
+def _parallelism_config(plain: Function, accelerator: Any) -> Any:
+    config = plain(accelerator)
+    if _hidden_ring():
+        config = copy.copy(config)
+        config.cp_size = 1
+    return config
+
+
+@around(Accelerator, "num_processes")
+def _num_processes(plain: Function, accelerator: Any) -> int:
+    return ring.peers.size if (ring := _hidden_ring()) else plain(accelerator)
+
+
+@around(Accelerator, "process_index")
+def _process_index(plain: Function, accelerator: Any) -> int:
+    """`is_main_process` does not come from this, so it stays true on one rank only."""
+    return ring.peers.rank if (ring := _hidden_ring()) else plain(accelerator)
+
+
+@around(operations, "_gpu_gather", "tensor")
+def _gather(plain: Function, tensor: Any) -> Any:
+    if (ring := _hidden_ring()) is None:
+        return plain(tensor)
+
+    def gather_one(x: torch.Tensor) -> torch.Tensor:
+        return ring.peers.all_gather(torch.atleast_1d(x.detach()).contiguous()).flatten(0, 1)
+
+    return recursively_apply(gather_one, tensor, error_on_other_type=True)
+
+
+@around(operations, "_gpu_gather_object")
+def _gather_object(plain: Function, items: Any) -> list[Any]:
+    if (ring := _hidden_ring()) is None:
+        return plain(items)
+    gathered: list[Any] = [None] * ring.peers.size
+    dist.all_gather_object(gathered, items, ring.peers.group)
+    return [item for part in gathered for item in part]
+
+
+@around(Accelerator, "reduce", "tensor", "reduction")
+def _reduce(plain: Function, accelerator: Any, tensor: Any, reduction: str = "sum", *args: Any, **kwargs: Any) -> Any:
+    if (ring := _hidden_ring()) and ring.transport.rank and reduction not in ("mean", "max"):
+        tensor = recursively_apply(torch.zeros_like, tensor)
+    return plain(accelerator, tensor, reduction, *args, **kwargs)
+
+
+@around(Accelerator, "gather_for_metrics")
+def _each_sample_once(plain: Function, *args: Any, **kwargs: Any) -> Any:
+    with without_cp():
+        return plain(*args, **kwargs)

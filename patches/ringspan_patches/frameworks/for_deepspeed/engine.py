@@ -1,0 +1,104 @@
+"""DeepSpeed's config and engine. Their classes are patched, so it does not matter how `initialize` was imported."""
+
+import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from deepspeed import DeepSpeedConfig, DeepSpeedEngine, comm, get_accelerator
+from deepspeed.runtime.dataloader import DeepSpeedDataLoader
+
+from ringspan.errors import UnsupportedError
+from ringspan.nn.override import swapped
+from ringspan_patches.frameworks.for_deepspeed.flag import autotp_size, read_flag
+from ringspan_patches.frameworks.patching import Function, around, expect, require
+from ringspan_patches.frameworks.ring import count_replicas, start_ring, stay_off
+
+expect(DeepSpeedDataLoader, "_create_dataloader")
+
+
+@around(DeepSpeedConfig, "_configure_train_batch_size")
+def _count_real_samples(plain: Function, config: Any) -> None:
+    """`zero.Init` comes through here too."""
+    cp = read_flag(config._param_dict).size
+    if cp == 1:
+        return plain(config)
+    if not comm.is_initialized():
+        comm.init_distributed()
+        config.global_rank, config.world_size = dist.get_rank(), dist.get_world_size()
+    count_replicas(dist.get_world_size(), cp, autotp_size(config._param_dict))
+    with swapped(config, "world_size", config.world_size // cp):
+        try:
+            plain(config)
+        except AssertionError as error:
+            raise ValueError(
+                f"{error}. A ring of {cp} ranks trains on one batch, so train_batch_size must be "
+                f"train_micro_batch_size_per_gpu x gradient_accumulation_steps x {config.world_size}."
+            ) from None
+
+
+@around(DeepSpeedEngine, "__init__")
+def _start(plain: Function, engine: Any, *args: Any, **kwargs: Any) -> None:
+    if not expect(DeepSpeedEngine, "__init__", "model", "mpu", "config", "mesh_device"):
+        require("deepspeed")  # there is no telling whether the flag is set
+    given = inspect.signature(plain).bind(engine, *args, **kwargs).arguments
+    flag = read_flag(config := given.get("config") or {})
+    if flag.size == 1:
+        stay_off(flag.options)
+        return plain(engine, *args, **kwargs)
+    require("deepspeed")
+    if given.get("mpu") is not None or given.get("mesh_device") is not None:
+        raise UnsupportedError(
+            '"context_parallel" cannot be combined with an mpu or mesh_param, as Ulysses and PipelineModule use. '
+            'Leave them out. For Ulysses on the ring, write "head_parallel" in "context_parallel".'
+        )
+    ring = start_ring(flag.size, autotp_size(config), flag.options, _device())
+    ring.attach(given["model"])
+    vars(engine)["_ring"] = ring
+    plain(engine, *args, **kwargs)
+    ring.limit_wait(engine.data_parallel_group, engine.seq_data_parallel_group)
+
+
+@around(DeepSpeedEngine, "deepspeed_io")
+def _load_by_replica(plain: Function, engine: Any, *args: Any, **kwargs: Any) -> Any:
+    with _counting_replicas(engine):
+        loader = plain(engine, *args, **kwargs)
+    loader._ring = vars(engine).get("_ring")
+    return loader
+
+
+@around(DeepSpeedDataLoader, "_create_dataloader")
+def _share_batches(plain: Function, loader: Any) -> Any:
+    made = plain(loader)
+    if ring := getattr(loader, "_ring", None):
+        loader.data = ring.same_batches(loader.data)
+    return made
+
+
+@around(DeepSpeedEngine, "set_train_batch_size")
+@around(DeepSpeedEngine, "set_train_micro_batch_size")
+def _resize(plain: Function, engine: Any, *args: Any, **kwargs: Any) -> None:
+    with _counting_replicas(engine):
+        plain(engine, *args, **kwargs)
+
+
+@contextmanager
+def _counting_replicas(engine: Any) -> Iterator[None]:
+    if (ring := vars(engine).get("_ring")) is None:
+        yield
+        return
+    replica = dist.get_rank() // (ring.cp * ring.tp)
+    with (
+        swapped(engine, "dp_world_size", ring.dp),
+        swapped(engine, "global_rank", replica),
+        swapped(engine, "mpu", None),
+    ):
+        yield
+
+
+def _device() -> torch.device:
+    """The engine selects it only later."""
+    accelerator = get_accelerator()
+    return torch.device(accelerator.device_name(comm.get_local_rank()))

@@ -1,0 +1,40 @@
+"""TrainingArguments, which work out batch sizes before there is an Accelerator."""
+
+from typing import Any
+
+from transformers.integrations.deepspeed import HfTrainerDeepSpeedConfig
+from transformers.training_args import TrainingArguments
+
+from ringspan_patches.frameworks.for_accelerate.replicas import cp_is_hidden, current_ring, without_cp
+from ringspan_patches.frameworks.for_accelerate.state import asked_cp_size
+from ringspan_patches.frameworks.for_deepspeed.flag import join_switches
+from ringspan_patches.frameworks.patching import Function, around
+from ringspan_patches.frameworks.ring import count_replicas
+
+
+def cp_size(args: Any) -> int:
+    if ring := current_ring():
+        return ring.cp
+    asked = asked_cp_size(args.parallelism_config)
+    plugin = getattr(args, "deepspeed_plugin", None)  # neither exists until late in `__post_init__`
+    deepspeed = getattr(args, "hf_deepspeed_config", None) or getattr(plugin, "hf_ds_config", None)
+    return join_switches(deepspeed.config, asked).size if deepspeed else asked
+
+
+@around(TrainingArguments, "world_size")
+def _world_size(plain: Function, args: Any) -> int:
+    return count_replicas(plain(args), cp_size(args)) if cp_is_hidden() else plain(args)
+
+
+@around(HfTrainerDeepSpeedConfig, "trainer_config_process")
+def _count_real_samples(plain: Function, *args: Any, **kwargs: Any) -> None:
+    with without_cp():
+        plain(*args, **kwargs)
+
+
+@around(TrainingArguments, "__post_init__")
+def _tell_zero_init(plain: Function, args: Any) -> None:
+    """Under `accelerate launch`, `zero.Init` reads a copy of the config, which must have the flag too."""
+    plain(args)
+    if args.deepspeed_plugin is not None and not args.deepspeed and cp_size(args) > 1:
+        args.deepspeed_plugin.set_deepspeed_weakref()

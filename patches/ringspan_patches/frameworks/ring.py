@@ -1,0 +1,152 @@
+"""The ring that a flag asked for: its process groups, and what its ranks must have in common."""
+
+import io
+import sys
+import warnings
+from collections.abc import Iterator, Mapping
+from datetime import timedelta
+from functools import cache, partial
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.utils._pytree import tree_map_only
+
+from ringspan.comm.transport import GroupTransport
+from ringspan.errors import UnsupportedError
+from ringspan.options import Options
+from ringspan_patches.frameworks import patching
+
+Value = TypeVar("Value")
+
+_options: dict[str, Any] = {}  # from `enable`
+
+
+def add_options(options: Mapping[str, Any]) -> None:
+    Options.parse(_options | dict(options))
+    if _ring.cache_info().currsize and not options.items() <= _options.items():
+        raise RuntimeError("The ring is already running. Give the options in the first call of ringspan.enable().")
+    _options.update(options)
+
+
+def start_ring(cp: int, tp: int, options: Mapping[str, Any], device: torch.device) -> "Ring":
+    """Every rank must call it. `options` are those in the DeepSpeed config. Equal calls share one ring."""
+    for name in options.keys() & _options.keys():
+        if options[name] != _options[name]:
+            raise ValueError(
+                f"{name} is {options[name]!r} in the DeepSpeed config, but {_options[name]!r} in ringspan.enable(). "
+                "Set it in one place."
+            )
+    return _ring(cp, tp, frozenset((_options | dict(options)).items()), device, dist.group.WORLD)
+
+
+def stay_off(options: Mapping[str, Any]) -> None:
+    if unused := _options | dict(options):
+        warnings.warn(
+            f"The context-parallel size is 1, so ringspan is off and ignores {', '.join(unused)}. "
+            "To use them without a ring, call ringspan.parallelize.",
+            stacklevel=1,
+        )
+
+
+def count_replicas(world: int, cp: int, tp: int = 1) -> int:
+    if world % (cp * tp):
+        sizes = f"The context-parallel size, {cp}," if tp == 1 else f"cp x tp = {cp} x {tp}"
+        alone = " Use a launcher, and without GPUs give Trainer use_cpu=True." if world == 1 else ""
+        raise ValueError(
+            f"{sizes} does not divide the world size, {world}. "
+            f"Start a multiple of {cp * tp} processes, or change the size.{alone}"
+        )
+    return world // (cp * tp)
+
+
+class Ring:
+    """Ranks are numbered dp x cp x tp, as in accelerate and DeepSpeed."""
+
+    def __init__(self, cp: int, tp: int, options: Mapping[str, Any], device: torch.device) -> None:
+        self.dp, self.cp, self.tp = count_replicas(dist.get_world_size(), cp, tp), cp, tp
+        self.options, self.device = Options.parse(options), device
+        self.has_model, self._announced, self._timeout_given = False, False, "timeout" in options
+        ranks = torch.arange(dist.get_world_size()).view(self.dp, cp, tp)
+        self.transport = self._connect(ranks.transpose(1, 2).flatten(0, 1))
+        # One rank of each ring: the world as it would be without cp.
+        self.peers = self._connect(ranks.transpose(0, 1).flatten(1))
+        self.limit_wait(dist.group.WORLD)
+
+    def limit_wait(self, *groups: Any) -> None:
+        """The libraries' own groups keep their own timeouts, unless the user has chosen one."""
+        for group in groups if self._timeout_given else ():
+            group.set_timeout(timedelta(seconds=self.options.timeout))
+
+    def attach(self, wrapped: nn.Module) -> None:
+        """Put a module's transformers models on the ring, unless they are there."""
+        # Not before the script imports transformers.
+        from ringspan_patches.model.attach import attach, separate_models, transformers_model
+
+        patching.require("transformers", "trl")
+        for part in separate_models(wrapped):
+            if "_ringspan" in vars(model := transformers_model(part)):
+                continue
+            if getattr(model, "is_distributed_loading_by_transformers", False):
+                raise UnsupportedError(
+                    "The ring cannot be combined with a model that was loaded with `distributed_config`. "
+                    "Load it plainly, and give accelerate FSDP2, with tp_size if you want it."
+                )
+            attach(part, self.transport, self.options).decoder.after_forward = self._announce
+            # Trainer's label smoothing shifts labels only for a model whose name it knows, and FSDP2 changes the name.
+            model._get_name = partial(str, model._get_name())
+        self.has_model = True
+
+    def first_ranks(self, value: Value) -> Value:
+        """The value that the ring's first rank has, on all of its ranks."""
+        first, buffer = self.transport.rank == 0, io.BytesIO()
+        if first:
+            torch.save(tree_map_only(torch.Tensor, _without_its_base, value), buffer)
+        size = int(self.transport.all_gather(torch.tensor(buffer.tell(), device=self.device))[0])
+        if first:
+            data = torch.frombuffer(buffer.getbuffer(), dtype=torch.uint8).to(self.device)
+            self.transport.exchange(dict.fromkeys(range(1, self.cp), data), {})()
+            return value
+        data = torch.empty(size, dtype=torch.uint8, device=self.device)
+        self.transport.exchange({}, {0: data})()
+
+        def place(storage: Any, location: str) -> Any:
+            return storage if location == "cpu" else storage.to(device=self.device)
+
+        # These bytes come from the job's own first rank, like those of torch's broadcast_object_list.
+        return torch.load(io.BytesIO(data.cpu().numpy().data), map_location=place, weights_only=False)
+
+    def same_batches(self, batches: Iterator[Value]) -> Iterator[Value]:
+        """The first rank's batches, however random. The others load too, to keep their generators in step."""
+        while (batch := self.first_ranks(next(batches, StopIteration))) is not StopIteration:
+            yield batch  # type: ignore[misc]
+
+    @torch.compiler.disable
+    def _announce(self, shard: Any) -> None:
+        """The one line that shows that the ring is on, with what the first forward really did."""
+        if dist.get_rank() == 0 and not self._announced:
+            self._announced, counts = True, shard.layout.counts
+            print(
+                f"ringspan: dp={self.dp} cp={self.cp} tp={self.tp}, kernel {' + '.join(sorted(shard.kernel_names))}, "
+                f"{max(counts):,} tokens per rank of the first batch's {sum(counts):,}",
+                file=sys.stderr,
+                flush=True,
+            )
+
+    def _connect(self, groups: torch.Tensor) -> GroupTransport:
+        group, _ = dist.new_subgroups_by_enumeration(groups.tolist(), timedelta(seconds=self.options.timeout))
+        return GroupTransport(group)
+
+    def __deepcopy__(self, memo: object) -> "Ring":
+        return self
+
+
+def _without_its_base(x: torch.Tensor) -> torch.Tensor:
+    """torch saves all the storage behind a view, which may be a whole corpus."""
+    return x.clone() if x.layout == torch.strided and x.untyped_storage().nbytes() > x.nbytes else x
+
+
+@cache
+def _ring(cp: int, tp: int, options: frozenset[tuple[str, Any]], device: torch.device, world: object) -> Ring:
+    return Ring(cp, tp, dict(options), device)

@@ -1,0 +1,84 @@
+"""All that is special to some model families. Everything else is found out by probing."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ringspan.errors import UnsupportedError
+from ringspan.nn.override import swapped
+from ringspan_patches.model.batch import PositionRule
+
+_FIXED_ROPES = {"default", "linear", "llama3", "yarn", "proportional"}
+
+
+def check_config(config: Any) -> None:
+    if config.is_encoder_decoder:
+        raise UnsupportedError(f"{config.model_type} is an encoder-decoder model; the ring does self-attention only.")
+    for name in "layerdrop", "decoder_layerdrop":
+        if getattr(config, name, 0):
+            raise UnsupportedError(f"With {name}, ranks would skip different layers. Set config.{name} to 0.")
+
+
+def position_rules(config: Any) -> Iterator[PositionRule]:
+    """The ways in which models number tokens that come without positions."""
+
+    def columns(tokens: Tensor, real: Tensor) -> Tensor:
+        return torch.arange(real.shape[1], device="cpu").expand_as(real)
+
+    def real_tokens(tokens: Tensor, real: Tensor) -> Tensor:  # OPT
+        return (real.cumsum(1) - 1).clamp(min=0)
+
+    def after_pad_id(tokens: Tensor, real: Tensor) -> Tensor:  # RoBERTa
+        counted = tokens.cpu() != config.pad_token_id if tokens.ndim == 2 else torch.ones_like(real)
+        return counted.cumsum(1) * counted + config.pad_token_id
+
+    yield from (columns, real_tokens)
+    if isinstance(getattr(config, "pad_token_id", None), int):
+        yield after_pad_id
+
+
+def check_positions(decoder: nn.Module, positions: Tensor) -> None:
+    """Past the end of a learned table, only the rank with the last tokens would fail."""
+    for name, table in decoder.named_modules():
+        if isinstance(table, nn.Embedding) and name.endswith(("wpe", "position_embeddings", "embed_positions")):
+            limit = table.num_embeddings - getattr(table, "offset", 0)
+            if positions.max() >= limit:
+                raise ValueError(
+                    f"The batch reaches position {int(positions.max())}, but {name} has learned only {limit}. "
+                    "Use shorter rows, or a model with RoPE."
+                )
+
+
+def whole_row_noise(embeddings: Any, share: float) -> AbstractContextManager[None]:
+    """NEFTune divides its noise by the root of the row's length, of which it now sees only `share`."""
+    if "neftune_noise_alpha" not in vars(embeddings):
+        return nullcontext()
+    return swapped(embeddings, "neftune_noise_alpha", embeddings.neftune_noise_alpha * share**0.5)
+
+
+def needs_highest_position(config: Any) -> bool:
+    """Dynamic RoPE and longrope choose their frequencies by the highest position that they are shown."""
+    parameters = getattr(config, "rope_parameters", None) or {}
+    per_layer = [value for value in parameters.values() if isinstance(value, dict)] or [parameters]
+    scaled_by_length = "long_mscale" in parameters  # phimoe, whatever its type of RoPE
+    return scaled_by_length or any(rope.get("rope_type", "default") not in _FIXED_ROPES for rope in per_layer)
+
+
+def correct_queries(module: Any, q: Tensor, columns: Tensor) -> Tensor:
+    """Llama 4 sharpens a query by its index in the row, and has just done so by its index in the shard."""
+    if not getattr(module, "attn_temperature_tuning", False) or module.use_rope:
+        return q
+    indices = torch.stack([columns, torch.arange(len(columns), device=columns.device)]).float()
+    right, applied = torch.log1p(torch.floor((indices + 1) / module.floor_scale)) * module.attn_scale + 1
+    return (q * (right / applied)[:, None, None]).to(q.dtype)
+
+
+def pool(decoder: nn.Module, hidden: Tensor) -> Tensor:
+    """BERT's summary of each row, which the decoder took from whichever token came first in the shard."""
+    pooler: Any = decoder.pooler
+    if isinstance(pooler, nn.Linear):  # ALBERT
+        return torch.tanh(pooler(hidden[:, 0]))
+    return pooler(hidden)

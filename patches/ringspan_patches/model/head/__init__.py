@@ -1,0 +1,1 @@
+"""What follows the decoder: the logits and the loss."""

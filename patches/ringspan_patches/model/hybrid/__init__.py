@@ -1,0 +1,1 @@
+"""Layers that mix tokens outside attention, such as recurrences and convolutions."""

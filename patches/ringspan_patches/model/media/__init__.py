@@ -1,0 +1,1 @@
+"""Models that take images, video or sound beside text."""

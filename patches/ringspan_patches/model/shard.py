@@ -1,0 +1,119 @@
+"""One rank's part of one forward pass."""
+
+from collections import Counter, defaultdict
+from functools import cached_property, partial
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import pad
+
+from ringspan.attention.cache import Memo
+from ringspan.attention.ring import RingAttention
+from ringspan.comm.collectives import HeadExchange, unshard
+from ringspan.comm.transport import Transport
+from ringspan.kernels.base import Scoring
+from ringspan.options import Options
+from ringspan.schedule.layout import Layout
+from ringspan_patches.model.attention import Pass
+from ringspan_patches.model.batch import Batch
+from ringspan_patches.model.masks import MaskFunction, read_mask
+
+
+class Shard(Pass):
+    """The model sees this rank's tokens, from all rows, as a single row: [1, local tokens, ...].
+
+    With `spare`, and on a rank with no token, that row ends in a copy of the token with the batch's
+    highest position. It takes no part in attention and has no effect on the result.
+    """
+
+    def __init__(
+        self,
+        batch: Batch,
+        transport: Transport,
+        options: Options,
+        device: torch.device,
+        names: dict[nn.Module, str],
+        spare: bool,
+    ) -> None:
+        self.batch, self.transport, self.options, self.device = batch, transport, options, device
+        self.layout = Layout.zigzag(batch.doc_lengths, transport.size)
+        places = [batch.slots[self.layout.indices(rank)] for rank in range(transport.size)]
+        self.slots = places[transport.rank]
+        self.count = len(self.slots)
+        if spare or not self.count:
+            self.slots = torch.cat([self.slots, batch.positions.argmax()[None] % (batch.rows * batch.length)])
+        self._taken, self._places = self.slots.to(device), torch.cat(places).to(device).split(self.layout.counts)
+        super().__init__(names, self._taken % batch.length)
+        self._rings: dict[MaskFunction, RingAttention] = {}
+        self._keep = options.keep_attention and torch.is_grad_enabled()
+        self._memos: dict[nn.Module, Memo] = defaultdict(partial(Memo, options.offload))
+        self._calls: Counter[nn.Module] = Counter()
+
+    def take(self, whole: Tensor) -> Tensor:
+        """[rows, length, ...] to [1, local tokens, ...], on the model's device."""
+        slots = self._taken if whole.device == self.device else self.slots
+        return whole.flatten(0, 1)[slots][None].to(self.device)
+
+    def with_whole_gradient(self, whole: Tensor) -> Tensor:
+        """A caller's own input, which may be outside DDP or FSDP: average its gradient over the ring here."""
+        if whole.requires_grad and torch.is_grad_enabled():
+            whole = whole.view_as(whole)
+            whole.register_hook(lambda grad: self.restore(self.take(grad)).to(grad.device) / self.transport.size)
+        return whole
+
+    def restore(self, local: Tensor) -> Tensor:
+        """[1, local tokens, ...] to [rows, length, ...] on every rank, with zeros at padding."""
+        shape = self.batch.rows, self.batch.length
+        whole = unshard(local[0, : self.count], self._places, shape[0] * shape[1], self.transport)
+        return whole.unflatten(0, shape)
+
+    def gather(self, local: Tensor) -> Tensor:
+        """Like `restore`, for a layer from whose result each rank goes on with its own tokens only."""
+        tokens = self.head_exchange.gather(local[:, : self.count])[0]
+        whole = tokens.new_zeros(self.batch.rows * self.batch.length, *tokens.shape[1:])
+        return whole.index_copy(0, self._real_slots, tokens).unflatten(0, self.batch.real.shape)
+
+    @property
+    def kernel_names(self) -> set[str]:
+        return {ring.kernel.name for ring in self._rings.values() if ring.kernel}
+
+    @cached_property
+    def real(self) -> Tensor:
+        return self.batch.real.to(self.device)
+
+    @cached_property
+    def _real_slots(self) -> Tensor:
+        return self.batch.slots.to(self.device)
+
+    @cached_property
+    def head_exchange(self) -> HeadExchange:
+        return HeadExchange.among(self.transport, self._places, self.device)
+
+    def attend(
+        self,
+        module: nn.Module,
+        mask: MaskFunction,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        scoring: Scoring,
+        sinks: Tensor | None,
+    ) -> Tensor:
+        if mask not in self._rings:
+            intervals = read_mask(mask, self.batch, self.names[module])
+            self._rings[mask] = RingAttention(self.layout, intervals, self.transport, self.options, self.device)
+        if self._keep:
+            self._calls[module] += 1
+        memo = self._memos[module] if self._keep else self._memos.get(module)
+        if q.shape[1] == self.count:
+            return self._rings[mask](q, k, v, scoring, sinks, memo)
+        q, k, v = (x[:, : self.count] for x in (q, k, v))
+        return pad(self._rings[mask](q, k, v, scoring, sinks, memo), (0, 0, 0, 0, 0, 1))
+
+    def finish(self) -> None:
+        """The forward is over. Any later attention is a checkpoint's recompute."""
+        self._keep = False
+        # A layer that ran twice could not tell which of its results a recompute wants.
+        self._memos = {module: memo for module, memo in self._memos.items() if self._calls[module] == 1}
+        for memo in self._memos.values():
+            memo.recording = False

@@ -1,0 +1,1 @@
+"""Finding out whether a model can run on the ring, and refusing it if not."""

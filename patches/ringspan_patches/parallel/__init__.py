@@ -1,0 +1,1 @@
+"""`parallelize` and `pipeline`: a model's weights and layers, spread over the mesh."""

@@ -1,0 +1,108 @@
+"""Giving values to a model that was sharded on the meta device, so that no rank ever holds all of it."""
+
+import json
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor, distribute_tensor
+from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
+
+from ringspan.comm.failures import from_all, together
+from ringspan.errors import UnsupportedError
+from ringspan.nn.weights import holders, keeping_ties, local_part
+
+
+def materialize(model: nn.Module, blank: Any, source: str | Path | None, device: torch.device) -> None:
+    """Load `model` from `source`, or else draw it at random. `blank` is a whole, unsharded copy on meta."""
+    seed = from_all(int(torch.randint(2**62, (), device="cpu")))[0]
+    with keeping_ties(model):
+        model.to_empty(device=device)
+    wanted: dict[str, Tensor] = dict(model.named_buffers())
+    if source is None:
+        wanted |= dict(model.named_parameters())
+    else:  # buffers that no file holds, such as RoPE's frequencies, are still computed
+        wanted = {name: wanted[name] for name in wanted.keys() - model.state_dict().keys()}
+        with together(ValueError, f"Cannot load the weights from {source}. "):
+            _load(model, blank, str(source), device)
+    with together(UnsupportedError), torch.random.fork_rng([device] if device.type == "cuda" else []):
+        _initialize(wanted, blank, seed, device)
+
+
+def _initialize(wanted: dict[str, Tensor], blank: Any, seed: int, device: torch.device) -> None:
+    """The model's own initialization, one whole layer at a time. Each has its own seed, so the mesh has no say."""
+    layers = [list(module.modules()) for module in blank.modules() if isinstance(module, GradientCheckpointingLayer)]
+    in_layers = {module for layer in layers for module in layer}
+    rest = [module for module in blank.modules() if module not in in_layers]
+    prefixes = {module: f"{name}." if name else "" for name, module in blank.named_modules()}
+
+    def tensors(module: nn.Module) -> dict[str, Tensor]:
+        own = [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]
+        return {prefixes[module] + name: x.detach() for name, x in own}
+
+    for index, unit in enumerate([rest, *layers]):
+        if not (unit := [module for module in unit if tensors(module)]):
+            continue
+        if not any(wanted.keys() & tensors(module).keys() for module in unit):
+            continue
+        for module in unit:
+            for whole in tensors(module.to_empty(device=device, recurse=False)).values():
+                whole.fill_(torch.nan if whole.is_floating_point() else 0)
+        for module in (*rest, *(layers[index - 1] if index else ())):  # a module may also set its children's weights
+            module._is_hf_initialized = False
+        torch.manual_seed(seed + index)
+        blank.initialize_weights()
+        for module in unit:
+            for name, whole in tensors(module).items():
+                if name in wanted:
+                    _keep_shard(name, whole, wanted[name])
+            module.to_empty(device="meta", recurse=False)
+
+
+def _keep_shard(name: str, whole: Tensor, target: Tensor) -> None:
+    if whole.isnan().any():
+        raise UnsupportedError(f"The model's _init_weights does not set {name}. Build it on the CPU, not on meta.")
+    if isinstance(target, DTensor):
+        whole = distribute_tensor(whole, target.device_mesh, target.placements, src_data_rank=None)
+    local_part(target).copy_(local_part(whole))
+
+
+def _load(model: Any, blank: Any, source: str, device: torch.device) -> None:
+    """transformers renames and fuses what its files hold, and reads only each DTensor's own slice."""
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import convert_and_load_state_dict_in_model
+    from transformers.modeling_utils import LoadStateDictConfig
+
+    places, names = holders(model), {module: name for name, module in model.named_modules()}
+    config = LoadStateDictConfig(device_map={"": device}, weight_mapping=get_model_conversion_mapping(blank))
+    with ExitStack() as stack:
+        files = [stack.enter_context(safe_open(file, "pt")) for file in _weight_files(source)]
+        slices = {key: file.get_slice(key) for file in files for key in file.keys()}  # noqa: SIM118
+        report, _ = convert_and_load_state_dict_in_model(model, slices, config)
+    for name, found, expected in sorted(report.mismatched_keys):
+        raise ValueError(f"A shard of {name} is {list(found)} there, but {list(expected)} in the model.")
+    missing = set(report.missing_keys)
+    for weight, users in places.items():  # the loader made new parameters, but FSDP and the ties know the old ones
+        for module, name in users:
+            if (loaded := getattr(module, name)) is not weight:
+                local_part(weight).copy_(local_part(loaded))
+                setattr(module, name, weight)
+                missing -= {f"{names[user]}.{alias}" for user, alias in users}
+    if missing:
+        raise ValueError(f"They lack {min(missing)}, and {len(missing) - 1} more. Check that the config is theirs.")
+
+
+def _weight_files(source: str) -> list[str]:
+    def find(name: str) -> str | None:
+        return cached_file(source, name, _raise_exceptions_for_missing_entries=False)
+
+    if single := find(SAFE_WEIGHTS_NAME):
+        return [single]
+    if not (index := find(SAFE_WEIGHTS_INDEX_NAME)):
+        raise ValueError(f"It has no {SAFE_WEIGHTS_NAME} or {SAFE_WEIGHTS_INDEX_NAME}; pickled weights are not read.")
+    parts = set(json.loads(Path(index).read_bytes())["weight_map"].values())
+    return [cached_file(source, part) for part in sorted(parts)]

@@ -1,0 +1,57 @@
+"""Splitting a step's batch into micro-batches that share one count of targets."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ringspan.nn.loss import IGNORED
+from ringspan_patches.model.batch import check_ids, tokens_of
+
+Inputs = Mapping[str, Any]
+
+
+def microbatches(batch: Inputs | Sequence[Inputs], count: int, vocabulary: int) -> list[dict[str, Any]]:
+    """Their losses add up to the whole batch's. A sequence is taken as split already."""
+    parts = _split(batch, count) if isinstance(batch, Mapping) else list(batch)
+    if len(parts) != count:
+        raise ValueError(f"The step got {len(parts)} micro-batches, but the pipeline has microbatches={count}.")
+    total = sum(_count_targets(part, vocabulary) for part in parts)
+    return [{"num_items_in_batch": total, **part} for part in parts]
+
+
+def _split(batch: Inputs, count: int) -> list[Inputs]:
+    rows, length = tokens_of(batch).shape[:2]
+    if rows % count:
+        raise ValueError(f"microbatches={count} does not divide the batch's {rows} rows. Change either number.")
+
+    def part(name: str, value: Any, start: int, stop: int) -> Any:
+        if name.startswith("cu_seq_lens") and value is not None:
+            if (edges := torch.as_tensor(value)).max() != rows * length:
+                raise ValueError(f"{name} must rise from 0 to the batch's {rows * length} tokens, but is {edges}.")
+            return edges.clamp(start * length, stop * length).unique_consecutive() - start * length
+        if not isinstance(value, Tensor) or value.ndim == 0 or (name == "position_ids" and len(value) == 1):
+            return value
+        if len(value) != rows:
+            raise ValueError(f"{name} is {list(value.shape)}, but the batch has {rows} rows.")
+        return value[start:stop]
+
+    size = rows // count
+    return [{name: part(name, x, start, start + size) for name, x in batch.items()} for start in range(0, rows, size)]
+
+
+def _count_targets(inputs: Inputs, vocabulary: int) -> int:
+    """It also checks the labels, which otherwise only the last stage would look at."""
+    shape, shifted = tokens_of(inputs).shape[:2], inputs.get("shift_labels")
+    if inputs.get("input_ids") is None or inputs.get("labels") is None:
+        raise ValueError(f"A pipeline step needs input_ids and labels, but the batch has {sorted(inputs)}.")
+    for labels in inputs["labels"], shifted:
+        if labels is not None and (labels.shape != shape or labels.dtype != torch.long):
+            raise ValueError(f"labels must be int64 and {list(shape)}, not {labels.dtype} and {list(labels.shape)}.")
+    targets = inputs["labels"][:, 1:] if shifted is None else shifted
+    counted = targets != inputs.get("ignore_index", IGNORED)
+    check_ids("labels", targets[counted], vocabulary)
+    if isinstance(padding := inputs.get("attention_mask"), Tensor) and padding.shape == shape:
+        counted &= padding[:, : counted.shape[1]].to(counted.device) != 0  # padding predicts nothing
+    return int(counted.sum())

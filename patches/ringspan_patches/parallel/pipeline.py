@@ -1,0 +1,205 @@
+"""`ringspan.pipeline`: a step over micro-batches, on torch's 1F1B schedule."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from typing import Any, cast
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.pipelining import PipelineStage, Schedule1F1B
+from torch.nn.functional import pad
+from transformers.loss.loss_utils import ForCausalLMLoss
+
+from ringspan.comm.agreement import require_agreement
+from ringspan.comm.failures import together
+from ringspan.comm.mesh import device_of
+from ringspan.comm.transport import GroupTransport
+from ringspan.errors import RingError, UnsupportedError
+from ringspan.nn.randomness import own_random_stream
+from ringspan.nn.weights import ModelPart, local_part
+from ringspan.options import Options
+from ringspan_patches.model.attach import transformers_model
+from ringspan_patches.parallel.microbatches import Inputs, microbatches
+from ringspan_patches.parallel.parallelize import Placement
+from ringspan_patches.parallel.stage import Stage
+
+_COMPARED = ("input_ids", "labels", "attention_mask", "position_ids", "cu_seq_lens_q")
+
+
+def pipeline(
+    model: nn.Module,
+    mesh: DeviceMesh,
+    microbatches: int | None = None,
+    *,
+    replicas: int = 1,
+    compute_dtype: torch.dtype | None = None,
+    weights: str | Path | None = None,
+    **options: Any,
+) -> "Pipeline":
+    """Cut a causal language model down to this rank's stage, in place, and shard that as `parallelize` does.
+
+    `microbatches` is pp unless given. With pp=1, a step is plain gradient accumulation.
+    """
+    placement = Placement(model, mesh, "fsdp", replicas, compute_dtype, weights, Options.parse(options))
+    stages, inner = mesh["pp"].size(), transformers_model(model)
+    count = stages if microbatches is None else microbatches
+    if type(count) is not int or count < stages:
+        raise ValueError(f"microbatches must be a whole number of at least pp={stages}, not {count!r}.")
+    if inner.loss_function is not ForCausalLMLoss or inner.get_output_embeddings() is None:
+        raise UnsupportedError(f"A pipeline needs a causal language model, not {type(inner).__name__}.")
+    return Pipeline(placement, count)
+
+
+class Pipeline(ModelPart):
+    """This rank's stage. `model` is what is left of the model, under the names that it had."""
+
+    def __init__(self, placement: Placement, count: int) -> None:
+        super().__init__(placement.model, placement.mesh["pp"].size())
+        self._count, self._device = count, device_of(placement.mesh)
+        self._peers = GroupTransport(placement.mesh.get_group("pp"))
+        self._pending: Iterator[Inputs] = iter(())
+        self._capacity = 0  # tokens in a message between stages
+        inner = transformers_model(self.model)
+        self._config = inner.config.get_text_config()
+        self._check_routing({})
+        if self.stages > 1:
+            self._stage = Stage(inner, self._peers.rank, self.stages, placement.compute_dtype or inner.dtype)
+        self._decoder = placement.apply(self).decoder
+        self._shards = list(self.parameters())
+        self._peers.all_gather(torch.zeros(1, device=self._device))  # NCCL needs all ranks in a group's first call
+        if self.stages > 1 and self._stage.is_tied:
+            self.tied = (inner.get_input_embeddings().weight,)
+            first_stages = self._from_other_end(mine := local_part(self.tied[0]))
+            if self._stage.is_last:  # unseeded ranks have each drawn weights of their own
+                mine.copy_(first_stages)
+
+    def step(self, batch: Inputs | Sequence[Inputs]) -> Tensor:
+        """Add the batch's gradients to the weights' and return its loss. Under `torch.no_grad()`, only the loss.
+
+        All ranks of a replica pass the same whole batch, or the same list of micro-batches.
+        """
+        if self.stages > 1:
+            self._compare_stages([batch] if hasattr(batch, "keys") else batch)
+        parts = microbatches(batch, self._count, self._config.vocab_size)
+        self._check_routing(parts[0])
+        parts = [{name: x.to(self._device) if isinstance(x, Tensor) else x for name, x in p.items()} for p in parts]
+        self._pending = iter(parts)
+        if self.stages == 1:
+            return torch.stack([self._accumulate() for _ in parts]).sum()
+        with together(None, group=self._peers.group), torch.no_grad():
+            self(measure=parts)
+        with self._earlier_gradients_aside():
+            losses = self._run_schedule()
+            self._sum_tied_gradients()
+        loss = torch.stack(losses).detach().sum().float() if losses else torch.zeros((), device=self._device)
+        return self._peers.all_gather(loss)[-1]
+
+    def save_pretrained(self, *args: Any, **kwargs: Any) -> None:
+        """Write the whole, plain model. Every rank must call it."""
+        self.model.save_pretrained(*args, **kwargs)
+
+    def forward(self, received: Tensor | None = None, measure: Sequence[Inputs] = (), **batch: Any) -> Tensor | None:
+        """The next micro-batch: this rank's tokens go to the next stage, and the last one returns the loss.
+
+        Measuring goes through here too, because FSDP gathers weights only around a forward.
+        """
+        if batch:
+            raise TypeError("A pipeline runs forward and backward together. Call `pipe.step(batch)`.")
+        if measure:
+            self._measure(measure)
+            return None
+        inputs = next(self._pending)
+        if self.stages == 1:
+            return self.model(**inputs, output_logits=False).loss
+        stage = self._stage
+        stage.received = received
+        try:
+            with own_random_stream(self._peers.rank, self._device):
+                if stage.is_last:
+                    return self.model(**inputs, output_logits=False).loss
+                with self._decoder.holding():
+                    self.model(**{name: x for name, x in inputs.items() if not name.endswith("labels")})
+            assert stage.sent is not None
+            return pad(stage.sent, (0, 0, 0, self._capacity - stage.sent.shape[1]))
+        finally:
+            stage.received = stage.sent = None
+
+    def _accumulate(self) -> Tensor:
+        loss = self()
+        if torch.is_grad_enabled():
+            loss.backward()
+        else:
+            cast(FSDPModule, self).reshard()  # FSDP keeps some weights gathered for a backward
+        return loss.detach()
+
+    def _measure(self, parts: Sequence[Inputs]) -> None:
+        """Lay out each micro-batch, so that bad input stops all stages before any waits for another."""
+        with nullcontext() if self._capacity else self._stage.watching(), self._decoder.entered(parts[0]):
+            lengths = []
+            for part in parts:
+                shard = self._decoder.shard(part)
+                self._decoder.local_inputs(shard, part)
+                lengths.append(len(shard.slots))
+        self._capacity = max(lengths)
+
+    def _run_schedule(self) -> list[Tensor]:
+        """torch fixes a stage's shapes for life, so each step makes its own, sized for its longest shard."""
+        stage, training = self._stage, torch.is_grad_enabled()
+        hidden = torch.empty(1, self._capacity, stage.width, dtype=stage.dtype, device="meta", requires_grad=training)
+        loss = torch.empty((), device="meta", requires_grad=training)
+        shapes = () if stage.is_first else hidden, loss if stage.is_last else hidden  # of what comes in and goes out
+        mine = PipelineStage(self, self._peers.rank, self.stages, self._device, *shapes, group=self._peers.group)
+        schedule = Schedule1F1B(mine, self._count, loss_fn=lambda loss, _: loss, scale_grads=False)
+        losses: list[Tensor] = []
+        run = schedule.step if training else schedule.eval
+        try:
+            run(target=torch.zeros(self._count), losses=losses, return_outputs=False)
+        except RuntimeError as error:
+            if "failed to run" in str(error).lower() and error.__cause__:  # torch's wrapper hides the real error
+                raise error.__cause__ from None
+            raise RingError(
+                f"Stage {self._peers.rank} (rank {dist.get_rank()}) could not finish its step. If a rank has died, "
+                f"raised or skipped a step, read its log. If it was only slow, raise the `timeout` option. {error}"
+            ) from error
+        return losses
+
+    @contextmanager
+    def _earlier_gradients_aside(self) -> Iterator[None]:
+        """torch drops a new stage's gradients, and those of a tied weight must not be summed twice."""
+        earlier = {weight: weight.grad for weight in self._shards if weight.grad is not None}
+        for weight in earlier:
+            weight.grad = None
+        try:
+            yield
+        finally:
+            for weight, grad in earlier.items():
+                weight.grad = grad if weight.grad is None else grad.add_(weight.grad)
+
+    def _sum_tied_gradients(self) -> None:
+        """Both ends get the same sum, so their copies of the weight stay equal to the last bit."""
+        for mine in (local_part(weight.grad) for weight in self.tied if weight.grad is not None):
+            mine += self._from_other_end(mine)
+
+    def _from_other_end(self, mine: Tensor) -> Tensor:
+        other, theirs = self.stages - 1 - self._peers.rank, torch.empty_like(mine)
+        self._peers.exchange({other: mine}, {other: theirs})()
+        return theirs
+
+    def _compare_stages(self, parts: Any) -> None:
+        values: dict[str, object] = {"torch.no_grad": torch.is_grad_enabled()}
+        for name in _COMPARED:
+            given = [torch.as_tensor(part[name]).flatten() for part in parts if part.get(name) is not None]
+            values[name] = torch.cat(given) if given else None
+        remedy = "Every stage needs the same whole batch: pick samples by the mesh's dp rank."
+        require_agreement(values, self._peers, self._device, remedy)
+
+    def _check_routing(self, inputs: Inputs) -> None:
+        if self._count > 1 and inputs.get("output_router_logits", getattr(self._config, "output_router_logits", False)):
+            raise UnsupportedError(
+                "The router's auxiliary loss is taken over all layers and rows at once, so it cannot be split into "
+                "stages or micro-batches. Turn output_router_logits off, or use pp=1 and microbatches=1."
+            )

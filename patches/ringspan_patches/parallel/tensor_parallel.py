@@ -1,0 +1,143 @@
+"""Reading a model's own `tp_plan`, and carrying it out with torch's DTensor styles."""
+
+import re
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Partial, Replicate
+from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, RowwiseParallel, parallelize_module
+
+from ringspan.comm.agreement import require_agreement
+from ringspan.comm.mesh import device_of
+from ringspan.comm.transport import GroupTransport
+from ringspan.errors import UnsupportedError
+from ringspan.nn.override import Override, swapped
+from ringspan.nn.weights import holders, keeping_ties
+
+_SPLITS: dict[str | None, tuple[type[nn.Module], Callable[[], ParallelStyle]]] = {
+    "colwise": (nn.Linear, ColwiseParallel),
+    "rowwise": (nn.Linear, RowwiseParallel),
+    "colwise_gather_output": (nn.Linear, partial(ColwiseParallel, output_layouts=Replicate())),
+    "rowwise_split_input": (nn.Linear, partial(RowwiseParallel, input_layouts=Replicate())),
+    "embedding_rowwise": (nn.Embedding, partial(RowwiseParallel, input_layouts=Replicate())),
+}
+_SHARED_WEIGHTS, _SHARED_KEY = "replicated_with_grad_allreduce", "mla_kv_a_proj"
+_BEFORE_THE_HEADS = ("q_a_proj", "q_a_layernorm", "kv_a_layernorm")  # in latent attention
+_HEADS = {"q_proj": "attention heads", "k_proj": "key/value heads", "v_proj": "key/value heads"}
+
+
+def read_plan(model: Any, size: int) -> dict[nn.Module, str]:
+    """The style of each module that tensor parallelism changes. It refuses what cannot be split `size` ways."""
+    rules = model.tp_plan or {}
+    if not {"colwise", "rowwise", "rowwise_split_input"} & set(rules.values()):
+        raise UnsupportedError(f"{type(model).__name__} has no tp_plan for its layers. Use tp=1, or set model.tp_plan.")
+    for rule, style in rules.items():
+        if style not in (*_SPLITS, _SHARED_WEIGHTS, _SHARED_KEY, "replicate"):
+            raise UnsupportedError(f"The tp_plan gives {rule} the style {style!r}, which ringspan lacks. Use tp=1.")
+    plan = {}
+    for name, module in model.named_modules():
+        if found := rules.get(re.sub(r"(?<=\.)\d+(?=\.|$)", "*", name)):
+            _check_split(name, module, found, model.get_submodule(name.rpartition(".")[0]), size)
+            plan[module] = found
+    for name, module in model.named_modules():
+        if any(plan.get(child) == "colwise" for child in module.children()):
+            _check_complete(name, module, plan)
+    for places in holders(model).values():
+        # Tied weights can be split only where all of their users cut them along the vocabulary.
+        if len(places) > 1 and {plan.get(user) for user, _ in places} - {"embedding_rowwise", "colwise_gather_output"}:
+            for user, _ in places:
+                plan.pop(user, None)
+    return plan
+
+
+def _check_split(name: str, module: Any, style: str, parent: Any, size: int) -> None:
+    if style in _SPLITS and not issubclass(type(module), kind := _SPLITS[style][0]):
+        raise UnsupportedError(
+            f"{name} is a {type(module).__module__}.{type(module).__name__}, but tensor parallelism splits only "
+            f"torch's {kind.__name__}. With adapters or quantized weights, use tp=1."
+        )
+    if style not in ("colwise", "rowwise"):
+        return
+    features = module.out_features if style == "colwise" else module.in_features
+    counts = {"attention heads": getattr(parent, "num_heads", 0)}
+    if (label := _HEADS.get(name.rpartition(".")[2])) and hasattr(parent, "head_dim"):
+        counts[label] = features // parent.head_dim
+    for label, count in (counts | {f"features of {name}": features}).items():
+        if count % size:
+            raise ValueError(f"tp={size} does not divide the {count} {label}. Choose a tp that does; cp has no limit.")
+
+
+def _check_complete(name: str, block: nn.Module, plan: dict[nn.Module, str]) -> None:
+    """Between its split layers, a block sees only one rank's features. Not every plan allows for that."""
+    if getattr(block, "activation_sparsity", 0):  # Gemma 3n
+        raise UnsupportedError(f"{name} takes a mean over all of its features, which tp would split. Use tp=1.")
+    for part, _ in block.named_parameters():
+        owner = part.rpartition(".")[0]
+        if owner not in _BEFORE_THE_HEADS and block.get_submodule(owner) not in plan:
+            raise UnsupportedError(
+                f"The tp_plan splits {name} but leaves out its {part}, whose gradient might then be wrong. Use tp=1, "
+                f'or add it to model.tp_plan: "{_SHARED_WEIGHTS}" if it sees split features, else "replicate".'
+            )
+
+
+def apply_plan(model: Any, plan: dict[nn.Module, str], mesh: DeviceMesh) -> None:
+    """Attention then sees this rank's heads only, and the ring needs to know no more."""
+    with keeping_ties(model):
+        for module in list(model.modules()):
+            if (style := plan.get(module)) in _SPLITS:
+                parallelize_module(module, mesh, _SPLITS[style][1]())
+            elif style == _SHARED_WEIGHTS:
+                _SharedByHeads(module, mesh)
+            elif style == _SHARED_KEY:
+                rope_width = model.config.get_text_config().qk_rope_head_dim
+                module.register_forward_hook(partial(_share_rope_key, mesh, rope_width))
+    for weight in model.parameters():  # unseeded ranks have each drawn weights of their own
+        if not isinstance(weight, DTensor) and not weight.is_meta:
+            dist.broadcast(copy := weight.detach().to(device_of(mesh)), group=mesh.get_group(), group_src=0)
+            weight.detach().copy_(copy)
+
+
+def _summing_gradient(x: Tensor, mesh: DeviceMesh) -> Tensor:
+    """`x` itself, for a use in which each rank sees only its own heads' part of the gradient."""
+    return DTensor.from_local(x, mesh, [Replicate()], run_check=False).to_local(grad_placements=[Partial()])
+
+
+class _SharedByHeads(Override):
+    """A module such as a query norm, whose weights serve all heads."""
+
+    def __init__(self, module: nn.Module, mesh: DeviceMesh) -> None:
+        super().__init__(module)
+        self.mesh = mesh
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        shared = {name: _summing_gradient(x, self.mesh) for name, x in self.module.named_parameters(recurse=False)}
+        with swapped(self.module, "_parameters", self.module._parameters | shared):
+            return self.plain(*args, **kwargs)
+
+
+def _share_rope_key(mesh: DeviceMesh, width: int, module: nn.Module, args: object, output: Tensor) -> Tensor:
+    """In latent attention, the last `width` features are one rotary key for all heads."""
+    return torch.cat([output[..., :-width], _summing_gradient(output[..., -width:], mesh)], dim=-1)
+
+
+class SameInputsGuard(Override):
+    """Tensor-parallel ranks repeat each other's work between the split layers, so all of it must be equal."""
+
+    def __init__(self, model: nn.Module, mesh: DeviceMesh) -> None:
+        super().__init__(model)
+        self.transport, self.device = GroupTransport(mesh.get_group()), device_of(mesh)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        inputs = self.by_name(args, kwargs)
+        names = ("input_ids", "inputs_embeds", "attention_mask", "position_ids", "labels")
+        tensors = {name: x if isinstance(x := inputs.get(name), Tensor) else None for name in names}
+        remedy = "Tensor-parallel ranks need the same batch too: pick samples by the mesh's dp rank."
+        require_agreement(tensors, self.transport, self.device, remedy)
+        if self.module.training:  # the same dropout; the device's seed is drawn from this
+            torch.set_rng_state(self.transport.all_gather(torch.get_rng_state().to(self.device))[0].cpu())
+        return self.plain(*args, **kwargs)

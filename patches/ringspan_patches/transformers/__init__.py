@@ -1,1 +1,0 @@
-"""Running a transformers model on a ring. `parallelize.attach` shows how the parts fit."""

@@ -1,0 +1,34 @@
+"""Building the model to check."""
+
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoModelForMaskedLM
+
+from ringspan_patches.verify.shrink import shrink, without_randomness
+
+_MOST_TINY_PARAMETERS = 50_000_000
+
+
+def build_model(config: Any, weights: str | None, trust_remote_code: bool = False) -> Any:
+    """In fp32, with the eager attention that defines the model. Without `weights`, a tiny random one."""
+    auto = AutoModelForCausalLM
+    if any(name.endswith("ForMaskedLM") for name in config.architectures or ()):
+        auto = AutoModelForMaskedLM
+    elif "vision_config" in config.sub_configs and type(config) in AutoModelForImageTextToText._model_mapping:
+        auto = AutoModelForImageTextToText
+    settings = {"dtype": torch.float32, "attn_implementation": "eager", "trust_remote_code": trust_remote_code}
+    torch.manual_seed(0)
+    if weights is not None:
+        return auto.from_pretrained(weights, config=without_randomness(config), use_safetensors=True, **settings)
+
+    config = without_randomness(shrink(config))
+    with torch.device("meta"):
+        size = auto.from_config(config, **settings).num_parameters()
+    if size > _MOST_TINY_PARAMETERS:
+        raise ValueError(f"Shrinking this config leaves {size:,} parameters. Make its sizes small by hand.")
+    model = auto.from_config(config, **settings)
+    with torch.no_grad():
+        for parameter in model.parameters():  # zeros would hide whatever they multiply
+            parameter.add_(torch.randn_like(parameter), alpha=0.02)
+    return model

@@ -1,0 +1,1 @@
+"""Running a plan: the executor, head parallelism around it, and the entry points to both."""

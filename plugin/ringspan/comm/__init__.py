@@ -1,0 +1,1 @@
+"""How ranks talk: the mesh, transports, differentiable collectives, and agreement on inputs and failures."""

@@ -1,0 +1,49 @@
+"""Checking that the ranks of a ring were given the same thing, before a mismatch can hang them."""
+
+import zlib
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from ringspan.comm.transport import Transport
+from ringspan.errors import RingError
+
+_PRIME = 2**31 - 1
+_SAMPLES = 32
+
+
+def require_agreement(values: Mapping[str, object], transport: Transport, device: torch.device, remedy: str) -> None:
+    """Raise on every rank unless all hold equal `values`. The names must be the same on all ranks.
+
+    It costs one small collective and one wait for the device, so call it per batch, not per layer.
+    """
+    if transport.size == 1 or device.type == "meta":
+        return
+    prints = torch.stack([_fingerprint(value, device) for value in values.values()])
+    everyone = transport.all_gather(prints).cpu()  # [ranks, values, 1 + samples]
+    hashes, samples = everyone[..., 0], everyone[..., 1:].nan_to_num()
+    # Floats may come from a device's own arithmetic, so they need only be close.
+    apart = (samples - samples[0]).norm(dim=-1) > 0.05 * samples[0].norm(dim=-1)
+    for rank, value in ((hashes != hashes[0]) | apart).nonzero().tolist():
+        raise RingError(
+            f"Ranks {transport.names[0]} and {transport.names[rank]} are in one ring, "
+            f"but differ in {list(values)[value]}. {remedy}"
+        )
+
+
+def _fingerprint(value: object, device: torch.device) -> Tensor:
+    """[1 + samples]: a hash of all that must be equal, then a sample of what must be close."""
+    label = (tuple(value.shape), value.dtype) if isinstance(value, Tensor) else value
+    result = torch.zeros(1 + _SAMPLES, dtype=torch.float64, device=device)
+    result[0] += zlib.crc32(repr(label).encode())
+    if isinstance(value, Tensor) and value.numel():
+        flat = value.detach().flatten()
+        if flat.is_floating_point():
+            picks = torch.arange(_SAMPLES, device=flat.device) * (len(flat) - 1) // (_SAMPLES - 1)
+            result[1:] = flat[picks].to(device)
+        else:
+            weights = torch.arange(1, len(flat) + 1, device=flat.device) * 48271 % _PRIME
+            weights = weights * weights % _PRIME
+            result[0] += ((flat.long() % _PRIME * weights % _PRIME).sum() % _PRIME).to(device)
+    return result

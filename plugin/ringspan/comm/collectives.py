@@ -1,0 +1,89 @@
+"""Differentiable exchanges among all ranks of a transport. Ranks may hold unequal token counts."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ringspan.comm.transport import Transport
+
+
+def _trade(parts: Sequence[Tensor], shapes: Sequence[Sequence[int]], transport: Transport) -> list[Tensor]:
+    arrivals = [parts[0].new_empty(shape) for shape in shapes]
+    transport.exchange(dict(enumerate(parts)), dict(enumerate(arrivals)))()
+    return arrivals
+
+
+def unshard(local: Tensor, places: Sequence[Tensor], total: int, transport: Transport) -> Tensor:
+    """[total, ...] on every rank, with rank r's rows at `places[r]` and zeros elsewhere.
+
+    Every rank must go on to compute the same loss from it. Weight gradients, averaged over the
+    ring, are then those of one process.
+    """
+    return _Unshard.apply(local, places, total, transport)
+
+
+class _Unshard(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, local: Tensor, places: Sequence[Tensor], total: int, transport: Transport) -> Tensor:
+        ctx.mine, ctx.ranks = places[transport.rank], transport.size
+        shapes = [(len(place), *local.shape[1:]) for place in places]
+        parts = _trade([local.contiguous()] * transport.size, shapes, transport)
+        whole = local.new_zeros(total, *local.shape[1:])
+        for place, part in zip(places, parts, strict=True):
+            whole[place] = part
+        return whole
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+        # The one place for the gradient scale. Each rank holds a share of a sum, but DDP, FSDP and
+        # ZeRO average over the ranks.
+        return grad[ctx.mine] * ctx.ranks, None, None, None
+
+
+class _AllToAll(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, transport: Transport, shapes: list[tuple[int, ...]], *parts: Tensor) -> tuple[Tensor, ...]:
+        ctx.transport, ctx.shapes = transport, [part.shape for part in parts]
+        return tuple(_trade(parts, shapes, transport))
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, *_trade(grads, ctx.shapes, ctx.transport)
+
+
+@dataclass(frozen=True, eq=False)
+class HeadExchange:
+    """Trades a rank's tokens of all heads for all ranks' tokens, in order, of its share of the heads."""
+
+    transport: Transport
+    counts: list[int]  # tokens per rank
+    order: Tensor  # sorts the ranks' tokens, laid end to end
+    inverse: Tensor
+
+    @classmethod
+    def among(cls, transport: Transport, tokens: Sequence[Tensor], device: torch.device) -> "HeadExchange":
+        order = torch.cat(list(tokens)).argsort()
+        return cls(transport, [len(held) for held in tokens], order.to(device), order.argsort().to(device))
+
+    def gather(self, x: Tensor) -> Tensor:
+        """[batch, local tokens, ...] to [batch, all tokens, ...]. The ranks' gradients are summed."""
+        return self._collect([x] * self.transport.size)
+
+    def to_heads(self, x: Tensor) -> Tensor:
+        """[batch, local tokens, heads, ...] to [batch, all tokens, local heads, ...]."""
+        return self._collect(x.tensor_split(self.transport.size, dim=2))
+
+    def to_tokens(self, x: Tensor, heads: int) -> Tensor:
+        """The way back, for `heads` heads in all."""
+        ranks, mine = self.transport.size, self.counts[self.transport.rank]
+        parts = x.index_select(1, self.inverse).split(self.counts, dim=1)
+        shapes = [(len(x), mine, heads // ranks + (rank < heads % ranks), *x.shape[3:]) for rank in range(ranks)]
+        return torch.cat(_AllToAll.apply(self.transport, shapes, *parts), dim=2)
+
+    def _collect(self, parts: Sequence[Tensor]) -> Tensor:
+        batch, _, *rest = parts[self.transport.rank].shape
+        shapes = [(batch, count, *rest) for count in self.counts]
+        return torch.cat(_AllToAll.apply(self.transport, shapes, *parts), dim=1).index_select(1, self.order)

@@ -1,1 +1,0 @@
-"""Ring attention on torch alone. Read in this order: layout, mask, tiles, plan, transport, executor."""

@@ -1,0 +1,51 @@
+"""The loss and log-probabilities, a tile of tokens at a time, so that no whole logits are ever built."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+
+from ringspan.nn.tiling import in_tiles, sum_in_tiles
+
+IGNORED = -100
+
+Head = Callable[[Tensor], Tensor]  # from hidden states [tokens, width] to logits
+
+
+def tile_size(width: int) -> int:
+    """Tokens whose fp32 logits are about as large as the head's 16-bit weight."""
+    return max(512, width // 2)
+
+
+def tiled_logprobs(head: Head, hidden: Tensor, targets: Tensor) -> Tensor:
+    """[tokens]; zero where the target is IGNORED."""
+    rows = _scored(targets)
+    losses = in_tiles(
+        partial(_losses, head), (hidden.index_select(0, rows), targets[rows]), tile_size(hidden.shape[-1])
+    )
+    return losses.new_zeros(len(targets)).index_put((rows,), -losses)
+
+
+def tiled_loss(head: Head, hidden: Tensor, targets: Tensor, count: Tensor) -> Tensor:
+    """The cross-entropies' sum over `count`."""
+    device = "cpu" if hidden.is_meta else hidden.device.type
+    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else hidden.dtype
+    if dtype == torch.float16:  # its gradients would underflow before the loss scale is known
+        return -tiled_logprobs(head, hidden, targets).sum() / count
+    rows = _scored(targets)
+    inputs = hidden.index_select(0, rows), targets[rows]
+    return sum_in_tiles(lambda *tile: _losses(head, *tile).sum() / count, inputs, tile_size(hidden.shape[-1]))
+
+
+def _scored(targets: Tensor) -> Tensor:
+    scored = targets != IGNORED
+    scored[0] = True  # a rank with no target still owes the head a gradient
+    return scored.nonzero()[:, 0]
+
+
+def _losses(head: Head, hidden: Tensor, targets: Tensor) -> Tensor:
+    logits = head(hidden)
+    logits = logits.to(torch.promote_types(logits.dtype, torch.float32))  # frees the narrow ones
+    return cross_entropy(logits, targets, reduction="none")

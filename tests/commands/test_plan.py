@@ -1,0 +1,146 @@
+"""`ringspan plan`, as a user runs it, and its memory figure against a trace of the real code."""
+
+import json
+
+import pytest
+import yaml
+from accelerate.commands.config.config_args import load_config_from_file
+from transformers import AutoConfig
+
+from benchmarks.memory import llama, llama_3_8b, measure
+from benchmarks.memory_trace import trace
+from ringspan.options import Options
+from ringspan_patches.commands.plan import main
+from ringspan_patches.frameworks.for_deepspeed.flag import Flag, read_flag
+from ringspan_patches.planning.lengths import pack_row, parse_length
+from ringspan_patches.planning.memory import estimate_memory
+from ringspan_patches.planning.shape import Shape
+
+
+@pytest.fixture
+def plan(tmp_path, capsys):
+    def run(arguments, *more, config=None):
+        (config or llama_3_8b()).save_pretrained(folder := tmp_path / "my model")
+        code = main([str(folder), *arguments.split(), *map(str, more)])
+        printed = capsys.readouterr().out
+        return code, json.loads(printed) if "--json" in arguments else printed
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("config", "tokens", "cp", "options"),
+    [
+        (llama_3_8b(layers=3), 2**12, 1, {}),
+        (llama_3_8b(layers=3), 2**19, 4, {}),
+        (llama_3_8b(layers=3), 2**18, 2, {"tile_tokens": 2**15, "keep_attention": False}),
+        (llama_3_8b(layers=3), 2**20, 8, {"tile_tokens": 2**15, "tile_kv_heads": 2, "offload": True}),
+        (llama(32000, 4096, 11008, 3, 32, 32), 2**19, 8, {"offload": True}),
+    ],
+    ids=lambda value: "llama" if hasattr(value, "vocab_size") else str(value),
+)
+def test_memory_is_within_a_tenth_of_the_trace(config, tokens, cp, options):
+    traced = trace(config, tokens, 8, cp, Options(**options))
+    planned = estimate_memory(Shape.of(config), tokens, 8, cp, Options(**options))
+    assert planned.total == pytest.approx(traced.device, rel=0.1)
+    assert planned.host == pytest.approx(traced.host, rel=0.1)
+
+
+@pytest.mark.slow
+def test_the_trace_is_within_15_percent_of_a_real_run(fresh_ranks):
+    config = llama(8192, 256, 1024, 2, 4, 2)
+    real, _ = fresh_ranks(2, measure, config, 4096, Options())
+    assert trace(config, 4096, 2, 2, Options(), dtype=None).device == pytest.approx(real["all"], rel=0.15)
+
+
+def test_work_and_bytes(plan):
+    code, report = plan("--seq-len 64k --gpus 8 --cp 4 --json")
+    contiguous, zigzag = report["layouts"].values()
+    assert (code, report["mesh"], report["parameters"]) == (0, {"dp": 2, "cp": 4}, 8_030_261_248)
+    assert sum(contiguous["pairs_per_rank"]) == sum(zigzag["pairs_per_rank"]) == 32 * 65536 * 65537 // 2
+    assert (contiguous["busiest_over_mean"], zigzag["busiest_over_mean"]) == pytest.approx((2 - 1 / 4, 1), rel=1e-4)
+    assert contiguous["capacity_wasted"] == pytest.approx(3 / 7, rel=1e-4)
+    assert zigzag["forward_bytes_per_layer"] == 3 * 16384 * (2 * 8 * 128 * 2)  # rank 0 needs all the others' K and V
+
+    # A stage's n x n / 2 pairs take as long as its n rows on the link.
+    _, report = plan("--seq-len 64k --gpus 8 --cp 4 --json --tflops 100 --bandwidth 10")
+    assert report["estimated_hiding_length"] == 4 * 2 * (4096 / 10e9) / (4 * 32 * 128 / 100e12)
+
+
+def test_documents_and_windows(plan):
+    config = AutoConfig.for_model("mistral", num_hidden_layers=1, sliding_window=100)
+    _, report = plan("--seq-len 1k --gpus 2 --cp 2 --json --docs 300 24", config=config)
+    pairs = sum(min(token + 1, 100) for doc in (300, 24, 300, 24, 300, 24, 52) for token in range(doc))
+    assert (report["documents"], sum(report["layouts"]["zigzag"]["pairs_per_rank"])) == (7, pairs)
+
+
+def test_the_recommended_configs_load(plan, tmp_path):
+    _, report = plan("--seq-len 1M --gpus 8 --json --deepspeed --output", tmp_path / "ds.json")
+    assert report["fits"] and not report["memory"]["host_bytes"]
+    assert read_flag(json.loads((tmp_path / "ds.json").read_text())) == Flag(8, report["options"])
+
+    _, text = plan("--seq-len 256k --gpus 16 --output", tmp_path / "fsdp.yaml", "--plot", tmp_path / "plan.png")
+    config = load_config_from_file(str(tmp_path / "fsdp.yaml"))
+    assert (config.num_machines, config.num_processes) == (2, 16)
+    assert f"cp={config.parallelism_config['parallelism_config_cp_size']}" in text
+    with open("configs/fsdp2.yaml") as shipped:
+        assert config.fsdp_config == yaml.safe_load(shipped)["fsdp_config"]
+    assert (tmp_path / "plan.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_no_config_is_offered_that_leaves_ringspan_off(plan):
+    assert plan("--seq-len 1k --gpus 8 --json")[1]["mesh"] == {"dp": 4, "cp": 2}
+    code, report = plan("--seq-len 1k --gpus 8 --cp 1 --json")
+    assert (code, report["configs"]) == (0, None) and "call ringspan.parallelize(" in report["notes"][-1]
+
+
+def test_what_does_not_fit_gets_the_nearest_that_does(plan):
+    request = "--gpu a100-40 --host-memory 0 --json"
+    code, report = plan(f"--seq-len 512k --gpus 4 {request}")
+    assert (code, report["fits"], report["configs"]) == (1, False, None)
+    longest, fewest = report["longest_row"]["with_offload"], report["fewest_gpus"]
+    for length, gpus, code in (longest, 4, 0), (longest + 1024, 4, 1), ("512k", fewest, 0), ("512k", fewest - 8, 1):
+        assert plan(f"--seq-len {length} --gpus {gpus} {request}")[0] == code
+    assert "for optimizer state.\nThe nearest that fits: this length on 2 GPUs." in plan("--seq-len 1k --gpus 1")[1]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--seq-len 0 --gpus 8", "not a length"),
+        ("--seq-len 1.000 --gpus 8", "not a length"),
+        ("--seq-len 999999999M --gpus 8", "past the planner's limit"),
+        ("--seq-len 1k --gpus 0", "--gpus must be from 1"),
+        ("--seq-len 1k --gpus 8 --cp 5", "nearest to 5 is 4"),
+        ("--seq-len 1k --gpus 8 --memory nan", "--memory must be from"),
+        ("--seq-len 32M --gpus 8 --docs 1", "more than 131,072 documents"),
+        ("--seq-len 1k --gpus 8 --docs missing.txt", "neither a length nor a file"),
+        ("--seq-len 1k --gpus 8 --plot missing/plan.png", "folder that exists"),
+        ("--seq-len 1k --gpus 8 --output ds.json", "with --deepspeed"),
+    ],
+)
+def test_bad_arguments(plan, capsys, arguments, message):
+    with pytest.raises(SystemExit, match="2"):
+        plan(arguments)
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("kind", "message"), [("t5", "encoder-decoder"), ("mamba", "no attention layers")])
+def test_models_that_cannot_be_planned(plan, capsys, kind, message):
+    with pytest.raises(SystemExit, match="2"):
+        plan("--seq-len 1k --gpus 8", config=AutoConfig.for_model(kind))
+    assert message in capsys.readouterr().err
+
+
+def test_lengths_as_typed():
+    assert {parse_length(text) for text in ("131072", "128k", "128K", "131,072", "0.125M", '"128 k"')} == {131072}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("text", ['1k\r\n\r\n"200"\r\n 3,000 \r\n', "[1024,200,\n3000]"])
+def test_files_of_lengths(tmp_path, text, encoding):
+    (file := tmp_path / "my lengths").write_bytes(text.encode(encoding))
+    assert pack_row([str(file)], 5000) == [1024, 200, 3000, 776]
+    file.write_bytes("5\n\nlength\n".encode(encoding))
+    with pytest.raises(ValueError, match="my lengths, line 3: 'length' is not a length"):
+        pack_row([str(file)], 5000)

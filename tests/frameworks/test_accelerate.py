@@ -1,0 +1,226 @@
+"""A hand-written accelerate loop with cp_size, against plain torch in one process."""
+
+import os
+import signal
+import warnings
+from contextlib import nullcontext
+
+import accelerate
+import pytest
+import torch
+import torch.distributed as dist
+from accelerate import Accelerator, DeepSpeedPlugin, FullyShardedDataParallelPlugin, ParallelismConfig
+from peft import LoraConfig, get_peft_model
+from torch.nn.functional import pad
+from torch.utils.data import DataLoader
+
+import ringspan
+from ringspan import RingError, UnsupportedError
+from tests.frameworks.common import (
+    MESHES,
+    auto_config,
+    collate,
+    crop_at_random,
+    replicas,
+    samples,
+    train_in_one_process,
+    watch_tokens,
+    weights,
+)
+from tests.support.models import assert_same, plain_batch, tiny_model
+
+
+def make_accelerator(backend, cp, **settings):
+    ringspan.enable()
+    if backend == "fsdp":
+        policy = {"auto_wrap_policy": "transformer_based_wrap"}
+        settings["fsdp_plugin"] = FullyShardedDataParallelPlugin(fsdp_version=2, **policy)
+    if backend.startswith("zero"):
+        settings["deepspeed_plugin"] = DeepSpeedPlugin(hf_ds_config=auto_config(int(backend[-1])))
+    return Accelerator(parallelism_config=ParallelismConfig(cp_size=cp), **settings)
+
+
+def check_loop(folder, backend, cp, already_parallel=False):
+    accelerator = make_accelerator(backend, cp, gradient_accumulation_steps=2)
+    model, rows, dp = tiny_model(), samples(24), replicas(cp)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+    schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5 ** (1 / dp))  # it advances once per replica
+    loader, seen = DataLoader(rows, 4 // dp, collate_fn=collate), watch_tokens(model)
+    with warnings.catch_warnings(record=True) as said:
+        model, optimizer, loader, schedule = accelerator.prepare(model, optimizer, loader, schedule)
+    assert any("num_processes" in str(each.message) for each in said) == accelerator.is_main_process
+
+    def run(batches):
+        losses, norms = [], []
+        for batch in batches:
+            targets = accelerator.gather_for_metrics((batch["labels"][:, 1:] != -100).sum()).sum()
+            sharding = nullcontext()
+            if already_parallel:
+                batch["shift_labels"] = pad(batch["labels"][:, 1:], (0, 1), value=-100)
+                sharding = accelerator.maybe_context_parallel(list(batch.values()), [1] * 4, set(batch.values()))
+            with accelerator.accumulate(model), sharding:
+                loss = model(**batch, num_items_in_batch=targets).loss * dp
+                accelerator.backward(loss)
+                losses.append(accelerator.gather_for_metrics(loss.detach()).mean())
+                if accelerator.sync_gradients:
+                    norms.append(float(accelerator.clip_grad_norm_(model.parameters(), 1e9)))
+                optimizer.step()
+                schedule.step()
+                optimizer.zero_grad()
+                if len(losses) == 2 and batches is loader:
+                    accelerator.save_state(folder)
+        return {"losses": torch.stack(losses), "norms": torch.tensor(norms)}
+
+    expected_logs, expected_weights = train_in_one_process(rows, momentum=0.9, decay=0.5)
+    assert_same(run(loader), expected_logs)
+    assert_same(weights(model), expected_weights)
+    assert seen[-1] < 0.55 * sum(len(row["input_ids"]) for row in rows[-4:])
+
+    accelerator.wait_for_everyone()
+    accelerator.load_state(folder)
+    run(accelerator.skip_first_batches(loader, 2))
+    assert_same(weights(model), expected_weights)
+
+
+@pytest.mark.parametrize("backend", ["ddp", "fsdp", "zero2"])
+@pytest.mark.parametrize(("world", "cp"), MESHES)
+def test_a_loop_equals_one_process(job, backend, world, cp):
+    job(world, check_loop, backend, cp, already_parallel=world == 2)
+
+
+def check_loading(folder):
+    accelerator = make_accelerator("ddp", 2)
+    loader = accelerator.prepare(DataLoader(range(7), 2))
+    assert torch.cat([accelerator.gather_for_metrics(batch) for batch in loader]).tolist() == list(range(7))
+    assert [n for batch in loader for n in accelerator.gather_for_metrics(list(map(str, batch.tolist())))] == list(
+        "0123456"
+    )
+
+    torch.manual_seed(dist.get_rank())
+    loader = accelerator.prepare(DataLoader(samples(16), 2, shuffle=True, collate_fn=crop_at_random))
+    everyone = [None] * 4
+    dist.all_gather_object(everyone, [row for batch in loader for row in batch["input_ids"].tolist()])
+    assert everyone[0] == everyone[1] and everyone[2] == everyone[3]
+    assert sorted(row[:10] for row in everyone[0] + everyone[2]) == sorted(row["input_ids"][:10] for row in samples(16))
+
+    ids = accelerator.state.ring.first_ranks({"ids": torch.arange(2**20)[5:9]})["ids"]
+    assert ids.tolist() == [5, 6, 7, 8]
+    assert dist.get_rank() % 2 == 0 or ids.untyped_storage().nbytes() == ids.nbytes  # only the slice was sent
+
+
+def test_a_ring_sees_one_batch_and_each_sample_counts_once(job):
+    job(4, check_loading)
+
+
+def check_lora_added_to_a_model_on_the_ring(folder):
+    accelerator, results = make_accelerator("ddp", 2), []
+    for prepare in (lambda model, **_: model), accelerator.prepare_model:
+        model = prepare(tiny_model(), evaluation_mode=True)
+        model = prepare(get_peft_model(model, LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False)))
+        model(**plain_batch()).loss.backward()
+        results.append({n.removeprefix("module."): p.grad for n, p in model.named_parameters() if p.requires_grad})
+    assert_same(results[1], results[0])
+
+
+def test_lora_added_to_a_model_on_the_ring(job):
+    job(2, check_lora_added_to_a_model_on_the_ring)
+
+
+def check_two_models_in_one_module(folder):
+    pair = torch.nn.ModuleDict({"teacher": tiny_model(), "student": tiny_model()})
+    make_accelerator("ddp", 2).prepare_model(pair, evaluation_mode=True)
+    for model in pair.values():
+        seen = watch_tokens(model)
+        assert_same(model(**plain_batch(), output_logits=True), tiny_model()(**plain_batch(), use_cache=False))
+        assert seen[-1] == 20
+
+
+def test_each_model_in_a_module_goes_on_the_ring(job):
+    job(2, check_two_models_in_one_module)
+
+
+def check_options_without_a_ring(folder):
+    ringspan.enable(offload=True)
+    with pytest.warns(UserWarning, match="ringspan is off and ignores offload"):
+        Accelerator(cpu=True)
+
+
+def test_options_without_a_ring_get_a_warning(job):
+    job(1, check_options_without_a_ring)
+
+
+def check_disagreement(folder):
+    model = make_accelerator("ddp", 2).prepare(tiny_model())
+    with pytest.raises(RingError, match="differ in input_ids"):
+        model(**plain_batch(seed=dist.get_rank()))
+    with pytest.raises(RuntimeError, match="already running"):
+        ringspan.enable(timeout=3)
+
+
+def skip_a_step(folder):
+    ringspan.enable(timeout=5)
+    loader = make_accelerator("ddp", 2).prepare(DataLoader(range(8)))
+    if dist.get_rank() == 1:
+        signal.pause()
+    next(iter(loader))
+
+
+def test_a_silent_rank_is_named(job):
+    with pytest.raises(AssertionError, match="RingError: Rank 0 got no answer from rank 1"):
+        job(2, skip_a_step, timeout=100)
+
+
+def check_bad_input(folder):
+    ringspan.enable()
+    cases = [
+        ({"parallelism_config": ParallelismConfig(cp_size=3)}, "size, 3, does not divide the world size, 2"),
+        ({"parallelism_config": ParallelismConfig(cp_size=2, tp_size=2)}, "tp_size beside cp_size needs FSDP2"),
+        ({"parallelism_config": ParallelismConfig(cp_size=2, dp_shard_size=2)}, "leave both out"),
+        (
+            {"parallelism_config": ParallelismConfig(cp_size=2), "fsdp_plugin": FullyShardedDataParallelPlugin(1)},
+            "FSDP1. Set fsdp_version to 2",
+        ),
+    ]
+    for settings, message in cases:
+        with pytest.raises(ValueError, match=message):
+            Accelerator(**settings)
+    del os.environ["ACCELERATE_USE_FSDP"]
+    with pytest.raises(UnsupportedError, match="sp_size=2"):
+        ParallelismConfig(cp_size=2, sp_size=2)
+    with pytest.raises(ValueError, match="Write 'timeout'"):
+        ringspan.enable(timout=5)
+    with pytest.raises(ValueError, match="Linear is not a transformers model"):
+        make_accelerator("ddp", 2).prepare(torch.nn.Linear(2, 2))
+    with pytest.raises(ValueError, match="already has an Accelerator with cp_size=2"):
+        make_accelerator("ddp", 4)
+
+
+def check_switches_that_disagree(folder):
+    ringspan.enable()
+    plugin = DeepSpeedPlugin(hf_ds_config=auto_config(2, 4))
+    with pytest.raises(ValueError, match=r"cp_size is 2, but .* has size 4"):
+        Accelerator(deepspeed_plugin=plugin, parallelism_config=ParallelismConfig(cp_size=2))
+
+
+def check_too_late(folder):
+    with pytest.raises(ValueError, match="only compatible"):  # accelerate's own refusal of the CPU
+        Accelerator(cpu=True, parallelism_config=ParallelismConfig(cp_size=2))
+    with pytest.raises(RuntimeError, match="too late: an Accelerator"):
+        ringspan.enable()
+
+
+def check_a_moved_seam(folder):
+    del Accelerator._prepare_device_mesh
+    ringspan.enable()
+    with pytest.raises(
+        UnsupportedError, match=rf"_prepare_device_mesh, which accelerate {accelerate.__version__} .*>=1"
+    ):
+        make_accelerator("ddp", 2)
+    Accelerator(cpu=True)  # without a flag, it does not matter
+
+
+@pytest.mark.parametrize(
+    "check", [check_disagreement, check_bad_input, check_switches_that_disagree, check_too_late, check_a_moved_seam]
+)
+def test_bad_input_stops_every_rank(job, check):
+    job(2, check)

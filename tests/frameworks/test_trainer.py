@@ -1,0 +1,214 @@
+"""The stock Trainer with a flag, against the same script without it."""
+
+import multiprocessing
+
+import deepspeed
+import numpy as np
+import pytest
+import torch
+from accelerate import ParallelismConfig
+from peft import LoraConfig, get_peft_model
+from safetensors.torch import load_file
+from torch.nn.functional import cross_entropy
+from torch.utils.data import IterableDataset
+from transformers import AutoModelForCausalLM, Trainer, TrainingArguments, __version__
+
+import ringspan
+from tests.frameworks.common import (
+    BACKENDS,
+    assert_same_outcome,
+    auto_config,
+    collate,
+    crop_at_random,
+    outcome,
+    samples,
+    trainer_arguments,
+    watch_tokens,
+)
+from tests.support.models import VOCABULARY, assert_same, tiny_model
+
+FLOPS = ("total_flos",)  # it counts padding, which depends on dp, and under ZeRO-3 it finds no weights
+
+
+def load_model(folder, kind="llama", **changes):
+    """Under ZeRO-3, `from_pretrained` goes through `zero.Init`."""
+    return AutoModelForCausalLM.from_pretrained(folder.parent / kind, **changes)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _saved_models(tmp_path_factory):
+    tiny_model(tie_word_embeddings=True).save_pretrained(tmp_path_factory.getbasetemp() / "llama")
+    experts = {"num_local_experts": 4, "output_router_logits": True, "router_aux_loss_coef": 1.0}
+    tiny_model("mixtral", **experts).save_pretrained(tmp_path_factory.getbasetemp() / "mixtral")
+
+
+class Stream(IterableDataset):
+    def __iter__(self):
+        return iter(samples(22, length=20))
+
+
+def with_a_penalty(outputs, labels, num_items_in_batch):
+    """Not proportional to 1 / num_items_in_batch, so a wrong count cannot cancel a wrong scale."""
+    total = cross_entropy(outputs.logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten(), reduction="sum")
+    return total / num_items_in_batch + 0.1 * outputs.logits[:, :10].square().mean()
+
+
+class OwnScale(Trainer):
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        outputs = model(**inputs, **{"output_logits": True} if self.accelerator.parallelism_config else {})
+        return with_a_penalty(outputs, inputs["labels"], num_items_in_batch) * self.accelerator.num_processes
+
+
+def train(folder, backend="ddp", cp=1, variant="", **changes):
+    multiprocessing.set_start_method("fork", force=True)  # for loader workers
+    arguments = trainer_arguments(folder, backend, cp, include_num_input_tokens_seen="non_padding", **changes)
+    args = TrainingArguments(**arguments)
+    model = load_model(folder, "mixtral" if variant == "moe" else "llama")
+    if variant == "lora":
+        torch.manual_seed(0)
+        model = get_peft_model(model, LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False))
+    trainer = (OwnScale if variant == "subclass" else Trainer)(
+        None if variant == "init" else model,
+        args,
+        crop_at_random if variant == "crop" else collate,
+        Stream() if variant == "stream" else samples(22 if variant == "short" else 24),
+        compute_loss_func=with_a_penalty if variant == "loss" else None,
+        model_init=(lambda: load_model(folder)) if variant == "init" else None,
+    )
+    seen = [] if variant == "moe" else watch_tokens(model)
+    trainer.train()
+    return outcome(trainer) | {"tokens": seen}
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("world", [pytest.param(2, marks=pytest.mark.slow), 4])
+def test_training_equals_one_process(job, reference, backend, world):
+    result, expected = job(world, train, backend, 2), reference(1, train)
+    # DeepSpeed computes no norm without ZeRO.
+    assert_same_outcome(result, expected, FLOPS + ("grad_norm",) * (backend == "zero0"))
+    assert result["tokens"][-1] < 0.55 * expected["tokens"][-1]
+
+
+def test_a_ring_of_four_equals_one_process(job, reference):
+    assert_same_outcome(job(4, train, "fsdp", 4), reference(1, train))
+
+
+@pytest.mark.parametrize(
+    ("backend", "variant", "changes"),
+    [
+        ("ddp", "", {"average_tokens_across_devices": False}),
+        ("fsdp", "init", {"label_smoothing_factor": 0.1, "max_grad_norm": 0.5}),
+        ("ddp", "loss", {}),
+        ("ddp", "subclass", {}),
+        ("ddp", "moe", {}),
+        ("ddp", "crop", {"dataloader_num_workers": 2}),
+        ("fsdp", "stream", {"max_steps": 3}),
+        ("ddp", "", {"train_sampling_strategy": "batch_rebalance"}),
+        ("fsdp", "lora", {"gradient_checkpointing": True}),
+    ],
+)
+def test_training_equals_the_same_dp_without_cp(job, reference, backend, variant, changes):
+    result, expected = job(4, train, backend, 2, variant, **changes), reference(2, train, "ddp", 1, variant, **changes)
+    assert_same_outcome(result, expected)
+
+
+def test_zero3_with_checkpointing_and_a_short_last_batch(job, reference):
+    result = job(2, train, "zero3", 2, "short", gradient_checkpointing=True)
+    assert_same_outcome(result, reference(1, train, variant="short"), FLOPS)
+
+
+def train_with_cp_size_and_deepspeed(folder):
+    config = auto_config(3, train_batch_size=8)
+    return train(folder, "zero3", 2, deepspeed=config, parallelism_config=ParallelismConfig(cp_size=2))
+
+
+def test_cp_size_switches_deepspeed_too(job, reference):
+    assert_same_outcome(job(2, train_with_cp_size_and_deepspeed), reference(1, train), FLOPS)
+
+
+def enable_without_a_flag(folder):
+    ringspan.enable()
+    ringspan.enable()
+    return train(folder)
+
+
+def test_nothing_changes_without_a_flag(job, reference):
+    result, expected = job(2, enable_without_a_flag), reference(2, train)
+    assert (result["logs"], result["tokens"]) == (expected["logs"], expected["tokens"])
+    assert all(result["weights"][name].equal(weight) for name, weight in expected["weights"].items())
+
+
+def check_another_way_of_counting(folder):
+    count = Trainer._get_num_items_in_batch
+    Trainer._get_num_items_in_batch = lambda *args: count(*args) / torch.distributed.get_world_size()
+    with pytest.raises(ringspan.UnsupportedError, match=f"counting targets, which transformers {__version__} "):
+        train(folder, cp=2)
+
+
+def test_a_version_that_would_scale_the_loss_wrongly_is_refused(job):
+    job(2, check_another_way_of_counting)
+
+
+def accuracy(prediction):
+    guesses, labels = prediction.predictions.argmax(-1)[:, :-1], prediction.label_ids[:, 1:]
+    return {"accuracy": (guesses == labels).sum() / (labels != -100).sum(), "rows": len(labels)}
+
+
+def evaluate(folder, backend="ddp", cp=1):
+    if cp == 1:
+        deepspeed.init_distributed()  # on the CPU, nothing else does that in time for `zero.Init`
+    args = TrainingArguments(**trainer_arguments(folder, backend, cp, per_device_eval_batch_size=3))
+    trainer = Trainer(load_model(folder), args, collate, samples(8), samples(7, seed=1))
+    seen, heads = watch_tokens(trainer.model), []
+    trainer.model.lm_head.register_forward_pre_hook(lambda _, inputs: heads.append(inputs[0].shape[:-1].numel()))
+    before = trainer.evaluate()["eval_loss"]
+    tokens = seen[-1], heads[-1]
+    if cp == 1:
+        trainer.model._is_accelerate_prepared = False  # or the reference would train without DDP
+    if backend != "zero3":  # Trainer cannot train on the engine that it has made for evaluation
+        trainer.train()
+    trainer.compute_metrics = accuracy
+    after = trainer.evaluate()
+    predictions = trainer.predict(samples(5, seed=2, length=30)).predictions
+    return {"metrics": [before, after["eval_loss"], after["eval_accuracy"], after["eval_rows"]]}, tokens, predictions
+
+
+@pytest.mark.parametrize(("world", "backend"), [(2, "ddp"), (4, "fsdp"), (4, "zero3")])
+def test_evaluation_and_prediction(job, reference, world, backend):
+    if backend == "fsdp":
+        pytest.importorskip("accelerate", "1.16")  # before that, FSDP2 needs an optimizer
+    result, tokens, predictions = job(world, evaluate, backend, 2)
+    expected, all_tokens, wanted = reference(world // 2, evaluate, "zero3" if backend == "zero3" else "ddp")
+    assert result["metrics"] == pytest.approx(expected["metrics"], rel=1e-5)
+    assert result["metrics"][-1] == 7
+    assert all(part < 0.55 * whole for part, whole in zip(tokens, all_tokens, strict=True))
+    assert predictions.shape == (5, 30, VOCABULARY)
+    assert np.linalg.norm(predictions - wanted) < 1e-5 * np.linalg.norm(wanted)
+
+
+def train_and_save(folder, backend="ddp", cp=1, resume=None):
+    saving = {"save_strategy": "steps", "save_steps": 2, "eval_strategy": "steps", "eval_steps": 2}
+    arguments = trainer_arguments(folder, backend, cp, num_train_epochs=2, optim_args="momentum=0.9", **saving)
+    args = TrainingArguments(**arguments | {"per_device_eval_batch_size": arguments["per_device_train_batch_size"]})
+    trainer = Trainer(load_model(folder), args, collate, samples(24), samples(4, seed=1))
+    trainer.train(resume and str(folder / resume))
+    if backend == "fsdp":
+        trainer.accelerator.state.fsdp_plugin.set_state_dict_type("FULL_STATE_DICT")
+    trainer.save_model(folder / "final")
+    return outcome(trainer)
+
+
+@pytest.mark.parametrize(
+    ("backend", "first", "second"), [("ddp", (2, 2), (2, 1)), ("fsdp", (2, 2), (4, 2)), ("zero3", (4, 2), (4, 4))]
+)
+def test_resuming_under_another_mesh(job, reference, tmp_path, backend, first, second):
+    if backend == "ddp":
+        pytest.importorskip("transformers", "5.27")  # 5.17 loads the optimizer to the device "cpu:0"
+    expected, ignore = reference(1, train_and_save), (*FLOPS, "train_loss")
+    assert_same_outcome(job(first[0], train_and_save, backend, first[1], folder=tmp_path), expected, ignore)
+    (tmp_path / "final/model.safetensors").unlink()
+    resumed = job(second[0], train_and_save, backend, second[1], "checkpoint-2", folder=tmp_path)
+    assert_same_outcome(resumed, expected, ignore)
+    assert "ringspan" not in (tmp_path / "final/config.json").read_text()
+    assert load_file(tmp_path / "final/model.safetensors").keys() <= tiny_model().state_dict().keys()
+    assert_same(dict(AutoModelForCausalLM.from_pretrained(tmp_path / "final").named_parameters()), expected["weights"])
