@@ -59,7 +59,7 @@ def test_the_compiler_may_reuse_the_operands_memory():
     torch.manual_seed(0)
     leaves = [torch.randn(shape, requires_grad=True) for shape in ((1, 5, 4, 8), (1, 5, 2, 8), (1, 5, 2, 3), (4,))]
     expected = torch.autograd.grad(attend(0, [], *leaves).sum(), leaves)
-    compiled = torch.compile(custom_op.opaque_attention, backend="aot_eager", fullgraph=True)
+    compiled = torch.compile(custom_op.attention_op, backend="aot_eager", fullgraph=True)
     out = compiled(custom_op.ticket_for(attend), torch.tensor(0), [1.0], *leaves)
     for operand in leaves[:3]:
         operand.data.fill_(torch.nan)

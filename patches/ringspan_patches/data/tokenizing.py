@@ -6,7 +6,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from ringspan.comm.failures import from_all, rank_and_world, together
+from ringspan.comm.failures import fail_on_all_ranks, gather_objects, rank_and_world
 from ringspan.training.documents import Documents
 
 
@@ -16,7 +16,7 @@ def tokenize(path: str | Path, tokenizer: Any, cache: str | Path, field: str = "
     Rank 0 writes them under `cache`, which all ranks must share. A folder is taken as tokenized already.
     """
     path, folder = Path(path), None
-    with together(ValueError):
+    with fail_on_all_ranks(ValueError):
         if path.is_dir():
             folder = path
         elif not path.is_file():
@@ -27,8 +27,8 @@ def tokenize(path: str | Path, tokenizer: Any, cache: str | Path, field: str = "
             folder = Path(cache) / f"{path.stem}-{hashlib.sha256(source.encode()).hexdigest()[:16]}"
             if not folder.exists():
                 Documents.write(folder, _encode(path, tokenizer, field))
-    written: Any = from_all(folder)[0]
-    with together(ValueError):
+    written: Any = gather_objects(folder)[0]
+    with fail_on_all_ranks(ValueError):
         return Documents.open(written)
 
 

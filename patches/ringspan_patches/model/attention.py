@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from ringspan.attention.custom_op import opaque_attention, ticket_for
+from ringspan.attention.custom_op import attention_op, ticket_for
 from ringspan.attention.ring import autocast_operands
 from ringspan.errors import UnsupportedError
 from ringspan.kernels.base import Scoring
@@ -136,7 +136,7 @@ def attend(
         return _attend_eagerly(attention_mask, module, q, k, v, scoring, s_aux), None
     operands = *autocast_operands(q, k, v), *([] if s_aux is None else [s_aux])
     settings = [float(scoring.scale), float(softcap or 0)]
-    return opaque_attention(attention_mask.ticket, module.config.ringspan_layer, settings, *operands), None
+    return attention_op(attention_mask.ticket, module.config.ringspan_layer, settings, *operands), None
 
 
 @torch.compiler.disable

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from ringspan.attention.cache import Memo
+from ringspan.attention.cache import AttentionCache
 from ringspan.attention.ring import RingAttention
 from ringspan.comm.collectives import HeadExchange, unshard
 from ringspan.comm.transport import Transport
@@ -46,7 +46,7 @@ class Shard(Pass):
         super().__init__(names, self._taken % batch.length)
         self._rings: dict[MaskFunction, RingAttention] = {}
         self._keep = options.keep_attention and torch.is_grad_enabled()
-        self._memos: dict[nn.Module, Memo] = defaultdict(partial(Memo, options.offload))
+        self._memos: dict[nn.Module, AttentionCache] = defaultdict(partial(AttentionCache, options.offload))
         self._calls: Counter[nn.Module] = Counter()
 
     def take(self, whole: Tensor) -> Tensor:

@@ -12,14 +12,14 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
 
-from ringspan.comm.failures import from_all, together
+from ringspan.comm.failures import fail_on_all_ranks, gather_objects
 from ringspan.errors import UnsupportedError
 from ringspan.nn.weights import holders, keeping_ties, local_part
 
 
 def materialize(model: nn.Module, blank: Any, source: str | Path | None, device: torch.device) -> None:
     """Load `model` from `source`, or else draw it at random. `blank` is a whole, unsharded copy on meta."""
-    seed = from_all(int(torch.randint(2**62, (), device="cpu")))[0]
+    seed = gather_objects(int(torch.randint(2**62, (), device="cpu")))[0]
     with keeping_ties(model):
         model.to_empty(device=device)
     wanted: dict[str, Tensor] = dict(model.named_buffers())
@@ -27,9 +27,9 @@ def materialize(model: nn.Module, blank: Any, source: str | Path | None, device:
         wanted |= dict(model.named_parameters())
     else:  # buffers that no file holds, such as RoPE's frequencies, are still computed
         wanted = {name: wanted[name] for name in wanted.keys() - model.state_dict().keys()}
-        with together(ValueError, f"Cannot load the weights from {source}. "):
+        with fail_on_all_ranks(ValueError, f"Cannot load the weights from {source}. "):
             _load(model, blank, str(source), device)
-    with together(UnsupportedError), torch.random.fork_rng([device] if device.type == "cuda" else []):
+    with fail_on_all_ranks(UnsupportedError), torch.random.fork_rng([device] if device.type == "cuda" else []):
         _initialize(wanted, blank, seed, device)
 
 

@@ -12,7 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import register_fsdp_forward_method
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from ringspan.comm.failures import together
+from ringspan.comm.failures import fail_on_all_ranks
 from ringspan.comm.mesh import AXES, REPLICA, device_of, weight_mesh
 from ringspan.comm.transport import GroupTransport
 from ringspan.errors import UnsupportedError
@@ -159,6 +159,6 @@ class _SaveWhole(Override):
         if state_dict is not None:
             return self.plain(*args, state_dict=state_dict, **kwargs)
         state_dict = whole_state_dict(self.module, self.mesh.get_group("pp"), device_of(self.mesh))
-        with together(OSError, "Rank 0 could not save the model. "):
+        with fail_on_all_ranks(OSError, "Rank 0 could not save the model. "):
             if dist.get_rank() == 0:
                 self.plain(*args, state_dict=state_dict, **kwargs)

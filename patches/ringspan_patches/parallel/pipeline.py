@@ -15,7 +15,7 @@ from torch.nn.functional import pad
 from transformers.loss.loss_utils import ForCausalLMLoss
 
 from ringspan.comm.agreement import require_agreement
-from ringspan.comm.failures import together
+from ringspan.comm.failures import fail_on_all_ranks
 from ringspan.comm.mesh import device_of
 from ringspan.comm.transport import GroupTransport
 from ringspan.errors import RingError, UnsupportedError
@@ -90,7 +90,7 @@ class Pipeline(ModelPart):
         self._pending = iter(parts)
         if self.stages == 1:
             return torch.stack([self._accumulate() for _ in parts]).sum()
-        with together(None, group=self._peers.group), torch.no_grad():
+        with fail_on_all_ranks(None, group=self._peers.group), torch.no_grad():
             self(measure=parts)
         with self._earlier_gradients_aside():
             losses = self._run_schedule()

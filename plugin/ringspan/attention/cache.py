@@ -11,7 +11,7 @@ Result = tuple[Tensor, Tensor]  # output and log-sum-exp
 
 
 @dataclass
-class Memo:
+class AttentionCache:
     offload: bool = False
     recording: bool = True
     _results: deque[Result] = field(default_factory=deque)

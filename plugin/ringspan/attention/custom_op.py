@@ -25,7 +25,7 @@ def ticket_for(value: object) -> Tensor:
     return ticket
 
 
-def opaque_attention(function: Tensor, layer: Tensor, settings: list[float], *operands: Tensor) -> Tensor:
+def attention_op(function: Tensor, layer: Tensor, settings: list[float], *operands: Tensor) -> Tensor:
     """`function(int(layer), settings, q, k, v, ...)`, where `function` is a ticket. Shaped like q, as wide as v."""
     return _forward(function, layer, settings, list(operands))[0]
 

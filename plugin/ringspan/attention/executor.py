@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from ringspan.attention.cache import Memo
+from ringspan.attention.cache import AttentionCache
 from ringspan.comm.transport import Transport
 from ringspan.kernels.base import Call, Kernel, Scoring
 from ringspan.kernels.merge import merge
@@ -40,7 +40,7 @@ class Executor:
     kernel: Kernel[Any]
     scoring: Scoring
 
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, memo: Memo | None) -> Tensor:
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, memo: AttentionCache | None) -> Tensor:
         return _Ring.apply(q, k, v, sinks, self, memo)
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -166,7 +166,7 @@ class Executor:
 class _Ring(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, executor: Executor, memo: Memo | None
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, executor: Executor, memo: AttentionCache | None
     ) -> Tensor:
         run = partial(executor.forward, q, k, v, sinks)
         with _no_autocast(q):

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ringspan.attention.cache import Memo
+from ringspan.attention.cache import AttentionCache
 from ringspan.attention.executor import Executor
 from ringspan.comm.collectives import HeadExchange
 from ringspan.comm.transport import SubTransport, Transport
@@ -40,7 +40,13 @@ class RingAttention:
         self.plan = make_plan(layout, mask, transport.rank, options.route)
 
     def __call__(
-        self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, sinks: Tensor | None = None, memo: Memo | None = None
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        scoring: Scoring,
+        sinks: Tensor | None = None,
+        memo: AttentionCache | None = None,
     ) -> Tensor:
         """q and the result are [batch, local tokens, heads, dim]; sinks are [heads]."""
         q, k, v = (x if x.stride(-1) == 1 else x.contiguous() for x in autocast_operands(q, k, v))
@@ -61,7 +67,7 @@ class RingAttention:
         return torch.cat([self._attend(q, k, v, scoring, sinks, memo) for q, k, v, sinks in passes], dim=2)
 
     def _attend(
-        self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, sinks: Tensor | None, memo: Memo | None
+        self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, sinks: Tensor | None, memo: AttentionCache | None
     ) -> Tensor:
         if self.head_exchange is None:
             return self._execute(q, k, v, scoring, sinks, memo)
@@ -74,7 +80,7 @@ class RingAttention:
         return exchange.to_tokens(out, q.shape[2])
 
     def _execute(
-        self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, sinks: Tensor | None, memo: Memo | None
+        self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, sinks: Tensor | None, memo: AttentionCache | None
     ) -> Tensor:
         if scoring.dropout:
             # The host's generator, because checkpointing restores it and no device has to be awaited.

@@ -9,7 +9,7 @@ import torch.distributed as dist
 Value = TypeVar("Value")
 
 
-def from_all(value: Value, group: dist.ProcessGroup | None = None) -> list[Value]:
+def gather_objects(value: Value, group: dist.ProcessGroup | None = None) -> list[Value]:
     """Every rank's value. Without torch.distributed, this process is the only rank."""
     if not dist.is_initialized():
         return [value]
@@ -23,7 +23,9 @@ def rank_and_world() -> tuple[int, int]:
 
 
 @contextmanager
-def together(kind: type[Exception] | None, prefix: str = "", group: dist.ProcessGroup | None = None) -> Iterator[None]:
+def fail_on_all_ranks(
+    kind: type[Exception] | None, prefix: str = "", group: dist.ProcessGroup | None = None
+) -> Iterator[None]:
     """Wait for all ranks at the end of the block. If it raised on any, raise `kind` on every one.
 
     Without a `kind`, all raise the type that the first failure had.
@@ -33,6 +35,6 @@ def together(kind: type[Exception] | None, prefix: str = "", group: dist.Process
         yield
     except Exception as error:
         failure = error
-    for report in from_all(failure and (kind or type(failure), str(failure) or repr(failure)), group):
+    for report in gather_objects(failure and (kind or type(failure), str(failure) or repr(failure)), group):
         if report:
             raise report[0](prefix + report[1]) from failure

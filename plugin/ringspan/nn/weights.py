@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from ringspan.comm.failures import from_all
+from ringspan.comm.failures import gather_objects
 
 
 class ModelPart(nn.Module):
@@ -58,7 +58,7 @@ def whole_state_dict(model: nn.Module, stages: dist.ProcessGroup, device: torch.
     first_names: dict[int, str] = {}
     listing = {name: (first_names.setdefault(id(x), name), x.shape, x.dtype) for name, x in state.items()}
     owners, seen, result = dist.get_process_group_ranks(stages), set(), {}
-    for owner, held in zip(owners, from_all(listing, stages), strict=True):
+    for owner, held in zip(owners, gather_objects(listing, stages), strict=True):
         for name, (first_name, shape, dtype) in held.items():
             if first_name not in seen and owner == me:
                 value = state[name].detach()

@@ -14,7 +14,7 @@ import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.optim import Optimizer
 
-from ringspan.comm.failures import from_all, rank_and_world, together
+from ringspan.comm.failures import fail_on_all_ranks, gather_objects, rank_and_world
 from ringspan.training import atomic, manifest
 from ringspan.training.state import ShardedState, random_states, restore_random_state
 
@@ -43,9 +43,9 @@ class Checkpoints:
 
     def steps(self) -> list[int]:
         """The steps that have a finished checkpoint, oldest first."""
-        with together(CheckpointError):
+        with fail_on_all_ranks(CheckpointError):
             names = [path.name for path in self.folder.iterdir()] if self._leads and self.folder.exists() else []
-        return sorted(int(name[5:]) for name in from_all(names)[0] if re.fullmatch(r"step-\d{8,}", name))
+        return sorted(int(name[5:]) for name in gather_objects(names)[0] if re.fullmatch(r"step-\d{8,}", name))
 
     def save(self, step: int) -> None:
         """Earlier checkpoints stay as they are until this one is whole and on disk."""
@@ -54,30 +54,30 @@ class Checkpoints:
             raise CheckpointError(f"{self._path(earlier[-1])} is not older than step {step}. Load it, or move it away.")
         draft, failed = atomic.partial(path), f"Could not save {path}; earlier checkpoints are untouched. "
         try:
-            with together(CheckpointError, failed):
+            with fail_on_all_ranks(CheckpointError, failed):
                 state = ShardedState(self._model, self._optimizer)
                 tensors = state.weights | state.moments()
             randomness = random_states(self._model)
-            with together(CheckpointError, failed):
+            with fail_on_all_ranks(CheckpointError, failed):
                 if self._leads:
                     self._start(draft, {"random": randomness, "optimizer": state.hyperparameters()})
-            with together(CheckpointError, failed):
+            with fail_on_all_ranks(CheckpointError, failed):
                 if not draft.is_dir():
                     raise ValueError("The folder must be on a file system that all machines share.")
             with _naming_the_cause(failed):
                 writer = dcp.HuggingFaceStorageWriter(str(draft), save_distributed=True)
                 dcp.save(tensors, storage_writer=writer, no_dist=not dist.is_initialized())
-            names = from_all([file.name for file in draft.iterdir()])
-            with together(CheckpointError, failed):
+            names = gather_objects([file.name for file in draft.iterdir()])
+            with fail_on_all_ranks(CheckpointError, failed):
                 my_share = manifest.describe_my_share(draft, list(set().union(*names)))
-            with together(CheckpointError, failed):
+            with fail_on_all_ranks(CheckpointError, failed):
                 manifest.write(draft, step, my_share)
                 if self._leads:
                     atomic.publish(path)
         except CheckpointError:
             shutil.rmtree(draft, ignore_errors=True)  # give a full disk its space back
             raise
-        with together(CheckpointError, f"Saved {path}, but could not remove an older checkpoint. "):
+        with fail_on_all_ranks(CheckpointError, f"Saved {path}, but could not remove an older checkpoint. "):
             for old in [*earlier, step][: -self._keep] if self._leads else ():
                 atomic.remove(self._path(old))
 
@@ -95,18 +95,20 @@ class Checkpoints:
         path = self._path(step)
         older = [self._path(other).name for other in steps if other < step]
         remedy = f" (move it away to resume from {older[-1]})" if older else ""
-        with together(CheckpointError, f"Cannot load {path}{remedy}. "):
+        with fail_on_all_ranks(CheckpointError, f"Cannot load {path}{remedy}. "):
             manifest.verify(path, step)
 
         failed = f"Cannot load {path} into this run. "
-        with together(CheckpointError, failed):
+        with fail_on_all_ranks(CheckpointError, failed):
             reader = dcp.HuggingFaceStorageReader(str(path))
             stored: Any = reader.read_metadata().state_dict_metadata
             small = torch.load(path / _SMALL_STATE, map_location="cpu", weights_only=True)
             state = ShardedState(self._model, self._optimizer)
             self._check_fit(state, stored, small)
             moments = state.empty_moments(stored)
-        if spare := {name for name in stored if name.startswith("model/")}.difference(*from_all(set(state.weights))):
+        if spare := {name for name in stored if name.startswith("model/")}.difference(
+            *gather_objects(set(state.weights))
+        ):
             raise CheckpointError(f"{failed}It has {min(spare)}, which the model lacks.")
         self._restore_others(small["others"], failed)
         with _naming_the_cause(f"Could not finish reading {path}, so do not go on with this model. "):
@@ -149,7 +151,7 @@ class Checkpoints:
     def _restore_others(self, saved: dict[str, Any], failed: str) -> None:
         before = {name: copy.deepcopy(other.state_dict()) for name, other in self._others.items()}
         try:
-            with together(CheckpointError, failed):
+            with fail_on_all_ranks(CheckpointError, failed):
                 for name, other in self._others.items():
                     other.load_state_dict(saved[name])
         except CheckpointError:

@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from ringspan.comm.failures import from_all, rank_and_world
+from ringspan.comm.failures import gather_objects, rank_and_world
 
 FORMAT = 1
 NAME = "manifest.json"
@@ -22,7 +22,7 @@ def describe_my_share(folder: Path, names: list[str]) -> dict[str, Any]:
 
 
 def write(folder: Path, step: int, my_share: dict[str, Any]) -> None:
-    files = {name: entry for share in from_all(my_share) for name, entry in share.items()}
+    files = {name: entry for share in gather_objects(my_share) for name, entry in share.items()}
     if rank_and_world()[0] == 0:
         manifest = {"format": FORMAT, "step": step, "files": files}
         (folder / NAME).write_text(json.dumps(manifest, indent=1, sort_keys=True))

@@ -9,7 +9,7 @@ from torch.distributed.checkpoint.metadata import TensorStorageMetadata
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from ringspan.comm.failures import from_all, rank_and_world
+from ringspan.comm.failures import gather_objects, rank_and_world
 from ringspan.comm.mesh import REPLICA
 from ringspan.nn.weights import ModelPart
 
@@ -68,13 +68,13 @@ class ShardedState:
 def random_states(model: nn.Module) -> list[dict[str, Any]]:
     """Those of all ranks."""
     state = {"replica": _replica(model), "python": random.getstate(), "cpu": torch.get_rng_state()}
-    return from_all(state | ({"cuda": torch.cuda.get_rng_state()} if torch.cuda.is_initialized() else {}))
+    return gather_objects(state | ({"cuda": torch.cuda.get_rng_state()} if torch.cuda.is_initialized() else {}))
 
 
 def restore_random_state(model: nn.Module, states: list[dict[str, Any]]) -> None:
     """Each rank's own. On another mesh, one for each replica, whose ranks must draw the same batches."""
     saved, replica = [state["replica"] for state in states], _replica(model)
-    same_mesh = from_all(replica) == saved
+    same_mesh = gather_objects(replica) == saved
     state = states[rank_and_world()[0] if same_mesh else saved.index(replica % len(set(saved)))]
     random.setstate(state["python"])
     torch.set_rng_state(state["cpu"])
