@@ -3,30 +3,52 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from difflib import get_close_matches
-from typing import Any, Literal
+from typing import Any, Literal, TypedDict
 
 Route = Literal["direct", "neighbour"]
 
 
+class OptionArguments(TypedDict, total=False):
+    """The options, as keyword arguments. Each changes speed, memory or patience, and none changes the result.
+
+    Attributes:
+        route: "direct" (the default) fetches K/V straight from the rank that owns them. "neighbour"
+            passes them from rank p to rank p + 1, for networks where only neighbours are fast.
+        head_parallel: This many consecutive ranks trade tokens for heads (Ulysses), and the ring runs
+            between such groups. It must divide cp and the query heads, and divide or be a multiple of
+            the K/V heads. The default is 1.
+        kernel: The name of an attention kernel to insist on. The default, "auto", takes the fastest
+            one that supports the call.
+        keep_attention: Under gradient checkpointing, keep attention's output, so that the ring runs
+            forward once and not twice. It costs one more hidden state per layer. The default is True.
+        tile_tokens: Run MLPs and norms on this many tokens at a time. The default, 0, is all at once.
+        tile_kv_heads: Run attention on this many K/V heads at a time. The default, 0, is all at once.
+        offload: Keep gradient checkpoints, and attention's kept outputs, in host memory until the
+            backward. The default is False.
+        timeout: Seconds that a rank waits for another before it ends the job. The default is 600.
+    """
+
+    route: Route
+    head_parallel: int
+    kernel: str
+    keep_attention: bool
+    tile_tokens: int
+    tile_kv_heads: int
+    offload: bool
+    timeout: int
+
+
 @dataclass(frozen=True)
 class Options:
-    """Every option changes speed, memory or patience. None changes the result."""
+    """The options, checked and with their defaults filled in. `OptionArguments` explains each one."""
 
-    # K/V come straight from their owner, or are passed from rank p to rank p+1.
     route: Route = "direct"
-    # This many consecutive ranks trade tokens for heads; the ring runs between such groups.
     head_parallel: int = 1
-    # A kernel's name, or "auto" for the fastest one that supports the call.
     kernel: str = "auto"
-    # Keep attention's result across gradient checkpointing, so that the ring runs forward once.
     keep_attention: bool = True
-    # MLPs and norms run on this many tokens at a time; 0 is all at once.
     tile_tokens: int = 0
-    # Attention runs on this many K/V heads at a time; 0 is all at once.
     tile_kv_heads: int = 0
-    # Gradient checkpoints, and attention's kept results, wait for the backward in host memory.
     offload: bool = False
-    # Seconds that a rank waits for another before it ends the job.
     timeout: int = 600
 
     def __post_init__(self) -> None:

@@ -1,5 +1,6 @@
 """`ringspan.ring_attention`: attention alone, for models that are not from Hugging Face."""
 
+from typing import Unpack
 from weakref import WeakKeyDictionary
 
 import torch
@@ -10,7 +11,7 @@ from ringspan.attention.ring import RingAttention, autocast_operands
 from ringspan.comm.agreement import require_agreement
 from ringspan.comm.transport import Transport, as_transport
 from ringspan.kernels.base import Scoring
-from ringspan.options import Options
+from ringspan.options import OptionArguments, Options
 from ringspan.schedule.layout import Layout
 from ringspan.schedule.mask import Mask
 
@@ -27,7 +28,7 @@ def ring_attention(
     causal: bool = True,
     window: int | None = None,
     scale: float | None = None,
-    **options: object,
+    **options: Unpack[OptionArguments],
 ) -> Tensor:
     """Exact attention over a row that `layout` spreads over the ranks of `group`.
 
