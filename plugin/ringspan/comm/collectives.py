@@ -43,6 +43,30 @@ class _Unshard(torch.autograd.Function):
         return grad[ctx.mine] * ctx.ranks, None, None, None
 
 
+def with_whole_gradient(whole: Tensor, places: Sequence[Tensor], transport: Transport) -> Tensor:
+    """`whole` [total, ...] unchanged, for an input of which rank r goes on to use only `whole[places[r]]`.
+
+    Its backward gives every rank the gradient that one process would have, with zeros at the places
+    of no rank. An input may be outside DDP or FSDP, so nothing else would average it over the ring.
+    The messages travel on the device of `places`, which need not be that of `whole`.
+    """
+    return _WholeGradient.apply(whole, places, transport)
+
+
+class _WholeGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, whole: Tensor, places: Sequence[Tensor], transport: Transport) -> Tensor:
+        ctx.places, ctx.transport = places, transport
+        return whole.view_as(whole)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        mine = ctx.places[ctx.transport.rank]
+        local = grad[mine.to(grad.device)].to(mine.device)
+        # This undoes the factor cp that `unshard` put into the gradient.
+        return unshard(local, ctx.places, len(grad), ctx.transport).to(grad.device) / ctx.transport.size, None, None
+
+
 class _AllToAll(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, transport: Transport, shapes: list[tuple[int, ...]], *parts: Tensor) -> tuple[Tensor, ...]:
