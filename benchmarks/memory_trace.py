@@ -21,7 +21,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ringspan.comm.transport import GroupTransport
 from ringspan.kernels.cpu import CpuKernel
-from ringspan.nn.data_parallel import shard_weights
+from ringspan.nn.fsdp import shard_weights
 from ringspan.options import Options
 from ringspan_patches.model.attach import attach
 

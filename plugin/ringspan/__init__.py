@@ -10,16 +10,18 @@ from ringspan.schedule.layout import Layout
 
 if TYPE_CHECKING:
     from ringspan_patches.frameworks.enable import enable
-    from ringspan_patches.model.head.forward import token_logprobs
+    from ringspan_patches.model.head.logprobs import token_logprobs
     from ringspan_patches.parallel.parallelize import parallelize
     from ringspan_patches.parallel.pipeline import pipeline
+    from ringspan_patches.verify.function import verify
 
 # Loaded on first use, so that `import ringspan` needs only torch.
 _LAZY = {
     "enable": "ringspan_patches.frameworks.enable",
     "parallelize": "ringspan_patches.parallel.parallelize",
     "pipeline": "ringspan_patches.parallel.pipeline",
-    "token_logprobs": "ringspan_patches.model.head.forward",
+    "token_logprobs": "ringspan_patches.model.head.logprobs",
+    "verify": "ringspan_patches.verify.function",
 }
 
 __all__ = [
@@ -32,6 +34,7 @@ __all__ = [
     "pipeline",
     "ring_attention",
     "token_logprobs",
+    "verify",
 ]
 
 

@@ -17,7 +17,6 @@ from transformers.models.llama import modeling_llama
 
 import ringspan
 from ringspan import UnsupportedError
-from tests import sweep
 from tests.support.models import (
     assert_exact,
     assert_same,
@@ -28,6 +27,7 @@ from tests.support.models import (
     step,
     tiny_model,
 )
+from tests.sweep import checks as sweep
 
 NO_DROPOUT = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0, "classifier_dropout": 0.0}
 

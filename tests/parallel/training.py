@@ -9,7 +9,7 @@ from peft import LoraConfig, get_peft_model
 import ringspan
 from ringspan.nn.weights import local_part
 from ringspan.training import clip_grad_norm
-from tests.support.models import assert_same, packed_batch, padded_batch, tiny_model, whole
+from tests.support.models import assert_same, packed_batch, padded_batch, switch_modes, tiny_model, whole
 
 MAX_NORM = 1.0  # below the tiny models' norms, so that it always clips
 
@@ -29,6 +29,7 @@ def batch_for(step, replica, rows=4):
 
 
 def backward(model, batch):
+    switch_modes(model)
     if hasattr(model, "step"):
         return model.step(batch)
     loss = model(**batch).loss

@@ -1,6 +1,8 @@
 """Tiny models, batches, and the comparison of a parallelized model with the untouched one."""
 
 import copy
+import tempfile
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
@@ -28,10 +30,34 @@ TINY = {
 }
 
 
+_loaded = {}
+
+
 def tiny_model(kind="llama", auto=AutoModelForCausalLM, attention="eager", **changes):
-    """The same weights in every process."""
-    torch.manual_seed(0)
-    return auto.from_config(AutoConfig.for_model(kind, **TINY | changes), attn_implementation=attention).train()
+    """As users hold one: loaded from files, and switched to training. It has the same weights in every process."""
+    key = repr((kind, auto, attention, changes))
+    if key not in _loaded:
+        torch.manual_seed(0)
+        config = AutoConfig.for_model(kind, **copy.deepcopy(TINY | changes))
+        built = auto.from_config(config, attn_implementation=attention)
+        _loaded[key] = saved_and_loaded(built), torch.get_rng_state()
+    model, random_state = _loaded[key]
+    torch.set_rng_state(random_state)  # for adapters and new heads
+    return copy.deepcopy(model).train()
+
+
+def saved_and_loaded(model):
+    with tempfile.TemporaryDirectory() as folder, torch.random.fork_rng():
+        with patch.object(dist, "is_initialized", lambda: False):  # or only rank 0 would write
+            model.save_pretrained(folder)
+        loaded = type(model).from_pretrained(folder, attn_implementation=model.config._attn_implementation)
+        return copy.deepcopy(loaded)  # no longer backed by the files
+
+
+def switch_modes(model):
+    """To the other mode and back, as around an evaluation. transformers then resets the forwards of some layers."""
+    mode = model.training
+    return model.train(not mode).train(mode)
 
 
 def plain_batch(rows=1, length=40, seed=0):
@@ -65,7 +91,7 @@ def gradients(model):
 
 def step(model, batch):
     """The loss and every gradient. `batch` may also be a function from the model to a loss."""
-    model.zero_grad()
+    switch_modes(model).zero_grad()
     loss = batch(model) if callable(batch) else model(**batch).loss
     loss.backward()
     return {"loss": loss.detach()} | gradients(model)

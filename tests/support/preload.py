@@ -3,6 +3,7 @@
 
 import gc
 
+import deepspeed  # `save_pretrained` imports it
 import peft
 import pytest
 import torch.distributed.checkpoint

@@ -1,6 +1,7 @@
 """`ringspan verify`: a training step with and without the ring, on ranks of its own."""
 
 import argparse
+import copy
 import os
 import socket
 import sys
@@ -15,11 +16,12 @@ from torch.multiprocessing.spawn import ProcessException, spawn
 from ringspan.comm.transport import as_transport
 from ringspan.errors import UnsupportedError
 from ringspan_patches.verify.batches import make_batches
-from ringspan_patches.verify.compare import Outcome, compare
+from ringspan_patches.verify.compare import MOST_RANKS, TOLERANCE, Outcome, compare
+from ringspan_patches.verify.images import has_vision
 from ringspan_patches.verify.models import build_model
 
 EXACT, MISMATCH, FAILED, REFUSED = range(4)  # exit codes; argparse, too, fails with 2
-_MOST_RANKS, _LONGEST = 64, 16384  # the reference builds whole attention matrices
+_LONGEST = 16384  # the reference builds whole attention matrices
 
 
 def main(argv: list[str]) -> int:
@@ -32,12 +34,12 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--cp", type=int, default=2, help="ranks in the ring (default: 2)")
     parser.add_argument("--shrink", action="store_true", help="check a tiny random model of the same architecture")
     parser.add_argument("--seq-len", type=int, default=61, help="tokens in a row (default: 61)")
-    parser.add_argument("--tolerance", type=float, default=1e-5, help="relative error allowed (default: 1e-5)")
+    parser.add_argument("--tolerance", type=float, default=TOLERANCE, help="relative error allowed (default: 1e-5)")
     parser.add_argument("--bf16", action="store_true", help="use autocast, and with it a GPU's fused kernels")
     parser.add_argument("--trust-remote-code", action="store_true", help="run code that comes with the model")
     args = parser.parse_args(argv)
-    if not (1 <= args.cp <= _MOST_RANKS and 16 <= args.seq_len <= _LONGEST):
-        parser.error(f"--cp must be from 1 to {_MOST_RANKS}, and --seq-len from 16 to {_LONGEST}")
+    if not (1 <= args.cp <= MOST_RANKS and 16 <= args.seq_len <= _LONGEST):
+        parser.error(f"--cp must be from 1 to {MOST_RANKS}, and --seq-len from 16 to {_LONGEST}")
 
     try:
         transformers.AutoConfig.from_pretrained(args.model, trust_remote_code=args.trust_remote_code)
@@ -66,8 +68,11 @@ def _rank(rank: int, args: argparse.Namespace, device: str, folder: Path) -> Non
     dist.init_process_group("nccl" if device == "cuda" else "gloo", store=store, rank=rank, world_size=args.cp)
     config = transformers.AutoConfig.from_pretrained(args.model, trust_remote_code=args.trust_remote_code)
     model = build_model(config, None if args.shrink else args.model, args.trust_remote_code).to(device)
+    batches, plain = make_batches(model, args.seq_len), copy.deepcopy(model) if rank == 0 else None
+    if rank == 0 and has_vision(model) and "image" not in batches:
+        print("image   not checked: pass ringspan.verify a batch from this model's own processor.")
     try:
-        outcomes = compare(model, make_batches(model, args.seq_len), as_transport(None), args.tolerance, args.bf16)
+        outcomes = compare(plain, model, batches, as_transport(None), args.tolerance, bf16=args.bf16)
     except UnsupportedError as refusal:
         outcomes = [Outcome("model", str(refusal))]
     if rank == 0:
@@ -76,16 +81,7 @@ def _rank(rank: int, args: argparse.Namespace, device: str, folder: Path) -> Non
 
 
 def _report(outcomes: list[Outcome]) -> int:
-    for outcome in outcomes:
-        if outcome.refusal:
-            print(f"{outcome.batch:7} refused   {outcome.refusal}")
-            continue
-        print(
-            f"{outcome.batch:7} {'exact' if outcome.exact else 'MISMATCH':9} loss {outcome.ring_loss:.6f}, "
-            f"in one process {outcome.plain_loss:.6f}; worst errors in {outcome.precision}, of {outcome.allowed:.0e}:"
-        )
-        for error, name in outcome.errors[:3]:
-            print(f"{'':17} {error:.1e}  {name}")
+    print(*outcomes, sep="\n")
     if any(not outcome.exact and not outcome.refusal for outcome in outcomes):
         return MISMATCH
     return REFUSED if any(outcome.refusal for outcome in outcomes) else EXACT

@@ -3,23 +3,54 @@
 from typing import Any
 
 from torch import nn
-from torch.distributed.fsdp import FSDPModule
 from transformers import PreTrainedModel
 
 from ringspan.comm.transport import Transport
 from ringspan.errors import UnsupportedError
-from ringspan.nn.override import Override
+from ringspan.nn.intercept import intercept
 from ringspan.options import Options
 from ringspan_patches.model import families
-from ringspan_patches.model.decoder import ShardedDecoder
-from ringspan_patches.model.head.forward import ShardedHead
-from ringspan_patches.model.memory import save_memory
+from ringspan_patches.model.decoder import DecoderForward, EntranceForward, Generate
+from ringspan_patches.model.experts import attend_to_experts
+from ringspan_patches.model.head.forward import ModelForward
+from ringspan_patches.model.on_ring import ModelOnRing, ring_of
+from ringspan_patches.model.tiles import tile_modules
 
 
-def attach(wrapped: nn.Module, transport: Transport, options: Options) -> ShardedHead:
-    """Shard the model's tokens over `transport`, in place. Averaging its gradients is up to the caller."""
+def attach(wrapped: nn.Module, transport: Transport, options: Options) -> ModelOnRing:
+    """Shard the model's tokens over `transport`, in place. Averaging its gradients is up to the caller.
+
+    LlavaForConditionalGeneration    ModelForward, EntranceForward, Generate
+      LlavaModel                     EntranceForward
+        LlamaModel                   DecoderForward
+    """
     model = transformers_model(wrapped)
-    if "_ringspan" in vars(model):
+    _check(wrapped, model, transport, options)
+    path = path_to_decoder(model)
+    families.check_config(path[-1].config)
+
+    vars(model)["_ringspan"] = ring = ModelOnRing(wrapped, path, transport, options)
+    embeddings = model.get_output_embeddings()
+    with_head = [module for module in path[:-1] if embeddings in module.modules()]
+    intercept(ring.decoder, DecoderForward(ring))
+    for module in path[:-1]:
+        intercept(module, EntranceForward(ring, is_trunk=module is not model and module not in with_head))
+    intercept(model, ModelForward(ring, with_head[-1] if with_head else None))
+    if model.can_generate():
+        intercept(model, Generate(ring), "generate")
+    ring.equip = _equip
+    _equip(ring)
+    return ring
+
+
+def _equip(ring: ModelOnRing) -> None:
+    if ring.options.tile_tokens:
+        tile_modules(ring.decoder, ring.options.tile_tokens)
+    attend_to_experts(ring)
+
+
+def _check(wrapped: nn.Module, model: nn.Module, transport: Transport, options: Options) -> None:
+    if ring_of(model):
         raise ValueError("This model is already on a ring. Parallelize it once.")
     for adapter in (each for module in wrapped.modules() for each in getattr(module, "peft_config", {}).values()):
         if adapter.is_prompt_learning or getattr(adapter, "alora_invocation_tokens", None):
@@ -28,19 +59,6 @@ def attach(wrapped: nn.Module, transport: Transport, options: Options) -> Sharde
             )
     if transport.size % options.head_parallel:
         raise ValueError(f"head_parallel={options.head_parallel} must divide cp={transport.size}.")
-    path = path_to_decoder(model)
-    families.check_config(path[-1].config)
-
-    save_memory(path[-1], options)
-    decoder = ShardedDecoder(path[-1], model, transport, options)
-    head = model.get_output_embeddings()
-    trunk = [module for module in path[1:] if head not in module.modules()]
-    for module in path[1:-1]:
-        _Entrance(module, decoder)
-    if model.can_generate():
-        _Generate(model, decoder)
-    vars(model)["_ringspan"] = sharded = ShardedHead(model, trunk, decoder)
-    return sharded
 
 
 def transformers_model(wrapped: nn.Module) -> Any:
@@ -83,27 +101,3 @@ def path_to_decoder(model: Any) -> list[Any]:
     if not path:
         raise UnsupportedError(f"{type(model).__name__} has no single embedding of text tokens to shard.")
     return path
-
-
-class _Entrance(Override):
-    """A model around the decoder, which callers may use directly and which may make the masks."""
-
-    def __init__(self, module: nn.Module, decoder: ShardedDecoder) -> None:
-        super().__init__(module)
-        self.decoder = decoder
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        with self.decoder.entered(self.by_name(args, kwargs)):
-            return self.plain(*args, **kwargs)
-
-
-class _Generate(Override):
-    def __init__(self, model: nn.Module, decoder: ShardedDecoder) -> None:
-        super().__init__(model, "generate")
-        self.decoder = decoder
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if any(isinstance(module, FSDPModule) for module in self.module.modules()):
-            kwargs.setdefault("synced_gpus", True)  # a rank that is done must go on serving its weights
-        with self.decoder.unsharded():
-            return self.plain(*args, **kwargs)

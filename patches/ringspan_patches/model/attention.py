@@ -17,25 +17,40 @@ from ringspan.attention.ring import autocast_operands
 from ringspan.errors import UnsupportedError
 from ringspan.kernels.base import Scoring
 from ringspan_patches.model import families
+from ringspan_patches.model.keywords import ROLES, Role, is_on
 from ringspan_patches.model.masks import MaskFunction
 
 NAME = "ringspan"
 
-# Keywords that reach attention without changing it: the mask covers them, or they are meant for others.
-_HARMLESS = {
-    *("sliding_window", "position_ids", "deterministic", "use_cache", "return_dict"),
-    *("labels", "shift_labels", "num_items_in_batch", "ignore_index", "logits_to_keep"),
-    *("output_hidden_states", "output_router_logits", "token_type_ids", "mm_token_type_ids"),
-}
+# Besides a forward's own keywords, these reach attention without changing it. The mask has the window.
+_HARMLESS = {"sliding_window", "deterministic", *(name for name, role in ROLES.items() if role is not Role.REFUSED)}
+_HARMLESS -= {"cu_seq_lens_q", "cu_seq_lens_k"}  # the caller's never get here, so these would be a layer's own
 
 
-class LayerNames(dict[nn.Module, str]):
-    def __missing__(self, module: nn.Module) -> str:
-        return type(module).__name__
+class RingConfig:
+    """An attention layer's view of the model's config. It names the ring, and has no other value of its own.
+
+    The config itself names the ring only during a forward, but checkpointing runs the layers again long after.
+    """
+
+    _attn_implementation = NAME
+    plain: Any
+    ringspan_layer: Tensor  # the layer's number, as a tensor, so that compiled layers can share one graph
+
+    def __init__(self, plain: Any, number: int) -> None:
+        vars(self).update(plain=plain, ringspan_layer=torch.tensor(number, device="cpu"))
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "plain" or name.startswith("__"):  # as while it is being copied
+            raise AttributeError(name)
+        return getattr(self.plain, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self.plain, name, value)
 
 
-class Pass(ABC):
-    """One run of a decoder, which decides what attention means: the real ring, or a probe."""
+class DecoderRun(ABC):
+    """One run of a decoder, which decides what attention means: a `Shard` of a real batch, or a `Trial`."""
 
     def __init__(self, names: dict[nn.Module, str], columns: Tensor) -> None:
         self.names, self.modules = names, list(names)
@@ -56,27 +71,27 @@ class Pass(ABC):
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        token = current_pass.set(self)
+        token = current_run.set(self)
         try:
             yield
         finally:
-            current_pass.reset(token)
+            current_run.reset(token)
 
 
-current_pass: ContextVar[Pass | None] = ContextVar("ringspan_pass", default=None)
+current_run: ContextVar[DecoderRun | None] = ContextVar("ringspan_run", default=None)
 
 
 @dataclass(eq=False)
 class RingMask:
     """What the layers get in place of a mask tensor.
 
-    It carries the pass with it, because the mask is the one argument that every model hands down
+    It carries the run with it, because the mask is the one argument that every model hands down
     to attention, and that every kind of checkpointing keeps for the recompute.
     """
 
     function: MaskFunction
     padding: Tensor | None
-    owner: Pass | None  # None while the mask is outside the decoder, as in vision-language models
+    owner: DecoderRun | None  # None while the mask is outside the decoder, as in vision-language models
 
     def __post_init__(self) -> None:
         self.plainly_causal = getattr(self.function, "__name__", "") == "causal_mask_function"
@@ -92,7 +107,7 @@ class RingMask:
 
 @torch.compiler.disable
 def make_mask(mask_function: MaskFunction, attention_mask: Tensor | None = None, **_: Any) -> RingMask:
-    return RingMask(mask_function, attention_mask, current_pass.get())
+    return RingMask(mask_function, attention_mask, current_run.get())
 
 
 def attend(
@@ -110,13 +125,13 @@ def attend(
 ) -> tuple[Tensor, None]:
     run = attention_mask.owner if isinstance(attention_mask, RingMask) else None
     if run is None:
-        running = current_pass.get()
+        running = current_run.get()
         layer = running.names[module] if running else type(module).__name__
         raise UnsupportedError(
             f"{layer} builds its own attention mask, or gets none, so the ring cannot tell what it sees."
         )
     for name, given in others.items():
-        if name not in _HARMLESS and given is not None and given is not False:
+        if name not in _HARMLESS and is_on(given):
             raise UnsupportedError(
                 f"{run.names[module]} passes the attention keyword {name!r}, which ringspan does not understand. "
                 "If it comes from your batch, leave it out."

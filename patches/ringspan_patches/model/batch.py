@@ -1,6 +1,5 @@
 """Reading a whole batch: its real tokens, their positions, and where its documents start."""
 
-import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -9,17 +8,19 @@ import torch
 from torch import Tensor
 
 from ringspan.errors import UnsupportedError
+from ringspan_patches.model.documents import PlainModel, document_starts
 
 # What a model does when it is given no positions: (token IDs or embeddings, bool mask) to positions.
 PositionRule = Callable[[Tensor, Tensor], Tensor]
 
-# Other ways to state document boundaries. They describe the whole row, so the layers must not see them.
-BOUNDARY_KEYS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
-
 
 @dataclass(frozen=True, eq=False)
 class Batch:
-    """The rows are read as one stream of `rows` x `length` slots. All tensors are on the host."""
+    """The rows are read as one stream of `rows` x `length` slots. All tensors are on the host.
+
+    row 0    a a a b b b      slots         0 1 2 3 4 5 6 7 8 9
+    row 1    c c c c . .      doc_lengths   3, 3, 4
+    """
 
     rows: int
     length: int
@@ -33,6 +34,10 @@ class Batch:
     @property
     def padded(self) -> bool:
         return len(self.slots) < self.rows * self.length
+
+    @property
+    def packed_by_positions_alone(self) -> bool:
+        return len(self.doc_lengths) > len(self.spans)
 
     @property
     def padded_in_front(self) -> bool:
@@ -60,8 +65,8 @@ def check_ids(name: str, ids: Tensor, vocabulary: int) -> None:
         )
 
 
-def read_batch(inputs: Mapping[str, Any], padding: Any, default_positions: PositionRule, split_at_gaps: bool) -> Batch:
-    """`padding` is the caller's attention mask. `split_at_gaps`: a jump in positions starts a document."""
+def read_batch(inputs: Mapping[str, Any], padding: Any, default_positions: PositionRule, plain: PlainModel) -> Batch:
+    """`padding` is the caller's attention mask. Stated boundaries go before those that the positions imply."""
     tokens = tokens_of(inputs)
     rows, length = tokens.shape[:2]
     real = torch.ones(rows, length, dtype=torch.bool, device="cpu") if padding is None else _real(padding, rows, length)
@@ -82,7 +87,7 @@ def read_batch(inputs: Mapping[str, Any], padding: Any, default_positions: Posit
     else:
         positions = _checked_positions(inputs["position_ids"], rows, length)
         if boundaries is None:
-            starts[:, 1:] |= _resets(positions, None if padding is None else real, split_at_gaps)
+            starts |= document_starts(positions, None if padding is None else real, plain)
 
     return Batch(rows, length, slots, _lengths(starts, slots), positions, bool(starts[:, 1:].any()), real, spans)
 
@@ -121,21 +126,3 @@ def _checked_boundaries(inputs: Mapping[str, Any], slots: int) -> Tensor:
     if len(edges) < 2 or edges[0] != 0 or edges[-1] != slots or (edges.diff() < 0).any():
         raise ValueError(f"cu_seq_lens_q must rise from 0 to the batch's {slots} tokens, but is {edges}.")
     return edges[edges < slots]
-
-
-def _resets(positions: Tensor, real: Tensor | None, split_at_gaps: bool) -> Tensor | bool:
-    """[rows, length - 1]: where the next token starts a document, by transformers' own rules."""
-    if positions.ndim == 3:  # image axes repeat and jump; only a fourth axis counts the text
-        if len(positions) != 4:
-            return False
-        positions = positions[0]
-    steps = positions.diff()
-    if real is None:
-        return steps != 1 if split_at_gaps else steps < 1
-    if ((steps < 0) & real[:, 1:] & real[:, :-1]).any():
-        warnings.warn(
-            "position_ids restart inside a row, but there is an attention_mask too. As in transformers, the documents "
-            "then see each other. Leave the mask out, or pass cu_seq_lens_q, to keep them apart.",
-            stacklevel=1,
-        )
-    return False

@@ -1,6 +1,6 @@
 """All that is special to some model families. Everything else is found out by probing."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ringspan.errors import UnsupportedError
-from ringspan.nn.override import swapped
+from ringspan.nn.intercept import swapped
 from ringspan_patches.model.batch import PositionRule
 
 _FIXED_ROPES = {"default", "linear", "llama3", "yarn", "proportional"}
@@ -40,15 +40,15 @@ def position_rules(config: Any) -> Iterator[PositionRule]:
         yield after_pad_id
 
 
-def check_positions(decoder: nn.Module, positions: Tensor) -> None:
+def check_positions(names: Mapping[nn.Module, str], positions: Tensor) -> None:
     """Past the end of a learned table, only the rank with the last tokens would fail."""
-    for name, table in decoder.named_modules():
+    for table, name in names.items():
         if isinstance(table, nn.Embedding) and name.endswith(("wpe", "position_embeddings", "embed_positions")):
             limit = table.num_embeddings - getattr(table, "offset", 0)
             if positions.max() >= limit:
                 raise ValueError(
-                    f"The batch reaches position {int(positions.max())}, but {name} has learned only {limit}. "
-                    "Use shorter rows, or a model with RoPE."
+                    f"The batch reaches position {int(positions.max())}, but {name.rpartition('.')[2]} has learned "
+                    f"only {limit}. Use shorter rows, or a model with RoPE."
                 )
 
 

@@ -32,7 +32,7 @@ def read_mask(function: MaskFunction, batch: Batch, layer: str) -> Mask:
     if not _CHUNKS_FOLLOW_POSITIONS:
         offsets = batch.slots % batch.length - batch.real.int().argmax(1)[batch.slots // batch.length]
     elif batch.packed and batch.positions.ndim == 2:
-        offsets = batch.positions.flatten()[batch.slots]
+        offsets = batch.positions.flatten()[batch.slots].long()
     seen = _intervals(function, batch, offsets, layer)
     if batch.padded:
         seen = Mask(torch.searchsorted(batch.slots, seen.start), torch.searchsorted(batch.slots, seen.stop))

@@ -1,4 +1,4 @@
-"""One rank's part of one forward pass."""
+"""One rank's part of one batch."""
 
 from collections import Counter, defaultdict
 from functools import cached_property, partial
@@ -9,18 +9,21 @@ from torch.nn.functional import pad
 
 from ringspan.attention.cache import AttentionCache
 from ringspan.attention.ring import RingAttention
-from ringspan.comm.collectives import HeadExchange, unshard
+from ringspan.comm.collectives import HeadExchange, unshard, with_whole_gradient
 from ringspan.comm.transport import Transport
 from ringspan.kernels.base import Scoring
 from ringspan.options import Options
 from ringspan.schedule.layout import Layout
-from ringspan_patches.model.attention import Pass
+from ringspan_patches.model.attention import DecoderRun
 from ringspan_patches.model.batch import Batch
 from ringspan_patches.model.masks import MaskFunction, read_mask
 
 
-class Shard(Pass):
+class Shard(DecoderRun):
     """The model sees this rank's tokens, from all rows, as a single row: [1, local tokens, ...].
+
+    whole    a b c d e f g h      take     ->   rank 0   a b g h i l
+             i j k l . . . .      restore  <-   rank 1   c d e f j k
 
     With `spare`, and on a rank with no token, that row ends in a copy of the token with the batch's
     highest position. It takes no part in attention and has no effect on the result.
@@ -46,7 +49,7 @@ class Shard(Pass):
         super().__init__(names, self._taken % batch.length)
         self._rings: dict[MaskFunction, RingAttention] = {}
         self._keep = options.keep_attention and torch.is_grad_enabled()
-        self._memos: dict[nn.Module, AttentionCache] = defaultdict(partial(AttentionCache, options.offload))
+        self._caches: dict[nn.Module, AttentionCache] = defaultdict(partial(AttentionCache, options.offload))
         self._calls: Counter[nn.Module] = Counter()
 
     def take(self, whole: Tensor) -> Tensor:
@@ -55,11 +58,10 @@ class Shard(Pass):
         return whole.flatten(0, 1)[slots][None].to(self.device)
 
     def with_whole_gradient(self, whole: Tensor) -> Tensor:
-        """A caller's own input, which may be outside DDP or FSDP: average its gradient over the ring here."""
-        if whole.requires_grad and torch.is_grad_enabled():
-            whole = whole.view_as(whole)
-            whole.register_hook(lambda grad: self.restore(self.take(grad)).to(grad.device) / self.transport.size)
-        return whole
+        """For a caller's own input, whose gradient neither DDP nor FSDP will average over the ring."""
+        if not (whole.requires_grad and torch.is_grad_enabled()):
+            return whole
+        return with_whole_gradient(whole.flatten(0, 1), self._places, self.transport).view(whole.shape)
 
     def restore(self, local: Tensor) -> Tensor:
         """[1, local tokens, ...] to [rows, length, ...] on every rank, with zeros at padding."""
@@ -104,16 +106,16 @@ class Shard(Pass):
             self._rings[mask] = RingAttention(self.layout, intervals, self.transport, self.options, self.device)
         if self._keep:
             self._calls[module] += 1
-        memo = self._memos[module] if self._keep else self._memos.get(module)
+        cache = self._caches[module] if self._keep else self._caches.get(module)
         if q.shape[1] == self.count:
-            return self._rings[mask](q, k, v, scoring, sinks, memo)
+            return self._rings[mask](q, k, v, scoring, sinks, cache)
         q, k, v = (x[:, : self.count] for x in (q, k, v))
-        return pad(self._rings[mask](q, k, v, scoring, sinks, memo), (0, 0, 0, 0, 0, 1))
+        return pad(self._rings[mask](q, k, v, scoring, sinks, cache), (0, 0, 0, 0, 0, 1))
 
     def finish(self) -> None:
         """The forward is over. Any later attention is a checkpoint's recompute."""
         self._keep = False
         # A layer that ran twice could not tell which of its results a recompute wants.
-        self._memos = {module: memo for module, memo in self._memos.items() if self._calls[module] == 1}
-        for memo in self._memos.values():
-            memo.recording = False
+        self._caches = {module: cache for module, cache in self._caches.items() if self._calls[module] == 1}
+        for cache in self._caches.values():
+            cache.recording = False

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ringspan.nn.loss import IGNORED
-from ringspan_patches.model.batch import check_ids, tokens_of
+from ringspan_patches.model.batch import tokens_of
+from ringspan_patches.model.targets import check_labels, labels_on_real_tokens, read_targets
 
 Inputs = Mapping[str, Any]
 
@@ -43,15 +43,7 @@ def _split(batch: Inputs, count: int) -> list[Inputs]:
 
 def _count_targets(inputs: Inputs, vocabulary: int) -> int:
     """It also checks the labels, which otherwise only the last stage would look at."""
-    shape, shifted = tokens_of(inputs).shape[:2], inputs.get("shift_labels")
     if inputs.get("input_ids") is None or inputs.get("labels") is None:
         raise ValueError(f"A pipeline step needs input_ids and labels, but the batch has {sorted(inputs)}.")
-    for labels in inputs["labels"], shifted:
-        if labels is not None and (labels.shape != shape or labels.dtype != torch.long):
-            raise ValueError(f"labels must be int64 and {list(shape)}, not {labels.dtype} and {list(labels.shape)}.")
-    targets = inputs["labels"][:, 1:] if shifted is None else shifted
-    counted = targets != inputs.get("ignore_index", IGNORED)
-    check_ids("labels", targets[counted], vocabulary)
-    if isinstance(padding := inputs.get("attention_mask"), Tensor) and padding.shape == shape:
-        counted &= padding[:, : counted.shape[1]].to(counted.device) != 0  # padding predicts nothing
-    return int(counted.sum())
+    check_labels(inputs)
+    return int(read_targets({**inputs, **labels_on_real_tokens(inputs, warn=False)}, vocabulary).count)

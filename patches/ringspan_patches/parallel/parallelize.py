@@ -3,7 +3,7 @@
 import copy
 from datetime import timedelta
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar, Unpack
 
 import torch
 import torch.distributed as dist
@@ -16,20 +16,17 @@ from ringspan.comm.failures import fail_on_all_ranks
 from ringspan.comm.mesh import AXES, REPLICA, device_of, weight_mesh
 from ringspan.comm.transport import GroupTransport
 from ringspan.errors import UnsupportedError
-from ringspan.nn.data_parallel import (
-    ReplicatedForward,
-    SameWeightsGuard,
-    equalize_weights,
-    replacing_weights,
-    shard_weights,
-)
-from ringspan.nn.override import Override
-from ringspan.nn.weights import whole_state_dict
-from ringspan.options import Options
+from ringspan.nn.ddp import replicate
+from ringspan.nn.fsdp import Sharding, replacing_weights, shard_weights
+from ringspan.nn.intercept import Method, intercept
+from ringspan.nn.weights import equalize_weights, whole_state_dict
+from ringspan.options import OptionArguments, Options
 from ringspan_patches.model.attach import attach, separate_models, transformers_model
-from ringspan_patches.model.head.forward import ShardedHead
+from ringspan_patches.model.on_ring import ModelOnRing, ring_of
+from ringspan_patches.model.survey import Survey
+from ringspan_patches.parallel.guards import AveragingGuard, refuse_resizing
 from ringspan_patches.parallel.loading import materialize
-from ringspan_patches.parallel.tensor_parallel import SameInputsGuard, apply_plan, read_plan
+from ringspan_patches.parallel.tensor_parallel import apply_plan, read_plan
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -42,15 +39,38 @@ def parallelize(
     replicas: int = 1,
     compute_dtype: torch.dtype | None = None,
     weights: str | Path | None = None,
-    **options: Any,
+    **options: Unpack[OptionArguments],
 ) -> Model:
     """Put a transformers model, or a PEFT model around one, on the mesh, in place.
 
-    Every rank of a ring then passes the same whole batch, and gets the whole batch's loss. With
-    `data_parallel=None` the caller averages the gradients over dp x cp. Make the optimizer afterwards.
+    Every rank must call it. All ranks of a ring then pass the same whole batch, and get the whole batch's loss.
+    Add adapters before it, and make the optimizer afterwards.
 
-    FSDP keeps `replicas` copies of the weights (HSDP), and computes in `compute_dtype` if given. A model on
-    the meta device is loaded shard by shard from `weights`, a folder or a Hub name, or else drawn at random.
+    Args:
+        model: The model. It may be a subclass, and may be on the meta device.
+        mesh: From `init_mesh`, with pp=1. For stages, call `pipeline`.
+        data_parallel: "fsdp" shards the weights over dp x cp, and "ddp" keeps a copy on each rank. Both average the
+            gradients. With None, the caller averages them over dp x cp.
+        replicas: FSDP keeps this many copies of the weights (HSDP). It must divide dp.
+        compute_dtype: FSDP gathers the weights and computes in this dtype, and keeps them in their own.
+        weights: A folder or Hub name with safetensors, from which a model on the meta device is loaded shard by
+            shard. Without it, such a model is drawn at random.
+        **options: None of them changes the result.
+            route: "direct" fetches K/V from their owner, and "neighbour" passes them from rank to rank.
+            head_parallel: This many ranks trade tokens for heads, and the ring runs between such groups.
+            kernel: The name of an attention kernel to insist on, or "auto".
+            keep_attention: Keep attention's output across gradient checkpointing, so that the ring runs once.
+            tile_tokens: Run MLPs and norms on this many tokens at a time, or on all with 0.
+            tile_kv_heads: Run attention on this many K/V heads at a time, or on all with 0.
+            offload: Keep gradient checkpoints in host memory.
+            timeout: Seconds that a rank waits for another before it ends the job.
+
+    Returns:
+        The same model object, on this rank's device.
+
+    Raises:
+        ValueError: An argument or option is not valid.
+        UnsupportedError: The model would not behave as in one process. Its first forward may raise this too.
     """
     placement = Placement(model, mesh, data_parallel, replicas, compute_dtype, weights, Options.parse(options))
     if mesh["pp"].size() > 1:
@@ -87,7 +107,7 @@ class Placement:
         if (count := len(separate_models(model))) > 1:
             raise UnsupportedError(f"{type(model).__name__} holds {count} transformers models. Parallelize each.")
         inner = transformers_model(model)
-        if "_ringspan" in vars(inner):
+        if ring_of(inner):
             raise ValueError("This model is already on a ring. Parallelize it once.")
         on_meta = {weight.is_meta for weight in model.parameters()}
         if True in on_meta and (False in on_meta or inner is not model):
@@ -103,37 +123,55 @@ class Placement:
         self.uncut = _without_values(model) if inner is not model and mesh["pp"].size() > 1 else None
         self.weight_mesh = weight_mesh(mesh, replicas)
 
-    def apply(self, root: nn.Module) -> ShardedHead:
+    def apply(self, root: nn.Module) -> ModelOnRing:
         """`root` is the module that callers run: the model, or a pipeline stage around it."""
-        model, inner, weights = self.model, transformers_model(self.model), self.weight_mesh
-        timeout = timedelta(seconds=self.options.timeout)
-        for group in (*self.mesh.get_all_groups(), *weights.get_all_groups()):
-            group.set_timeout(timeout)
-        head = attach(model, GroupTransport(self.mesh.get_group("cp"), timeout), self.options)
-        with replacing_weights(model):
-            if self.tp_plan:
-                apply_plan(inner, self.tp_plan, weights["tp"])
-                SameInputsGuard(inner, weights["tp"])
-            if self.data_parallel == "fsdp":
-                layers = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
-                axes = ("replicate", "shard") if weights["replicate"].size() > 1 else "shard"
-                shard_weights(root, layers[::-1], weights[axes], self.compute_dtype)
-            if self.blank is not None:
-                materialize(model, self.blank, self.source, device_of(self.mesh))
-        if self.data_parallel == "ddp":
-            ReplicatedForward(root, weights["shard"])
-        elif self.data_parallel is None:
-            model.to(self.mesh.device_type)
-        if self.blank is None and self.data_parallel != "ddp":  # DDP does this itself
-            equalize_weights(model, weights["replicate" if self.data_parallel else "shard"])
-        if self.data_parallel == "fsdp" or self.tp_plan:
-            _SaveWhole(model, self.mesh, self.uncut)
+        model, inner = self.model, transformers_model(self.model)
+        ring = attach(model, self._connect(), self.options)
+        if self.mesh["dp"].size() > 1:
+            ring.replicas = GroupTransport(self.mesh.get_group("dp"))
         if self.data_parallel:
-            head.decoder.guard = SameWeightsGuard(root)
+            guard = AveragingGuard(Survey(model, ring.decoder))
+            intercept(root, guard)
+            ring.checks.append(guard.check)
+        if (self.data_parallel == "fsdp" or self.tp_plan) and hasattr(model, "save_pretrained"):
+            intercept(model, _SaveWhole(self.mesh, self.uncut), "save_pretrained")
         if self.data_parallel or self.tp_plan:
-            _NoResizing(inner, "resize_token_embeddings")
+            intercept(inner, refuse_resizing, "resize_token_embeddings")
+        with replacing_weights(model):
+            self._split_weights(root, ring)
+        self._start_averaging(root, ring)
         vars(root)[REPLICA] = self.mesh.get_local_rank("dp")
-        return head
+        return ring
+
+    def _connect(self) -> GroupTransport:
+        """The ring. The option `timeout` holds for the mesh's groups, but the world's group is the user's own."""
+        timeout = timedelta(seconds=self.options.timeout)
+        for group in (*self.mesh.get_all_groups(), *self.weight_mesh.get_all_groups()):
+            if group is not dist.group.WORLD:
+                group.set_timeout(timeout)
+        return GroupTransport(self.mesh.get_group("cp"), timeout)
+
+    def _split_weights(self, root: nn.Module, ring: ModelOnRing) -> None:
+        model, weights = self.model, self.weight_mesh
+        if self.tp_plan:
+            apply_plan(ring, self.tp_plan, weights["tp"])
+        if self.data_parallel == "fsdp":
+            layers = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
+            axes = ("replicate", "shard") if weights["replicate"].size() > 1 else "shard"
+            shard_weights(root, layers[::-1], weights[axes], self.compute_dtype)
+        if self.blank is not None:
+            materialize(model, self.blank, self.source, device_of(self.mesh))
+
+    def _start_averaging(self, root: nn.Module, ring: ModelOnRing) -> None:
+        if self.data_parallel == "ddp":  # it gives all ranks the first one's weights itself
+            ring.averaging = replicate(root.to(self.mesh.device_type), self.weight_mesh.get_group("shard"))
+            return
+        if self.data_parallel == "fsdp":
+            ring.averaging = Sharding(root)
+        else:
+            self.model.to(self.mesh.device_type)
+        if self.blank is None:
+            equalize_weights(self.model, self.weight_mesh["replicate" if self.data_parallel else "shard"])
 
 
 def _without_values(model: Model) -> Model:
@@ -141,24 +179,20 @@ def _without_values(model: Model) -> Model:
     return copy.deepcopy(model, {id(x): nn.Parameter(x.to("meta"), x.requires_grad) for x in model.parameters()})
 
 
-class _NoResizing(Override):
-    def __call__(self, *_: Any, **__: Any) -> None:
-        raise UnsupportedError("The weights are already spread over the mesh. Resize before `parallelize`.")
-
-
-class _SaveWhole(Override):
+class _SaveWhole:
     """`save_pretrained` for sharded weights: every rank calls it, and rank 0 writes the plain model's files."""
 
-    def __init__(self, model: nn.Module, mesh: DeviceMesh, uncut: Any) -> None:
-        super().__init__(model, "save_pretrained")
-        if uncut is not None:
-            self.plain = uncut.save_pretrained
-        self.mesh = mesh
+    def __init__(self, mesh: DeviceMesh, uncut: Any) -> None:
+        self.mesh, self.uncut = mesh, uncut
 
-    def __call__(self, *args: Any, state_dict: dict[str, Any] | None = None, **kwargs: Any) -> None:
-        if state_dict is not None:
-            return self.plain(*args, state_dict=state_dict, **kwargs)
-        state_dict = whole_state_dict(self.module, self.mesh.get_group("pp"), device_of(self.mesh))
+    def __deepcopy__(self, copies: object) -> "_SaveWhole":
+        return self
+
+    def __call__(self, model: nn.Module, save: Method, /, *args: Any, **kwargs: Any) -> None:
+        save = save if self.uncut is None else self.uncut.save_pretrained
+        if kwargs.get("state_dict") is not None:
+            return save(*args, **kwargs)
+        kwargs["state_dict"] = whole_state_dict(model, self.mesh.get_group("pp"), device_of(self.mesh))
         with fail_on_all_ranks(OSError, "Rank 0 could not save the model. "):
             if dist.get_rank() == 0:
-                self.plain(*args, state_dict=state_dict, **kwargs)
+                save(*args, **kwargs)

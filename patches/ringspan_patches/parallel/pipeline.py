@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, Unpack, cast
 
 import torch
 import torch.distributed as dist
@@ -19,10 +19,13 @@ from ringspan.comm.failures import fail_on_all_ranks
 from ringspan.comm.mesh import device_of
 from ringspan.comm.transport import GroupTransport
 from ringspan.errors import RingError, UnsupportedError
+from ringspan.nn.fsdp import Sharding
 from ringspan.nn.randomness import own_random_stream
 from ringspan.nn.weights import ModelPart, local_part
-from ringspan.options import Options
+from ringspan.options import OptionArguments, Options
 from ringspan_patches.model.attach import transformers_model
+from ringspan_patches.model.provenance import forward_author
+from ringspan_patches.model.targets import labels_on_real_tokens
 from ringspan_patches.parallel.microbatches import Inputs, microbatches
 from ringspan_patches.parallel.parallelize import Placement
 from ringspan_patches.parallel.stage import Stage
@@ -38,11 +41,25 @@ def pipeline(
     replicas: int = 1,
     compute_dtype: torch.dtype | None = None,
     weights: str | Path | None = None,
-    **options: Any,
+    **options: Unpack[OptionArguments],
 ) -> "Pipeline":
     """Cut a causal language model down to this rank's stage, in place, and shard that as `parallelize` does.
 
-    `microbatches` is pp unless given. With pp=1, a step is plain gradient accumulation.
+    Args:
+        model: A causal language model, or a PEFT model around one. It may be on the meta device.
+        mesh: From `init_mesh`. With pp=1, a step is plain gradient accumulation.
+        microbatches: How many parts a step's batch is split into. It is pp unless given, and at least that.
+        replicas: As in `parallelize`.
+        compute_dtype: As in `parallelize`.
+        weights: As in `parallelize`.
+        **options: As in `parallelize`.
+
+    Returns:
+        This rank's stage. Make the optimizer from its `parameters()`, and call its `step(batch)`.
+
+    Raises:
+        ValueError: An argument or option is not valid.
+        UnsupportedError: The model cannot be cut into stages, or its loss into micro-batches.
     """
     placement = Placement(model, mesh, "fsdp", replicas, compute_dtype, weights, Options.parse(options))
     stages, inner = mesh["pp"].size(), transformers_model(model)
@@ -51,6 +68,8 @@ def pipeline(
         raise ValueError(f"microbatches must be a whole number of at least pp={stages}, not {count!r}.")
     if inner.loss_function is not ForCausalLMLoss or inner.get_output_embeddings() is None:
         raise UnsupportedError(f"A pipeline needs a causal language model, not {type(inner).__name__}.")
+    if stages > 1 and not forward_author(inner):
+        raise UnsupportedError(f"{type(inner).__name__} has a forward of its own, which cannot be cut. Use pp=1.")
     return Pipeline(placement, count)
 
 
@@ -64,11 +83,10 @@ class Pipeline(ModelPart):
         self._pending: Iterator[Inputs] = iter(())
         self._capacity = 0  # tokens in a message between stages
         inner = transformers_model(self.model)
-        self._config = inner.config.get_text_config()
         self._check_routing({})
         if self.stages > 1:
             self._stage = Stage(inner, self._peers.rank, self.stages, placement.compute_dtype or inner.dtype)
-        self._decoder = placement.apply(self).decoder
+        self._ring = placement.apply(self)
         self._shards = list(self.parameters())
         self._peers.all_gather(torch.zeros(1, device=self._device))  # NCCL needs all ranks in a group's first call
         if self.stages > 1 and self._stage.is_tied:
@@ -84,7 +102,7 @@ class Pipeline(ModelPart):
         """
         if self.stages > 1:
             self._compare_stages([batch] if hasattr(batch, "keys") else batch)
-        parts = microbatches(batch, self._count, self._config.vocab_size)
+        parts = microbatches(batch, self._count, self._ring.decoder.config.vocab_size)
         self._check_routing(parts[0])
         parts = [{name: x.to(self._device) if isinstance(x, Tensor) else x for name, x in p.items()} for p in parts]
         self._pending = iter(parts)
@@ -94,6 +112,7 @@ class Pipeline(ModelPart):
             self(measure=parts)
         with self._earlier_gradients_aside():
             losses = self._run_schedule()
+            cast(Sharding, self._ring.averaging).drop_unused()  # torch reduces only now, after the last backward
             self._sum_tied_gradients()
         loss = torch.stack(losses).detach().sum().float() if losses else torch.zeros((), device=self._device)
         return self._peers.all_gather(loss)[-1]
@@ -114,19 +133,31 @@ class Pipeline(ModelPart):
             return None
         inputs = next(self._pending)
         if self.stages == 1:
-            return self.model(**inputs, output_logits=False).loss
+            return self._loss(inputs)
         stage = self._stage
         stage.received = received
         try:
             with own_random_stream(self._peers.rank, self._device):
                 if stage.is_last:
-                    return self.model(**inputs, output_logits=False).loss
-                with self._decoder.holding():
-                    self.model(**{name: x for name, x in inputs.items() if not name.endswith("labels")})
+                    return self._loss(inputs)
+                self.model(**{name: x for name, x in inputs.items() if not name.endswith("labels")}, _wanted="layers")
             assert stage.sent is not None
             return pad(stage.sent, (0, 0, 0, self._capacity - stage.sent.shape[1]))
         finally:
             stage.received = stage.sent = None
+
+    def _loss(self, inputs: Inputs) -> Tensor:
+        outputs = self.model(**inputs, output_logits=False)
+        if self._count > 1 and outputs.logits is not None:  # the model has computed its loss itself
+            real = {**inputs, **labels_on_real_tokens(inputs, warn=False)}
+            with torch.no_grad():
+                share = ForCausalLMLoss(outputs.logits, vocab_size=outputs.logits.shape[-1], **real)
+            if not torch.isclose(share, outputs.loss.float(), rtol=1e-5, equal_nan=True):
+                raise UnsupportedError(
+                    "The model's loss has terms besides the cross-entropy, so the losses of micro-batches might not "
+                    "add up to the batch's. Use pp=1 and microbatches=1."
+                )
+        return outputs.loss
 
     def _accumulate(self) -> Tensor:
         loss = self()
@@ -138,11 +169,13 @@ class Pipeline(ModelPart):
 
     def _measure(self, parts: Sequence[Inputs]) -> None:
         """Lay out each micro-batch, so that bad input stops all stages before any waits for another."""
-        with nullcontext() if self._capacity else self._stage.watching(), self._decoder.entered(parts[0]):
-            lengths = []
+        ring, lengths, cacheless = self._ring, [], {**parts[0], "use_cache": False}
+        with nullcontext() if self._capacity else self._stage.watching(), ring.step(cacheless) as step:
+            assert step is not None
             for part in parts:
-                shard = self._decoder.shard(part)
-                self._decoder.local_inputs(shard, part)
+                with ring.naming_the_ring(step):
+                    shard = ring.shard(step, part)
+                step.local_inputs(shard, part)
                 lengths.append(len(shard.slots))
         self._capacity = max(lengths)
 
@@ -198,7 +231,8 @@ class Pipeline(ModelPart):
         require_agreement(values, self._peers, self._device, remedy)
 
     def _check_routing(self, inputs: Inputs) -> None:
-        if self._count > 1 and inputs.get("output_router_logits", getattr(self._config, "output_router_logits", False)):
+        config = transformers_model(self.model).config.get_text_config()
+        if self._count > 1 and inputs.get("output_router_logits", getattr(config, "output_router_logits", False)):
             raise UnsupportedError(
                 "The router's auxiliary loss is taken over all layers and rows at once, so it cannot be split into "
                 "stages or micro-batches. Turn output_router_logits off, or use pp=1 and microbatches=1."

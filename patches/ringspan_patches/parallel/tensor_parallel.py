@@ -16,8 +16,10 @@ from ringspan.comm.agreement import require_agreement
 from ringspan.comm.mesh import device_of
 from ringspan.comm.transport import GroupTransport
 from ringspan.errors import UnsupportedError
-from ringspan.nn.override import Override, swapped
+from ringspan.nn.intercept import Method, intercept, swapped
 from ringspan.nn.weights import holders, keeping_ties
+from ringspan_patches.model.on_ring import ModelOnRing
+from ringspan_patches.model.step import Step
 
 _SPLITS: dict[str | None, tuple[type[nn.Module], Callable[[], ParallelStyle]]] = {
     "colwise": (nn.Linear, ColwiseParallel),
@@ -85,14 +87,16 @@ def _check_complete(name: str, block: nn.Module, plan: dict[nn.Module, str]) -> 
             )
 
 
-def apply_plan(model: Any, plan: dict[nn.Module, str], mesh: DeviceMesh) -> None:
+def apply_plan(ring: ModelOnRing, plan: dict[nn.Module, str], mesh: DeviceMesh) -> None:
     """Attention then sees this rank's heads only, and the ring needs to know no more."""
+    model, ring.tensor_parallel = ring.model, GroupTransport(mesh.get_group())
+    ring.checks.append(_SameWork(ring.tensor_parallel, device_of(mesh), model, plan))
     with keeping_ties(model):
         for module in list(model.modules()):
             if (style := plan.get(module)) in _SPLITS:
                 parallelize_module(module, mesh, _SPLITS[style][1]())
             elif style == _SHARED_WEIGHTS:
-                _SharedByHeads(module, mesh)
+                intercept(module, _SharedByHeads(mesh))
             elif style == _SHARED_KEY:
                 rope_width = model.config.get_text_config().qk_rope_head_dim
                 module.register_forward_hook(partial(_share_rope_key, mesh, rope_width))
@@ -107,17 +111,16 @@ def _summing_gradient(x: Tensor, mesh: DeviceMesh) -> Tensor:
     return DTensor.from_local(x, mesh, [Replicate()], run_check=False).to_local(grad_placements=[Partial()])
 
 
-class _SharedByHeads(Override):
-    """A module such as a query norm, whose weights serve all heads."""
+class _SharedByHeads:
+    """For a module such as a query norm, whose weights serve all heads."""
 
-    def __init__(self, module: nn.Module, mesh: DeviceMesh) -> None:
-        super().__init__(module)
+    def __init__(self, mesh: DeviceMesh) -> None:
         self.mesh = mesh
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        shared = {name: _summing_gradient(x, self.mesh) for name, x in self.module.named_parameters(recurse=False)}
-        with swapped(self.module, "_parameters", self.module._parameters | shared):
-            return self.plain(*args, **kwargs)
+    def __call__(self, module: nn.Module, forward: Method, /, *args: Any, **kwargs: Any) -> Any:
+        shared = {name: _summing_gradient(x, self.mesh) for name, x in module.named_parameters(recurse=False)}
+        with swapped(module, "_parameters", module._parameters | shared):
+            return forward(*args, **kwargs)
 
 
 def _share_rope_key(mesh: DeviceMesh, width: int, module: nn.Module, args: object, output: Tensor) -> Tensor:
@@ -125,19 +128,24 @@ def _share_rope_key(mesh: DeviceMesh, width: int, module: nn.Module, args: objec
     return torch.cat([output[..., :-width], _summing_gradient(output[..., -width:], mesh)], dim=-1)
 
 
-class SameInputsGuard(Override):
+class _SameWork:
     """Tensor-parallel ranks repeat each other's work between the split layers, so all of it must be equal."""
 
-    def __init__(self, model: nn.Module, mesh: DeviceMesh) -> None:
-        super().__init__(model)
-        self.transport, self.device = GroupTransport(mesh.get_group()), device_of(mesh)
+    def __init__(
+        self, ranks: GroupTransport, device: torch.device, model: nn.Module, plan: dict[nn.Module, str]
+    ) -> None:
+        self.ranks, self.device = ranks, device
+        self.planned = {module: name for name, module in model.named_modules() if module in plan}
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        inputs = self.by_name(args, kwargs)
+    def __call__(self, step: Step) -> None:
+        for module, name in self.planned.items():
+            if module not in step.survey.names:
+                raise UnsupportedError(
+                    f"{name} was replaced after tensor parallelism had been applied to it. Replace modules first."
+                )
         names = ("input_ids", "inputs_embeds", "attention_mask", "position_ids", "labels")
-        tensors = {name: x if isinstance(x := inputs.get(name), Tensor) else None for name in names}
+        tensors = {name: x if isinstance(x := step.inputs.get(name), Tensor) else None for name in names}
         remedy = "Tensor-parallel ranks need the same batch too: pick samples by the mesh's dp rank."
-        require_agreement(tensors, self.transport, self.device, remedy)
-        if self.module.training:  # the same dropout; the device's seed is drawn from this
-            torch.set_rng_state(self.transport.all_gather(torch.get_rng_state().to(self.device))[0].cpu())
-        return self.plain(*args, **kwargs)
+        require_agreement(tensors, self.ranks, self.device, remedy)
+        if step.decoder.training:  # the same dropout; the device's seed is drawn from this
+            torch.set_rng_state(self.ranks.all_gather(torch.get_rng_state().to(self.device))[0].cpu())

@@ -1,13 +1,11 @@
 """The batches that a model is checked on."""
 
-import inspect
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
 
 from ringspan.nn.loss import IGNORED
-from ringspan_patches.model.media.vision import blank_image, has_vision
+from ringspan_patches.verify.images import has_vision, with_image
 
 
 def make_batches(model: Any, length: int) -> dict[str, dict[str, Any]]:
@@ -27,19 +25,6 @@ def make_batches(model: Any, length: int) -> dict[str, dict[str, Any]]:
     padded["attention_mask"] = real.long()
     padded["labels"][~real | (real.cumsum(1) == 1)] = IGNORED
     batches = {"plain": batch(1), "packed": packed, "padded": padded}
-    return batches | ({"image": with_image(model, batch(1), generator)} if has_vision(model) else {})
-
-
-def with_image(model: Any, batch: dict[str, Any], generator: torch.Generator) -> dict[str, Any]:
-    """Put a random image into the first row, across the first chunk edge of a ring of two or three."""
-    image = blank_image(model, model.device, side=3)
-    image["pixel_values"].copy_(torch.randn(image["pixel_values"].shape, generator=generator))
-    with torch.no_grad():
-        features = tree_leaves(model.get_image_features(**image, return_dict=True).pooler_output)
-    tokens = sum(x.shape[:-1].numel() for x in features)
-    ids, cut = batch["input_ids"], batch["input_ids"].shape[1] // 8
-    ids = torch.cat([ids[:, :cut], ids.new_full((1, tokens), model.config.image_token_id), ids[:, cut:]], dim=1)
-    is_image = ids == model.config.image_token_id
-    markers = {"token_type_ids", "mm_token_type_ids"} & inspect.signature(model.forward).parameters.keys()
-    text = {"input_ids": ids, "labels": ids.masked_fill(is_image, IGNORED)}
-    return batch | text | image | dict.fromkeys(markers, is_image.long())
+    if has_vision(model) and (image := with_image(model, batch(1), generator)):
+        batches["image"] = image
+    return batches

@@ -1,24 +1,31 @@
 """One training step with and without the ring."""
 
-import copy
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from itertools import compress
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
+from transformers import PreTrainedModel
 
 from ringspan.comm.transport import Transport
 from ringspan.errors import UnsupportedError
 from ringspan.options import Options
 from ringspan_patches.model.attach import attach
 
+Loss = Callable[[Any, Any], Tensor]  # of a model and a batch
+
+MOST_RANKS, TOLERANCE = 64, 1e-5
+
 
 @dataclass(frozen=True)
 class Outcome:
+    """The comparison for one batch. It is true if the ring was exact."""
+
     batch: str
     refusal: str | None = None
     precision: str = ""
@@ -35,38 +42,66 @@ class Outcome:
     def exact(self) -> bool:
         return self.worst <= self.allowed
 
+    def __bool__(self) -> bool:
+        return self.exact
+
+    def __str__(self) -> str:
+        if self.refusal:
+            return f"{self.batch:7} refused   {self.refusal}"
+        verdict = (
+            f"{self.batch:7} {'exact' if self.exact else 'MISMATCH':9} loss {self.ring_loss:.6f}, "
+            f"in one process {self.plain_loss:.6f}; worst errors in {self.precision}, of {self.allowed:.0e}:"
+        )
+        return "\n".join([verdict, *(f"{'':17} {error:.1e}  {name}" for error, name in self.errors[:3])])
+
 
 def compare(
-    model: Any, batches: Mapping[str, dict[str, Any]], transport: Transport, tolerance: float, bf16: bool = False
+    plain: nn.Module | None,
+    sharded: nn.Module,
+    batches: Mapping[str, Any],
+    transport: Transport,
+    tolerance: float,
+    loss: Loss | None = None,
+    bf16: bool = False,
+    options: Options | None = None,
 ) -> list[Outcome]:
-    """Every rank passes an equal fp32 model. Under `bf16`, the ring may err twice as much as one process does."""
-    sharded = copy.deepcopy(model)
-    attach(sharded, transport, Options())
+    """Put `sharded` on the ring, and compare it with `plain`, which only the first rank needs and reports on.
+
+    All are equal fp32 models in training mode. Under `bf16`, the ring may err twice as much as one process does.
+    """
+    attach(sharded, transport, options or Options())
+    plain = plain if transport.rank == 0 else None
 
     def check(name: str, precision: str) -> Outcome:
-        batch = batches[name]
-        result = {key: transport.all_gather(value).mean(0) for key, value in _step(sharded, batch, bf16).items()}
-        expected = _step(model, batch, bf16=False)
-        allowed = 2 * _errors(_step(model, batch, bf16), expected)[0][0] if bf16 else tolerance
-        plain_loss, ring_loss = float(expected["loss"]), float(result["loss"])
-        return Outcome(name, None, precision, plain_loss, ring_loss, _errors(result, expected), allowed)
-
-    outcomes = {}
-    for name in batches:
+        step = partial(_step, batch=batches[name], loss=loss or _own_loss)
+        expected = {} if plain is None else step(plain, bf16=False)
         try:
-            outcomes[name] = check(name, "bf16" if bf16 else "fp32")
+            result = {key: transport.all_gather(value).mean(0) for key, value in step(sharded, bf16=bf16).items()}
         except UnsupportedError as refusal:
-            outcomes[name] = Outcome(name, str(refusal))
+            return Outcome(name, str(refusal))
+        if plain is None:
+            return Outcome(name)
+        allowed = 2 * relative_errors(step(plain, bf16=True), expected)[0][0] if bf16 else tolerance
+        losses = float(expected["loss"]), float(result["loss"])
+        return Outcome(name, None, precision, *losses, relative_errors(result, expected), allowed)
+
+    outcomes = {name: check(name, "bf16" if bf16 else "fp32") for name in batches}
 
     # A deep or ill-conditioned model magnifies fp32 rounding past the tolerance. A fault would stay in fp64.
     near = [not bf16 and not found.exact and found.worst < 1000 * tolerance for found in outcomes.values()]
-    retry = transport.all_gather(torch.tensor(near, device=model.device)).any(0).tolist()
+    retry = transport.all_gather(torch.tensor(near, device=next(sharded.parameters()).device))[0].tolist()
     for name in compress(batches, retry):
-        for each in model, sharded:
-            each.double().set_experts_implementation("eager")  # the grouped kernel has no fp64
+        for model in sharded, *([] if plain is None else [plain]):
+            to_float64(model)
         with NoFloat32():
             outcomes[name] = check(name, "fp64")
     return list(outcomes.values())
+
+
+def to_float64(model: nn.Module) -> None:
+    for module in model.double().modules():
+        if isinstance(module, PreTrainedModel):
+            module.set_experts_implementation("eager")  # the grouped kernel has no fp64
 
 
 class NoFloat32(TorchDispatchMode):
@@ -80,18 +115,35 @@ class NoFloat32(TorchDispatchMode):
         return op(*args, **kwargs)
 
 
-def _step(model: Any, batch: dict[str, Any], bf16: bool) -> dict[str, Tensor]:
-    inputs = tree_map_only(Tensor, lambda x: x.to(model.device, model.dtype if x.is_floating_point() else None), batch)
-    with torch.autocast(model.device.type, torch.bfloat16, enabled=bf16):
-        loss = model.train()(**inputs).loss
-    loss.backward()
-    gradients = {name: torch.zeros_like(p) if p.grad is None else p.grad for name, p in model.named_parameters()}
+def _own_loss(model: Any, batch: Mapping[str, Any]) -> Tensor:
+    return getattr(model(**batch), "loss", None)  # type: ignore[return-value]
+
+
+def _step(model: nn.Module, batch: Any, loss: Loss, bf16: bool) -> dict[str, Tensor]:
+    """The loss, and each trainable weight's gradient."""
+    like = next(weight for weight in model.parameters() if weight.requires_grad)
+
+    def own_copy(x: Tensor) -> Tensor:  # a loss may edit its batch
+        return x.detach().to(like.device, like.dtype if x.is_floating_point() else None, copy=True)
+
+    inputs = tree_map_only(Tensor, own_copy, dict(batch) if isinstance(batch, Mapping) else batch)
     model.zero_grad()
-    return {"loss": loss.detach()} | gradients
+    with torch.enable_grad(), torch.autocast(like.device.type, torch.bfloat16, enabled=bf16):
+        value = loss(model, inputs)
+    if not isinstance(value, Tensor) or value.numel() != 1 or not value.requires_grad:
+        raise ValueError(
+            "There is no scalar loss to differentiate. Put labels into the batch, or pass a function "
+            "loss(model, batch) that returns one."
+        )
+    value.backward()
+    weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+    gradients = {name: torch.zeros_like(x) if x.grad is None else x.grad for name, x in weights.items()}
+    model.zero_grad()
+    return {"loss": value.detach().reshape(())} | gradients
 
 
-def _errors(result: dict[str, Tensor], expected: dict[str, Tensor]) -> tuple[tuple[float, str], ...]:
+def relative_errors(result: dict[str, Tensor], expected: dict[str, Tensor]) -> tuple[tuple[float, str], ...]:
     # Some gradients, a key bias's for one, are zero but for rounding. Those are measured against the largest.
-    floor = 0.01 * max(float(value.norm()) for name, value in expected.items() if name != "loss")
+    floor = 0.01 * max(float(value.norm()) for name, value in expected.items() if name != "loss") or 1e-30
     errors = {name: (result[name] - value).norm() / value.norm().clamp(min=floor) for name, value in expected.items()}
     return tuple(sorted(((float(error.nan_to_num(torch.inf)), name) for name, error in errors.items()), reverse=True))

@@ -20,7 +20,9 @@ def build_model(config: Any, weights: str | None, trust_remote_code: bool = Fals
     settings = {"dtype": torch.float32, "attn_implementation": "eager", "trust_remote_code": trust_remote_code}
     torch.manual_seed(0)
     if weights is not None:
-        return auto.from_pretrained(weights, config=without_randomness(config), use_safetensors=True, **settings)
+        return auto.from_pretrained(
+            weights, config=without_randomness(config), use_safetensors=True, **settings
+        ).train()
 
     config = without_randomness(shrink(config))
     with torch.device("meta"):
@@ -31,4 +33,4 @@ def build_model(config: Any, weights: str | None, trust_remote_code: bool = Fals
     with torch.no_grad():
         for parameter in model.parameters():  # zeros would hide whatever they multiply
             parameter.add_(torch.randn_like(parameter), alpha=0.02)
-    return model
+    return model.train()

@@ -3,6 +3,8 @@
 import re
 from typing import Any
 
+from transformers import PreTrainedConfig
+
 VOCABULARY = 128
 _HEADS, _HEAD_DIM, _MOST_LAYERS = 4, 16, 8
 _WIDTH = _HEADS * _HEAD_DIM
@@ -44,14 +46,16 @@ def shrink(config: Any) -> Any:
     return type(config).from_dict(values)
 
 
-def without_randomness(config: Any) -> Any:
-    """Dropout draws differ between a ring and one process, so only a model without any can be compared."""
-    for name, value in vars(config).items():
-        if name in config.sub_configs and hasattr(value, "sub_configs"):
+def without_randomness(holder: Any) -> Any:
+    """For a config or a module. Dropout draws differ between a ring and one process, so none can be compared."""
+    for name, value in list(vars(holder).items()):
+        if isinstance(value, PreTrainedConfig):
             without_randomness(value)
         elif isinstance(value, float) and re.fullmatch(_RANDOM, name):
-            setattr(config, name, 0.0)
-    return config
+            setattr(holder, name, 0.0)
+    if "Dropout" in type(holder).__name__ and hasattr(holder, "p"):
+        holder.p = 0.0
+    return holder
 
 
 def _shrunk(values: dict[str, Any]) -> dict[str, Any]:
@@ -60,6 +64,11 @@ def _shrunk(values: dict[str, Any]) -> dict[str, Any]:
     if isinstance(values.get("patch_size"), int):  # a vision tower: few patches, and its windows are in pixels
         small |= {name: values[name] for name in ("window_size",) if name in values}
         small |= {"image_size": 4 * values["patch_size"]} if "image_size" in values else {}
+    if isinstance(values.get("patch_size"), list | tuple) and "image_size" in values:
+        small["image_size"] = [4 * side for side in values["patch_size"]]
+    if values.get("image_grid_pinpoints"):  # the sizes that an image is cut into crops for
+        side = small["vision_config"]["image_size"]
+        small["image_grid_pinpoints"] = [[side, 2 * side]]
     if "initializer_range" in small:
         small["initializer_range"] = 0.1  # near-uniform attention would hide mask errors
     if "router_aux_loss_coef" in small and "output_router_logits" in small:

@@ -1,55 +1,75 @@
-"""Gathering sharded weights once for many calls of the modules that own them.
+"""Gathering sharded weights once, however often their modules are then called.
 
-ZeRO-3 and FSDP2 gather in a module's forward hooks, and all ranks that share the weight take part.
-Those ranks hold unequal numbers of tiles, so the hooks run once around all tiles and not in each.
+ZeRO-3 and FSDP2 gather a module's weights in its forward hooks, and all ranks that share the weights take part.
+Those ranks may call the module unequally often: once for each tile, or not at all if no token chooses an expert.
+So the hooks run once, around all the calls:
+
+    gather  |  tile, tile, tile, ...  (no hooks)  |  release
 """
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 from torch import Tensor, nn
 
-from ringspan.nn.override import swapped
-
-_GATHERERS = ("deepspeed.", "torch.distributed.fsdp.")
+_GATHERERS = ("deepspeed.", "torch.distributed.fsdp.", "ringspan.nn.fsdp")
 
 
-def begin_call(modules: Sequence[nn.Module], x: Tensor) -> Tensor:
-    """Gather the weights. All work from the returned `x` up to `end_call` counts as one call of each module."""
-    for module in modules:
-        for key, hook in _pick(module._forward_pre_hooks, gathering=True).items():
-            if key in module._forward_pre_hooks_with_kwargs:
-                (x,), _ = hook(module, (x,), {}) or ((x,), {})
-            else:
-                (x,) = hook(module, (x,)) or (x,)
-    return x
+class OneCall(ExitStack):
+    """To ZeRO-3 and FSDP2, all work from `self.input` up to `finish` is one call of each of the modules."""
+
+    def __init__(self, modules: Sequence[nn.Module], x: Tensor) -> None:
+        super().__init__()
+        self._modules = modules
+        for module in modules:
+            for key, hook in list(module._forward_pre_hooks.items()):
+                if not gathers(hook):
+                    continue
+                if key in module._forward_pre_hooks_with_kwargs:
+                    (x,), _ = hook(module, (x,), {}) or ((x,), {})
+                else:
+                    (x,) = hook(module, (x,)) or (x,)
+        self.input = x
+        self.enter_context(without_gathering(modules))
+
+    def finish(self, result: Tensor) -> Tensor:
+        """Let the weights go, until the gradient of the returned tensor arrives."""
+        self.close()
+        for module in reversed(self._modules):
+            for hook in filter(gathers, list(module._forward_hooks.values())):
+                hooked = hook(module, (self.input,), result)
+                # FSDP's `output_dtype` is meant for the module's own output. Its backward hook is on `result` already.
+                if hooked is not None and hooked.dtype == result.dtype:
+                    result = hooked
+        return result
 
 
-def end_call(modules: Sequence[nn.Module], x: Tensor, result: Tensor) -> Tensor:
-    """Let the weights go, until the gradient of the returned `result` arrives."""
-    for module in reversed(modules):
-        for hook in _pick(module._forward_hooks, gathering=True).values():
-            hooked = hook(module, (x,), result)
-            # FSDP's `output_dtype` is meant for the module's own output. Its backward hook is on `result` already.
-            if hooked is not None and hooked.dtype == result.dtype:
-                result = hooked
-    return result
+def gathers(hook: object) -> bool:
+    return str(getattr(hook, "__module__", "")).startswith(_GATHERERS)
+
+
+def any_gathers(modules: Iterable[nn.Module]) -> bool:
+    return any(gathers(hook) for module in modules for hook in module._forward_pre_hooks.values())
+
+
+def without_gathering(modules: Sequence[nn.Module]) -> AbstractContextManager[None]:
+    """All other hooks, such as tensor parallelism's, still run."""
+    return without_hooks(modules, gathers)
 
 
 @contextmanager
-def without_gathering(modules: Sequence[nn.Module]) -> Iterator[None]:
-    """For the calls in between. All other hooks, such as tensor parallelism's, still run."""
-    with ExitStack() as stack:
-        for module in modules:
-            for name in "_forward_pre_hooks", "_forward_hooks":
-                stack.enter_context(swapped(module, name, _pick(getattr(module, name), gathering=False)))
+def without_hooks(modules: Sequence[nn.Module], is_muted: Callable[[Any], bool]) -> Iterator[None]:
+    """Take some forward hooks away for a while. Hooks that are added in the meantime stay."""
+    tables = (table for module in modules for table in (module._forward_pre_hooks, module._forward_hooks))
+    changed = [(table, dict(table)) for table in tables if any(map(is_muted, table.values()))]
+    for table, before in changed:
+        for key in [key for key, hook in before.items() if is_muted(hook)]:
+            del table[key]
+    try:
         yield
-
-
-def _pick(hooks: Mapping[int, Any], gathering: bool) -> dict[int, Any]:
-    return {key: hook for key, hook in hooks.items() if _gathers(hook) == gathering}
-
-
-def _gathers(hook: object) -> bool:
-    return str(getattr(hook, "__module__", "")).startswith(_GATHERERS)
+    finally:
+        for table, before in changed:
+            in_order = {key: hook for key, hook in before.items() if key in table or is_muted(hook)} | table
+            table.clear()
+            table.update(in_order)

@@ -45,7 +45,11 @@ def _scored(targets: Tensor) -> Tensor:
     return scored.nonzero()[:, 0]
 
 
-def _losses(head: Head, hidden: Tensor, targets: Tensor) -> Tensor:
-    logits = head(hidden)
+def token_losses(logits: Tensor, targets: Tensor) -> Tensor:
+    """[tokens]: each one's cross-entropy, in fp32 or wider."""
     logits = logits.to(torch.promote_types(logits.dtype, torch.float32))  # frees the narrow ones
     return cross_entropy(logits, targets, reduction="none")
+
+
+def _losses(head: Head, hidden: Tensor, targets: Tensor) -> Tensor:
+    return token_losses(head(hidden), targets)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from ringspan.comm.failures import gather_objects
@@ -47,6 +48,13 @@ def keeping_ties(model: nn.Module) -> Iterator[None]:
         new = next((weight for module, name in places if (weight := getattr(module, name)) is not old), old)
         for module, name in places:
             setattr(module, name, new.requires_grad_(old.requires_grad))
+
+
+def equalize_weights(model: nn.Module, copies: DeviceMesh) -> None:
+    """Give all copies the first one's weights. Unseeded ranks draw different adapters and new heads."""
+    with torch.no_grad():
+        for weight in model.parameters() if copies.size() > 1 else ():
+            dist.broadcast(local_part(weight), group=copies.get_group(), group_src=0)
 
 
 def whole_state_dict(model: nn.Module, stages: dist.ProcessGroup, device: torch.device) -> dict[str, Tensor]:

@@ -12,7 +12,7 @@ from accelerate.state import AcceleratorState
 from torch import nn
 from torch.distributed import fsdp
 
-from ringspan.nn.override import swapped
+from ringspan.nn.intercept import swapped
 from ringspan_patches.frameworks.for_accelerate.replicas import StateWithoutCp, current_ring, without_cp
 from ringspan_patches.frameworks.patching import Function, around
 

@@ -11,7 +11,7 @@ from deepspeed import DeepSpeedConfig, DeepSpeedEngine, comm, get_accelerator
 from deepspeed.runtime.dataloader import DeepSpeedDataLoader
 
 from ringspan.errors import UnsupportedError
-from ringspan.nn.override import swapped
+from ringspan.nn.intercept import swapped
 from ringspan_patches.frameworks.for_deepspeed.flag import autotp_size, read_flag
 from ringspan_patches.frameworks.patching import Function, around, expect, require
 from ringspan_patches.frameworks.ring import count_replicas, start_ring, stay_off

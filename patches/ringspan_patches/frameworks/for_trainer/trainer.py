@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from transformers.trainer import Trainer
 
-from ringspan.nn.override import swapped
+from ringspan.nn.intercept import swapped
 from ringspan_patches.frameworks.for_accelerate.replicas import StateWithoutCp, current_ring, without_cp
 from ringspan_patches.frameworks.patching import Function, around, expect, unsupported_version
 from ringspan_patches.frameworks.ring import Ring

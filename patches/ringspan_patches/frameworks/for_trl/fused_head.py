@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 from trl.trainer import utils
 
+from ringspan.nn.intercept import Override, swapped
 from ringspan.nn.loss import IGNORED
-from ringspan.nn.override import Override, swapped
 from ringspan_patches.frameworks.for_accelerate.replicas import current_ring
 from ringspan_patches.frameworks.patching import Function, around
 from ringspan_patches.model.batch import check_ids

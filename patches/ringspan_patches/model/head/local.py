@@ -1,107 +1,57 @@
-"""Running whatever a model does after its decoder on this rank's tokens alone."""
+"""The loss or the log-probabilities from this rank's tokens alone, with no whole logits."""
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from transformers.modeling_outputs import BaseModelOutput
+from torch import Tensor
 
 from ringspan.comm.collectives import unshard
-from ringspan.nn.gathering import begin_call, end_call, without_gathering
+from ringspan.nn.gathering import OneCall
 from ringspan.nn.loss import IGNORED, tiled_logprobs, tiled_loss
-from ringspan.nn.override import swapped
 from ringspan.nn.randomness import own_random_stream
-from ringspan_patches.model.decoder import ShardedDecoder
+from ringspan_patches.model.head.alone import Head
 from ringspan_patches.model.shard import Shard
-
-Work = Callable[[Shard, Tensor], Tensor]  # from hidden states [1, local tokens, width]
-Finish = Callable[[Work], tuple[Shard, Tensor]]
-
-
-class _HiddenOnly(BaseModelOutput):
-    """Passes for any decoder's output: whatever else a model asks of it is None."""
-
-    def __getattr__(self, name: str) -> None:
-        if name.startswith("_"):
-            raise AttributeError(name)
+from ringspan_patches.model.step import Step
+from ringspan_patches.model.targets import Targets
 
 
-class LocalHead:
-    """`trunk` is the modules between the model and its decoder, the decoder included, that have no part in the head."""
+class LocalHead(ExitStack):
+    """Around the model's forward, whose own call of the head then gets a single token. A method does the real work.
 
-    def __init__(
-        self, model: nn.Module, forward: Callable[..., Any], trunk: list[nn.Module], decoder: ShardedDecoder
-    ) -> None:
-        self.forward, self.trunk, self.decoder = forward, trunk, decoder
-        self._path = [module for module in model.modules() if decoder.module in module.modules()]
+    To ZeRO-3 and FSDP2, that call and all the tiles are one call of each of the head's modules.
+    """
 
-    def __call__(self, hidden: Tensor, **inputs: Any) -> Any:
-        """The model's forward with `hidden` [1, tokens, width] in place of the decoder's work.
+    def __init__(self, step: Step, head: Head) -> None:
+        super().__init__()
+        self._head = head
+        step.receive_hidden = self._receive
+        self.callback(setattr, step, "receive_hidden", None)
 
-        That applies whatever the model does to its logits, with no knowledge of its family.
-        """
-        with without_gathering(self._path), swapped(self.decoder, "mode", "plain"), ExitStack() as stack:
-            for module in self.trunk:
-                stack.enter_context(swapped(module, "forward", lambda *_, **__: _HiddenOnly(hidden)))
-            ids = torch.zeros(hidden.shape[:2], dtype=torch.long, device=hidden.device)
-            routing = {"output_router_logits": False} if hasattr(self.decoder.config, "output_router_logits") else {}
-            return self.forward(input_ids=ids, return_dict=True, **routing, **inputs)
+    def _receive(self, shard: Shard, hidden: Tensor) -> None:
+        self._shard, self._call = shard, self.enter_context(OneCall(self._head.modules, hidden))
 
-    @contextmanager
-    def deferred(self) -> Iterator[Finish]:
-        """Around the model's forward, whose head then gets a single token. The yielded function does the real work.
+    def logprobs(self, targets: Targets) -> Tensor:
+        """[rows, length] on every rank."""
+        shard, hidden = self._shard, self._call.input
+        with own_random_stream(shard.transport.rank, hidden.device):
+            local = tiled_logprobs(self._head.logits, hidden.squeeze(0), self._local_targets(targets))
+        return shard.restore(self._call.finish(local)[None])
 
-        To ZeRO-3 and FSDP2, the two together are one call of each of the head's modules.
-        """
-        modules = self._modules()
+    def loss(self, targets: Targets, fused: dict[str, Any] | None = None) -> Tensor:
+        """The whole batch's loss on every rank: in tiles, or from the model's own loss if the keywords `fused` ask."""
+        transport, hidden = self._shard.transport, self._call.input
+        ids, divisor = self._local_targets(targets), targets.divisor.to(hidden.device)
+        with own_random_stream(transport.rank, hidden.device):
+            if fused is None:
+                share = tiled_loss(self._head.logits, hidden.squeeze(0), ids, divisor)
+            else:
+                labels = {"labels": ids[None], "shift_labels": ids[None], "num_items_in_batch": divisor}
+                share = self._head(hidden, **labels, **fused).loss
+        places = torch.arange(transport.size, device=share.device).split(1)
+        return unshard(self._call.finish(share).reshape(1), places, len(places), transport).sum()
 
-        def after_decoder(*_: object) -> None:
-            hook.remove()
-            shard, hidden = held.pop()
-            held.append((shard, begin_call(modules, hidden)))
-            quiet.enter_context(without_gathering(modules))
-
-        def finish(work: Work) -> tuple[Shard, Tensor]:
-            shard, hidden = held.pop()
-            with own_random_stream(shard.transport.rank, hidden.device):
-                result = work(shard, hidden)
-            quiet.close()
-            return shard, end_call(modules, hidden, result)
-
-        hook = self.decoder.module.register_forward_hook(after_decoder)
-        with hook, self.decoder.holding() as held, ExitStack() as quiet:
-            yield finish
-
-    def logprobs(self, finish: Finish, targets: Tensor) -> Tensor:
-        """[rows, length] on every rank, for the whole batch's targets."""
-
-        def work(shard: Shard, hidden: Tensor) -> Tensor:
-            return tiled_logprobs(self._logits, hidden.squeeze(0), shard.take(targets)[0])
-
-        shard, local = finish(work)
-        return shard.restore(local[None])
-
-    def loss(self, finish: Finish, targets: Tensor, count: Tensor, fused: bool = False) -> Tensor:
-        """The whole batch's loss on every rank: in tiles, or from the model's own `fused` loss."""
-
-        def work(shard: Shard, hidden: Tensor) -> Tensor:
-            local, divisor = shard.take(targets), count.to(hidden.device)
-            local[:, shard.count :] = IGNORED
-            if fused:
-                return self(hidden, labels=local, shift_labels=local, num_items_in_batch=divisor).loss
-            return tiled_loss(self._logits, hidden.squeeze(0), local[0], divisor)
-
-        shard, share = finish(work)
-        places = torch.arange(shard.transport.size, device=share.device).split(1)
-        return unshard(share.reshape(1), places, len(places), shard.transport).sum()
-
-    def _logits(self, tile: Tensor) -> Tensor:
-        with without_gathering(self._modules()):  # for the backward
-            return self(tile[None]).logits.squeeze(0)
-
-    def _modules(self) -> list[nn.Module]:
-        """All that the innermost model with a head has beside its trunk."""
-        owner = self._path[self._path.index(self.trunk[0]) - 1]
-        return [module for child in owner.children() if child not in self._path for module in child.modules()]
+    def _local_targets(self, targets: Targets) -> Tensor:
+        local = self._shard.take(targets.ids)[0]
+        local[self._shard.count :] = IGNORED  # the shard's spare token
+        return local

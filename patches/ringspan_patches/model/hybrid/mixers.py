@@ -5,131 +5,173 @@ Known kernels trade tokens for heads. Any other such layer runs on the gathered 
 
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial, wraps
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ringspan.errors import UnsupportedError
-from ringspan.nn.override import Override
-from ringspan_patches.model.attention import NAME, RingMask, current_pass, make_mask
+from ringspan.nn.intercept import Arguments, Method, intercept, interceptors
+from ringspan_patches.model.attention import NAME, RingMask, current_run, make_mask
 from ringspan_patches.model.hybrid.recurrences import STAND_INS, Scan
+from ringspan_patches.model.provenance import TRANSFORMERS
 from ringspan_patches.model.shard import Shard
 
 _inside: ContextVar[Scan | Literal["whole rows"] | None] = ContextVar("ringspan_mixer", default=None)
 
 
-class Mixer(Override):
-    def __init__(self, module: nn.Module) -> None:
-        super().__init__(module)
-        self.gathered = False
+@contextmanager
+def _mixing(mode: Scan | Literal["whole rows"]) -> Iterator[None]:
+    token = _inside.set(mode)
+    try:
+        yield
+    finally:
+        _inside.reset(token)
 
-    @classmethod
-    def of(cls, module: nn.Module) -> "Mixer":
-        return module.forward if isinstance(module.forward, cls) else cls(module)
+
+def mixer_of(module: nn.Module) -> "Mixer | None":
+    return next((each for each in interceptors(module) if isinstance(each, Mixer)), None)
+
+
+def make_mixer(module: nn.Module) -> "Mixer":
+    if (mixer := mixer_of(module)) is None:
+        intercept(module, mixer := Mixer())
+    return mixer
+
+
+class Mixer:
+    """Intercepts the forward of a layer that mixes tokens."""
+
+    def __init__(self) -> None:
+        self.gathered = False  # ringspan has no stand-in for its kernel
+        self.reads_later_tokens = False  # as a batch norm does, so that even padding on the right would change it
 
     @torch.compiler.disable
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, layer: nn.Module, forward: Method, /, *args: Any, **kwargs: Any) -> Any:
         if _inside.get() is not None:
-            return self.plain(*args, **kwargs)
-        inputs = self.by_name(args, kwargs)
-        masks = {name: value.owner for name, value in inputs.items() if isinstance(value, RingMask)}
-        run = next(iter(masks.values()), current_pass.get())
+            return forward(*args, **kwargs)
+        arguments = Arguments(layer, args, kwargs)
+        masks = {name: value.owner for name, value in arguments.named.items() if isinstance(value, RingMask)}
+        run = next(iter(masks.values()), current_run.get())
         if run is None and not torch.is_grad_enabled():  # generation
-            return self.plain(*args, **kwargs)
+            return forward(*args, **kwargs)
         if run is None:
             raise UnsupportedError(
-                f"{type(self.module).__name__} mixes tokens and gets no mask, so a recompute cannot tell its batch. "
+                f"{type(layer).__name__} mixes tokens and gets no mask, so a recompute cannot tell its batch. "
                 "Turn gradient checkpointing off."
             )
-        inputs |= dict.fromkeys(masks)
+        inputs, call = arguments.named | dict.fromkeys(masks), partial(arguments.call, forward)
         if not isinstance(run, Shard):
-            return self._token_by_token(inputs) if self.gathered else self._call(Scan(None), inputs)
-        if len(run.batch.doc_lengths) > len(run.batch.spans):
+            with _mixing("whole rows" if self.gathered else Scan(None)):
+                return self._without_mixing(layer, call, inputs, len(run.columns)) if self.gathered else call(**inputs)
+        if run.batch.packed_by_positions_alone:
             warnings.warn(
-                f"As in one process, {type(self.module).__name__} carries its state from one packed document into "
+                f"As in one process, {type(layer).__name__} carries its state from one packed document into "
                 "the next, because only position_ids mark them. Pass cu_seq_lens_q to keep them apart.",
                 stacklevel=1,
             )
-        if self.gathered or self._padding_matters(run):
-            return self._on_gathered_rows(run, inputs, list(masks))
-        return self._call(Scan(run.head_exchange, run.batch.spans), inputs)
+        if self.gathered or _padding_matters(layer, run):
+            self._check_gathering(run.names[layer], run, has_mask=bool(masks))
+            return _on_gathered_rows(layer, call, run, inputs, list(masks))
+        with _mixing(Scan(run.head_exchange, run.batch.spans)):
+            return call(**inputs)
 
-    def _call(self, mode: Scan | Literal["whole rows"], inputs: dict[str, Any]) -> Any:
-        token = _inside.set(mode)
-        try:
-            return self.plain(**inputs)
-        finally:
-            _inside.reset(token)
+    def _without_mixing(self, layer: nn.Module, call: Method, inputs: dict[str, Any], length: int) -> Any:
+        """For a trial run, which looks for the *other* layers that mix: zeros, with each token's own NaN.
 
-    def _padding_matters(self, shard: Shard) -> bool:
-        """The plain layer runs over zeros there. In front that leaves its state empty, unless it has a bias."""
-        projections = [module for module in self.module.modules() if isinstance(module, nn.Linear)]
-        biased = any(projection.bias is not None for projection in projections)
-        return shard.batch.padded_inside or (shard.batch.padded_in_front and biased)
+        The layer itself runs on two rows of zeros, with a NaN at the end of the first, where padding would be.
+        """
+        is_causal = type(layer).__module__.startswith(TRANSFORMERS)  # their chunked kernels spread NaN both ways
+        tokens = 2 if is_causal else length
+        hidden = next(x for x in inputs.values() if isinstance(x, Tensor))
 
-    def _token_by_token(self, inputs: dict[str, Any]) -> Any:
-        """For the probe: each token as a row of its own."""
-        tokens = next(x for x in inputs.values() if isinstance(x, Tensor)).shape[1]
+        def two_rows(x: Tensor) -> Tensor:
+            if x.shape[:2] != (1, length):
+                return x
+            rows = x.new_zeros(2, tokens, *x.shape[2:])
+            if x is hidden and not is_causal:
+                rows[0, -1] = torch.nan
+            return rows
 
-        def turned(shape: tuple[int, int], x: Tensor) -> Tensor:
-            return x.transpose(0, 1) if x.shape[:2] == shape else x
+        def own_marks(x: Tensor) -> Tensor:
+            if x.shape[:2] != (2, tokens):
+                return x
+            marks = (0 * hidden).flatten(2).sum(-1).to(x.dtype)
+            return marks.view(1, length, *[1] * (x.ndim - 2)).repeat(1, 1, *x.shape[2:])
 
-        out = self._call("whole rows", tree_map_only(Tensor, partial(turned, (1, tokens)), inputs))
-        return tree_map_only(Tensor, partial(turned, (tokens, 1)), out)
+        outputs = call(**tree_map_only(Tensor, two_rows, inputs))
+        first = next(x for x in tree_leaves(outputs) if isinstance(x, Tensor))
+        self.reads_later_tokens |= bool(first[0, :-1].isnan().any() or first[1:].isnan().any())
+        return tree_map_only(Tensor, own_marks, outputs)
 
-    def _on_gathered_rows(self, shard: Shard, inputs: dict[str, Any], masks: list[str]) -> Any:
-        batch, name = shard.batch, shard.names[self.module]
+    def _check_gathering(self, name: str, shard: Shard, has_mask: bool) -> None:
+        batch = shard.batch
         if len(batch.spans) > batch.rows:
             raise UnsupportedError(
                 f"{name} runs on whole rows and cannot keep to cu_seq_lens_q. Use one document a row."
             )
-        if (batch.padded_in_front or batch.padded_inside) and not masks:
+        if batch.padded and self.reads_later_tokens:
+            raise UnsupportedError(f"{name} would read the padding, which is not computed. Pass rows without padding.")
+        if (batch.padded_in_front or batch.padded_inside) and not has_mask:
             raise UnsupportedError(f"{name} would read the padding before a token. Pad on the right.")
-        warnings.warn(
-            f"Each {type(self.module).__name__} layer mixes tokens, so it runs on the gathered row. That is exact, "
-            "but its time and memory on a rank do not fall with cp.",
-            stacklevel=1,
-        )
-
-        def gather(x: Tensor) -> Tensor:
-            return shard.gather(x) if x.shape[:2] == (1, len(shard.slots)) else x
-
-        def take(x: Tensor) -> Tensor:
-            return shard.take(x) if x.shape[:2] == (batch.rows, batch.length) else x
-
-        inputs = tree_map_only(Tensor, gather, inputs)
-        if batch.padded:
-            inputs |= dict.fromkeys(masks, shard.real)
-        return tree_map_only(Tensor, take, self._call("whole rows", inputs))
 
 
-def intercept_kernels(decoder: nn.Module) -> None:
+def _padding_matters(layer: nn.Module, shard: Shard) -> bool:
+    """The plain layer runs over zeros there. In front that leaves its state empty, unless it has a bias."""
+    if not shard.batch.padded:
+        return False
+    biased = any(isinstance(module, nn.Linear) and module.bias is not None for module in layer.modules())
+    return shard.batch.padded_inside or (shard.batch.padded_in_front and biased)
+
+
+def _on_gathered_rows(layer: nn.Module, call: Method, shard: Shard, inputs: dict[str, Any], masks: list[str]) -> Any:
+    warnings.warn(
+        f"Each {type(layer).__name__} layer mixes tokens, so it runs on the gathered row. That is exact, "
+        "but its time and memory on a rank do not fall with cp.",
+        stacklevel=1,
+    )
+
+    def gather(x: Tensor) -> Tensor:
+        return shard.gather(x) if x.shape[:2] == (1, len(shard.slots)) else x
+
+    def take(x: Tensor) -> Tensor:
+        return shard.take(x) if x.shape[:2] == shard.batch.real.shape else x
+
+    inputs = tree_map_only(Tensor, gather, inputs)
+    if shard.batch.padded:
+        inputs |= dict.fromkeys(masks, shard.real)
+    with _mixing("whole rows"):
+        return tree_map_only(Tensor, take, call(**inputs))
+
+
+def intercept_kernels(modules: Iterable[nn.Module]) -> None:
     """transformers has no hook for these functions. Outside a ring they stay exactly what they were."""
-    for module in decoder.modules():
-        source = vars(sys.modules[type(module).__module__])
-        if "create_recurrent_attention_mask" in source:
-            _intercept(source, "create_recurrent_attention_mask", _carrying_the_pass)
-        if STAND_INS.keys() & source.keys() and any(isinstance(child, nn.Conv1d) for child in module.children()):
-            Mixer.of(module)
-            for name in STAND_INS.keys() & source.keys():
-                _intercept(source, name, partial(_exchanging, STAND_INS[name]))
+    for module in modules:
+        homes = (sys.modules.get(cls.__module__) for cls in type(module).__mro__)  # a subclass has its parent's kernels
+        for source in (vars(home) for home in homes if home is not None):
+            if "create_recurrent_attention_mask" in source:
+                _replace(source, "create_recurrent_attention_mask", _carrying_the_run)
+            if STAND_INS.keys() & source.keys() and any(isinstance(child, nn.Conv1d) for child in module.children()):
+                make_mixer(module)
+                for name in STAND_INS.keys() & source.keys():
+                    _replace(source, name, partial(_exchanging, STAND_INS[name]))
 
 
-def _intercept(source: dict[str, Any], name: str, interceptor: Callable[..., Any]) -> None:
+def _replace(source: dict[str, Any], name: str, replacement: Callable[..., Any]) -> None:
     plain = source[name]
     if not hasattr(plain, "_ringspan"):
 
         @wraps(plain, updated=())
-        def intercepted(*args: Any, **kwargs: Any) -> Any:
-            return interceptor(plain, *args, **kwargs)
+        def replaced(*args: Any, **kwargs: Any) -> Any:
+            return replacement(plain, *args, **kwargs)
 
-        vars(intercepted)["_ringspan"] = True
-        source[name] = intercepted
+        vars(replaced)["_ringspan"] = True
+        source[name] = replaced
 
 
 def _exchanging(stand_in: Callable[..., Any], plain: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -137,7 +179,7 @@ def _exchanging(stand_in: Callable[..., Any], plain: Callable[..., Any], *args: 
     return stand_in(plain, scan, *args, **kwargs) if isinstance(scan, Scan) else plain(*args, **kwargs)
 
 
-def _carrying_the_pass(plain: Callable[..., Any], config: Any, *args: Any, **kwargs: Any) -> Any:
+def _carrying_the_run(plain: Callable[..., Any], config: Any, *args: Any, **kwargs: Any) -> Any:
     if config._attn_implementation != NAME:
         return plain(config, *args, **kwargs)
     return make_mask(plain, kwargs.get("attention_mask"))

@@ -1,206 +1,206 @@
-"""Finding out, by running it on a few tokens, whether a decoder can be sharded.
+"""Looking for reasons to refuse a decoder, by running it on made-up rows.
 
-Attention is replaced by something that looks at one token only. What is left must then treat each
-token by itself, and by its position ID rather than by its place in the row.
+With attention looking at one token only, what is left must treat each token by itself, and by its position ID rather
+than by its place in the row. Three kinds of row show where it does not:
+
+    marked     . x . . . .     x is NaN, which spreads through any arithmetic, however small the weights are now
+    shuffled   c a f b e d     the results must be shuffled in the same way
+    uniform    a a a a a a     all results must be equal; this also fills up any expert that has a capacity
 """
 
-import traceback
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ringspan.errors import UnsupportedError
-from ringspan.kernels.base import Scoring
-from ringspan.nn.override import swapped
 from ringspan_patches.model import families
-from ringspan_patches.model.attention import Pass, RingMask
 from ringspan_patches.model.batch import PositionRule, tokens_of
-from ringspan_patches.model.hybrid.mixers import Mixer, intercept_kernels
-from ringspan_patches.model.masks import MaskFunction
+from ringspan_patches.model.hybrid.mixers import intercept_kernels, make_mixer, mixer_of
+from ringspan_patches.model.support.trial import Bench
 
-_LENGTH = 11  # a prime, so that no other axis is likely to look like the tokens'
+# Primes, so that no other axis is likely to look like the tokens'.
+_SHORT, _LONG = 11, 1031
 _PADDED = 2
-_MARKED = 4
+_BOUNDARY = 4
 
 
 @dataclass(frozen=True)
 class Findings:
     attention_layers: list[nn.Module]
     default_positions: PositionRule
-    separates_documents: bool  # at position resets
+    separates_documents: bool  # where positions restart
 
 
-class _Trial(Pass):
-    """One run. `seen` has what attention was given and the decoder's output, each [tokens, ...]."""
-
-    def __init__(self, names: dict[nn.Module, str], columns: Tensor, marked: bool) -> None:
-        super().__init__(names, columns)
-        self.marked = marked  # one token is NaN
-        self.attention_layers: list[nn.Module] = []
-        self.masks: list[MaskFunction] = []
-        self.seen: list[Tensor] = []
-        self.outputs: list[tuple[nn.Module, Tensor]] = []  # of every module, as they finish
-        self.mixers: list[nn.Module] = []  # hidden states in and out, and the mark has spread in between
-
-    def attend(
-        self,
-        module: nn.Module,
-        mask: MaskFunction,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        scoring: Scoring,
-        sinks: Tensor | None,
-    ) -> Tensor:
-        self.attention_layers.append(module)
-        self.masks.append(mask)
-        self.seen += [q[0], k[0], v[0]]
-        return v.repeat_interleave(q.shape[2] // v.shape[2], dim=2)
-
-    def note(self, module: nn.Module, args: object, kwargs: object, output: object) -> None:
-        taken, given = (
-            [x for x in tree_leaves(tree) if type(x) is Tensor and x.is_floating_point() and _LENGTH in x.shape]
-            for tree in ((args, kwargs), output)
-        )
-        self.outputs += [(module, x.movedim(x.shape.index(_LENGTH), 0).reshape(_LENGTH, -1).clone()) for x in given]
-        per_token = taken and given and taken[0].shape[:2] == given[0].shape[:2] == (1, _LENGTH)
-        if self.marked and per_token and _has_spread(given[0][0]) and not _has_spread(taken[0][0]):
-            self.mixers.append(module)
-
-
-def probe(decoder: Any, forward: Callable[..., Any], names: dict[nn.Module, str], like: Mapping[str, Any]) -> Findings:
+def probe(bench: Bench, like: Mapping[str, Any]) -> Findings:
     """Refuse the decoder, or say what sharding must know about it. `like` is a real call's arguments."""
-    name, example = names[decoder], _example(decoder, like)
-    tokens, columns = tokens_of(example), torch.arange(_LENGTH, device="cpu")[None]
-    run = partial(_run, decoder, forward, names)
-    rules = list(families.position_rules(decoder.config))
-    numbered = example | {"position_ids": columns, "attention_mask": torch.ones_like(columns)}
-
-    intercept_kernels(decoder)
-    plain = run(numbered)
-    if not plain.attention_layers and not any(isinstance(module.forward, Mixer) for module in decoder.modules()):
+    decoder, name = bench.decoder, bench.survey.names[bench.decoder]
+    short = _example(decoder, like, _SHORT)
+    intercept_kernels(bench.survey.decoder_modules)
+    first = bench.run(short)
+    if not first.attention_layers and not any(map(mixer_of, bench.survey.in_decoder)):
         raise UnsupportedError(f"{name} never calls transformers' attention interface, so it cannot run on the ring.")
-    if tokens.is_meta:  # no values to look at
-        return Findings(plain.attention_layers, rules[0], True)
-    if any(x.isnan().any() for x in plain.seen):
+    if tokens_of(short).is_meta:  # there are no values to look at
+        return Findings(first.attention_layers, next(families.position_rules(decoder.config)), True)
+    if any(x.isnan().any() for x in first.results):
         raise ValueError(f"{name} gives NaN on ordinary tokens. Load or initialize its weights first.")
 
-    # NaN spreads through any arithmetic, however small or zero the weights are now.
-    while any(map(_has_spread, (marked := run(numbered, mark=True)).seen)):
-        _gather_first_mixer(decoder, marked)
-        plain = run(numbered)
-
-    order = columns[0] * 4 % _LENGTH
-    shuffled = run({key: x[:, order] for key, x in numbered.items()})
-    tolerance = max(1e-3, *(4 * torch.finfo(x.dtype).eps for x in plain.seen))
-    if not all(_close(a[order], b, tolerance) for a, b in zip(plain.seen, shuffled.seen, strict=True)):
-        pairs = zip(plain.outputs, shuffled.outputs, strict=False)
-        layer = next((names[module] for (module, a), (_, b) in pairs if not _close(a[order], b, tolerance)), name)
-        raise UnsupportedError(
-            f"{layer} ignores position IDs and goes by a token's place in the row, which sharding changes."
-        )
-
-    zero, first = torch.tensor([0, _MARKED], device=tokens.device)
-    separates = not any(
-        mask(zero, zero, first, first - 1) for mask in run(example | {"position_ids": columns % _MARKED}).masks
-    )
-
-    real = columns >= _PADDED
-    padded = example | {"attention_mask": real.long()}
-    unnumbered = run(padded).seen
-    for rule in rules:
-        by_rule = run(padded | {"position_ids": rule(tokens, real)}).seen
-        if all(_close(a[_PADDED:], b[_PADDED:], tolerance) for a, b in zip(unnumbered, by_rule, strict=True)):
-            return Findings(plain.attention_layers, rule, separates)
-    raise UnsupportedError(f"{name} numbers its tokens in a way that ringspan does not know.")
+    tolerance = max(1e-3, *(4 * torch.finfo(x.dtype).eps for x in first.results))
+    long = _example(decoder, like, _longest(decoder.config))
+    for row in short, long:
+        _find_mixers(bench, row, first.attention_layers)
+    _check_shuffled(bench, short, tolerance)
+    _check_uniform(bench, long, tolerance)
+    unnumbered = {key: x for key, x in short.items() if key not in ("position_ids", "attention_mask")}
+    rule = _find_position_rule(bench, unnumbered, tolerance)
+    return Findings(first.attention_layers, rule, _separates_documents(bench, unnumbered))
 
 
-def _run(
-    decoder: Any,
-    forward: Callable[..., Any],
-    names: dict[nn.Module, str],
-    inputs: dict[str, Tensor],
-    mark: bool = False,
-) -> _Trial:
-    device = tokens_of(inputs).device
-    inputs = {key: x.to(device) for key, x in inputs.items()}
-    trial = _Trial(names, inputs.get("position_ids", torch.arange(_LENGTH, device=device)).flatten(), mark)
-    with ExitStack() as stack, without_trace(), trial.running(), torch.compiler.set_stance("force_eager"):
-        for module in decoder.modules():
-            stack.enter_context(swapped(module, "training", False))
-            stack.enter_context(module.register_forward_hook(trial.note, with_kwargs=True))
-        if mark and "input_ids" in inputs:
-            stack.enter_context(decoder.get_input_embeddings().register_forward_hook(lambda _, __, x: _marked(x)))
-        elif mark:
-            inputs["inputs_embeds"] = _marked(inputs["inputs_embeds"])
-        try:
-            trial.seen.append(forward(**inputs, use_cache=False)[0][0])
-        except (AttributeError, TypeError, LookupError) as error:
-            callers = (frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__))
-            *_, layer = decoder, *(caller for caller in callers if isinstance(caller, nn.Module))
-            if RingMask.__name__ in str(error):
-                raise UnsupportedError(f"{names[layer]} applies the attention mask itself, outside the ring.") from None
-            raise UnsupportedError(
-                f"{names[layer]} fails when it is given position IDs and the ring: {error!r}"
-            ) from error
-    return trial
-
-
-def _gather_first_mixer(decoder: nn.Module, marked: _Trial) -> None:
-    """Have the first layer that spread the mark, and all of its class, run on gathered rows; or refuse."""
-    layer = next(iter(marked.mixers), decoder)
-    if layer is decoder or set(layer.modules()) & set(marked.attention_layers) or Mixer.of(layer).gathered:
-        spreading = next((module for module, x in marked.outputs if _has_spread(x)), decoder)
-        culprit = marked.names[spreading if layer is decoder else layer]
-        raise UnsupportedError(f"{culprit} mixes tokens outside attention, which sharding would cut apart.")
-    for module in decoder.modules():
-        if type(module) is type(layer):
-            Mixer.of(module).gathered = True
-
-
-@contextmanager
-def without_trace() -> Iterator[None]:
-    """No gradients, and no cached casts: autocast would hand those, cut off from the weights, to the real run."""
-    caching = torch.is_autocast_cache_enabled()
-    torch.set_autocast_cache_enabled(False)
-    try:
-        with torch.no_grad():
-            yield
-    finally:
-        torch.set_autocast_cache_enabled(caching)
-
-
-def _example(decoder: Any, like: Mapping[str, Any]) -> dict[str, Tensor]:
-    """A short random row with the real call's kinds of token input."""
+def _example(decoder: Any, like: Mapping[str, Any], length: int) -> dict[str, Tensor]:
+    """A random row with the real call's kinds of token input. Its positions stay low, for any table and any RoPE."""
     tokens, generator = tokens_of(like), torch.Generator().manual_seed(0)
     example = {
-        key: torch.randn(1, _LENGTH, *x.shape[2:], generator=generator, device="cpu").to(x)
+        key: torch.randn(1, length, *x.shape[2:], generator=generator, device="cpu").to(x)
         for key, x in like.items()
         if isinstance(x, Tensor) and x.is_floating_point() and x.ndim > 2 and x.shape[:2] == tokens.shape[:2]
     }
     if tokens.ndim == 2:
-        ids = torch.randint(decoder.config.vocab_size, (1, _LENGTH), generator=generator, device="cpu")
+        ids = torch.randint(decoder.config.vocab_size, (1, length), generator=generator, device="cpu")
         example["input_ids"] = ids.to(tokens.device)
-    return example
+    positions = torch.arange(length, device="cpu")[None] % _SHORT
+    return example | {"position_ids": positions, "attention_mask": torch.ones_like(positions)}
 
 
-def _marked(embeddings: Tensor) -> Tensor:
-    return embeddings.index_fill(1, torch.tensor([_MARKED], device=embeddings.device), torch.nan)
+def _longest(config: Any) -> int:
+    """A model with learned positions may also have buffers that are only as long as their table."""
+    limits = (getattr(config, name, None) for name in ("max_position_embeddings", "max_target_positions"))
+    limit = None if getattr(config, "rope_parameters", None) else next(filter(None, limits), None)
+    return max(_SHORT, min(_LONG, (limit - 3) | 1)) if limit else _LONG
 
 
-def _has_spread(x: Tensor) -> bool:
-    return bool(x[:_MARKED].isnan().any() or x[_MARKED + 1 :].isnan().any())
+def _by_token(x: Any, length: int) -> Tensor | None:
+    """[tokens, features], if `x` looks like a result for each token."""
+    if type(x) is not Tensor or not x.is_floating_point() or x.itemsize < 2 or length not in x.shape:
+        return None
+    return x.movedim(x.shape.index(length), 0).reshape(length, -1)
+
+
+def _per_token(tree: Any, length: int) -> list[Tensor]:
+    return [found for x in tree_leaves(tree) if (found := _by_token(x, length)) is not None]
+
+
+def _find_mixers(bench: Bench, row: dict[str, Tensor], attention_layers: list[nn.Module]) -> None:
+    """Have each layer that spreads a mark, and all of its class, run on gathered rows; or refuse."""
+    length = tokens_of(row).shape[1]
+    marked = [0, _BOUNDARY, length - 1]  # from the ends, a mark has the whole row to reach
+    others = [token for token in range(length) if token not in marked]
+    spreaders: list[nn.Module] = []
+    mixers: list[nn.Module] = []  # hidden states go in and out, and the mark has spread in between
+
+    def has_spread(x: Tensor) -> bool:
+        return bool(x.isnan().any(1)[others].any())
+
+    def note(module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+        if any(map(has_spread, _per_token(output, length))):
+            spreaders.append(module)
+            taken, given = (_first_hidden_state(tree, length) for tree in ((args, kwargs), output))
+            if taken is not None and given is not None and has_spread(given) and not has_spread(taken):
+                mixers.append(module)
+
+    while any(bench.run(row, has_spread, marked=marked).results):
+        spreaders.clear()
+        mixers.clear()
+        bench.run(row, has_spread, note, marked)
+        layer = next(iter(mixers), None)
+        if layer is None or set(layer.modules()) & set(attention_layers) or make_mixer(layer).gathered:
+            culprit = bench.survey.names[layer or next(iter(spreaders), bench.decoder)]
+            raise UnsupportedError(f"{culprit} mixes tokens outside attention, which sharding would cut apart.")
+        for module in bench.survey.in_decoder:
+            if (type(module).__module__, type(module).__name__) == (type(layer).__module__, type(layer).__name__):
+                make_mixer(module).gathered = True
+
+
+def _first_hidden_state(tree: Any, length: int) -> Tensor | None:
+    first = next((x for x in tree_leaves(tree) if _by_token(x, length) is not None), None)
+    return _by_token(first, length) if first is not None and first.shape[:2] == (1, length) else None
+
+
+def _check_shuffled(bench: Bench, row: dict[str, Tensor], tolerance: float) -> None:
+    order = torch.arange(_SHORT, device="cpu") * 4 % _SHORT
+    rows = row, {key: x[:, order] for key, x in row.items()}
+    plain, shuffled = (bench.run(each).results for each in rows)
+    if all(_close(a[order], b, tolerance) for a, b in zip(plain, shuffled, strict=True)):
+        return
+
+    def outputs_of(each: dict[str, Tensor]) -> list[tuple[nn.Module, Tensor]]:
+        outputs: list[tuple[nn.Module, Tensor]] = []
+        bench.run(each, hook=lambda module, *x: outputs.extend((module, y.clone()) for y in _per_token(x[2], _SHORT)))
+        return outputs
+
+    pairs = zip(*map(outputs_of, rows), strict=False)
+    layer = next((module for (module, a), (_, b) in pairs if not _close(a[order], b, tolerance)), bench.decoder)
+    raise _goes_by_place(bench.survey.names[layer])
+
+
+def _check_uniform(bench: Bench, row: dict[str, Tensor], tolerance: float) -> None:
+    length = tokens_of(row).shape[1]
+    uneven: list[nn.Module] = []
+
+    def is_uniform(x: Tensor) -> bool:
+        return _close(x[:1].expand_as(x), x, tolerance)
+
+    def even_out(module: nn.Module, args: Any, kwargs: Any, output: Any) -> Any:
+        """Kernels round some rows differently. That must not add up from layer to layer, or tip a router."""
+
+        def evened(x: Tensor) -> Tensor:
+            by_token = _by_token(x, length)
+            if by_token is None or by_token[1:].equal(by_token[:-1]):
+                return x
+            if not is_uniform(by_token):
+                uneven.append(module)
+                return x
+            return x.narrow(x.shape.index(length), 0, 1).expand_as(x).contiguous()
+
+        return tree_map_only(Tensor, evened, output) if type(output) in (Tensor, tuple) else None
+
+    uniform = {key: x[:, 1:2].expand_as(x).contiguous() for key, x in row.items()}
+    if not all(bench.run(uniform, is_uniform, even_out).results):
+        raise _goes_by_place(bench.survey.names[next(iter(uneven), bench.decoder)])
+
+
+def _goes_by_place(layer: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"{layer} ignores position IDs and goes by a token's place in the row, which sharding changes. "
+        "Experts with a capacity do so too."
+    )
+
+
+def _find_position_rule(bench: Bench, row: dict[str, Tensor], tolerance: float) -> PositionRule:
+    """How the model numbers tokens that come without positions. Padding in front tells the rules apart."""
+    real = torch.arange(_SHORT, device="cpu")[None] >= _PADDED
+    padded = row | {"attention_mask": real.long()}
+    unnumbered = bench.run(padded).results
+    for rule in families.position_rules(bench.decoder.config):
+        numbered = bench.run(padded | {"position_ids": rule(tokens_of(row), real)}).results
+        if all(_close(a[_PADDED:], b[_PADDED:], tolerance) for a, b in zip(unnumbered, numbered, strict=True)):
+            return rule
+    name = bench.survey.names[bench.decoder]
+    raise UnsupportedError(f"{name} numbers its tokens in a way that ringspan does not know.")
+
+
+def _separates_documents(bench: Bench, row: dict[str, Tensor]) -> bool:
+    """Whether the model's own masks hide a document from the next, where only positions mark them."""
+    packed = row | {"position_ids": torch.arange(_SHORT, device="cpu")[None] % _BOUNDARY}
+    zero, first = torch.tensor([0, _BOUNDARY], device=tokens_of(row).device)
+    return not any(mask(zero, zero, first, first - 1) for mask in bench.run(packed).masks)
 
 
 def _close(a: Tensor, b: Tensor, tolerance: float) -> bool:
     """For most tokens: rounding may send one of them to another expert."""
     if a.shape != b.shape:
         return False
-    a, b = a.flatten(1).float(), b.flatten(1).float()
+    a, b = a.float(), b.float()
     return bool(((a - b).norm(dim=1) > tolerance * a.norm(dim=1)).sum() <= 2)

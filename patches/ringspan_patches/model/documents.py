@@ -1,0 +1,70 @@
+"""Where position IDs start a new document: where the plain model would, and wherever they restart."""
+
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import masking_utils
+from transformers import modeling_flash_attention_utils as flash
+from transformers.utils.generic import merge_with_config_defaults
+
+
+@dataclass(frozen=True)
+class PlainModel:
+    """What decides, in one process, whether position IDs keep documents apart."""
+
+    uses_flash_attention: bool
+    keeps_cache: bool
+    reads_positions: bool  # its masks take notice of them at all
+
+
+def keeps_cache(decoder: Any, use_cache: bool | None) -> bool:
+    """Whether the plain decoder would make a K/V cache in this call, given its config and its checkpointing."""
+    return bool(_resolve_use_cache(decoder, use_cache=use_cache))
+
+
+@merge_with_config_defaults
+def _resolve_use_cache(self: Any, use_cache: bool | None = None, **_: Any) -> bool | None:
+    return use_cache
+
+
+def document_starts(positions: Tensor, real: Tensor | None, plain: PlainModel) -> Tensor:
+    """[rows, length], true where the positions start a document. `real` is the attention mask, if there is one."""
+    nowhere = torch.zeros(positions.shape[-2:], dtype=torch.bool, device="cpu")
+    if positions.ndim == 3:  # an image's axes repeat and jump; only a fourth axis counts the text
+        if len(positions) != 4:
+            return nowhere
+        positions = positions[0]
+    if real is not None and not (plain.uses_flash_attention and real.all()):  # flash attention drops such a mask
+        if ((positions.diff() < 0) & real[:, 1:] & real[:, :-1]).any():
+            warnings.warn(
+                "position_ids restart inside a row, but there is an attention_mask too. As in transformers, the "
+                "documents then see each other. Leave the mask out, or pass cu_seq_lens_q, to keep them apart.",
+                stacklevel=1,
+            )
+        return nowhere
+    starts = nowhere.clone()
+    starts[:, 1:] = _restarts(positions)
+    if plain.uses_flash_attention:
+        if flash._is_packed_sequence(positions, len(positions)):
+            (edges, _), _ = flash.prepare_fa_kwargs_from_position_ids(positions)
+            starts[0, edges[:-1].long()] = True
+    elif plain.reads_positions and not plain.keeps_cache:
+        documents = masking_utils.find_packed_sequence_indices(positions)
+        if documents is not None:
+            starts[:, 1:] |= documents.diff() != 0
+    return starts
+
+
+def _restarts(positions: Tensor) -> Tensor:
+    """[rows, length - 1]: where the next token's position goes back, or follows a document of a single token.
+
+    0 1 2 | 0 | 0 1      the first position comes twice, so the first of the two is a whole document
+    0 0 1 1 2 2          but not in a row where positions repeat anyway
+    """
+    steps, first = positions.diff(), positions.amin(1, keepdim=True)
+    repeats = steps == 0
+    only_the_first_repeats = ~(repeats & (positions[:, 1:] != first)).any(1, keepdim=True)
+    return (steps < 0) | (repeats & only_the_first_repeats & (steps == 1).any(1, keepdim=True))

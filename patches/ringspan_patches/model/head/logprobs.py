@@ -1,0 +1,64 @@
+"""`ringspan.token_logprobs`."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+from transformers.utils import ModelOutput
+
+from ringspan.nn.intercept import Method
+from ringspan.nn.loss import IGNORED, token_losses
+from ringspan_patches.model.head.alone import Head
+from ringspan_patches.model.head.local import LocalHead
+from ringspan_patches.model.head.shortcut import head_may_be_local
+from ringspan_patches.model.on_ring import ring_of
+from ringspan_patches.model.step import Step
+from ringspan_patches.model.targets import check_labels
+
+
+def token_logprobs(model: nn.Module, **inputs: Any) -> Tensor:
+    """Each next token's log-probability, without whole logits. Every rank of a ring must call it alike.
+
+    Args:
+        model: A causal language model that is on a ring, or a wrapper around one.
+        **inputs: The arguments of the model's forward, such as `input_ids` and `attention_mask`. The tokens that are
+            scored are `labels` if given, else `input_ids`.
+
+    Returns:
+        A differentiable tensor [rows, length - 1], the same on every rank of the ring. An entry is zero where the
+        label is -100, and where the token or the one before it is padding.
+
+    Raises:
+        ValueError: The model is not on a ring or has no language-model head, or a label is outside the vocabulary.
+    """
+    if not any(map(ring_of, model.modules())):
+        raise ValueError("token_logprobs needs a model that has been through `ringspan.parallelize`.")
+    # It goes through the model's own forward, because DDP, FSDP and ZeRO act only around that.
+    return model(**inputs | {"use_cache": False}, _wanted="logprobs").logprobs
+
+
+@dataclass
+class _Logprobs(ModelOutput):
+    logprobs: Tensor | None = None
+
+
+def forward_logprobs(step: Step, head: Head | None, forward: Method, inputs: dict[str, Any]) -> _Logprobs:
+    if head is None or not head.ring.model.can_generate():
+        raise ValueError(f"token_logprobs needs a causal language model, not {type(step.survey.root).__name__}.")
+    inputs = dict(inputs)
+    labels = inputs.pop("labels", None)
+    if labels is None and (labels := inputs.get("input_ids")) is None:
+        raise ValueError("token_logprobs needs input_ids, or labels beside inputs_embeds.")
+    check_labels(inputs | {"labels": labels})
+    if isinstance(mask := inputs.get("attention_mask"), Tensor) and mask.shape == labels.shape:
+        labels = labels.masked_fill(mask.to(labels.device) == 0, IGNORED)
+    targets = step.targets(inputs | {"labels": labels, "shift_labels": None}, warn=False)
+
+    if head_may_be_local(step, head, inputs, rehearsals=None):
+        with LocalHead(step, head) as local:
+            forward(**inputs)
+            logprobs = local.logprobs(targets)
+    else:
+        logits = forward(**inputs).logits
+        logprobs = -token_losses(logits.flatten(0, 1), targets.ids.flatten().to(logits.device)).view(labels.shape)
+    return _Logprobs(logprobs[:, :-1].clone())  # FSDP's backward hook on a view would not survive an edit in place

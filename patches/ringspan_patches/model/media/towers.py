@@ -1,0 +1,62 @@
+"""Keeping replicas in step when only some of them have images, video or sound.
+
+A tower is whatever a model has beside its text decoder and its head. FSDP and ZeRO would wait inside it for a replica
+that has only text. So the towers count as one call that all replicas make, from the model's entry to its decoder:
+
+    with an image    gather | tower, projector | release | decoder
+    text only        gather |                  | release | decoder
+"""
+
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+from torch.utils.checkpoint import checkpoint
+
+from ringspan.comm.transport import Transport
+from ringspan.nn.averaging import Averaging, OptionalCall
+from ringspan.nn.gathering import any_gathers, without_gathering
+from ringspan.nn.intercept import swapped
+from ringspan_patches.model.keywords import ROLES
+
+
+def towers_of(module: nn.Module, path: Sequence[nn.Module], head: nn.Module | None) -> list[nn.Module]:
+    """All modules in the towers that `module` holds itself. `path` leads from the model down to its decoder."""
+    trees = (list(child.modules()) for child in module.children() if child not in path)
+    return [each for tree in trees if head not in tree for each in tree]
+
+
+def enter_towers(
+    module: nn.Module,
+    towers: list[nn.Module],
+    inputs: Mapping[str, Any],
+    replicas: Transport,
+    averaging: Averaging,
+    device: torch.device,
+) -> OptionalCall | None:
+    """Begin that call, unless no replica could be kept waiting."""
+    holders = [module, *towers]
+    weights = (weight for holder in holders for weight in holder.parameters(recurse=False))
+    trains = torch.is_grad_enabled() and any(weight.requires_grad for weight in weights)
+    if not any_gathers(towers) and not (trains and averaging.brings_zeros_in_the_graph):
+        return OptionalCall([], holders, averaging, device) if trains else None
+
+    own_keywords = [value for name, value in inputs.items() if name not in ROLES]
+    has_media = any(isinstance(value, Tensor) for value in tree_leaves(own_keywords))
+    if not replicas.all_gather(torch.tensor(int(has_media), device=device)).any():
+        return None
+    call = OptionalCall(towers, holders, averaging, device)
+    for layer in towers:
+        if "_gradient_checkpointing_func" in vars(layer):
+            # A recompute must not gather by itself, and a reentrant one would hand in its gradients early.
+            quietly = partial(checkpoint, use_reentrant=False, context_fn=partial(_recompute_contexts, layer))
+            call.enter_context(swapped(layer, "_gradient_checkpointing_func", quietly))
+    return call
+
+
+def _recompute_contexts(layer: nn.Module) -> tuple[Any, Any]:
+    return nullcontext(), without_gathering(list(layer.modules()))

@@ -1,0 +1,165 @@
+"""What ringspan keeps beside a transformers model. Every interceptor on the model has this one object."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ringspan.comm.agreement import require_agreement
+from ringspan.comm.transport import Transport
+from ringspan.errors import UnsupportedError
+from ringspan.nn.averaging import Averaging
+from ringspan.nn.intercept import plain_method, swapped
+from ringspan.options import Options
+from ringspan_patches.model.attention import NAME, RingConfig
+from ringspan_patches.model.keywords import REFUSALS
+from ringspan_patches.model.shard import Shard
+from ringspan_patches.model.step import Step
+from ringspan_patches.model.support.findings import FindingsCache
+from ringspan_patches.model.survey import Survey
+
+_COMPARED = (
+    *("input_ids", "inputs_embeds", "attention_mask", "position_ids", "cu_seq_lens_q"),
+    *("labels", "shift_labels", "token_type_ids"),
+)
+_SAME_BATCH = "Give every rank of a ring the same whole batch: pick samples by the mesh's dp rank, not the world's."
+
+
+class Unsharded:
+    """The model runs as in one process, because it keeps a K/V cache."""
+
+
+@dataclass(frozen=True)
+class HeadAlone:
+    """Only the head runs. In place of the decoder's work, the model gets these outputs."""
+
+    outputs: Any
+
+
+class ModelOnRing:
+    def __init__(self, root: nn.Module, path: list[Any], transport: Transport, options: Options) -> None:
+        """`path` is the transformers models from the outermost down to the decoder. `root` is or wraps the first."""
+        self.root, self.path, self.transport, self.options = root, path, transport, options
+        self.model, self.decoder = path[0], path[-1]
+        self.running: Step | Unsharded | HeadAlone | None = None
+        # Whoever spreads the weights over the ranks fills these in.
+        self.averaging = Averaging()
+        self.replicas: Transport | None = None  # one rank of each ring, if there are several
+        self.tensor_parallel: Transport | None = None
+        self.checks: list[Callable[[Step], None]] = []  # at the start of each step
+        self.after_forward: Callable[[Shard], None] | None = None
+        self.equip: Callable[[ModelOnRing], None] | None = None  # gives new modules their interceptors
+        self._findings = FindingsCache()
+
+    @contextmanager
+    def run(self, activity: Step | Unsharded | HeadAlone) -> Iterator[None]:
+        before, self.running = self.running, activity
+        try:
+            yield
+        finally:
+            self.running = before
+
+    @contextmanager
+    def step(self, inputs: Mapping[str, Any]) -> Iterator[Step | None]:
+        """Around a forward of the whole model. It yields None for one that must run unsharded."""
+        if isinstance(self.running, Unsharded):
+            yield None
+        elif _is_decoding(inputs):
+            with self.unsharded():
+                yield None
+        else:
+            step = self._begin(inputs)
+            with self.run(step), step.cleanup:
+                yield step
+
+    @contextmanager
+    def joined(self, inputs: Mapping[str, Any]) -> Iterator[Step | None]:
+        """Around a forward of a part of the model: the step that it belongs to, or one of its own."""
+        if isinstance(self.running, Step):
+            yield self.running
+        else:
+            with self.step(inputs) as step:
+                yield step
+
+    @contextmanager
+    def unsharded(self) -> Iterator[None]:
+        """The model as it was, for generation."""
+        with self.run(Unsharded()), ExitStack() as stack:
+            for layer in self.decoder.modules():
+                if isinstance(view := vars(layer).get("config"), RingConfig):
+                    stack.enter_context(swapped(layer, "config", view.plain))
+            yield
+
+    @contextmanager
+    def naming_the_ring(self, step: Step) -> Iterator[None]:
+        """Inside, transformers makes the ring's masks and calls its attention. Other models may share the config."""
+        with ExitStack() as stack:
+            for config in step.survey.text_configs:  # the public setter would also switch a vision tower
+                stack.enter_context(swapped(config, "_attn_implementation_internal", NAME))
+            yield
+
+    @torch.compiler.disable
+    def shard(self, step: Step, inputs: Mapping[str, Any]) -> Shard:
+        """Lay the decoder's arguments out over the ring, or refuse them or the model."""
+        if step.runs_own_code:
+            self._compare_ranks(inputs, step.device)
+        step.check(inputs)
+        return step.lay_out(
+            inputs, self._findings.look_up(self.decoder, plain_method(self.decoder), step.survey, inputs)
+        )
+
+    def on_any_rank(self, holds: bool, device: torch.device) -> bool:
+        """Whether something holds on any rank that works on this batch."""
+        for ranks in filter(None, (self.transport, self.tensor_parallel)):
+            if ranks.size > 1 and device.type != "meta":
+                holds = bool(ranks.all_gather(torch.tensor(int(holds), device=device)).any())
+        return holds
+
+    @torch.compiler.disable
+    def _begin(self, inputs: Mapping[str, Any]) -> Step:
+        survey = Survey(self.root, self.decoder)
+        if self.equip and not self._findings.is_current(survey):
+            self.equip(self)
+        # Offloaded weights wait on the CPU, which NCCL cannot reach.
+        on_device = (x for x in inputs.values() if isinstance(x, Tensor) and not x.is_cpu)
+        device = next(on_device, next(self.model.parameters())).device
+        if isinstance(self.running, Step):  # the model calls itself, and its config may name the ring by now
+            flash = self.running.uses_flash_attention
+        else:
+            flash = "flash" in str(self.decoder.config._attn_implementation)
+        step = Step(inputs, self.decoder, survey, self.transport, self.options, device, flash)
+        for check in self.checks:
+            check(step)
+        self._compare_ranks(inputs, device)
+        return step
+
+    def _compare_ranks(self, inputs: Mapping[str, Any], device: torch.device) -> None:
+        def comparable(value: Any) -> object:
+            return value if isinstance(value, Tensor | int | float | None) else type(value).__name__
+
+        values = {name: comparable(inputs.get(name)) for name in _COMPARED}
+        # Switches such as output_hidden_states decide which messages a rank sends.
+        given = {name: value for name, value in sorted(inputs.items()) if value is not None}
+        kinds = [(name, isinstance(x, Tensor), isinstance(x, bool) and x) for name, x in given.items()]
+        values["their other arguments"] = kinds
+        values["training mode or torch.no_grad"] = self.decoder.training, torch.is_grad_enabled()
+        require_agreement(values, self.transport, device, _SAME_BATCH)
+        # Now all ranks are known to have the same further tensors, such as pixels or the targets of an own head.
+        if others := {name: x for name, x in given.items() if isinstance(x, Tensor) and x.ndim and name not in values}:
+            require_agreement(others, self.transport, device, _SAME_BATCH)
+
+
+def _is_decoding(inputs: Mapping[str, Any]) -> bool:
+    """A K/V cache holds whole rows, so a call that wants one runs unsharded on each rank."""
+    has_cache = inputs.get("cache") is not None or inputs.get("past_key_values") is not None
+    if has_cache and torch.is_grad_enabled():
+        raise UnsupportedError(REFUSALS["cache"])
+    return has_cache or (inputs.get("use_cache") is True and not torch.is_grad_enabled())
+
+
+def ring_of(model: nn.Module) -> ModelOnRing | None:
+    """For a transformers model itself, not for a wrapper around one."""
+    return vars(model).get("_ringspan")

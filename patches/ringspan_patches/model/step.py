@@ -1,0 +1,123 @@
+"""One forward of a model on the ring. The outermost forward makes a `Step`, and all that follows is handed it.
+
+batch -> Step -> Shard -> local tokens -> layers -> local hidden states -> head -> loss
+"""
+
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ringspan.comm.transport import Transport
+from ringspan.errors import UnsupportedError
+from ringspan.nn.averaging import OptionalCall
+from ringspan.options import Options
+from ringspan_patches.model import families
+from ringspan_patches.model.attention import RingMask
+from ringspan_patches.model.batch import check_ids, read_batch, tokens_of
+from ringspan_patches.model.documents import PlainModel, keeps_cache
+from ringspan_patches.model.keywords import REFUSALS, ROLES, Role, is_on
+from ringspan_patches.model.media.deepstack import local_deepstack
+from ringspan_patches.model.shard import Shard
+from ringspan_patches.model.support.probe import Findings
+from ringspan_patches.model.survey import Survey
+from ringspan_patches.model.targets import Targets, check_labels, labels_on_real_tokens, read_targets
+
+
+@dataclass(eq=False)
+class Step:
+    inputs: Mapping[str, Any]  # the outermost forward's arguments, by name
+    decoder: Any
+    survey: Survey
+    transport: Transport
+    options: Options
+    device: torch.device
+    uses_flash_attention: bool  # in one process
+    # Code of the user's own runs around the decoder. It may call the decoder with anything, and read any output.
+    runs_own_code: bool = False
+    # Whoever works on this rank's last hidden states sets this. The model's own head then gets a single token.
+    receive_hidden: Callable[[Shard, Tensor], None] | None = None
+    single_token: Tensor | None = None
+    towers: list[OptionalCall] = field(default_factory=list)  # those that have yet to hand over to the decoder
+    cleanup: ExitStack = field(default_factory=ExitStack)
+
+    def targets(self, inputs: Mapping[str, Any], warn: bool = True) -> Targets:
+        """A causal model's, for the whole batch. They are checked here, on every rank, before any is sharded."""
+        check_labels(inputs)
+        return read_targets({**inputs, **labels_on_real_tokens(inputs, warn=warn)}, self.decoder.config.vocab_size)
+
+    def check(self, inputs: Mapping[str, Any]) -> None:
+        """Refuse the decoder's arguments, or let them through to `lay_out`."""
+        given = {**inputs, "output_attentions": inputs.get("output_attentions", self.decoder.config.output_attentions)}
+        for name, refusal in REFUSALS.items():
+            if is_on(given.get(name)):
+                raise UnsupportedError(refusal)
+        embeddings = self.decoder.get_input_embeddings()
+        if inputs.get("input_ids") is not None and hasattr(embeddings, "num_embeddings"):
+            check_ids("input_ids", tokens_of(inputs), embeddings.num_embeddings)
+        self.survey.warn_of_hooks()
+
+    def lay_out(self, inputs: Mapping[str, Any], findings: Findings) -> Shard:
+        """Read the decoder's arguments as a batch of documents, and spread those over the ring."""
+        padding = inputs.get("attention_mask")
+        if made := _ring_masks(padding):
+            padding = made[0].padding
+        positions = inputs.get("position_ids")
+        # The probe cannot tell for positions with several axes. Those that have one for the text do read it.
+        reads_positions = findings.separates_documents or getattr(positions, "ndim", 2) == 3
+        caching = keeps_cache(self.decoder, inputs.get("use_cache"))
+        plain = PlainModel(self.uses_flash_attention, caching, reads_positions)
+        batch = read_batch(inputs, padding, findings.default_positions, plain)
+        families.check_positions({each: self.survey.names[each] for each in self.survey.in_decoder}, batch.positions)
+        if batch.packed_by_positions_alone and not reads_positions:
+            raise UnsupportedError(
+                f"position_ids mark packed documents, but in one process {type(self.decoder).__name__} would let them "
+                "see each other. Pass cu_seq_lens_q to keep them apart."
+            )
+        spare = families.needs_highest_position(self.decoder.config)
+        return Shard(batch, self.transport, self.options, tokens_of(inputs).device, self.survey.names, spare)
+
+    @torch.compiler.disable
+    def local_inputs(self, shard: Shard, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        """The decoder's arguments for this rank's tokens."""
+        local = {
+            name: self._local_value(shard, name, value)
+            for name, value in inputs.items()
+            if ROLES.get(name) not in (Role.BOUNDARY, Role.FOR_THE_LOSS)
+        }
+        local |= local_deepstack(shard, inputs)
+        while self.towers:
+            embeddings = local.get("inputs_embeds")
+            joined = self.towers.pop().finish_before(torch.zeros(()) if embeddings is None else embeddings)
+            local |= {} if embeddings is None else {"inputs_embeds": joined}
+
+        positions = shard.batch.positions.flatten(-2)[..., None, shard.slots].to(shard.device)
+        mask: Any = inputs.get("attention_mask")
+        if not _ring_masks(mask):  # any mask stops transformers from taking zigzag positions for packing
+            mask = positions.new_ones(1, len(shard.slots), dtype=torch.long)
+        elif isinstance(mask, dict):
+            mask = {kind: replace(made, owner=shard) for kind, made in mask.items()}
+        else:
+            mask = replace(mask, owner=shard)
+        return local | {"position_ids": positions, "attention_mask": mask, "use_cache": False, "return_dict": True}
+
+    def _local_value(self, shard: Shard, name: str, value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return value
+        if value.shape[:2] != shard.batch.real.shape:
+            raise UnsupportedError(
+                f"{name} is {list(value.shape)}, not {list(shard.batch.real.shape)} like the tokens, "
+                "so ringspan cannot tell how to shard it."
+            )
+        if name == "inputs_embeds" and self.inputs.get(name) is not None:
+            value = shard.with_whole_gradient(value)
+        return shard.take(value)
+
+
+def _ring_masks(mask: Any) -> list[RingMask]:
+    """The masks that a model around the decoder has already made from the whole batch."""
+    masks = list(mask.values()) if isinstance(mask, dict) else [mask]
+    return masks if all(isinstance(made, RingMask) for made in masks) else []

@@ -1,0 +1,98 @@
+"""One trial run of a decoder, in which attention looks at a single token."""
+
+import traceback
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ringspan.errors import UnsupportedError
+from ringspan.kernels.base import Scoring
+from ringspan.nn.intercept import Method
+from ringspan.nn.state import leaving_no_trace
+from ringspan_patches.model.attention import DecoderRun, RingMask
+from ringspan_patches.model.batch import tokens_of
+from ringspan_patches.model.masks import MaskFunction
+from ringspan_patches.model.support.quiet import Quiet
+from ringspan_patches.model.survey import Survey
+
+Measure = Callable[[Tensor], Any]  # of a tensor [tokens, features]
+Hook = Callable[[nn.Module, Any, Any, Any], Any]  # a forward hook that takes keywords
+
+
+class Trial(DecoderRun):
+    """`results` has the measure of each q, k and v that attention was given, and then of the decoder's output."""
+
+    def __init__(self, names: dict[nn.Module, str], columns: Tensor, measure: Measure) -> None:
+        super().__init__(names, columns)
+        self.measure = measure
+        self.attention_layers: list[nn.Module] = []
+        self.masks: list[MaskFunction] = []
+        self.results: list[Any] = []
+
+    def attend(
+        self,
+        module: nn.Module,
+        mask: MaskFunction,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        scoring: Scoring,
+        sinks: Tensor | None,
+    ) -> Tensor:
+        self.attention_layers.append(module)
+        self.masks.append(mask)
+        self.results += [self.measure(x[0].flatten(1)) for x in (q, k, v)]
+        return v.repeat_interleave(q.shape[2] // v.shape[2], dim=2)
+
+
+class Bench:
+    """Runs trials on one decoder, in the mode that it is in, and leaves it as it was."""
+
+    def __init__(self, decoder: Any, forward: Method, survey: Survey) -> None:
+        self.decoder, self.forward, self.survey = decoder, forward, survey
+        self._quiet = Quiet()
+
+    def run(
+        self,
+        inputs: dict[str, Tensor],
+        measure: Measure = torch.clone,
+        hook: Hook | None = None,
+        marked: Iterable[int] = (),
+    ) -> Trial:
+        """`hook` goes on every module. The `marked` tokens' embeddings are NaN."""
+        device, length = tokens_of(inputs).device, tokens_of(inputs).shape[1]
+        inputs = {name: x.to(device) for name, x in inputs.items()}
+        columns = inputs.get("position_ids", torch.arange(length, device=device)).flatten()
+        trial, modules = Trial(self.survey.names, columns, measure), self.survey.decoder_modules
+
+        def mark(embeddings: Tensor) -> Tensor:
+            return embeddings.index_fill(1, torch.tensor(list(marked), device=embeddings.device), torch.nan)
+
+        with ExitStack() as stack:
+            if hook:
+                for module in modules:
+                    stack.enter_context(module.register_forward_hook(hook, with_kwargs=True))
+            if marked and "input_ids" in inputs:
+                stack.enter_context(self.decoder.get_input_embeddings().register_forward_hook(lambda *x: mark(x[2])))
+            elif marked:
+                inputs["inputs_embeds"] = mark(inputs["inputs_embeds"])
+            stack.enter_context(leaving_no_trace(modules))
+            stack.enter_context(torch.random.fork_rng([device] if device.type == "cuda" else []))
+            with trial.running(), torch.compiler.set_stance("force_eager"), self._quiet:
+                hidden = self._forward(inputs)
+        trial.results.append(measure(hidden[0].flatten(1)))
+        return trial
+
+    def _forward(self, inputs: dict[str, Tensor]) -> Tensor:
+        try:
+            return self.forward(**inputs, use_cache=False)[0]
+        except (AttributeError, TypeError, LookupError) as error:
+            callers = (frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__))
+            *_, layer = self.decoder, *(caller for caller in callers if isinstance(caller, nn.Module))
+            name = self.survey.names[layer]
+            if RingMask.__name__ in str(error):
+                raise UnsupportedError(f"{name} applies the attention mask itself, outside the ring.") from None
+            raise UnsupportedError(f"{name} fails when it is given position IDs and the ring: {error!r}") from error

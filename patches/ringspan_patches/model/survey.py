@@ -1,0 +1,66 @@
+"""One walk over a model's modules at the start of a forward. All that follows reads these lists."""
+
+import warnings
+from functools import cached_property
+from typing import Any
+
+from torch import nn
+from transformers import PreTrainedConfig
+
+from ringspan.nn.intercept import keep_intercepting
+from ringspan_patches.model.provenance import authors
+
+# Their hooks are meant for a shard, or do not mind one.
+_LIBRARIES = {"torch", "transformers", "accelerate", "deepspeed", "peft", "trl", "ringspan", "ringspan_patches"}
+
+
+class LayerNames(dict[nn.Module, str]):
+    def __missing__(self, module: nn.Module) -> str:
+        return type(module).__name__
+
+
+class Survey:
+    def __init__(self, root: nn.Module, decoder: nn.Module) -> None:
+        """`root` is what the caller holds: the transformers model, or a wrapper such as PEFT's."""
+        self.root = root
+        self.names = LayerNames({module: name for name, module in root.named_modules() if name})
+        inside = f"{self.names[decoder]}." if decoder is not root else ""
+        self.in_decoder: list[Any] = [module for module, name in self.names.items() if name.startswith(inside)]
+        self.decoder_modules = [decoder, *self.in_decoder]
+        for module in (root, *self.names):
+            keep_intercepting(module)
+
+    @cached_property
+    def text_configs(self) -> list[Any]:
+        configs = (vars(module).get("config") for module in self.decoder_modules)
+        return list({id(config): config for config in configs if isinstance(config, PreTrainedConfig)}.values())
+
+    @property
+    def trainable(self) -> list[tuple[nn.Module, str]]:
+        """Each trainable weight's module and name. Unlike the weight itself, those outlast FSDP's gathering."""
+        return [
+            (module, name)
+            for module in (self.root, *self.names)
+            for name, weight in module._parameters.items()
+            if weight is not None and weight.requires_grad
+        ]
+
+    @property
+    def checkpoints(self) -> bool:
+        """By transformers' switch, or in torch's wrapper, which accelerate uses."""
+        return any(
+            getattr(module, "gradient_checkpointing", False) or hasattr(module, "checkpoint_fn")
+            for module in self.decoder_modules
+        )
+
+    def warn_of_hooks(self) -> None:
+        """A hook inside the decoder is the one way to see tokens in a shard's order."""
+        for module in self.in_decoder:
+            hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
+            if any(next(authors(hook)).partition(".")[0] not in _LIBRARIES for hook in hooks):
+                warnings.warn(
+                    f"The forward hook on {self.names[module]} sees only this rank's tokens, as one row, and a few "
+                    "trial runs at the first call. For whole hidden states, pass output_hidden_states=True.",
+                    stacklevel=1,
+                )
+                return

@@ -1,0 +1,86 @@
+"""`ringspan.verify`: the user's own model object, batch and loss, on a ring that is played in this process."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from ringspan.comm.in_process import play_ring
+from ringspan.errors import UnsupportedError
+from ringspan_patches.model.attach import transformers_model
+from ringspan_patches.model.on_ring import ring_of
+from ringspan_patches.verify.compare import MOST_RANKS, TOLERANCE, Loss, Outcome, compare
+from ringspan_patches.verify.shrink import without_randomness
+
+
+def verify(model: nn.Module, batch: Any, loss: Loss | None = None, cp: int = 2) -> Outcome:
+    """Run one training step with and without the ring, and compare the loss and every gradient.
+
+    It needs no launcher, prints the comparison, and leaves the model as it is. It works on cp + 1 copies of the
+    model in fp32, with dropout off, so give it a short batch.
+
+    Args:
+        model: A transformers model as you hold it, before `parallelize`: loaded, subclassed, hooked or adapted.
+        batch: The arguments of the model's forward, by name. With `loss`, it is whatever that takes.
+        loss: A function `loss(model, batch)` that runs the model that it is given and returns a scalar.
+            By default it is `model(**batch).loss`.
+        cp: The number of ranks in the ring.
+
+    Returns:
+        The comparison. It is true, and so is its `exact`, if all is within a relative error of 1e-5. `errors` has
+        each (error, name), worst first. If ringspan refuses the model or the batch, `refusal` says why.
+
+    Raises:
+        ValueError: The model is already on a ring, gives no loss, or `loss` uses the original in place of its copy.
+    """
+    if type(cp) is not int or not 1 <= cp <= MOST_RANKS:
+        raise ValueError(f"cp must be a whole number from 1 to {MOST_RANKS}, not {cp!r}.")
+    if ring_of(transformers_model(model)):
+        raise ValueError("This model is already on a ring. Call ringspan.verify before `parallelize` or `prepare`.")
+    if not any(weight.requires_grad and not weight.is_meta for weight in model.parameters()):
+        raise ValueError("The model has no trainable weight with values, so there is no gradient to compare.")
+
+    with _untouched(model), torch.random.fork_rng():
+        plain, *sharded = (_comparable_copy(model) for _ in range(1 + cp))
+        batches = {"batch": batch}
+        try:
+            outcomes = play_ring(cp, lambda ring: compare(plain, sharded[ring.rank], batches, ring, TOLERANCE, loss))
+            (outcome,) = outcomes[0]
+        except UnsupportedError as refusal:
+            outcome = Outcome("model", str(refusal))
+    print(outcome)
+    return outcome
+
+
+def _comparable_copy(model: nn.Module) -> nn.Module:
+    # A module may have kept a result of its last forward, which `deepcopy` refuses.
+    kept = (x for module in model.modules() for x in vars(module).values() if isinstance(x, Tensor) and x.grad_fn)
+    twin = copy.deepcopy(model, {id(x): x.detach().clone() for x in kept})
+    for module in twin.modules():
+        without_randomness(module)
+        if isinstance(module, PreTrainedModel) and "flash" in str(module.config._attn_implementation):
+            module.set_attn_implementation("eager")  # flash attention has no fp32
+    if not any(weight.dtype == torch.float64 for weight in twin.parameters()):
+        twin.float()
+    return twin if twin.training else twin.train()
+
+
+@contextmanager
+def _untouched(model: nn.Module) -> Iterator[None]:
+    """A function that names the model itself still does so in a copy. Stop its gradient before it is stored."""
+
+    def refuse(_: Tensor) -> NoReturn:
+        raise ValueError(
+            "The loss reached the original model, but verify compares copies of it. In `loss`, and in any hook, "
+            "use the model or module that is passed in, and not one from outside."
+        )
+
+    with ExitStack() as stack:
+        for weight in model.parameters():
+            if weight.requires_grad:
+                stack.enter_context(weight.register_hook(refuse))
+        yield

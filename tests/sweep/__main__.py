@@ -1,0 +1,108 @@
+"""Check every causal-LM and image-text type in the installed transformers, and write the support table.
+
+python -m tests.sweep docs/supported-models.md    all types; rewrites the page
+python -m tests.sweep - llama gpt2                some types, printed only
+"""
+
+import os
+
+os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo", HF_HUB_OFFLINE="1")
+
+import sys
+import warnings
+from collections import Counter
+from pathlib import Path
+
+import transformers
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+)
+
+from tests.support.ranks import Ranks
+from tests.sweep import checks
+from tests.sweep.checks import CP, LENGTH, TOLERANCE
+
+BESIDE_THE_RING = {
+    "tiles": "`tile_tokens`",
+    "tp": "tp 2",
+    "pp": "pp 2",
+    "ddp": "Text alone, DDP",
+    "fsdp": "Text alone, FSDP",
+}
+
+
+def check_all_ways(kind, ranks):
+    """A verdict and a remark for the ring, and for each other way if the ring is exact."""
+
+    def on_two_ranks(function, *args):
+        try:
+            return ranks(2, function, kind, *args)[0]
+        except AssertionError as failure:
+            return "WRONG", str(failure).strip().splitlines()[-1]
+
+    results = {"ring": checks.check(kind)}
+    if results["ring"][0] == "exact":
+        results["tiles"] = checks.check(kind, tile_tokens=4)
+        results |= {axis: on_two_ranks(checks.check_on_mesh, axis) for axis in ("tp", "pp")}
+        if kind in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES:
+            results |= {way: on_two_ranks(checks.check_text_beside_images, way) for way in ("ddp", "fsdp")}
+    return results
+
+
+def page(results):
+    def kinds(verdict, way="ring"):
+        return {kind: ways[way][1] for kind, ways in results.items() if ways.get(way, [None])[0] == verdict}
+
+    def listed(names):
+        return ", ".join(f"`{name}`" for name in names)
+
+    def counted(way):
+        return " | ".join(str(len(kinds(verdict, way))) for verdict in ("exact", "refused", "WRONG"))
+
+    exact = kinds("exact")
+    lines = [
+        "# Supported models\n",
+        f"`make sweep` writes this page. It was measured on CPU with transformers {transformers.__version__}, on a",
+        "tiny model of each causal-LM and image-text type. Each model is saved, loaded from its files, and switched",
+        f"between `eval()` and `train()` before each step. Exact means that the loss and every gradient are within {TOLERANCE:g}",
+        "of one process, in fp32 or, where rounding alone exceeds that, in fp64.\n",
+        "| Check | Exact | Refused | Wrong |\n|---|---|---|---|",
+        f"| The ring | {counted('ring')} |",
+        *(f"| {title} | {counted(way)} |" for way, title in BESIDE_THE_RING.items()),
+        f"\nThe ring has {CP} ranks, and gets plain, packed and padded rows of {LENGTH} tokens, and a row with an image.",
+        "The other checks cover the types that are exact on the ring: tp and pp those that have a plan, and",
+        '"text alone" the image-text types, on two replicas of which first none and then one has an image.\n',
+        "## Exact on the ring\n",
+        "| Types | Remark |\n|---|---|",
+        *(f"| {listed(k for k in exact if exact[k] == remark)} | {remark} |" for remark in sorted(set(exact.values()))),
+        "\n## With tensor or pipeline parallelism\n",
+        "| Axis | Exact | Refused |\n|---|---|---|",
+        *(f"| {way} | {listed(kinds('exact', way))} | {listed(kinds('refused', way))} |" for way in ("tp", "pp")),
+        "\n## Refused on the ring\n",
+        "| Type | Reason |\n|---|---|",
+        *(f"| `{kind}` | {reason} |" for kind, reason in kinds("refused").items()),
+        "\n## Not checked\n",
+        "For these types, a shrunk default config does not load or train on text even in one process. The same",
+        f"refusals guard them, and `ringspan.verify` checks a real one: {listed(kinds('not built'))}.",
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def main(target, *kinds):
+    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    transformers.logging.disable_progress_bar()
+    warnings.simplefilter("ignore")
+    results = {}
+    for kind in kinds or sorted({*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES}):
+        with Ranks() as ranks:
+            results[kind] = check_all_ways(kind, ranks)
+        for way, (verdict, remark) in results[kind].items():
+            print(f"{kind:28} {way:6} {verdict:10} {' '.join(remark.split())[:170]}", flush=True)
+    if not kinds:
+        Path(target).write_text(page(results))
+    return Counter(verdict for ways in results.values() for verdict, _ in ways.values())["WRONG"] > 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))

@@ -1,0 +1,151 @@
+"""The checks of one model type. Each gives a verdict (exact, refused, not built, no plan or WRONG) and a remark."""
+
+import copy
+import warnings
+from functools import cache
+
+import torch
+import transformers
+
+import ringspan
+from ringspan import UnsupportedError
+from ringspan.comm.in_process import play_ring
+from ringspan.options import Options
+from ringspan_patches.verify.batches import make_batches
+from ringspan_patches.verify.compare import TOLERANCE, NoFloat32, compare, relative_errors, to_float64
+from ringspan_patches.verify.images import has_vision
+from ringspan_patches.verify.models import build_model
+from tests.parallel.training import backward, on_mesh
+from tests.support.models import gradients, mean, saved_and_loaded, step, switch_modes
+
+CP, LENGTH = 3, 45
+# Default configs that are incomplete, or that leave out the layers for which the family is known.
+COMPLETIONS = {
+    "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0}},
+    "gemma4": {"vision_config": {}},
+    "gemma4_text": {"num_kv_shared_layers": 6},
+    "granitemoehybrid": {"num_hidden_layers": 2, "layer_types": ["mamba", "attention"]},
+    "lfm2": {"num_hidden_layers": 2, "layer_types": ["conv", "full_attention"]},
+    "lfm2_moe": {"num_hidden_layers": 2, "layer_types": ["conv", "full_attention"]},
+    "phimoe": {"sliding_window": 12},
+    "qwen2_moe": {"use_sliding_window": True},
+}
+CAVEATS = {"on the whole batch": "whole logits on each rank", "gathered row": "some layers run on the gathered row"}
+
+
+@cache
+def _build(kind):
+    config = transformers.AutoConfig.for_model(kind, **copy.deepcopy(COMPLETIONS.get(kind, {})))
+    if hasattr(config, "is_decoder"):
+        config.is_decoder = True
+    model = saved_and_loaded(build_model(config, None)).train()
+    batches = make_batches(model, LENGTH)
+    assert step(copy.deepcopy(model), batches["plain"])["loss"].isfinite()
+    return model, batches
+
+
+def family_model(kind):
+    """A tiny model of the type, loaded from files, and its batches."""
+    model, batches = _build(kind)
+    return copy.deepcopy(model), batches
+
+
+def _loss_after_an_evaluation(model, batch):
+    return switch_modes(model)(**batch).loss
+
+
+def check(kind, **options):
+    """On a ring in this process."""
+    try:
+        plain, batches = family_model(kind)
+    except Exception as error:
+        return "not built", f"{type(error).__name__}: {error}"
+    if options:
+        batches = {"plain": batches["plain"]}
+    copies = [copy.deepcopy(plain) for _ in range(CP)]
+
+    def play(ring):
+        settings = {"loss": _loss_after_an_evaluation, "options": Options(**options)}
+        return compare(plain, copies[ring.rank], batches, ring, TOLERANCE, **settings)
+
+    try:
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            outcomes = play_ring(CP, play)[0]
+    except UnsupportedError as refusal:
+        return "refused", str(refusal)
+    except Exception as error:
+        return "WRONG", f"{type(error).__name__}: {error}"
+    for outcome in outcomes:
+        if not outcome.exact and not outcome.refusal:
+            return "WRONG", f"{outcome.batch}: {outcome.errors[0]}"
+    if outcomes[0].refusal:
+        return "refused", outcomes[0].refusal
+    remarks = [f"{outcome.batch} rows are refused" for outcome in outcomes if outcome.refusal]
+    remarks += ["checked on text alone"] * (has_vision(plain) and "image" not in batches)
+    remarks += ["confirmed in fp64"] * any(outcome.precision == "fp64" for outcome in outcomes)
+    messages = " ".join(str(warning.message) for warning in caught)
+    remarks += [remark for clue, remark in CAVEATS.items() if clue in messages]
+    return "exact", "; ".join(remarks)
+
+
+def check_on_mesh(kind, axis):
+    """On two gloo ranks, under the type's own tp_plan or pp_plan."""
+    plain, batches = family_model(kind)
+    if not getattr(plain.config.get_text_config(), f"base_model_{axis}_plan", None):
+        return "no plan", ""
+    if axis == "pp":  # a router's loss cannot be split into stages
+        plain.config.get_text_config().output_router_logits = False
+    batch = {name: x.repeat(2, 1) if torch.is_tensor(x) else x for name, x in batches["plain"].items()}
+
+    def error():
+        model, _ = on_mesh(copy.deepcopy(plain), {axis: 2}, **{"microbatches": 2} if axis == "pp" else {})
+        result = {"loss": backward(model, batch)} | gradients(model.model if axis == "pp" else model)
+        expected = step(plain, batch)
+        return _worst(result, {name: expected[name] for name in result} if axis == "pp" else expected)
+
+    return _judge(plain, error)
+
+
+def check_text_beside_images(kind, data_parallel):
+    """On two replicas of one rank: first with no image at all, and then with one on the first replica only."""
+    plain, batches = family_model(kind)
+
+    def error():
+        mesh = ringspan.init_mesh()
+        model, errors = ringspan.parallelize(copy.deepcopy(plain), mesh, data_parallel), []
+        for names in ("plain", "plain"), ("image" if "image" in batches else "plain", "plain"):
+            both = [{key: _like(x, plain) for key, x in batches[name].items()} for name in names]
+            results = [step(plain, batch) for batch in both]
+            expected = mean([{name: 0 * x for name, x in results[0].items()} | result for result in results])
+            mine = mesh.get_local_rank("dp")
+            errors.append(_worst(step(model, both[mine]), expected | {"loss": results[mine]["loss"]}))
+        return max(errors)
+
+    return _judge(plain, error)
+
+
+def _like(x, model):
+    return x.to(model.dtype) if torch.is_tensor(x) and x.is_floating_point() else x
+
+
+def _worst(result, expected):
+    """Over all ranks, so that all come to one verdict."""
+    odd = result.keys() ^ expected.keys()
+    worst = (torch.inf, f"{min(odd)} has a gradient on one side only") if odd else relative_errors(result, expected)[0]
+    everyone = [None] * torch.distributed.get_world_size()
+    torch.distributed.all_gather_object(everyone, worst)
+    return max(everyone)
+
+
+def _judge(plain, error):
+    """As `verify` does, it runs a near miss again in fp64."""
+    try:
+        worst = error()
+        if TOLERANCE < worst[0] < 1000 * TOLERANCE:
+            to_float64(plain)
+            with NoFloat32():
+                worst = error()
+    except ValueError as refusal:
+        return "refused", str(refusal)
+    return ("exact", "") if worst[0] <= TOLERANCE else ("WRONG", str(worst))
