@@ -1,57 +1,38 @@
-"""A user's text or JSON Lines file, read through `datasets` and cut into rows of tokens."""
+"""The documents in a user's text or JSON Lines file, and rows of tokens cut from them."""
 
-import codecs
-import glob
 import json
-import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
-from datasets import Dataset, disable_progress_bars
 from torch import Tensor
 from torch.nn.functional import pad
 
 from ringspan.nn.loss import IGNORED
+from ringspan_patches.data.decoding import read_lines
+
+_JSON_LINES = (".jsonl", ".ndjson", ".json")
 
 
 def read_texts(path: str | Path, field: str = "text") -> Iterator[str]:
-    """The documents in a file: `field` of each JSON line, or a text file as a whole."""
+    """The documents in a file: `field` of each JSON line, or a text file as a whole. Blank ones are left out."""
     path = Path(path)
     if not path.is_file():
         raise ValueError(f"There is no data file {path}. Give a text file, or a .jsonl file with a {field!r} field.")
-    disable_progress_bars()  # every rank would draw its own
-    as_json, encoding = path.suffix.lower() in (".jsonl", ".ndjson", ".json"), _encoding(path)
-    # Lines are parsed here because the JSON loader guesses at types and does not say which line is wrong.
-    lines = _lines(path, encoding, "line" if as_json else "document")
-    for number, line in enumerate(lines, 1):
-        text = _field(line, field, f"{path}, line {number}") if as_json and line.strip() else line
-        if text.strip():
-            yield text
+    texts = _json_texts(path, field) if path.suffix.lower() in _JSON_LINES else ["".join(read_lines(path))]
+    yield from (text for text in texts if text.strip())
 
 
-def _encoding(path: Path) -> str:
-    with path.open("rb") as file:
-        encoding = "utf-16" if file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig"
-    with path.open(encoding=encoding, errors="surrogateescape" if encoding == "utf-8-sig" else "replace") as file:
-        for number, line in enumerate(file, 1):
-            if "\0" in line or (not line.isascii() and any("\udc80" <= char <= "\udcff" for char in line)):
-                raise ValueError(f"{path}, line {number}: this is not UTF-8 text. Save the file as UTF-8.")
-    return encoding
+def _json_texts(path: Path, field: str) -> Iterator[str]:
+    # The JSON loader of `datasets` would turn text that looks like a date into one, and names no line in its errors.
+    for number, line in enumerate(read_lines(path), 1):
+        if line.strip():
+            yield _text_in(line.removesuffix("\n"), field, where=f"{path}, line {number}")
 
 
-def _lines(path: Path, encoding: str, unit: str) -> Iterator[str]:
-    if path.stat().st_size <= len(codecs.BOM_UTF8) and not path.read_text(encoding):
-        return
-    with tempfile.TemporaryDirectory() as cache:
-        pattern = glob.escape(str(path.resolve()))
-        for batch in Dataset.from_text(pattern, cache_dir=cache, encoding=encoding, sample_by=unit).iter(1000):
-            yield from batch["text"]
-
-
-def _field(line: str, field: str, where: str) -> str:
+def _text_in(line: str, field: str, where: str) -> str:
     try:
         record = json.loads(line)
     except json.JSONDecodeError as error:

@@ -8,6 +8,7 @@ from typing import Any
 
 from ringspan.comm.failures import fail_on_all_ranks, gather_objects, rank_and_world
 from ringspan.training.documents import Documents
+from ringspan_patches.data.texts import read_texts
 
 
 def tokenize(path: str | Path, tokenizer: Any, cache: str | Path, field: str = "text") -> Documents:
@@ -33,8 +34,6 @@ def tokenize(path: str | Path, tokenizer: Any, cache: str | Path, field: str = "
 
 
 def _encode(path: Path, tokenizer: Any, field: str) -> Iterator[list[int]]:
-    from ringspan_patches.data.texts import read_texts  # slow to import, and a restart does not need it
-
     texts, end = read_texts(path, field), [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
     if not (batch := list(islice(texts, 256))):
         raise ValueError(f"{path} is empty: it has 0 documents and 0 tokens.")
