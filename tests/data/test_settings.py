@@ -29,17 +29,54 @@ def test_settings_as_people_save_them(tmp_path, encoding):
     ("text", "message"),
     [
         (b"name: a\nstep: 3", "line 2: there is no setting 'step'. Write 'steps'"),
-        (b"name: a\nsteps: 1,000", "line 2: steps must be a whole number, not '1,000'"),
-        (b"name: a\nsteps: 0", "line 2: steps must be at least 1"),
-        (b"name: a\nlr: nan", "line 2: lr must be at least 0, and finite"),
+        (b"name: a\nsteps: 1,000", "line 2: steps must be a whole number of at least 1, not '1,000'"),
+        (b"name: a\nsteps: 0", "line 2: steps must be a whole number of at least 1, not '0'"),
+        (b"name: a\nlr: nan", "line 2: lr must be a finite number of at least 0, not 'nan'"),
         (b"name: a\nname: b", "line 2: 'name' is set twice"),
         (b"steps: 2\nname: caf\xe9\n", "line 2: this is not UTF-8"),
         (b"name: a\n\tsteps: 2", "line 2: found character"),
+        (b"name: a\nsteps: true", "line 2: steps must be a whole number"),
+        (b"name: a\nsteps: 1.5", "line 2: steps must be a whole number"),
+        (b"name: a\nfast: maybe", "line 2: fast must be true or false, not 'maybe'"),
+        (b"name: a\nextra: 0", "line 2: extra must be a mapping"),
+        (b"steps: 2\nname:", "line 2: name must be text"),
+        ("name: \u00e9\u00e9\n\nlr: \a".encode("utf-16"), "line 3: YAML does not allow the character"),
         (b"steps: 2", "does not set 'name'"),
         (b"", "line 1: write one"),
     ],
 )
 def test_bad_settings_name_the_line(tmp_path, text, message):
     (path := tmp_path / "run.yaml").write_bytes(text)
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(ValueError, match=rf"run\.yaml,? {message}"):
         read_settings(Settings, path)
+
+
+@pytest.mark.parametrize(
+    ("name", "written", "value"),
+    [
+        ("name", "2024-01-02", "2024-01-02"),
+        ("name", "no", "no"),
+        ("name", "${HOME}", "${HOME}"),
+        ("steps", "010", 10),
+        ("steps", "1_000", 1000),
+        ("steps", "1e20", 10**20),
+        ("lr", "1", 1.0),
+        ("fast", "yes", True),
+        ("extra", "", {}),
+        ("extra", "{a: 5e6, b: 2, c: no, d: [null, True]}", {"a": 5e6, "b": 2, "c": "no", "d": [None, True]}),
+    ],
+)
+def test_a_value_is_read_by_its_fields_type(tmp_path, name, written, value):
+    (path := tmp_path / "run.yaml").write_text(f"{name}: {written}")
+    from_file = read_settings(Settings, path, [] if name == "name" else ["name=a"])
+    from_argument = read_settings(Settings, path, ["name=a", f"{name}={written}"])
+    assert repr(getattr(from_file, name)) == repr(getattr(from_argument, name)) == repr(value)  # 1 is not 1.0
+
+
+@pytest.mark.parametrize(
+    ("argument", "cause"), [("steps", "write name=value"), ("lr=-1", "at least 0"), ("extra={a: 1", "expected ','")]
+)
+def test_a_bad_argument_is_named(tmp_path, argument, cause):
+    (path := tmp_path / "run.yaml").write_text("name: a")
+    with pytest.raises(ValueError, match=f"argument '{argument}'.*{cause}"):
+        read_settings(Settings, path, [argument])
