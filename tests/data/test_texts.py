@@ -3,8 +3,12 @@
 import json
 
 import pytest
+import torch
+from transformers import AutoTokenizer
 
+from ringspan.training import PackedRows
 from ringspan_patches.data.texts import read_texts
+from tests.support.files import save_tiny_model
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -30,3 +34,15 @@ def test_a_bad_line_is_named(tmp_path, line, cause):
     (tmp_path / "a.jsonl").write_bytes(b'{"text": "fine"}\n\n' + line)
     with pytest.raises(ValueError, match=rf"a\.jsonl, line 3: .*{cause}"):
         list(read_texts(tmp_path / "a.jsonl"))
+
+
+def test_rows_keep_their_documents_apart(tmp_path):
+    tokenizer = AutoTokenizer.from_pretrained(save_tiny_model(tmp_path))
+    (path := tmp_path / "my [data].jsonl").write_text('{"body": "ab"}\n{"body": "cdefg"}')
+    rows = PackedRows.from_file(path, tokenizer, 4, field="body")
+    assert len(rows) == 2  # the last end-of-text token is left over
+    batch = rows.batch(torch.tensor([1, 0]), "cpu")
+    assert tokenizer.batch_decode(batch["input_ids"]) == ["defg", "ab</s>c"]
+    assert batch["position_ids"].tolist() == [[0, 1, 2, 3], [0, 1, 2, 0]]
+    assert batch["labels"].equal(batch["input_ids"].masked_fill(batch["position_ids"] == 0, -100))
+    assert batch["cu_seq_lens_q"].tolist() == [0, 4, 7, 8]

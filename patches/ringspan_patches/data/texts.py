@@ -45,13 +45,37 @@ def _text_in(line: str, field: str, where: str) -> str:
 
 @dataclass(frozen=True)
 class PackedRows:
-    """Documents laid end to end and cut into equal rows, in which they do not see each other."""
+    """Documents laid end to end and cut into equal rows, in which they do not see each other.
 
-    tokens: Tensor  # [rows, length]
-    starts: Tensor  # [rows, length], true where a document begins
+    All tokens are in memory, which suits fine-tuning. For a large corpus, use `tokenize` and `PackedStream`.
+    `len()` is the number of rows.
+
+    Attributes:
+        tokens: The token IDs, [rows, length].
+        starts: True where a document begins, [rows, length].
+    """
+
+    tokens: Tensor
+    starts: Tensor
 
     @classmethod
     def from_file(cls, path: str | Path, tokenizer: Any, length: int, field: str = "text") -> "PackedRows":
+        """Tokenize a file and cut it into rows.
+
+        Args:
+            path: A JSON Lines file (.jsonl, .ndjson or .json) with a document on each line, or a text file, which
+                is one document. Either is in UTF-8, or in UTF-16 with a byte-order mark.
+            tokenizer: A Hugging Face tokenizer. Its end-of-text token, if it has one, closes each document.
+            length: The number of tokens in a row.
+            field: The JSON field that holds the text.
+
+        Returns:
+            The rows, in the file's order. Tokens after the last full row are dropped.
+
+        Raises:
+            ValueError: The file is missing, has a line that cannot be read, or has too few tokens for one row.
+                The message names the file, and the line if one is at fault.
+        """
         end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
         encoded = (tokenizer(text, verbose=False).input_ids + end for text in read_texts(path, field))
         docs = [torch.tensor(ids, dtype=torch.int32) for ids in encoded]
@@ -66,6 +90,21 @@ class PackedRows:
         return len(self.tokens)
 
     def batch(self, rows: Tensor, device: str) -> dict[str, Tensor]:
+        """Some of the rows, as a causal language model's keyword arguments.
+
+        A document that was cut at the end of a row goes on as a new document in the next one.
+
+        Args:
+            rows: The rows' indices, in one dimension.
+            device: Where the batch is put.
+
+        Returns:
+            `input_ids`, `position_ids` and `labels`, each [len(rows), length], and `cu_seq_lens_q`, the documents'
+            edges in the flattened batch. Positions restart at each document, whose first token is no target.
+
+        Raises:
+            IndexError: There is no such row.
+        """
         ids, columns = self.tokens[rows].long(), torch.arange(self.tokens.shape[1])
         positions = columns - (columns * self.starts[rows]).cummax(1).values
         batch = {"input_ids": ids, "position_ids": positions, "labels": ids.masked_fill(positions == 0, IGNORED)}
