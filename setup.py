@@ -4,9 +4,11 @@ from setuptools import find_packages, setup
 
 EXAMPLES = ["tensorboard>=2.18"]
 DEEPSPEED = ["deepspeed>=0.20.3,<0.21"]
+TRL = ["trl>=1.20,<2"]
 PLOT = ["matplotlib>=3.8"]
 CHECKS = ["pytest>=8", "pytest-timeout", "pytest-xdist", "ruff", "mypy"]
-TESTED_WITH = ["peft>=0.22", "trl>=1.20,<2", "pillow", 'triton>=3.6; sys_platform == "linux"']
+TESTED_WITH = ["peft>=0.22", "pillow", 'triton>=3.6; sys_platform == "linux"']
+TEST_HELPERS = ["huggingface-hub", "psutil", "setuptools>=68", "tokenizers"]
 
 setup(
     name="ringspan",
@@ -32,8 +34,9 @@ setup(
     extras_require={
         "examples": EXAMPLES,
         "deepspeed": DEEPSPEED,
+        "trl": TRL,
         "plot": PLOT,
-        "dev": EXAMPLES + DEEPSPEED + PLOT + CHECKS + TESTED_WITH,
+        "dev": EXAMPLES + DEEPSPEED + TRL + PLOT + CHECKS + TESTED_WITH + TEST_HELPERS,
     },
     entry_points={"console_scripts": ["ringspan = ringspan.__main__:main"]},
 )
