@@ -92,6 +92,7 @@ def loss_curve(name, parallel):
     return losses
 
 
+@pytest.mark.slow
 def test_smollm2_follows_the_loss_curve_of_one_process(fresh_ranks, smollm2):
     (expected,) = fresh_ranks(1, loss_curve, smollm2, False)
     assert fresh_ranks(2, loss_curve, smollm2, True) == [pytest.approx(expected, rel=1e-5)] * 2

@@ -50,18 +50,24 @@ def take_one_more_step(folder, sizes, done, **settings):
     checkpoints.save(done + 1)
 
 
-def test_a_run_moves_from_mesh_to_mesh(ranks, tmp_path):
-    meshes = [
-        (4, {"cp": 2, "tp": 2}, {}),
-        (4, {"pp": 2, "cp": 2}, {}),
-        (3, {"cp": 3}, {}),
-        (4, {"tp": 2}, {}),
-        (4, {"cp": 2}, {"replicas": 2}),
-        (1, None, {}),
-    ]
+# Each is (world, sizes, settings).
+A_FEW_MESHES = [(4, {"cp": 2, "tp": 2}, {}), (2, {"pp": 2}, {}), (4, {"cp": 2}, {"replicas": 2}), (1, None, {})]
+MANY_MESHES = [
+    (4, {"cp": 2, "tp": 2}, {}),
+    (4, {"pp": 2, "cp": 2}, {}),
+    (3, {"cp": 3}, {}),
+    (4, {"tp": 2}, {}),
+    (4, {"cp": 2}, {"replicas": 2}),
+    (1, None, {}),
+]
+
+
+@pytest.mark.parametrize("meshes", [A_FEW_MESHES, pytest.param(MANY_MESHES, marks=pytest.mark.slow)], ids=len)
+def test_a_run_moves_from_mesh_to_mesh(ranks, tmp_path, meshes):
     for done, (world, sizes, settings) in enumerate(meshes):
         ranks(world, take_one_more_step, tmp_path / "a run", sizes, done, **settings)
-    assert sorted(path.name for path in (tmp_path / "a run").iterdir()) == ["step-00000005", "step-00000006"]
+    kept = sorted(path.name for path in (tmp_path / "a run").iterdir())
+    assert kept == [f"step-{step:08}" for step in (len(meshes) - 1, len(meshes))]
 
 
 def check_randomness(folder):

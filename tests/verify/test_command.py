@@ -1,8 +1,11 @@
 """`ringspan verify`, as a user runs it."""
 
+import sys
+
 import pytest
 from transformers import LlamaConfig
 
+from ringspan.__main__ import main
 from ringspan_patches.commands import verify
 from tests.support.files import run_python, save_tiny_model
 
@@ -19,10 +22,11 @@ if __name__ == "__main__":
 """
 
 
-def test_a_70b_config_is_checked_without_weights(tmp_path):
+def test_a_70b_config_is_checked_without_weights(tmp_path, monkeypatch, capfd):
     sizes = {"hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64, "num_key_value_heads": 8}
     LlamaConfig(num_hidden_layers=80, vocab_size=128256, **sizes).save_pretrained(tmp_path)
-    code, output = run_python("-m", "ringspan", "verify", tmp_path, "--cp", 2, "--shrink")
+    monkeypatch.setattr(sys, "argv", ["ringspan", "verify", str(tmp_path), "--cp", "2", "--shrink"])
+    code, output = main(), capfd.readouterr().out  # this process has done the slow imports already
     assert code == verify.EXACT, output
     assert [line.split()[0] for line in output.splitlines() if " exact " in line] == ["plain", "packed", "padded"]
 
