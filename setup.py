@@ -4,9 +4,11 @@ from setuptools import find_packages, setup
 
 EXAMPLES = ["tensorboard>=2.18"]
 DEEPSPEED = ["deepspeed>=0.20.3,<0.21"]
+TRL = ["trl>=1.20,<2"]
 PLOT = ["matplotlib>=3.8"]
 CHECKS = ["pytest>=8", "pytest-timeout", "pytest-xdist", "ruff", "mypy"]
-TESTED_WITH = ["peft>=0.22", "trl>=1.20,<2", "pillow", 'triton>=3.6; sys_platform == "linux"']
+TESTED_WITH = ["peft>=0.22", "pillow", 'triton>=3.6; sys_platform == "linux"']
+TEST_HELPERS = ["huggingface-hub", "psutil", "setuptools>=68", "tokenizers"]
 
 setup(
     name="ringspan",
@@ -18,12 +20,23 @@ setup(
     package_dir={"ringspan": "plugin/ringspan", "ringspan_patches": "patches/ringspan_patches"},
     packages=find_packages("plugin") + find_packages("patches"),
     package_data={"ringspan": ["py.typed"], "ringspan_patches": ["py.typed"]},
-    install_requires=["torch>=2.11", "transformers>=5.17,<6", "accelerate>=1.15,<2", "datasets>=4.0"],
+    install_requires=[
+        "torch>=2.11",
+        "transformers>=5.17,<6",
+        "accelerate>=1.15,<2",
+        "datasets>=4.0",
+        "numpy>=1.17",  # for Tensor.numpy(), as torch does not require it
+        "pydantic>=2.7,<3",
+        "pyyaml>=6",
+        "safetensors>=0.4.3",
+        "webencodings>=0.5.1",
+    ],
     extras_require={
         "examples": EXAMPLES,
         "deepspeed": DEEPSPEED,
+        "trl": TRL,
         "plot": PLOT,
-        "dev": EXAMPLES + DEEPSPEED + PLOT + CHECKS + TESTED_WITH,
+        "dev": EXAMPLES + DEEPSPEED + TRL + PLOT + CHECKS + TESTED_WITH + TEST_HELPERS,
     },
     entry_points={"console_scripts": ["ringspan = ringspan.__main__:main"]},
 )

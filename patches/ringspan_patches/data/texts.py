@@ -1,57 +1,38 @@
-"""A user's text or JSON Lines file, read through `datasets` and cut into rows of tokens."""
+"""The documents in a user's text or JSON Lines file, and rows of tokens cut from them."""
 
-import codecs
-import glob
 import json
-import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
-from datasets import Dataset, disable_progress_bars
 from torch import Tensor
 from torch.nn.functional import pad
 
 from ringspan.nn.loss import IGNORED
+from ringspan_patches.data.decoding import read_lines
+
+_JSON_LINES = (".jsonl", ".ndjson", ".json")
 
 
 def read_texts(path: str | Path, field: str = "text") -> Iterator[str]:
-    """The documents in a file: `field` of each JSON line, or a text file as a whole."""
+    """The documents in a file: `field` of each JSON line, or a text file as a whole. Blank ones are left out."""
     path = Path(path)
     if not path.is_file():
         raise ValueError(f"There is no data file {path}. Give a text file, or a .jsonl file with a {field!r} field.")
-    disable_progress_bars()  # every rank would draw its own
-    as_json, encoding = path.suffix.lower() in (".jsonl", ".ndjson", ".json"), _encoding(path)
-    # Lines are parsed here because the JSON loader guesses at types and does not say which line is wrong.
-    lines = _lines(path, encoding, "line" if as_json else "document")
-    for number, line in enumerate(lines, 1):
-        text = _field(line, field, f"{path}, line {number}") if as_json and line.strip() else line
-        if text.strip():
-            yield text
+    texts = _json_texts(path, field) if path.suffix.lower() in _JSON_LINES else ["".join(read_lines(path))]
+    yield from (text for text in texts if text.strip())
 
 
-def _encoding(path: Path) -> str:
-    with path.open("rb") as file:
-        encoding = "utf-16" if file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig"
-    with path.open(encoding=encoding, errors="surrogateescape" if encoding == "utf-8-sig" else "replace") as file:
-        for number, line in enumerate(file, 1):
-            if "\0" in line or (not line.isascii() and any("\udc80" <= char <= "\udcff" for char in line)):
-                raise ValueError(f"{path}, line {number}: this is not UTF-8 text. Save the file as UTF-8.")
-    return encoding
+def _json_texts(path: Path, field: str) -> Iterator[str]:
+    # The JSON loader of `datasets` would turn text that looks like a date into one, and names no line in its errors.
+    for number, line in enumerate(read_lines(path), 1):
+        if line.strip():
+            yield _text_in(line.removesuffix("\n"), field, where=f"{path}, line {number}")
 
 
-def _lines(path: Path, encoding: str, unit: str) -> Iterator[str]:
-    if path.stat().st_size <= len(codecs.BOM_UTF8) and not path.read_text(encoding):
-        return
-    with tempfile.TemporaryDirectory() as cache:
-        pattern = glob.escape(str(path.resolve()))
-        for batch in Dataset.from_text(pattern, cache_dir=cache, encoding=encoding, sample_by=unit).iter(1000):
-            yield from batch["text"]
-
-
-def _field(line: str, field: str, where: str) -> str:
+def _text_in(line: str, field: str, where: str) -> str:
     try:
         record = json.loads(line)
     except json.JSONDecodeError as error:
@@ -64,13 +45,37 @@ def _field(line: str, field: str, where: str) -> str:
 
 @dataclass(frozen=True)
 class PackedRows:
-    """Documents laid end to end and cut into equal rows, in which they do not see each other."""
+    """Documents laid end to end and cut into equal rows, in which they do not see each other.
 
-    tokens: Tensor  # [rows, length]
-    starts: Tensor  # [rows, length], true where a document begins
+    All tokens are in memory, which suits fine-tuning. For a large corpus, use `tokenize` and `PackedStream`.
+    `len()` is the number of rows.
+
+    Attributes:
+        tokens: The token IDs, [rows, length].
+        starts: True where a document begins, [rows, length].
+    """
+
+    tokens: Tensor
+    starts: Tensor
 
     @classmethod
     def from_file(cls, path: str | Path, tokenizer: Any, length: int, field: str = "text") -> "PackedRows":
+        """Tokenize a file and cut it into rows.
+
+        Args:
+            path: A JSON Lines file (.jsonl, .ndjson or .json) with a document on each line, or a text file, which
+                is one document. Either is in UTF-8, or in UTF-16 with a byte-order mark.
+            tokenizer: A Hugging Face tokenizer. Its end-of-text token, if it has one, closes each document.
+            length: The number of tokens in a row.
+            field: The JSON field that holds the text.
+
+        Returns:
+            The rows, in the file's order. Tokens after the last full row are dropped.
+
+        Raises:
+            ValueError: The file is missing, has a line that cannot be read, or has too few tokens for one row.
+                The message names the file, and the line if one is at fault.
+        """
         end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
         encoded = (tokenizer(text, verbose=False).input_ids + end for text in read_texts(path, field))
         docs = [torch.tensor(ids, dtype=torch.int32) for ids in encoded]
@@ -85,6 +90,21 @@ class PackedRows:
         return len(self.tokens)
 
     def batch(self, rows: Tensor, device: str) -> dict[str, Tensor]:
+        """Some of the rows, as a causal language model's keyword arguments.
+
+        A document that was cut at the end of a row goes on as a new document in the next one.
+
+        Args:
+            rows: The rows' indices, in one dimension.
+            device: Where the batch is put.
+
+        Returns:
+            `input_ids`, `position_ids` and `labels`, each [len(rows), length], and `cu_seq_lens_q`, the documents'
+            edges in the flattened batch. Positions restart at each document, whose first token is no target.
+
+        Raises:
+            IndexError: There is no such row.
+        """
         ids, columns = self.tokens[rows].long(), torch.arange(self.tokens.shape[1])
         positions = columns - (columns * self.starts[rows]).cummax(1).values
         batch = {"input_ids": ids, "position_ids": positions, "labels": ids.masked_fill(positions == 0, IGNORED)}
