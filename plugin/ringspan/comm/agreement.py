@@ -10,7 +10,9 @@ from ringspan.comm.transport import Transport
 from ringspan.errors import RingError
 
 _PRIME = 2**31 - 1
+_MULTIPLIER = 48271  # with that prime, the MINSTD random generator
 _SAMPLES = 32
+_FLOAT_TOLERANCE = 0.05  # relative: floats may come from a device's own arithmetic, so they need only be close
 
 
 def require_agreement(values: Mapping[str, object], transport: Transport, device: torch.device, remedy: str) -> None:
@@ -20,12 +22,12 @@ def require_agreement(values: Mapping[str, object], transport: Transport, device
     """
     if transport.size == 1 or device.type == "meta":
         return
-    prints = torch.stack([_fingerprint(value, device) for value in values.values()])
-    everyone = transport.all_gather(prints).cpu()  # [ranks, values, 1 + samples]
+    fingerprints = torch.stack([_fingerprint(value, device) for value in values.values()])
+    everyone = transport.all_gather(fingerprints).cpu()  # [ranks, values, 1 + samples]
     hashes, samples = everyone[..., 0], everyone[..., 1:].nan_to_num()
-    # Floats may come from a device's own arithmetic, so they need only be close.
-    apart = (samples - samples[0]).norm(dim=-1) > 0.05 * samples[0].norm(dim=-1)
-    for rank, value in ((hashes != hashes[0]) | apart).nonzero().tolist():
+    samples_differ = (samples - samples[0]).norm(dim=-1) > _FLOAT_TOLERANCE * samples[0].norm(dim=-1)
+    if differences := ((hashes != hashes[0]) | samples_differ).nonzero().tolist():
+        rank, value = differences[0]
         raise RingError(
             f"Ranks {transport.names[0]} and {transport.names[rank]} are in one ring, "
             f"but differ in {list(values)[value]}. {remedy}"
@@ -40,10 +42,18 @@ def _fingerprint(value: object, device: torch.device) -> Tensor:
     if isinstance(value, Tensor) and value.numel():
         flat = value.detach().flatten()
         if flat.is_floating_point():
-            picks = torch.arange(_SAMPLES, device=flat.device) * (len(flat) - 1) // (_SAMPLES - 1)
-            result[1:] = flat[picks].to(device)
+            result[1:] = _evenly_spaced_sample(flat).to(device)
         else:
-            weights = torch.arange(1, len(flat) + 1, device=flat.device) * 48271 % _PRIME
-            weights = weights * weights % _PRIME
-            result[0] += ((flat.long() % _PRIME * weights % _PRIME).sum() % _PRIME).to(device)
+            result[0] += _hash_integers(flat).to(device)
     return result
+
+
+def _evenly_spaced_sample(flat: Tensor) -> Tensor:
+    return flat[torch.arange(_SAMPLES, device=flat.device) * (len(flat) - 1) // (_SAMPLES - 1)]
+
+
+def _hash_integers(flat: Tensor) -> Tensor:
+    """A weighted sum, on the tensor's own device. Each place has its own weight, so that the order counts."""
+    weights = torch.arange(1, len(flat) + 1, device=flat.device) * _MULTIPLIER % _PRIME
+    weights = weights * weights % _PRIME
+    return (flat.long() % _PRIME * weights % _PRIME).sum() % _PRIME

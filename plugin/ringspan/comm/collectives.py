@@ -1,4 +1,11 @@
-"""Differentiable exchanges among all ranks of a transport. Ranks may hold unequal token counts."""
+"""Differentiable exchanges among all ranks of a transport. Ranks may hold unequal token counts.
+
+This is the only file that knows the factor of cp in the gradient. Each rank backpropagates through
+its own tokens, so one process's gradient is the *sum* over the ring, but DDP, FSDP and ZeRO *average*:
+
+    whole input -> with_whole_gradient -> this rank's tokens -> model -> unshard -> loss
+    gradient:            / cp                                             x cp
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,14 +17,16 @@ from torch import Tensor
 from ringspan.comm.transport import Transport
 
 
-def _trade(parts: Sequence[Tensor], shapes: Sequence[Sequence[int]], transport: Transport) -> list[Tensor]:
+def _all_to_all(parts: Sequence[Tensor], shapes: Sequence[Sequence[int]], transport: Transport) -> list[Tensor]:
+    """Send `parts[r]` to rank r, and receive a tensor of `shapes[r]` from it."""
     arrivals = [parts[0].new_empty(shape) for shape in shapes]
-    transport.exchange(dict(enumerate(parts)), dict(enumerate(arrivals)))()
+    wait = transport.exchange(dict(enumerate(parts)), dict(enumerate(arrivals)))
+    wait()
     return arrivals
 
 
 def unshard(local: Tensor, places: Sequence[Tensor], total: int, transport: Transport) -> Tensor:
-    """[total, ...] on every rank, with rank r's rows at `places[r]` and zeros elsewhere.
+    """[total, ...] on every rank, with rank r's tokens at `places[r]` and zeros elsewhere.
 
     Every rank must go on to compute the same loss from it. Weight gradients, averaged over the
     ring, are then those of one process.
@@ -28,9 +37,9 @@ def unshard(local: Tensor, places: Sequence[Tensor], total: int, transport: Tran
 class _Unshard(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, local: Tensor, places: Sequence[Tensor], total: int, transport: Transport) -> Tensor:
-        ctx.mine, ctx.ranks = places[transport.rank], transport.size
+        ctx.mine, ctx.cp = places[transport.rank], transport.size
         shapes = [(len(place), *local.shape[1:]) for place in places]
-        parts = _trade([local.contiguous()] * transport.size, shapes, transport)
+        parts = _all_to_all([local.contiguous()] * transport.size, shapes, transport)
         whole = local.new_zeros(total, *local.shape[1:])
         for place, part in zip(places, parts, strict=True):
             whole[place] = part
@@ -38,9 +47,8 @@ class _Unshard(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
-        # The one place for the gradient scale. Each rank holds a share of a sum, but DDP, FSDP and
-        # ZeRO average over the ranks.
-        return grad[ctx.mine] * ctx.ranks, None, None, None
+        # Every rank has the whole gradient already, so nothing is sent.
+        return grad[ctx.mine] * ctx.cp, None, None, None
 
 
 def with_whole_gradient(whole: Tensor, places: Sequence[Tensor], transport: Transport) -> Tensor:
@@ -71,11 +79,11 @@ class _AllToAll(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, transport: Transport, shapes: list[tuple[int, ...]], *parts: Tensor) -> tuple[Tensor, ...]:
         ctx.transport, ctx.shapes = transport, [part.shape for part in parts]
-        return tuple(_trade(parts, shapes, transport))
+        return tuple(_all_to_all(parts, shapes, transport))
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, *_trade(grads, ctx.shapes, ctx.transport)
+        return None, None, *_all_to_all(grads, ctx.shapes, ctx.transport)
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,10 +93,11 @@ class HeadExchange:
     transport: Transport
     counts: list[int]  # tokens per rank
     order: Tensor  # sorts the ranks' tokens, laid end to end
-    inverse: Tensor
+    inverse: Tensor  # undoes that sort
 
     @classmethod
     def among(cls, transport: Transport, tokens: Sequence[Tensor], device: torch.device) -> "HeadExchange":
+        """`tokens[r]` are the places in the row of the tokens that rank r holds."""
         order = torch.cat(list(tokens)).argsort()
         return cls(transport, [len(held) for held in tokens], order.to(device), order.argsort().to(device))
 
@@ -104,10 +113,12 @@ class HeadExchange:
         """The way back, for `heads` heads in all."""
         ranks, mine = self.transport.size, self.counts[self.transport.rank]
         parts = x.index_select(1, self.inverse).split(self.counts, dim=1)
-        shapes = [(len(x), mine, heads // ranks + (rank < heads % ranks), *x.shape[3:]) for rank in range(ranks)]
+        heads_by_rank = [heads // ranks + (rank < heads % ranks) for rank in range(ranks)]  # as `tensor_split` deals
+        shapes = [(len(x), mine, count, *x.shape[3:]) for count in heads_by_rank]
         return torch.cat(_AllToAll.apply(self.transport, shapes, *parts), dim=2)
 
     def _collect(self, parts: Sequence[Tensor]) -> Tensor:
+        """Send `parts[r]` to rank r, and put the tokens that arrive in the row's order."""
         batch, _, *rest = parts[self.transport.rank].shape
         shapes = [(batch, count, *rest) for count in self.counts]
         return torch.cat(_AllToAll.apply(self.transport, shapes, *parts), dim=1).index_select(1, self.order)

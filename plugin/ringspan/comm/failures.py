@@ -28,13 +28,18 @@ def fail_on_all_ranks(
 ) -> Iterator[None]:
     """Wait for all ranks at the end of the block. If it raised on any, raise `kind` on every one.
 
-    Without a `kind`, all raise the type that the first failure had.
+    The message is `prefix` and then that of the lowest rank that failed. Without a `kind`, all raise
+    the type that this failure had. A rank that fails skips the rest of the block, so a collective
+    inside it must come before anything that can fail on some ranks only.
     """
     failure = None
     try:
         yield
     except Exception as error:
         failure = error
-    for report in gather_objects(failure and (kind or type(failure), str(failure) or repr(failure)), group):
+    # The type and the text travel, because not every exception survives pickling.
+    my_report = None if failure is None else (kind or type(failure), str(failure) or repr(failure))
+    for report in gather_objects(my_report, group):
         if report:
-            raise report[0](prefix + report[1]) from failure
+            error_type, text = report
+            raise error_type(prefix + text) from failure

@@ -30,7 +30,7 @@ class Transport(ABC):
 
     def exchange(self, sends: Messages, receives: Messages) -> Wait:
         """Post one batch. Call the result once, and leave the buffers alone until then."""
-        if self.rank in sends:
+        if self.rank in sends:  # process groups refuse a message to oneself
             receives[self.rank].copy_(sends[self.rank])
         return self._post(
             {peer: data.contiguous() for peer, data in sends.items() if peer != self.rank and data.numel()},
@@ -40,18 +40,20 @@ class Transport(ABC):
     def all_gather(self, tensor: Tensor) -> Tensor:
         """[ranks, ...] from tensors of one shape."""
         everyone = tensor.new_empty(self.size, *tensor.shape)
-        self.exchange(dict.fromkeys(range(self.size), tensor), dict(enumerate(everyone)))()
+        wait = self.exchange(dict.fromkeys(range(self.size), tensor), dict(enumerate(everyone)))
+        wait()
         return everyone
 
     @abstractmethod
-    def _post(self, sends: Messages, receives: Messages) -> Wait: ...
+    def _post(self, sends: Messages, receives: Messages) -> Wait:
+        """Start the messages. None of them is empty, or to or from this rank."""
 
-    def __deepcopy__(self, memo: object) -> "Transport":
+    def __deepcopy__(self, _copied: object) -> "Transport":
         return self  # a copy of a model runs on the same ring
 
 
 class GroupTransport(Transport):
-    """A torch process group, used by NCCL's rules: no tags, one batch per step, exact sizes.
+    """A torch process group, used by NCCL's rules: no tags, one batch per ring step, exact sizes.
 
     NCCL also needs every rank in a group's first operation. That is the `all_gather` in which
     the ranks compare their inputs.
@@ -65,7 +67,7 @@ class GroupTransport(Transport):
 
     def all_gather(self, tensor: Tensor) -> Tensor:
         everyone = tensor.new_empty(self.size, *tensor.shape)
-        with self._naming(range(self.size), "to start a step"):
+        with self._naming_silent_peers(range(self.size), "to start a step"):
             dist.all_gather(list(everyone), tensor, self.group)
         return everyone
 
@@ -76,22 +78,24 @@ class GroupTransport(Transport):
             for peer, data in messages.items()
         ]
         peers = {*sends, *receives}
-        with self._naming(peers, "in the middle of the ring"):
+        with self._naming_silent_peers(peers, "in the middle of the ring"):
             works = dist.batch_isend_irecv(batch) if batch else []
 
         # gloo's messages ignore a timeout set after the group was made. NCCL's obey it, and would block the host.
-        patience = [self._timeout] if self._timeout and batch and batch[0].tensor.is_cpu else []
+        on_gloo = bool(batch) and batch[0].tensor.is_cpu
+        wait_arguments = [self._timeout] if self._timeout and on_gloo else []
 
         def wait() -> None:
-            with self._naming(peers, "in the middle of the ring"):
+            with self._naming_silent_peers(peers, "in the middle of the ring"):
                 while works:
-                    works.pop(0).wait(*patience)
+                    works.pop(0).wait(*wait_arguments)
             batch.clear()  # it kept the buffers alive
 
         return wait
 
     @contextmanager
-    def _naming(self, peers: Iterable[int], moment: str) -> Iterator[None]:
+    def _naming_silent_peers(self, peers: Iterable[int], moment: str) -> Iterator[None]:
+        """Turn the backend's error into one that says which ranks did not answer."""
         try:
             yield
         except torch.OutOfMemoryError:
