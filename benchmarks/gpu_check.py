@@ -102,7 +102,7 @@ def _exactness(launch: Callable[..., list[Tensor]], cp: int, device: torch.devic
         expected = dense(inputs, docs, case.causal, case.window, softcap=case.softcap)
         inputs, scoring = [x.to(device) for x in inputs], Scoring(sizes.dim**-0.5, case.softcap)
         plans = [make_plan(layout, mask, rank, case.route) for rank in range(cp)]
-        tiles = [part for plan in plans for part in (plan.local, *(stage.tiles for stage in plan.stages))]
+        tiles = [part for plan in plans for part in plan.all_tiles]
         for kernel in able_kernels(inputs[0], inputs[2], scoring, tiles):
             text = f"{kernel.name} kernel, cp {cp}, {label}"
             options = Options(route=case.route, kernel=kernel.name)

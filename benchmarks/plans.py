@@ -35,16 +35,16 @@ def balance(quick: bool) -> list[Result]:
         imbalance[name], traffic[name] = map(max, zip(*map(_imbalance_and_traffic, each_row), strict=True))
     setting = f"packed 128K rows, cp 8, worst of {len(rows)}"
     return [
-        Result(f"Work of each stage's busiest rank, summed, over the mean: {setting}", imbalance, at_most=1.05),
-        Result(f"K/V rows sent, as a share of a full ring's: {setting}", traffic, at_most=0.35),
+        Result(f"Work of each ring step's busiest rank, summed, over the mean: {setting}", imbalance, at_most=1.05),
+        Result(f"Keys sent, as a share of a full ring's: {setting}", traffic, at_most=0.35),
     ]
 
 
 def _imbalance_and_traffic(layout: Layout) -> tuple[float, float]:
     mask = Mask.documents(layout.doc_lengths)
     plans = [make_plan(layout, mask, rank) for rank in range(layout.cp)]
-    work = torch.tensor([[plan.local.work, *(stage.tiles.work for stage in plan.stages)] for plan in plans]).double()
-    sent = sum(stage.fetch.incoming for plan in plans for stage in plan.stages)
+    work = torch.tensor([[tiles.work for tiles in plan.all_tiles] for plan in plans]).double()
+    sent = sum(step.fetch.incoming for plan in plans for step in plan.steps)
     return float(work.amax(0).sum() / work.mean(0).sum()), sent / ((layout.cp - 1) * sum(layout.doc_lengths))
 
 
@@ -64,8 +64,8 @@ def _seconds_to_plan(docs: list[int], rank: int) -> float:
     start, device = time.process_time(), torch.device("cpu")
     plan = make_plan(Layout.zigzag(docs, 64), Mask.documents(docs), rank)
     FlashKernel().calls(plan.local, 1, device)
-    for stage in plan.stages:  # what the first layer would work out
-        FlashKernel().calls(stage.tiles, 1, device)
-        if stage.fetch.own is not None:
-            stage.fetch.own.on(device)
+    for step in plan.steps:  # what the first layer would work out
+        FlashKernel().calls(step.tiles, 1, device)
+        if step.fetch.own_keys is not None:
+            step.fetch.own_keys.on(device)
     return time.process_time() - start

@@ -19,7 +19,7 @@ def test_the_table_meets_every_target_that_needs_no_clock(tmp_path):
     assert finished.returncode == 0, finished.stderr
     rows = finished.stdout.splitlines()[2:]
     assert len(rows) == 10 and all(row.count("|") == 6 for row in rows)
-    for measure in "busiest rank", "rows sent", "Ring forwards", *(["on the wire"] if link.unshare_command() else []):
+    for measure in "busiest rank", "Keys sent", "Ring forwards", *(["on the wire"] if link.unshare_command() else []):
         assert [row.endswith("| yes |") for row in rows if measure in row] == [True]
     assert {"loopback.png", "balance.png", "training.png"} <= {image.name for image in tmp_path.iterdir()}
 

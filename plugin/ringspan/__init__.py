@@ -4,9 +4,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from ringspan.attention.standalone import ring_attention
+from ringspan.comm.layout import Layout
 from ringspan.comm.mesh import init_mesh
 from ringspan.errors import RingError, UnsupportedError
-from ringspan.schedule.layout import Layout
 
 if TYPE_CHECKING:
     from ringspan_patches.frameworks.enable import enable

@@ -62,7 +62,7 @@ def test_work_and_bytes(plan):
     assert contiguous["capacity_wasted"] == pytest.approx(3 / 7, rel=1e-4)
     assert zigzag["forward_bytes_per_layer"] == 3 * 16384 * (2 * 8 * 128 * 2)  # rank 0 needs all the others' K and V
 
-    # A stage's n x n / 2 pairs take as long as its n rows on the link.
+    # A ring step's n x n / 2 pairs take as long as its n keys on the link.
     _, report = plan("--seq-len 64k --gpus 8 --cp 4 --json --tflops 100 --bandwidth 10")
     assert report["estimated_hiding_length"] == 4 * 2 * (4096 / 10e9) / (4 * 32 * 128 / 100e12)
 

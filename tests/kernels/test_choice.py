@@ -23,7 +23,7 @@ ALL = ["flash2", "flash3", "flash4"]
 def chosen(docs=(1024,), window=None, dtype=torch.bfloat16, dim=16, name="auto", device="cpu", **scoring):
     plan = make_plan(Layout.zigzag(docs, 2), Mask.documents(docs, window=window), 0)
     q = torch.empty(1, 8, 2, dim, dtype=dtype, device=device)
-    return choose_kernel(q, q, Scoring(0.25, **scoring), name, [plan.local, plan.stages[0].tiles]).name
+    return choose_kernel(q, q, Scoring(0.25, **scoring), name, plan.all_tiles).name
 
 
 @pytest.mark.parametrize(

@@ -28,17 +28,17 @@ def interpreted(monkeypatch):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("dim", [12, 128])
-@pytest.mark.parametrize("rows", [slice(3, 26), torch.arange(0, 46, 2)])
-def test_merged_blocks_equal_one_softmax(interpreted, dtype, dim, rows):
+@pytest.mark.parametrize("queries", [slice(3, 26), torch.arange(0, 46, 2)])
+def test_merged_blocks_equal_one_softmax(interpreted, dtype, dim, queries):
     torch.manual_seed(0)
     block_outs = torch.randn(3, 2, 2, 23, dim + 4).to(dtype).transpose(2, 3)[..., :dim]  # as kernels return them
     block_lses = (100 + 3 * torch.randn(3, 2, 2, 23)).mT  # a plain exp would overflow
     out, lse = torch.zeros(2, 50, 5, dim), torch.full((2, 50, 5), -torch.inf)
     exact_out, exact_lse = out.double(), lse.double()
-    exact_out[:, rows, 1:3] = (block_lses.double().softmax(0)[..., None] * block_outs).sum(0)
-    exact_lse[:, rows, 1:3] = block_lses.double().logsumexp(0)
+    exact_out[:, queries, 1:3] = (block_lses.double().softmax(0)[..., None] * block_outs).sum(0)
+    exact_lse[:, queries, 1:3] = block_lses.double().logsumexp(0)
     for block in zip(block_outs, block_lses, strict=True):
-        fused_merge.fused_merge(out[:, :, 1:3], lse[:, :, 1:3], rows, *block)
+        fused_merge.fused_merge(out[:, :, 1:3], lse[:, :, 1:3], queries, *block)
     torch.testing.assert_close(out, exact_out.float())
     torch.testing.assert_close(lse, exact_lse.float())
 
@@ -70,8 +70,8 @@ def test_the_launches_compile(capability, tmp_path, monkeypatch):
     monkeypatch.setattr(kernel, "run", lambda *args, grid, warmup: binaries.append(compile_only(*args, grid=grid)))
 
     out, lse = torch.zeros(1, 16, 32, 128), torch.zeros(1, 16, 32)
-    for rows in slice(8), torch.arange(8):
-        fused_merge.fused_merge(out, lse, rows, out[:, :8].bfloat16(), torch.zeros(1, 32, 8).mT)
+    for queries in slice(8), torch.arange(8):
+        fused_merge.fused_merge(out, lse, queries, out[:, :8].bfloat16(), torch.zeros(1, 32, 8).mT)
     for binary in binaries[0], binaries[1]:
         assert f".target sm_{capability}" in binary.asm["ptx"] and binary.asm["cubin"]
         assert "st.global.v4" in binary.asm["ptx"]  # 16 bytes a store, or it would not reach the memory's rate

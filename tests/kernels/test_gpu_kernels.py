@@ -63,10 +63,10 @@ def test_bf16_error_does_not_grow_with_the_ring(route):
 
 
 @pytest.mark.parametrize("causal", [True, False])
-def test_a_packed_stage_is_one_call(causal):
+def test_a_packed_ring_step_is_one_call(causal):
     for rank in range(4):
         plan = make_plan(Layout.zigzag(DOCS, 4, split_all=True), Mask.documents(DOCS, causal), rank)
-        for tiles in plan.local, *(stage.tiles for stage in plan.stages):
+        for tiles in plan.all_tiles:
             assert len(FlashKernel().calls(tiles, 1, torch.device("cpu"))) == 1
 
 

@@ -15,17 +15,17 @@ def plans(layout, route="direct", **mask):
 
 
 def work(plan):
-    return [plan.local.work, *(stage.tiles.work for stage in plan.stages)]
+    return [tiles.work for tiles in plan.all_tiles]
 
 
 def imbalance(layout):
-    """A stage lasts as long as its busiest rank."""
+    """A ring step lasts as long as its busiest rank."""
     table = [work(plan) for plan in plans(layout)]
     return sum(map(max, zip(*table, strict=True))) * layout.cp / sum(map(sum, table))
 
 
-def rows_sent(layout, **settings):
-    return sum(stage.fetch.incoming for plan in plans(layout, **settings) for stage in plan.stages)
+def keys_sent(layout, **settings):
+    return sum(step.fetch.incoming for plan in plans(layout, **settings) for step in plan.steps)
 
 
 @pytest.mark.parametrize("cp", [1, 2, 3, 8])
@@ -67,13 +67,13 @@ def test_plans_compute_and_move_nothing_that_is_masked(mask):
     for rank, plan in enumerate(plans(layout, **mask)):
         mine = seen[layout.indices(rank)]
         assert sum(work(plan)) == mine.sum()
-        for stage in plan.stages:
-            assert stage.fetch.incoming == mine[:, layout.indices(stage.fetch.source)].any(0).sum()
+        for step in plan.steps:
+            assert step.fetch.incoming == mine[:, layout.indices(step.fetch.source)].any(0).sum()
 
 
 def test_the_neighbour_route_talks_to_neighbours_only():
     for rank, plan in enumerate(plans(Layout.zigzag([64], 4), "neighbour")):
-        transfers = [transfer for stage in plan.stages for transfer in (stage.fetch, stage.give_back)]
+        transfers = [transfer for step in plan.steps for transfer in (step.fetch, step.give_back)]
         assert {(transfer.source, transfer.target) for transfer in transfers} == {((rank - 1) % 4, (rank + 1) % 4)}
 
 
@@ -86,7 +86,7 @@ def test_short_documents_stay_whole_and_balanced(seed):
     layout = Layout.zigzag(docs, 8)
     assert imbalance(layout) <= 1.05
     assert max(layout.counts) <= 1.02 * 131072 / 8
-    assert rows_sent(layout) <= 0.35 * 7 * 131072
+    assert keys_sent(layout) <= 0.35 * 7 * 131072
 
 
 @pytest.mark.parametrize(("docs", "cp"), [([], 2), ([0], 2), ([4, -1], 2), ([2.5], 2), (8, 2), ([8], 0), ([2**31], 2)])

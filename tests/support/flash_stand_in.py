@@ -23,7 +23,7 @@ class _Call(NamedTuple):
 
 
 def _segments(q, k, v, call):
-    """Check a call, and yield each sequence's query rows, key rows, scores [heads, queries, keys] and their slope."""
+    """Check a call, and yield each sequence's queries, keys, scores [heads, queries, keys] and their slope."""
     assert q.dtype in (torch.float16, torch.bfloat16) and q.dtype == k.dtype == v.dtype
     assert q.ndim == 3 and k.shape == v.shape and q.shape[1] % k.shape[1] == 0
     assert q.shape[2] == k.shape[2] and q.shape[2] % 8 == 0 and q.shape[2] <= 256

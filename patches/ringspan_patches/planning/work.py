@@ -41,9 +41,9 @@ def count_work(layout: Layout, masks: list[tuple[Mask, int]]) -> Work:
     for mask, layers in masks:
         for rank, total in enumerate(totals):
             plan = make_plan(layout, mask, rank)
-            total[0] += layers * (plan.local.work + sum(stage.tiles.work for stage in plan.stages))
-            total[1] += layers * sum(stage.fetch.incoming for stage in plan.stages)
-            total[2] += layers * sum(stage.give_back.incoming for stage in plan.stages)
+            total[0] += layers * (plan.local.work + sum(step.tiles.work for step in plan.steps))
+            total[1] += layers * sum(step.fetch.incoming for step in plan.steps)
+            total[2] += layers * sum(step.give_back.incoming for step in plan.steps)
     return Work(*map(list, zip(*totals, strict=True)))
 
 
@@ -56,10 +56,10 @@ def _pair_flops(shape: Shape) -> int:
 
 
 def hiding_length(shape: Shape, hardware: Hardware, cp: int) -> int:
-    """The shortest single document at which each stage of a full-attention forward outlasts its transfer."""
+    """The shortest single document at which each step of a full-attention forward outlasts its transfer."""
     sample = 64 * cp
-    stages = make_plan(Layout.zigzag([sample], cp), Mask.documents([sample]), cp // 2).stages
-    rows_per_pair = max((stage.fetch.incoming / stage.tiles.work for stage in stages), default=0)
+    steps = make_plan(Layout.zigzag([sample], cp), Mask.documents([sample]), cp // 2).steps
+    rows_per_pair = max((step.fetch.incoming / step.tiles.work for step in steps), default=0)
     row_seconds = row_bytes(shape) / hardware.bytes_per_second(cp)
     pair_seconds = _pair_flops(shape) / hardware.flops_per_second
     return round(sample * rows_per_pair * row_seconds / pair_seconds)  # pairs grow as the square of the rows

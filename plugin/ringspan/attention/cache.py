@@ -12,11 +12,14 @@ Result = tuple[Tensor, Tensor]  # output and log-sum-exp
 
 @dataclass
 class AttentionCache:
-    offload: bool = False
-    recording: bool = True
+    """One layer's results, in the order of its calls: it makes several under `tile_kv_heads`."""
+
+    offload: bool = False  # keep the results in host memory
+    recording: bool = True  # the owner turns it off when the forward is over
     _results: deque[Result] = field(default_factory=deque)
 
     def recall_or(self, compute: Callable[[], Result], device: torch.device) -> Result:
+        """In a recompute, hand over the oldest kept result. Otherwise run `compute`."""
         if self._results and not self.recording:
             out, lse = self._results.popleft()
             return out.to(device, non_blocking=True), lse.to(device, non_blocking=True)

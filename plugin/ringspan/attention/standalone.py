@@ -1,5 +1,6 @@
 """`ringspan.ring_attention`: attention alone, for models that are not from Hugging Face."""
 
+from dataclasses import dataclass
 from typing import Unpack
 from weakref import WeakKeyDictionary
 
@@ -15,7 +16,24 @@ from ringspan.options import OptionArguments, Options
 from ringspan.schedule.layout import Layout
 from ringspan.schedule.mask import Mask
 
+# A layout's plans last as long as the layout does.
 _planned: WeakKeyDictionary[Layout, dict[object, RingAttention]] = WeakKeyDictionary()
+
+
+@dataclass(frozen=True)
+class _MaskArguments:
+    """The arguments that choose the mask. Ranks are compared by these fields, and plans are kept by them."""
+
+    causal: bool
+    window: int | None
+
+    def problem(self) -> str | None:
+        if self.window is not None and (not isinstance(self.window, int) or self.window < 1):
+            return f"window must be None or a whole number of at least 1, not {self.window!r}."
+        return None
+
+    def build(self, doc_lengths: tuple[int, ...]) -> Mask:
+        return Mask.documents(doc_lengths, self.causal, self.window)
 
 
 @torch.compiler.disable
@@ -30,39 +48,67 @@ def ring_attention(
     scale: float | None = None,
     **options: Unpack[OptionArguments],
 ) -> Tensor:
-    """Exact attention over a row that `layout` spreads over the ranks of `group`.
+    """Exact, differentiable attention over a row whose tokens are spread over the ranks of a ring.
 
-    q and the result are [batch, heads, local tokens, dim]. k and v may have fewer heads, and v
-    another dim. Documents do not see each other. `window=w` lets a query see w keys, its own
-    included; without `causal`, that many in each direction. `options` are those of `parallelize`.
+    Every rank of `group` calls it, with its own tokens and otherwise the same arguments. Pass the same
+    layout object to every layer: its first use compares the ranks and builds the plan.
 
-    Pass the same layout object to every layer: its first use compares the ranks and builds the plan.
+    Args:
+        q: [batch, heads, local tokens, dim], for the tokens of `layout.indices(rank)`.
+        k: [batch, K/V heads, local tokens, dim]. The K/V heads must divide the heads.
+        v: [batch, K/V heads, local tokens, V dim]. Its dim may differ from that of q and k.
+        layout: Which rank holds each token, from `Layout.zigzag` or `Layout.contiguous`. Its documents
+            do not see each other. All rows of the batch have this layout.
+        group: The ring's process group, such as `init_mesh(cp=N).get_group("cp")`, or None for the
+            default group.
+        causal: Whether a query sees only itself and earlier keys.
+        window: How many keys a query sees, its own included; without `causal`, that many in each
+            direction. None is the whole document.
+        scale: What query-key products are multiplied by. None is 1 / sqrt(dim).
+        **options: See `ringspan.options.OptionArguments`. `route`, `head_parallel`, `kernel` and
+            `tile_kv_heads` act here. The others concern a whole model, and have no effect.
+
+    Returns:
+        [batch, heads, local tokens, V dim]: the output for this rank's queries.
+
+    Raises:
+        ValueError: An argument or option is invalid, or the shapes do not fit each other or the layout.
+        UnsupportedError: The kernel that `kernel` names cannot run this call.
+        RingError: The ranks were given different arguments, or one of them did not answer.
     """
     transport, settings = as_transport(group), Options.parse(options)
     if not isinstance(layout, Layout):
         raise ValueError(f"layout must come from Layout.zigzag or Layout.contiguous, not be {layout!r}.")
-    problem = _problem(q, k, v, layout, transport, window)
-    planned, key = _planned.setdefault(layout, {}), (group, causal, window, settings, q.device)
-    if key not in planned:
-        _compare_ranks(q, k, v, layout, transport, (causal, window, scale, settings), problem)
+    mask = _MaskArguments(causal, window)
+    problem = (
+        _group_problem(layout, transport) or mask.problem() or _tensor_problem(q, k, v, layout.counts[transport.rank])
+    )
+
+    rings, key = _planned.setdefault(layout, {}), (group, mask, settings, q.device)
+    is_first_use = key not in rings
+    if is_first_use:  # before this rank raises, so that the others hear of its problem
+        _compare_ranks(q, k, v, layout, transport, (mask, scale, settings), problem)
     if problem:
         raise ValueError(problem)
-    if key not in planned:
-        mask = Mask.documents(layout.doc_lengths, causal, window)
-        planned[key] = RingAttention(layout, mask, transport, settings, q.device)
+    if is_first_use:
+        rings[key] = RingAttention(layout, mask.build(layout.doc_lengths), transport, settings, q.device)
+
     scoring = Scoring(q.shape[-1] ** -0.5 if scale is None else scale)
-    return planned[key](q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), scoring).transpose(1, 2)
+    # The ring works token-major: [batch, tokens, heads, dim].
+    return rings[key](q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), scoring).transpose(1, 2)
 
 
-def _problem(q: Tensor, k: Tensor, v: Tensor, layout: Layout, transport: Transport, window: int | None) -> str | None:
-    shapes = f"q is {list(q.shape)}, k {list(k.shape)} and v {list(v.shape)}"
+def _group_problem(layout: Layout, transport: Transport) -> str | None:
     if layout.cp != transport.size:
         return f"The layout is for cp={layout.cp}, but the group has {transport.size} ranks."
-    if window is not None and (not isinstance(window, int) or window < 1):
-        return f"window must be None or a whole number of at least 1, not {window!r}."
+    return None
+
+
+def _tensor_problem(q: Tensor, k: Tensor, v: Tensor, tokens: int) -> str | None:
+    shapes = f"q is {list(q.shape)}, k {list(k.shape)} and v {list(v.shape)}"
     if not q.ndim == k.ndim == v.ndim == 4:
         return f"q, k and v must be [batch, heads, local tokens, dim], but {shapes}."
-    if {q.shape[2], k.shape[2]} != {tokens := layout.counts[transport.rank]}:
+    if q.shape[2] != tokens or k.shape[2] != tokens:
         return f"The layout gives this rank {tokens} tokens, but {shapes}. Select them with `layout.indices(rank)`."
     if k.shape[:3] != v.shape[:3] or (len(q), q.shape[3]) != (len(k), k.shape[3]):
         return f"k must match q in batch and dim, and v in all but dim, but {shapes}."
@@ -79,6 +125,7 @@ def _problem(q: Tensor, k: Tensor, v: Tensor, layout: Layout, transport: Transpo
 def _compare_ranks(
     q: Tensor, k: Tensor, v: Tensor, layout: Layout, transport: Transport, settings: object, problem: str | None
 ) -> None:
+    """Raise on all ranks if they differ, which would otherwise hang the ring."""
     values = {
         "whether their arguments are valid": problem is None,
         "their layouts": torch.cat([layout.sizes, layout.owners, layout.sizes.new_tensor(layout.doc_lengths)]),

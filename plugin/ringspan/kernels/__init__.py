@@ -1,4 +1,4 @@
-"""The kernels, and the choice among them."""
+"""The kernels, and the choice among them. `base` has the interface, and docs/kernels.md says how to add one."""
 
 import warnings
 from collections.abc import Sequence
@@ -38,11 +38,15 @@ def choose_kernel(
     """The fastest kernel, or the named one, that is right on q's device. `tiles` are all of a plan's."""
     able = able_kernels(q, v, scoring, tiles)
     for kernel in able:
+        if name not in ("auto", kernel.name):
+            continue
         # The test suite runs the other kernels themselves, but only stand-ins for those of a GPU.
-        if name in ("auto", kernel.name) and (kernel.generations is None or agrees_with_tiled(kernel, q, v, scoring)):
-            if name == "auto" and isinstance(kernel, TiledKernel) and q.device.type not in ("cpu", "meta"):
-                _warn_of_tiled(_describe(q, scoring))
-            return kernel
+        needs_self_check = kernel.generations is not None
+        if needs_self_check and not agrees_with_tiled(kernel, q, v, scoring):
+            continue
+        if name == "auto" and isinstance(kernel, TiledKernel) and q.device.type not in ("cpu", "meta"):
+            _warn_of_tiled(_describe(q, scoring))
+        return kernel
     raise UnsupportedError(
         f"No kernel named {name!r} runs {_describe(q, scoring)} under this mask. Set kernel to "
         f'"auto" or to one of: {", ".join(kernel.name for kernel in able if kernel.name != name)}.'
@@ -50,6 +54,7 @@ def choose_kernel(
 
 
 def able_kernels(q: Tensor, v: Tensor, scoring: Scoring, tiles: Sequence[Tiles]) -> list[Kernel[Any]]:
+    """Those that claim to run this call, fastest first. They have not been checked yet."""
     return [
         kernel
         for kernel in KERNELS
@@ -68,8 +73,9 @@ def generation(device: torch.device) -> int:
 
 
 def _describe(q: Tensor, scoring: Scoring) -> str:
-    extras = " and a softcap" * bool(scoring.softcap) + " and dropout" * bool(scoring.dropout)
-    return f"{q.dtype} on {q.device} with head dim {q.shape[-1]}{extras}"
+    softcap = " and a softcap" if scoring.softcap else ""
+    dropout = " and dropout" if scoring.dropout else ""
+    return f"{q.dtype} on {q.device} with head dim {q.shape[-1]}{softcap}{dropout}"
 
 
 @cache

@@ -20,14 +20,14 @@ class Scoring:
     """How query-key products become weights."""
 
     scale: float
-    softcap: float | None = None
+    softcap: float | None = None  # a scaled product s becomes softcap x tanh(s / softcap)
     dropout: float = 0.0
-    seed: int = 0
+    seed: int = 0  # for dropout: a call's forward and backward get the same one
 
 
 @dataclass(frozen=True, eq=False)
 class Call:
-    """One launch of a kernel, and the rows that the executor selects for it. No query repeats."""
+    """One launch of a kernel, and the queries and keys that the executor selects for it. No query repeats."""
 
     queries: Selection
     keys: Selection
@@ -35,6 +35,8 @@ class Call:
 
 @dataclass(frozen=True, eq=False)
 class TileCall(Call):
+    """A launch for one tile."""
+
     tile: Tile
 
     @classmethod
@@ -46,17 +48,21 @@ CallType = TypeVar("CallType", bound=Call)
 
 
 class Kernel(ABC, Generic[CallType]):
-    """q, out and grad are [batch, queries, heads, dim]; k and v are [batch, keys, K/V heads, dim];
-    lse is [batch, queries, heads], in fp32 or wider. Any of them may be a strided view."""
+    """Attention of local queries to one block of keys, on one device.
 
-    name: str
+    q, out and grad are [batch, queries, heads, dim]; k and v are [batch, keys, K/V heads, dim];
+    lse is [batch, queries, heads], in fp32 or wider. Any of them may be a strided view.
+    """
+
+    name: str  # for the `kernel` option
     generations: Container[int] | None = None  # a GPU kernel's major compute capabilities
 
     @abstractmethod
-    def supports(self, q: Tensor, v: Tensor, scoring: Scoring) -> bool: ...
+    def supports(self, q: Tensor, v: Tensor, scoring: Scoring) -> bool:
+        """Whether it takes this device, dtype, head dim and scoring."""
 
-    def covers(self, stages: Sequence[Tiles]) -> bool:
-        """Whether it takes all these tiles."""
+    def covers(self, all_tiles: Sequence[Tiles]) -> bool:
+        """Whether it takes all the tiles of a plan."""
         return True
 
     @abstractmethod
@@ -74,7 +80,16 @@ class Kernel(ABC, Generic[CallType]):
         """The call's share of dQ, dK and dV, given the output and log-sum-exp over *all* keys."""
 
 
+def at_least_fp32(dtype: torch.dtype) -> torch.dtype:
+    """The dtype for sums and log-sum-exps."""
+    return torch.promote_types(dtype, torch.float32)
+
+
+def round_up(size: int, multiple: int) -> int:
+    return (size + multiple - 1) // multiple * multiple
+
+
 def widen(*tensors: Tensor, multiple: int = 1) -> list[Tensor]:
     """Pad head dims with zeros to one width, for kernels that need that. It changes no product."""
-    width = -(-max(x.shape[-1] for x in tensors) // multiple) * multiple
+    width = round_up(max(x.shape[-1] for x in tensors), multiple)
     return [x if x.shape[-1] == width else pad(x, (0, width - x.shape[-1])) for x in tensors]

@@ -11,7 +11,8 @@ from ringspan.kernels.dense import DenseKernel, additive_mask, needs_mask, shape
 from ringspan.schedule.tiles import Tile, Tiles
 
 _KEY_BLOCK = 512  # the op's own
-_BAND, _STRIP = 1024, 256  # measured: narrower strips, or taller ones, lose more to merging than they save
+# Measured: narrower strips, or taller ones, lose more to merging than they save.
+_STRIP_QUERIES, _STRIP_KEYS = 1024, 256
 
 
 class CpuKernel(DenseKernel):
@@ -40,14 +41,14 @@ class CpuKernel(DenseKernel):
 
 def _strips(tile: Tile) -> Iterator[Tile]:
     """The op computes every block of keys that the diagonal touches in full. Narrow strips there halve that waste."""
-    if not tile.cuts_high or tile.k_stop - tile.k_start <= _KEY_BLOCK or needs_mask(tile):
+    if not tile.cuts_high or tile.key_count <= _KEY_BLOCK or needs_mask(tile):
         yield tile
         return
-    for band in tile.blocks(_BAND, tile.k_stop):
-        diagonal = band.q_start + band.high
+    for band in tile.split(_STRIP_QUERIES, tile.key_count):
+        diagonal = band.q_start + band.high  # its first key: all queries see those before it
         yield from band.crop(band.q_start, band.q_stop, band.k_start, diagonal)
-        for start in range(diagonal, band.k_stop, _STRIP):
-            yield from band.crop(band.q_start, band.q_stop, start, start + _STRIP)
+        for start in range(diagonal, band.k_stop, _STRIP_KEYS):
+            yield from band.crop(band.q_start, band.q_stop, start, start + _STRIP_KEYS)
 
 
 def _arguments(tile: Tile, q: Tensor, scoring: Scoring) -> dict[str, Any]:

@@ -24,9 +24,10 @@ class CudnnKernel(DenseKernel):
             and not torch.are_deterministic_algorithms_enabled()
         )
 
-    def covers(self, stages: Sequence[Tiles]) -> bool:
+    def covers(self, all_tiles: Sequence[Tiles]) -> bool:
         """cuDNN builds a graph for each new shape, so it gets rows of one document, whose shapes recur."""
-        return bool(stages) and all(len(tiles.table) <= 1 and all(map(_is_regular, tiles)) for tiles in stages)
+        one_tile_each = bool(all_tiles) and all(len(tiles.table) <= 1 for tiles in all_tiles)
+        return one_tile_each and all(_is_regular(tile) for tiles in all_tiles for tile in tiles)
 
     def forward(self, call: TileCall, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> tuple[Tensor, Tensor]:
         out, lse, *_ = torch.ops.aten._scaled_dot_product_cudnn_attention(
@@ -54,7 +55,7 @@ class CudnnKernel(DenseKernel):
 
 def _is_regular(tile: Tile) -> bool:
     """No window, and sides that 128 divides: before 9.15.1, cuDNN has a bug at other lengths."""
-    return not (needs_mask(tile) or (tile.q_stop - tile.q_start) % 128 or (tile.k_stop - tile.k_start) % 128)
+    return not needs_mask(tile) and tile.query_count % 128 == 0 and tile.key_count % 128 == 0
 
 
 def _arguments(tile: Tile, scoring: Scoring) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""What torch's dense attention ops share: one tile a call, [batch, heads, rows, dim], causal from the top left."""
+"""What torch's dense attention ops share: one tile a call, [batch, heads, tokens, dim], causal from the top left."""
 
 from collections.abc import Iterator
 
@@ -8,29 +8,39 @@ from torch import Tensor
 from ringspan.kernels.base import Kernel, TileCall, widen
 from ringspan.schedule.tiles import Tile, Tiles
 
-_MASKED_SIDE = 256
+_MASKED_SIDE = 256  # the most queries in a piece that needs an explicit mask
 
 
 class DenseKernel(Kernel[TileCall]):
+    """Each call is a full rectangle, a triangle from the top left, or a small piece for which `needs_mask` holds."""
+
     def calls(self, tiles: Tiles, batch: int, device: torch.device) -> Iterator[TileCall]:
         return (TileCall.of(piece) for tile in tiles for piece in _pieces(tile))
 
 
 def _pieces(tile: Tile) -> Iterator[Tile]:
-    """The ops know rectangles and top-left triangles. A window's far edge needs a mask, so it is cut small."""
-    strips = tile.blocks(_MASKED_SIDE, tile.k_stop) if tile.cuts_low else [tile]
+    """Cut a tile into what the ops know. Under a window, each strip of queries falls into three pieces:
+
+    m m m # # # c . . .     m  the window's far edge, which needs a mask and so is kept small
+    . m m # # # c c . .     #  a full rectangle
+    . . m # # # c c c .     c  a causal triangle
+    . . . # # # c c c c
+    """
+    strips = tile.split(_MASKED_SIDE, tile.key_count) if tile.cuts_low else [tile]
     for strip in strips:
-        diagonal = strip.q_start + strip.high if strip.cuts_high else strip.k_stop
-        edge = strip.q_stop - 1 + strip.low if strip.cuts_low else strip.k_start
-        if edge > diagonal:  # a window narrower than the strip
+        full_start = strip.q_stop - 1 + strip.low if strip.cuts_low else strip.k_start
+        full_stop = strip.q_start + strip.high if strip.cuts_high else strip.k_stop
+        if full_start > full_stop:  # a window narrower than the strip
             yield strip
             continue
-        for start, stop in (strip.k_start, edge), (edge, diagonal), (diagonal, strip.k_stop):
+        for start, stop in (strip.k_start, full_start), (full_start, full_stop), (full_stop, strip.k_stop):
             yield from strip.crop(strip.q_start, strip.q_stop, start, stop)
 
 
 def needs_mask(tile: Tile) -> bool:
-    return tile.cuts_low or (tile.cuts_high and tile.q_start + tile.high != tile.k_start)
+    """Whether the tile is neither a full rectangle nor what the ops call causal."""
+    starts_top_left = tile.q_start + tile.high == tile.k_start
+    return tile.cuts_low or (tile.cuts_high and not starts_top_left)
 
 
 def additive_mask(tile: Tile, q: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ringspan.kernels.base import HALF_PRECISION, Scoring, TileCall
+from ringspan.kernels.base import HALF_PRECISION, Scoring, TileCall, round_up
 from ringspan.kernels.dense import DenseKernel, additive_mask, gpu_operands, needs_mask, shaped_like
 from ringspan.schedule.tiles import Tile
 
@@ -30,7 +30,7 @@ class EfficientKernel(DenseKernel):
         self, call: TileCall, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, scoring: Scoring
     ) -> tuple[Tensor, Tensor, Tensor]:
         *operands, out = gpu_operands(grad, q, _expanded(k, q), _expanded(v, q), out)
-        padded_lse = lse.new_full((len(q), q.shape[2], -(-q.shape[1] // 32) * 32), torch.inf)  # as the forward does
+        padded_lse = lse.new_full((len(q), q.shape[2], round_up(q.shape[1], 32)), torch.inf)  # as the forward does
         padded_lse[..., : q.shape[1]] = lse.transpose(1, 2)
         no_dropout = torch.zeros((), dtype=torch.int64, device="cpu")
         dq, dk, dv, _ = torch.ops.aten._scaled_dot_product_efficient_attention_backward(
@@ -42,6 +42,7 @@ class EfficientKernel(DenseKernel):
             grad_input_mask=[True, True, True, False],
             **_arguments(call.tile, q, scoring),
         )
+        # Sum over the copies that `_expanded` made of each K/V head.
         dk, dv = (dx.unflatten(1, (k.shape[2], -1)).sum(2) for dx in (dk, dv))
         return shaped_like(dq, q), shaped_like(dk, k), shaped_like(dv, v)
 
@@ -53,7 +54,7 @@ def _expanded(x: Tensor, q: Tensor) -> Tensor:
 
 def _arguments(tile: Tile, q: Tensor, scoring: Scoring) -> dict[str, Any]:
     bias = None
-    if needs_mask(tile):  # its rows must be aligned
-        keys = tile.k_stop - tile.k_start
+    if needs_mask(tile):  # the op needs a stride that 8 divides from one query to the next
+        keys = tile.key_count
         bias = pad(additive_mask(tile, q), (0, -keys % 8))[:, :keys].expand(len(q), q.shape[2], -1, -1)
     return {"attn_bias": bias, "dropout_p": 0.0, "is_causal": tile.cuts_high and bias is None, "scale": scoring.scale}

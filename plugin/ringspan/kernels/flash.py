@@ -29,7 +29,7 @@ class FlashKernel(VarlenKernel):
 
 def _arguments(call: VarlenCall, scoring: Scoring) -> dict[str, Any]:
     left, right = call.window
-    if left != NO_LIMIT and right == NO_LIMIT:
+    if left != NO_LIMIT and right == NO_LIMIT:  # the op needs both sides of a window
         right = call.max_keys
     return {
         "cum_seq_q": call.cu_queries,

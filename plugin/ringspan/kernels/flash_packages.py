@@ -21,10 +21,12 @@ from ringspan.kernels.varlen import CAUSAL, NO_LIMIT, VarlenCall, VarlenKernel
 class FlashPackage(VarlenKernel):
     name: str
     generations: Container[int]
-    distribution: str
+    distribution: str  # its name for pip
     module: str
-    functions: tuple[str, str]  # forward and backward, as attributes of the module
-    extras: tuple[dict[str, Any], dict[str, Any]]  # the keywords that only this package needs
+    forward_name: str  # an attribute of the module, which may be dotted
+    backward_name: str
+    forward_extras: dict[str, Any]  # the keywords that only this package needs
+    backward_extras: dict[str, Any]
     causal_keyword: str = "causal"
     lse_keyword: str = "softmax_lse"
     no_limit: int | None = NO_LIMIT  # for a side of the window
@@ -38,18 +40,18 @@ class FlashPackage(VarlenKernel):
         return self.installed and not q.is_meta and super().supports(q, v, scoring)
 
     def flat_forward(self, call: VarlenCall, operands: list[Tensor], scoring: Scoring) -> Sequence[Tensor]:
-        forward = attrgetter(self.functions[0])(import_module(self.module))
-        return forward(*operands, **self._arguments(call, scoring), **self.extras[0])
+        forward = attrgetter(self.forward_name)(import_module(self.module))
+        return forward(*operands, **self._arguments(call, scoring), **self.forward_extras)
 
     def flat_backward(self, call: VarlenCall, operands: list[Tensor], scoring: Scoring) -> Sequence[Tensor]:
-        backward = attrgetter(self.functions[1])(import_module(self.module))
+        backward = attrgetter(self.backward_name)(import_module(self.module))
         grad, q, k, v, out, lse = operands
         dq, dk, dv = (x.new_empty(x.shape) for x in (q, k, v))
         backward(
             **{"dout": grad, "q": q, "k": k, "v": v, "out": out, self.lse_keyword: lse, "dq": dq, "dk": dk, "dv": dv},
             deterministic=torch.are_deterministic_algorithms_enabled(),
             **self._arguments(call, scoring),
-            **self.extras[1],
+            **self.backward_extras,
         )
         return dq, dk, dv
 
@@ -73,8 +75,10 @@ FLASH_2 = FlashPackage(
     generations=range(8, 100),
     distribution="flash-attn",
     module="flash_attn.flash_attn_interface",
-    functions=("_flash_attn_varlen_forward", "_flash_attn_varlen_backward"),
-    extras=({"dropout_p": 0.0}, {"dropout_p": 0.0, "alibi_slopes": None}),
+    forward_name="_flash_attn_varlen_forward",
+    backward_name="_flash_attn_varlen_backward",
+    forward_extras={"dropout_p": 0.0},
+    backward_extras={"dropout_p": 0.0, "alibi_slopes": None},
 )
 
 # The ops that the module registers, because its Python wrappers have changed their keywords.
@@ -83,8 +87,10 @@ FLASH_3 = FlashPackage(
     generations=(9,),
     distribution="flash-attn-3",
     module="flash_attn_interface",
-    functions=("torch.ops.flash_attn_3.fwd", "torch.ops.flash_attn_3.bwd"),
-    extras=({"num_splits": 1}, {}),
+    forward_name="torch.ops.flash_attn_3.fwd",
+    backward_name="torch.ops.flash_attn_3.bwd",
+    forward_extras={"num_splits": 1},
+    backward_extras={},
     causal_keyword="is_causal",
 )
 
@@ -93,8 +99,10 @@ FLASH_4 = FlashPackage(
     generations=(9, 10, 11),
     distribution="flash-attn-4",
     module="flash_attn.cute.interface",
-    functions=("_flash_attn_fwd", "_flash_attn_bwd"),
-    extras=({"return_lse": True}, {}),
+    forward_name="_flash_attn_fwd",
+    backward_name="_flash_attn_bwd",
+    forward_extras={"return_lse": True},
+    backward_extras={},
     lse_keyword="lse",
     no_limit=None,
 )

@@ -10,19 +10,19 @@ from ringspan.schedule.ranges import Selection
 _VALUES_PER_PROGRAM = 4096
 
 
-def fused_merge(out: Tensor, lse: Tensor, rows: Selection, block_out: Tensor, block_lse: Tensor) -> None:
-    """`engine.merge.merge`, for a running result in fp32."""
-    if isinstance(rows, slice):
-        out, lse = out[:, rows], lse[:, rows]
-    batch, tokens, heads, dim = block_out.shape
+def fused_merge(out: Tensor, lse: Tensor, queries: Selection, call_out: Tensor, call_lse: Tensor) -> None:
+    """`merge.plain_merge`, for a running result in fp32."""
+    if isinstance(queries, slice):
+        out, lse = out[:, queries], lse[:, queries]
+    batch, tokens, heads, dim = call_out.shape
     width = triton.next_power_of_2(dim)
     lines = max(1, _VALUES_PER_PROGRAM // width)
-    tensors = out, lse, block_out, block_lse
+    tensors = out, lse, call_out, call_lse
     with torch.cuda.device_of(out):
         merge_kernel[(triton.cdiv(batch * tokens * heads, lines),)](
             *tensors,
             *(x.stride() for x in tensors),
-            rows if isinstance(rows, Tensor) else None,
+            queries if isinstance(queries, Tensor) else None,
             batch,
             tokens,
             heads,
@@ -36,13 +36,13 @@ def fused_merge(out: Tensor, lse: Tensor, rows: Selection, block_out: Tensor, bl
 def merge_kernel(
     out: tl.tensor,
     lse: tl.tensor,
-    block_out: tl.tensor,
-    block_lse: tl.tensor,
+    call_out: tl.tensor,
+    call_lse: tl.tensor,
     out_strides: tl.tuple,
     lse_strides: tl.tuple,
-    block_out_strides: tl.tuple,
-    block_lse_strides: tl.tuple,
-    rows: tl.tensor,
+    call_out_strides: tl.tuple,
+    call_lse_strides: tl.tuple,
+    queries: tl.tensor,
     batch: tl.int32,
     tokens: tl.int32,
     HEADS: tl.constexpr,
@@ -54,20 +54,21 @@ def merge_kernel(
     line = tl.program_id(0).to(tl.int64) * LINES + tl.arange(0, LINES)
     b, token, head = line // HEADS // tokens, line // HEADS % tokens, line % HEADS
     live = b < batch
-    row = token if rows is None else tl.load(rows + token)
+    query = token if queries is None else tl.load(queries + token)  # the token's place in the running result
 
-    lse += b * lse_strides[0] + row * lse_strides[1] + head * lse_strides[2]
-    block_lse += b * block_lse_strides[0] + token * block_lse_strides[1] + head * block_lse_strides[2]
-    old, new = tl.load(lse, live, other=0), tl.load(block_lse, live, other=0)
+    lse += b * lse_strides[0] + query * lse_strides[1] + head * lse_strides[2]
+    call_lse += b * call_lse_strides[0] + token * call_lse_strides[1] + head * call_lse_strides[2]
+    old, new = tl.load(lse, live, other=0), tl.load(call_lse, live, other=0)
+    # The two sides' shares of the softmax, scaled by the larger so that neither overflows.
     top = tl.maximum(old, new)
     old, new = tl.exp(old - top), tl.exp(new - top)
 
     column = tl.arange(0, WIDTH)[None, :]
     inside = live[:, None] & (column < DIM)
-    out += (b * out_strides[0] + row * out_strides[1] + head * out_strides[2])[:, None] + column * out_strides[3]
-    block_out += (b * block_out_strides[0] + token * block_out_strides[1] + head * block_out_strides[2])[:, None]
+    out += (b * out_strides[0] + query * out_strides[1] + head * out_strides[2])[:, None] + column * out_strides[3]
+    call_out += (b * call_out_strides[0] + token * call_out_strides[1] + head * call_out_strides[2])[:, None]
     running = tl.load(out, inside)
-    arriving = tl.load(block_out + column * block_out_strides[3], inside).to(tl.float32)
+    arriving = tl.load(call_out + column * call_out_strides[3], inside).to(tl.float32)
     merged = running + (arriving - running) * (new / (old + new))[:, None]
 
     tl.debug_barrier()  # several threads may read one value, so none writes until all have read

@@ -8,24 +8,32 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from threading import Lock
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ringspan.kernels.base import Kernel, Scoring
+from ringspan.kernels.base import Kernel, Scoring, at_least_fp32
 from ringspan.kernels.tiled import TiledKernel
 from ringspan.schedule.tiles import Tile, Tiles
 
 _verdicts: dict[str, bool] = {}
 _lock = Lock()
 
-# Stages of tiles, as (queries, keys, cut by the lower diagonal, cut by the upper one).
+
+class _TileShape(NamedTuple):
+    queries: int
+    keys: int
+    cuts_low: bool = False
+    cuts_high: bool = False
+
+
+# Each probe is the tiles of one ring step: causal, full, packed documents, and windows.
 _PROBES = [
-    [(256, 256, False, True)],
-    [(128, 256, False, False)],
-    [(37, 37, False, True), (9, 14, False, True), (1, 70, False, False), (60, 1, False, False)],
-    [(150, 159, True, True), (20, 29, True, False), (1, 3, False, False)],
+    [_TileShape(256, 256, cuts_high=True)],
+    [_TileShape(128, 256)],
+    [_TileShape(37, 37, cuts_high=True), _TileShape(9, 14, cuts_high=True), _TileShape(1, 70), _TileShape(60, 1)],
+    [_TileShape(150, 159, cuts_low=True, cuts_high=True), _TileShape(20, 29, cuts_low=True), _TileShape(1, 3)],
 ]
 
 
@@ -70,12 +78,13 @@ def _compare(
     scoring = Scoring(0.7 * dims[0] ** -0.5, 1.0 if softcap else None)  # not the default, and a cap that bites
     generator = torch.Generator().manual_seed(0)
 
-    def random(rows: int, heads: int, dim: int) -> Tensor:
-        return torch.randn(2, rows, heads, dim, generator=generator, device="cpu").to(device, dtype)
+    def random(tokens: int, heads: int, dim: int) -> Tensor:
+        return torch.randn(2, tokens, heads, dim, generator=generator, device="cpu").to(device, dtype)
 
     for tiles in map(_lay_out, _PROBES):
         if kernel.covers([tiles]):
-            _, queries, _, keys, _, _ = tiles.table[-1].tolist()
+            *_, last = tiles
+            queries, keys = last.q_stop, last.k_stop
             grad, q = random(queries, 2 * group, dims[1]), random(queries, 2 * group, dims[0])
             k, v = random(keys, 2, sum(dims)).split(list(dims), dim=-1)  # side by side, as they arrive
             exact = _attend(TiledKernel(), tiles, scoring, *(x.double() for x in (grad, q, k, v)))
@@ -83,19 +92,22 @@ def _compare(
             require_close(results.values(), exact, tolerance=max(4 * torch.finfo(dtype).eps, 1e-4))
 
 
-def _lay_out(probe: list[tuple[int, int, bool, bool]]) -> Tiles:
-    tiles, q, k = [], 0, 0
-    for queries, keys, cuts_low, cuts_high in probe:
-        low, high = k - q - (0 if cuts_low else queries - 1), k - q + keys - (queries if cuts_high else 1)
-        tiles.append(Tile(q, q + queries, k, k + keys, low, high))
-        q, k = q + queries, k + keys
-    return Tiles(torch.tensor(tiles, device="cpu"), block=0)
+def _lay_out(probe: list[_TileShape]) -> Tiles:
+    """Tiles of these shapes, each beginning where the last one ends."""
+    tiles, q_start, k_start = [], 0, 0
+    for shape in probe:
+        q_stop, k_stop = q_start + shape.queries, k_start + shape.keys
+        low = k_start - (q_start if shape.cuts_low else q_stop - 1)
+        high = k_stop - 1 - (q_stop - 1 if shape.cuts_high else q_start)
+        tiles.append(Tile(q_start, q_stop, k_start, k_stop, low, high))
+        q_start, k_start = q_stop, k_stop
+    return Tiles(torch.tensor(tiles, device="cpu"), owner=0)
 
 
 def _attend(
     kernel: Kernel[Any], tiles: Tiles, scoring: Scoring, grad: Tensor, q: Tensor, k: Tensor, v: Tensor
 ) -> dict[str, Tensor]:
-    """One stage of a ring. The softmax's sum starts above zero, as if other ranks had keys too."""
+    """One ring step, forward and backward. The softmax's sum starts above zero, as if other ranks had keys too."""
     calls = list(kernel.calls(tiles, len(q), q.device))
     out, dq, dk, dv = (x.new_zeros(x.shape, dtype=torch.float64) for x in (grad, q, k, v))
     total = out.new_full(q.shape[:3], 10)
@@ -103,10 +115,12 @@ def _attend(
         part, lse = kernel.forward(call, q[:, call.queries], k[:, call.keys], v[:, call.keys], scoring)
         total[:, call.queries] += lse.double().exp()
         out[:, call.queries] += part * lse.double().exp()[..., None]
-    out, lse = (out / total[..., None]).to(q.dtype), total.log().to(torch.promote_types(q.dtype, torch.float32))
+    out, lse = (out / total[..., None]).to(q.dtype), total.log().to(at_least_fp32(q.dtype))
     for call in calls:
-        rows, keys = (slice(None), call.queries), (slice(None), call.keys)
-        shares = kernel.backward(call, grad[rows], q[rows], k[keys], v[keys], out[rows], lse[rows], scoring)
-        for gradient, at, share in zip((dq, dk, dv), (rows, keys, keys), shares, strict=True):
-            gradient[at] += share
+        queries, keys = call.queries, call.keys
+        operands = grad[:, queries], q[:, queries], k[:, keys], v[:, keys], out[:, queries], lse[:, queries]
+        call_dq, call_dk, call_dv = kernel.backward(call, *operands, scoring)
+        dq[:, queries] += call_dq
+        dk[:, keys] += call_dk
+        dv[:, keys] += call_dv
     return {"the output": out, "the softmax's sum": total, "dQ": dq, "dK": dk, "dV": dv}

@@ -1,11 +1,11 @@
-"""Attention in plain torch, a small block at a time: any device, dtype and scoring."""
+"""Attention in plain torch, a small piece at a time: any device, dtype and scoring."""
 
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
-from ringspan.kernels.base import Kernel, Scoring, TileCall
+from ringspan.kernels.base import Kernel, Scoring, TileCall, at_least_fp32
 from ringspan.schedule.tiles import Tiles
 
 
@@ -19,7 +19,7 @@ class TiledKernel(Kernel[TileCall]):
 
     def calls(self, tiles: Tiles, batch: int, device: torch.device) -> Iterator[TileCall]:
         side = 256 if device.type == "cpu" else 1024  # a CPU wants its cache, a GPU few launches
-        return (TileCall.of(block) for tile in tiles for block in tile.blocks(side, 2 * side))
+        return (TileCall.of(piece) for tile in tiles for piece in tile.split(side, 2 * side))
 
     def forward(self, call: TileCall, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> tuple[Tensor, Tensor]:
         q, k, v = _wide(_grouped(q, k), k, v)
@@ -36,27 +36,35 @@ class TiledKernel(Kernel[TileCall]):
         grad, q, out, lse = _wide(*(_grouped(x, k) for x in (grad, q, out, lse)))
         k, v = _wide(k, v)
         scores = _scores(q, k, scoring)
+        # The derivative of a score by its query-key product.
         slope = scoring.scale * (1 - (scores / scoring.softcap) ** 2) if scoring.softcap else scoring.scale
-        weights = _hide(scores, call).sub_(lse.permute(0, 2, 3, 1)[..., None]).exp_()
+        weights = _hide(scores, call).sub_(_per_query(lse)).exp_()  # shares of the softmax over *all* keys
         dweights = torch.einsum("bihgd,bjhd->bhgij", grad, v)
         kept = weights
         if scoring.dropout:
             factors = _dropout_factors(weights, scoring)
             kept, dweights = weights * factors, dweights * factors
-        dscores = dweights.sub_((grad * out).sum(-1).permute(0, 2, 3, 1)[..., None]).mul_(weights).mul_(slope)
+        # Softmax's backward takes off the weighted mean of dweights over all keys, which is grad . out.
+        dproducts = dweights.sub_(_per_query((grad * out).sum(-1))).mul_(weights).mul_(slope)
         return (
-            torch.einsum("bhgij,bjhd->bihgd", dscores, k).flatten(2, 3),
-            torch.einsum("bhgij,bihgd->bjhd", dscores, q),
+            torch.einsum("bhgij,bjhd->bihgd", dproducts, k).flatten(2, 3),
+            torch.einsum("bhgij,bihgd->bjhd", dproducts, q),
             torch.einsum("bhgij,bihgd->bjhd", kept, grad),
         )
 
 
 def _grouped(x: Tensor, k: Tensor) -> Tensor:
+    """[b, i, heads, ...] to [b, i, h, g, ...]."""
     return x.unflatten(2, (k.shape[2], -1))
 
 
+def _per_query(x: Tensor) -> Tensor:
+    """[b, i, h, g] to [b, h, g, i, 1], which broadcasts over the scores."""
+    return x.permute(0, 2, 3, 1)[..., None]
+
+
 def _wide(*tensors: Tensor) -> list[Tensor]:
-    return [x.to(torch.promote_types(x.dtype, torch.float32)) for x in tensors]
+    return [x.to(at_least_fp32(x.dtype)) for x in tensors]
 
 
 def _scores(q: Tensor, k: Tensor, scoring: Scoring) -> Tensor:
@@ -73,4 +81,5 @@ def _hide(scores: Tensor, call: TileCall) -> Tensor:
 def _dropout_factors(weights: Tensor, scoring: Scoring) -> Tensor:
     generator = torch.Generator(weights.device).manual_seed(scoring.seed)
     kept = torch.rand(weights.shape, generator=generator, device=weights.device) >= scoring.dropout
-    return kept.to(weights.dtype) / (1 - scoring.dropout or 1)
+    keep_rate = 1 - scoring.dropout
+    return kept.to(weights.dtype) / (keep_rate or 1)  # a dropout of 1 keeps nothing

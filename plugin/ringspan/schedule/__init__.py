@@ -1,1 +1,11 @@
-"""Who holds, sends and computes what, as integers on the host. Read layout, mask, tiles and then plan."""
+"""Who holds, sends and computes what, as integers on the host. Nothing here talks to another rank.
+
+Read the modules in this order:
+
+    layout   which rank holds each token
+    mask     which keys each query sees
+    tiles    the pieces of the attention matrix that a kernel can compute
+    plan     what one rank receives, computes and sends in each ring step
+
+A *row* is one sequence of the batch, which may be packed with several documents.
+"""

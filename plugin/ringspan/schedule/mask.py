@@ -1,4 +1,15 @@
-"""Which keys each query sees."""
+"""Which keys each query sees: one interval for each query, so that a mask costs tokens and not tokens squared.
+
+Two causal documents, of 4 tokens and 2, with a window of 3:
+
+    key       0 1 2 3 4 5    start  stop
+    query 0   # . . . . .      0     1
+          1   # # . . . .      0     2
+          2   # # # . . .      0     3
+          3   . # # # . .      1     4
+          4   . . . . # .      4     5
+          5   . . . . # #      4     6
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,9 +20,12 @@ from torch import Tensor
 
 @dataclass(frozen=True, eq=False)
 class Mask:
-    """Query i sees keys start[i] <= j < stop[i]. It always sees itself, and neither edge ever falls."""
+    """Query i sees the keys start[i] <= j < stop[i].
 
-    start: Tensor  # [tokens]
+    Plans rely on two rules: every query sees itself, and neither `start` nor `stop` ever falls along the row.
+    """
+
+    start: Tensor  # [tokens], int64 on the CPU
     stop: Tensor  # [tokens]
 
     @classmethod
@@ -19,14 +33,18 @@ class Mask:
         """Each token sees its own document, less than `window` tokens away."""
         lengths = torch.tensor(doc_lengths, device="cpu")
         ends = lengths.cumsum(0)
-        after = torch.arange(1, int(ends[-1]) + 1, device="cpu")  # each token's successor
-        start = lengths.new_zeros(len(after) + 1).index_add_(0, ends, lengths).cumsum_(0)[:-1]
-        mask = cls(start, after if causal else ends.repeat_interleave(lengths))
-        return mask if window is None else mask & cls(after - window, after + (window - 1))
+        next_token = torch.arange(1, int(ends[-1]) + 1, device="cpu")
+        # Where a document ends, the start moves on by its length.
+        start_moves = lengths.new_zeros(len(next_token) + 1).index_add_(0, ends, lengths)
+        mask = cls(start_moves.cumsum_(0)[:-1], next_token if causal else ends.repeat_interleave(lengths))
+        if window is None:
+            return mask
+        return mask & cls(next_token - window, next_token + (window - 1))
 
     def __and__(self, other: "Mask") -> "Mask":
+        """The keys that both masks show."""
         return Mask(self.start.maximum(other.start), self.stop.minimum(other.stop))
 
     def __or__(self, other: "Mask") -> "Mask":
-        # Both intervals hold the query, so their union has no gap.
+        """The keys that either mask shows. Both intervals hold the query, so their union has no gap."""
         return Mask(self.start.minimum(other.start), self.stop.maximum(other.stop))

@@ -1,6 +1,24 @@
-"""The schedule as data: what one rank exchanges and computes, stage by stage."""
+r"""The schedule as data: what one rank receives, computes and sends in each ring step.
+
+A rank keeps its queries. In each *ring step* it attends to one *block*: K/V of one other rank.
+This is rank 1's plan for one causal document at cp = 3, on the direct route:
+
+    keys' chunk         0 1 2 3 4 5
+    its owner           0 1 2 2 1 0
+    queries, chunk 1    # \ . . . .
+    queries, chunk 4    # # # # \ .
+
+               receives                   computes             sends
+    local                                 1, 4 against 1, 4
+    steps[0]   chunk 0 from rank 0        1, 4 against 0       chunk 1 to rank 2
+    steps[1]   chunks 2, 3 from rank 2    4 against 2, 3       chunks 1, 4 to rank 0
+
+Rank 1 never receives chunk 5, because none of its queries sees it. Each rank works out its own plan
+from the layout and the mask, and the plans fit each other without any message.
+"""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,24 +27,26 @@ from torch.nn.functional import pad
 from ringspan.options import Route
 from ringspan.schedule.layout import Layout
 from ringspan.schedule.mask import Mask
-from ringspan.schedule.ranges import Rows
+from ringspan.schedule.ranges import Ranges
 from ringspan.schedule.tiles import Tiles, cut_tiles
+
+_TOKEN_BITS = 32  # a token's place in the row fits in these, so a rank's number can go above them
 
 
 @dataclass(frozen=True)
 class Transfer:
-    """One message to `target`, and one of `incoming` rows from `source`."""
+    """One message to `target`, and one of `incoming` tokens from `source`."""
 
     target: int
     source: int
     incoming: int
-    # The rank's own rows: those to send (K/V), or those to add the arrival to (gradients).
+    # The rank's own keys: those to send (K/V), or those to add the arrival to (gradients).
     # None for a relay: pass on the block in hand, or add the arrival to the next block's gradient.
-    own: Rows | None
+    own_keys: Ranges | None
 
 
 @dataclass(frozen=True)
-class Stage:
+class RingStep:
     fetch: Transfer  # brings the block of K/V that the tiles index
     tiles: Tiles
     give_back: Transfer  # in the backward, takes that block's gradient towards its owner
@@ -34,99 +54,144 @@ class Stage:
 
 @dataclass(frozen=True)
 class Plan:
-    local: Tiles
-    stages: list[Stage]  # stage t works on the keys of rank p - 1 - t
-    relayed: bool
+    local: Tiles  # against the rank's own keys
+    steps: list[RingStep]  # on rank p, steps[t] works on the keys of rank p - 1 - t
+    relayed: bool  # whether blocks pass from neighbour to neighbour
+
+    @property
+    def all_tiles(self) -> list[Tiles]:
+        """The local tiles, and then those of each ring step."""
+        return [self.local, *(step.tiles for step in self.steps)]
 
 
 def make_plan(layout: Layout, mask: Mask, rank: int, route: Route = "direct") -> Plan:
+    """The plan of `rank`. It serves the forward and the backward of every layer that has this mask."""
     runs = _Runs(layout.starts, layout.sizes, layout.owners, layout.cp)
-    mine = layout.indices(rank)
-    local_start, local_stop = (torch.searchsorted(mine, edge[mine])[None] for edge in (mask.start, mask.stop))
-    (local,) = cut_tiles(torch.arange(len(mine), device="cpu"), local_start, local_stop, first_block=rank)
+    my_tokens = layout.indices(rank)
     relayed = route == "neighbour"
-    return Plan(local, (_relayed if relayed else _direct)(runs, mask, rank, mine), relayed)
+    make_steps = _relayed_steps if relayed else _direct_steps
+    return Plan(_local_tiles(mask, rank, my_tokens), make_steps(runs, mask, rank, my_tokens), relayed)
+
+
+def _local_tiles(mask: Mask, rank: int, my_tokens: Tensor) -> Tiles:
+    # A shard keeps the row's order, so an interval of the row is an interval of the shard too.
+    start = torch.searchsorted(my_tokens, mask.start[my_tokens])
+    stop = torch.searchsorted(my_tokens, mask.stop[my_tokens])
+    (tiles,) = cut_tiles(torch.arange(len(my_tokens), device="cpu"), start[None], stop[None], first_owner=rank)
+    return tiles
 
 
 class _Runs:
-    """Ranges of the row, each with an owner, in the row's order."""
+    """Ranges of the row, each with an owner, in the row's order. All tensors are [runs]."""
 
     def __init__(self, starts: Tensor, sizes: Tensor, owners: Tensor, cp: int) -> None:
         self.starts, self.sizes, self.owners, self.cp = starts, sizes, owners, cp
         self.stops = starts + sizes
         self.by_owner = owners.argsort(stable=True)
-        # Lay the ranks' copies of the row end to end, so that one sorted search serves them all.
-        self._stops = ((owners << 32) + self.stops)[self.by_owner]
-        self._starts = pad(self._stops - sizes[self.by_owner], (0, 1), value=cp << 32)
-        self._totals = pad(sizes[self.by_owner].cumsum(0), (1, 0))
+        # Lay one copy of the row for each rank end to end, so that one sorted search serves them all.
+        self._stops = ((owners << _TOKEN_BITS) + self.stops)[self.by_owner]
+        self._starts = pad(self._stops - sizes[self.by_owner], (0, 1), value=cp << _TOKEN_BITS)
+        self._tokens_before_run = pad(sizes[self.by_owner].cumsum(0), (1, 0))
 
     def held_before(self, owner: Tensor | int, token: Tensor) -> Tensor:
-        """How many tokens before `token` are in `owner`'s runs: its local row, had it that token."""
-        origin = torch.as_tensor(owner, device="cpu") << 32
-        return self._count(origin + token) - self._count(origin)
+        """How many tokens before `token` are in `owner`'s runs: the token's local index, if that rank held it."""
+        origin = torch.as_tensor(owner, device="cpu") << _TOKEN_BITS
+        return self._tokens_before(origin + token) - self._tokens_before(origin)
 
-    def _count(self, place: Tensor) -> Tensor:
-        run = torch.searchsorted(self._stops, place, right=True)
-        return self._totals[run] + (place - self._starts[run]).clamp_(min=0)
-
-
-def _direct(runs: _Runs, mask: Mask, rank: int, mine: Tensor) -> list[Stage]:
-    """Each owner sends a rank just the keys that it sees, and gets their gradients straight back."""
-    queries, start, stop = _remote_intervals(runs, runs, mask, rank, mine)
-    unseen = (start - pad(stop, (1, 0))[:, :-1]).clamp_(min=0).cumsum(1)
-    start, stop = start - unseen, stop - unseen
-    tiles, incoming = cut_tiles(queries, start, stop), stop[:, -1:].sum(1).tolist()
-
-    # What every run sees of this rank's keys, less what an earlier run of its owner already asked for.
-    readers = runs.owners[runs.by_owner]
-    first = runs.held_before(rank, mask.start[runs.starts])[runs.by_owner]
-    last = runs.held_before(rank, mask.stop[runs.stops - 1])[runs.by_owner]
-    first = first.maximum(pad(last[:-1] * (readers.diff() == 0), (1, 0)))
-    counts = readers.bincount(minlength=runs.cp).tolist()
-    wanted = list(map(Rows, first.split(counts), (last - first).split(counts)))
-
-    stages = []
-    for step in range(1, runs.cp):
-        owner, reader = (rank - step) % runs.cp, (rank + step) % runs.cp
-        fetch = Transfer(reader, owner, incoming[owner], wanted[reader])
-        give_back = Transfer(owner, reader, len(wanted[reader]), wanted[reader])
-        stages.append(Stage(fetch, tiles[owner], give_back))
-    return stages
+    def _tokens_before(self, place: Tensor) -> Tensor:
+        run = torch.searchsorted(self._stops, place, right=True)  # the first one that ends after the place
+        return self._tokens_before_run[run] + (place - self._starts[run]).clamp_(min=0)
 
 
-def _relayed(runs: _Runs, mask: Mask, rank: int, mine: Tensor) -> list[Stage]:
-    """Keys that any other rank sees go round from p to p + 1, and their gradients follow them home."""
-    # The runs on either side belong to other ranks, and see a head and a tail of this one.
-    head_stop = pad(mask.stop[runs.stops[:-1] - 1], (1, 0)).minimum(runs.stops)
-    tail_start = torch.cat([mask.start[runs.starts[1:]], runs.stops[-1:]]).maximum(head_stop)
-    starts = torch.stack([runs.starts, tail_start], dim=1).flatten()
-    sizes = torch.stack([head_stop, runs.stops], dim=1).flatten() - starts
-    shared = _Runs(starts, sizes, runs.owners.repeat_interleave(2), runs.cp)
+class _Intervals(NamedTuple):
+    """What some local queries see of each rank's keys. These are the arguments of `cut_tiles`."""
 
-    tiles = cut_tiles(*_remote_intervals(runs, shared, mask, rank, mine))
-    counts = sizes.new_zeros(runs.cp).index_add_(0, shared.owners, sizes).tolist()
-    own = Rows(runs.held_before(rank, starts[shared.owners == rank]), sizes[shared.owners == rank])
-    ahead, behind = (rank + 1) % runs.cp, (rank - 1) % runs.cp
-    stages = []
-    for step in range(1, runs.cp):
-        owner = (rank - step) % runs.cp
-        fetch = Transfer(ahead, behind, counts[owner], own if step == 1 else None)
-        give_back = Transfer(ahead, behind, counts[owner - 1], own if step == runs.cp - 1 else None)
-        stages.append(Stage(fetch, tiles[owner], give_back))
-    return stages
+    queries: Tensor  # [listed]
+    start: Tensor  # [cp, listed]
+    stop: Tensor  # [cp, listed]
 
 
-def _remote_intervals(runs: _Runs, keys: _Runs, mask: Mask, rank: int, mine: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Local queries [n], and the interval of each rank's `keys` that they see, twice [cp, n].
+def _remote_intervals(runs: _Runs, keys: _Runs, mask: Mask, rank: int, my_tokens: Tensor) -> _Intervals:
+    """The interval of each rank's `keys` that this rank's queries see.
 
     No other rank has a key inside the query's own run, so most neighbours see the same remote
     keys. Listing only the ends of such stretches makes a plan cost runs, not tokens.
     """
-    run = (runs.owners == rank).nonzero()[:, 0]
-    run = run.repeat_interleave(runs.sizes[run])
-    start, stop = mask.start[mine].minimum(runs.starts[run]), mask.stop[mine].maximum(runs.stops[run])
+    my_runs = (runs.owners == rank).nonzero()[:, 0]
+    run_of_query = my_runs.repeat_interleave(runs.sizes[my_runs])
+    start = mask.start[my_tokens].minimum(runs.starts[run_of_query])
+    stop = mask.stop[my_tokens].maximum(runs.stops[run_of_query])
+
     changes = (start.diff() != 0) | (stop.diff() != 0)
-    listed = pad(changes, (1, 0), value=True) | pad(changes, (0, 1), value=True)
-    queries = listed[: len(mine)].nonzero()[:, 0]
+    ends_a_stretch = pad(changes, (1, 0), value=True) | pad(changes, (0, 1), value=True)
+    queries = ends_a_stretch[: len(my_tokens)].nonzero()[:, 0]  # the slice is for a rank with no token
     ranks = torch.arange(runs.cp, device="cpu")[:, None]
-    return queries, keys.held_before(ranks, start[queries]), keys.held_before(ranks, stop[queries])
+    return _Intervals(queries, keys.held_before(ranks, start[queries]), keys.held_before(ranks, stop[queries]))
+
+
+def _direct_steps(runs: _Runs, mask: Mask, rank: int, my_tokens: Tensor) -> list[RingStep]:
+    """Each owner sends a rank just the keys that it sees, and gets their gradients straight back."""
+    seen = _without_unseen_keys(_remote_intervals(runs, runs, mask, rank, my_tokens))
+    tiles = cut_tiles(*seen)
+    block_sizes = seen.stop[:, -1].tolist() if len(seen.queries) else [0] * runs.cp
+    wanted = _keys_wanted_from(rank, runs, mask)
+
+    steps = []
+    for distance in range(1, runs.cp):
+        owner, reader = (rank - distance) % runs.cp, (rank + distance) % runs.cp
+        fetch = Transfer(target=reader, source=owner, incoming=block_sizes[owner], own_keys=wanted[reader])
+        give_back = Transfer(target=owner, source=reader, incoming=len(wanted[reader]), own_keys=wanted[reader])
+        steps.append(RingStep(fetch, tiles[owner], give_back))
+    return steps
+
+
+def _without_unseen_keys(seen: _Intervals) -> _Intervals:
+    """Keys that no query sees are not sent, so number the others as they lie in the block that arrives."""
+    previous_stop = pad(seen.stop, (1, 0))[:, :-1]
+    unseen_before = (seen.start - previous_stop).clamp_(min=0).cumsum(1)
+    return _Intervals(seen.queries, seen.start - unseen_before, seen.stop - unseen_before)
+
+
+def _keys_wanted_from(rank: int, runs: _Runs, mask: Mask) -> list[Ranges]:
+    """For each rank of the ring, the local keys of `rank` that its queries see."""
+    readers = runs.owners[runs.by_owner]
+    # A run sees from its first query's start to its last query's stop.
+    start = runs.held_before(rank, mask.start[runs.starts])[runs.by_owner]
+    stop = runs.held_before(rank, mask.stop[runs.stops - 1])[runs.by_owner]
+    # No key is sent twice, so leave out what the same reader's previous run has asked for.
+    same_reader = readers.diff() == 0
+    start = start.maximum(pad(stop[:-1] * same_reader, (1, 0)))
+    runs_per_reader = readers.bincount(minlength=runs.cp).tolist()
+    return list(map(Ranges, start.split(runs_per_reader), (stop - start).split(runs_per_reader)))
+
+
+def _relayed_steps(runs: _Runs, mask: Mask, rank: int, my_tokens: Tensor) -> list[RingStep]:
+    """Keys that any other rank sees go round from p to p + 1, and their gradients follow them home."""
+    shared = _keys_that_others_see(runs, mask)
+    tiles = cut_tiles(*_remote_intervals(runs, shared, mask, rank, my_tokens))
+    block_sizes = shared.sizes.new_zeros(runs.cp).index_add_(0, shared.owners, shared.sizes).tolist()
+    is_mine = shared.owners == rank
+    own_keys = Ranges(runs.held_before(rank, shared.starts[is_mine]), shared.sizes[is_mine])
+
+    ahead, behind = (rank + 1) % runs.cp, (rank - 1) % runs.cp
+    steps = []
+    for distance in range(1, runs.cp):
+        owner = (rank - distance) % runs.cp
+        is_first, is_last = distance == 1, distance == runs.cp - 1
+        fetch = Transfer(ahead, behind, block_sizes[owner], own_keys if is_first else None)
+        # The rank behind has just worked on the block that comes here next, and sends that one's gradient.
+        give_back = Transfer(ahead, behind, block_sizes[owner - 1], own_keys if is_last else None)
+        steps.append(RingStep(fetch, tiles[owner], give_back))
+    return steps
+
+
+def _keys_that_others_see(runs: _Runs, mask: Mask) -> _Runs:
+    """Two ranges of each run: a head that the run before it sees, and a tail that the run after it sees.
+
+    Those two belong to other ranks. The mask's edges never fall, so no run further away sees more.
+    """
+    head_stop = pad(mask.stop[runs.stops[:-1] - 1], (1, 0)).minimum(runs.stops)
+    tail_start = torch.cat([mask.start[runs.starts[1:]], runs.stops[-1:]]).maximum(head_stop)
+    starts = torch.stack([runs.starts, tail_start], dim=1).flatten()
+    stops = torch.stack([head_stop, runs.stops], dim=1).flatten()
+    return _Runs(starts, stops - starts, runs.owners.repeat_interleave(2), runs.cp)

@@ -1,18 +1,20 @@
-"""Sets of rows, described as ranges so that their cost does not grow with the sequence."""
+"""Sets of tokens, described as ranges so that their cost does not grow with the row."""
 
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
-Selection = slice | Tensor
+Selection = slice | Tensor  # what to index a token axis with
 
 
 def expand_ranges(starts: Tensor, sizes: Tensor) -> Tensor:
-    """The integers of each range, one range after another."""
-    places = sizes.cumsum(0) - sizes
-    jumps = (starts - places).diff(prepend=starts.new_ones(1))  # from one range's end to the next one's start
-    return starts.new_ones(int(sizes.sum()) + 1).index_add_(0, places, jumps).cumsum_(0)[:-1]
+    """The integers of each range, one range after another: starts [2, 7] and sizes [3, 2] give [2, 3, 4, 7, 8]."""
+    # The result is a running sum of ones, with a jump added where each range begins.
+    first_places = sizes.cumsum(0) - sizes
+    jumps = (starts - first_places).diff(prepend=starts.new_ones(1))
+    increments = starts.new_ones(int(sizes.sum()) + 1).index_add_(0, first_places, jumps)
+    return increments.cumsum_(0)[:-1]
 
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
@@ -22,21 +24,28 @@ def to_device(tensor: Tensor, device: torch.device) -> Tensor:
 
 
 @dataclass(frozen=True, eq=False)
-class Rows:
-    starts: Tensor
-    sizes: Tensor
+class Ranges:
+    """Ranges of tokens, in the order in which they are to be selected. Some may be empty."""
+
+    starts: Tensor  # [ranges]
+    sizes: Tensor  # [ranges]
     _selections: dict[torch.device, Selection] = field(default_factory=dict, repr=False)
 
     def __len__(self) -> int:
+        """The number of tokens."""
         return int(self.sizes.sum())
 
     def on(self, device: torch.device) -> Selection:
-        """What to index a tensor with: a slice, which copies nothing, where the ranges touch."""
+        """What to index a tensor on `device` with. It is made once, and serves all layers."""
         if device not in self._selections:
-            starts, sizes = self.starts[self.sizes > 0], self.sizes[self.sizes > 0]
-            if torch.equal(starts[1:], (starts + sizes)[:-1]):
-                first = int(starts[:1].sum())
-                self._selections[device] = slice(first, first + len(self))
-            else:
-                self._selections[device] = to_device(expand_ranges(starts, sizes), device)
+            self._selections[device] = self._select(device)
         return self._selections[device]
+
+    def _select(self, device: torch.device) -> Selection:
+        has_tokens = self.sizes > 0
+        starts, sizes = self.starts[has_tokens], self.sizes[has_tokens]
+        stops = starts + sizes
+        if torch.equal(starts[1:], stops[:-1]):  # the ranges touch, and a slice copies nothing
+            first = int(starts[0]) if len(starts) else 0
+            return slice(first, first + len(self))
+        return to_device(expand_ranges(starts, sizes), device)

@@ -1,4 +1,21 @@
-"""Tiles: the pieces of the attention matrix that a kernel can compute."""
+"""Tiles: the pieces of the attention matrix that a kernel can compute.
+
+A *tile* is a rectangle of queries and keys, of which a diagonal may cut off the upper right corner
+(a causal mask) and another the lower left one (a window). One causal document with a window of 3,
+and a second one, make three tiles:
+
+    key       0 1 2 3 4 5 6 7       queries  keys    cut by
+    query 0   a . . . . . . .
+          1   a a . . . . . .    a  0 to 2   0 to 2  the high diagonal
+          2   a a a . . . . .
+          3   . b b b . . . .
+          4   . . b b b . . .    b  3 to 5   1 to 5  both diagonals
+          5   . . . b b b . .
+          6   . . . . . . c .    c  6 to 7   6 to 7  the high diagonal
+          7   . . . . . . c c
+
+Queries are numbered within this rank's shard, and keys within the block of K/V that it has in hand.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -8,11 +25,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+_NO_SLOPE = -1
+
 
 class Tile(NamedTuple):
     """A rectangle of queries i and keys j, cut down to the band low <= j - i <= high.
 
-    Every query in a tile sees a key, and every key is seen: fused kernels mishandle empty rows.
+    Every query in a tile sees a key, and every key is seen: fused kernels mishandle a query without keys.
     """
 
     q_start: int
@@ -23,23 +42,34 @@ class Tile(NamedTuple):
     high: int
 
     @property
+    def query_count(self) -> int:
+        return self.q_stop - self.q_start
+
+    @property
+    def key_count(self) -> int:
+        return self.k_stop - self.k_start
+
+    @property
     def cuts_low(self) -> bool:
+        """Whether the last query misses the first key, as under a window."""
         return self.low > self.k_start - (self.q_stop - 1)
 
     @property
     def cuts_high(self) -> bool:
+        """Whether the first query misses the last key, as under a causal mask."""
         return self.high < (self.k_stop - 1) - self.q_start
 
     def crop(self, q_start: int, q_stop: int, k_start: int, k_stop: int) -> Iterator["Tile"]:
         """The part of this tile inside the given ranges, if there is one."""
         k_start, k_stop = max(k_start, self.k_start), min(k_stop, self.k_stop)
+        # Keep the queries that see one of those keys, and then the keys that one of those queries sees.
         q_start = max(q_start, self.q_start, k_start - self.high)
         q_stop = min(q_stop, self.q_stop, k_stop - self.low)
         k_start, k_stop = max(k_start, q_start + self.low), min(k_stop, q_stop + self.high)
         if q_start < q_stop and k_start < k_stop:
             yield Tile(q_start, q_stop, k_start, k_stop, self.low, self.high)
 
-    def blocks(self, queries: int, keys: int) -> Iterator["Tile"]:
+    def split(self, queries: int, keys: int) -> Iterator["Tile"]:
         """This tile in pieces of at most `queries` x `keys`."""
         for q in range(self.q_start, self.q_stop, queries):
             for strip in self.crop(q, q + queries, self.k_start, self.k_stop):
@@ -55,11 +85,11 @@ class Tile(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Tiles:
-    """One stage's tiles. No two share a query."""
+    """The tiles of this rank's queries against one block of keys. No two share a query."""
 
     table: Tensor  # [tiles, 6], the fields of Tile
-    block: int  # the rank that owns the keys
-    calls: dict[Any, Any] = field(default_factory=dict, repr=False)  # what kernels made of them
+    owner: int  # the rank that the keys come from
+    calls: dict[Any, Any] = field(default_factory=dict, repr=False)  # the kernels' launches, kept for the next layer
 
     def __iter__(self) -> Iterator[Tile]:
         return map(Tile._make, self.table.tolist())
@@ -68,34 +98,49 @@ class Tiles:
     def work(self) -> int:
         """How many query-key pairs are inside the bands."""
         q_start, q_stop, k_start, k_stop, low, high = self.table.T
-        corners = torch.stack([low - k_start + q_stop - 1, k_stop - 1 - q_start - high])
-        return int(((q_stop - q_start) * (k_stop - k_start)).sum() - (corners * (corners + 1) // 2).sum())
+        rectangles = (q_stop - q_start) * (k_stop - k_start)
+        corner_sides = torch.stack([low - k_start + q_stop - 1, k_stop - 1 - q_start - high])
+        corners = corner_sides * (corner_sides + 1) // 2  # the two triangles that the diagonals cut off
+        return int(rectangles.sum() - corners.sum())
 
 
-def cut_tiles(queries: Tensor, start: Tensor, stop: Tensor, first_block: int = 0) -> list[Tiles]:
-    """Cover key intervals with tiles, for several blocks of keys at once.
+def cut_tiles(queries: Tensor, start: Tensor, stop: Tensor, first_owner: int = 0) -> list[Tiles]:
+    """Cover the queries' key intervals with tiles, for the blocks of several consecutive ranks at once.
 
-    `queries` [n] are rising local rows, and `start` and `stop` [blocks, n] what they see in each
-    block. A row that is left out must see the same as the listed rows on both sides of it.
-    A tile goes on for as long as each edge of the interval keeps one slope: flat or diagonal.
+    `queries` [listed] are rising local queries, and `start` and `stop` [blocks, listed] what they see in
+    each block. A query that is left out must see the same as the listed ones on both sides of it.
     """
-    blocks, n = start.shape
-    if n == 0:
-        return [Tiles(start.new_zeros(0, 6), first_block + block) for block in range(blocks)]
-    start_step, stop_step = start.diff(), stop.diff()
-    smooth = (start_step <= 1) & (stop_step <= 1) & (start[:, 1:] < stop[:, :-1])
-    smooth &= start[:, :-1] < stop[:, :-1]
-    slope = torch.where(smooth, 2 * start_step + stop_step, -1)
-    before = pad(slope, (1, 0), value=-1)[:, :-1]
-    cut = ~smooth | ((before >= 0) & (slope != before))
+    blocks, listed = start.shape
+    if listed == 0:
+        return [Tiles(start.new_zeros(0, 6), first_owner + block) for block in range(blocks)]
+    cuts, sees_keys = _cuts_between(start, stop), start < stop
+    opens_tile = pad(cuts, (1, 0), value=True) & sees_keys
+    closes_tile = pad(cuts, (0, 1), value=True) & sees_keys
+    block, first = opens_tile.nonzero().T  # each [tiles]
+    last = closes_tile.nonzero()[:, 1]
 
-    seeing = start < stop
-    block, first = (pad(cut, (1, 0), value=True) & seeing).nonzero().T
-    last = (pad(cut, (0, 1), value=True) & seeing).nonzero()[:, 1]
+    # A tile begins just after the previous listed query, so that it takes in those left out.
     q_start, q_stop = pad(queries + 1, (1, 0))[first], queries[last] + 1
     k_start, k_stop = start[block, first], stop[block, last]
-    low = torch.where(start[block, last] > k_start, k_start - q_start, k_start - (q_stop - 1))
-    high = torch.where(stop[block, first] < k_stop, k_stop - q_stop, (k_stop - 1) - q_start)
+    # An edge that moves is a diagonal. For one that does not, the band reaches the rectangle's corner.
+    start_moves, stop_moves = start[block, last] > k_start, stop[block, first] < k_stop
+    low = torch.where(start_moves, k_start - q_start, k_start - (q_stop - 1))
+    high = torch.where(stop_moves, k_stop - q_stop, (k_stop - 1) - q_start)
+
     table = torch.stack([q_start, q_stop, k_start, k_stop, low, high], dim=1)
-    parts = table.split(block.bincount(minlength=blocks).tolist())
-    return [Tiles(part, number) for number, part in enumerate(parts, first_block)]
+    tables = table.split(block.bincount(minlength=blocks).tolist())
+    return [Tiles(part, owner) for owner, part in enumerate(tables, first_owner)]
+
+
+def _cuts_between(start: Tensor, stop: Tensor) -> Tensor:
+    """[blocks, listed - 1]: true between two neighbouring queries that cannot be in one tile.
+
+    A tile goes on for as long as each edge of the interval keeps one slope: flat or diagonal.
+    """
+    start_slope, stop_slope = start.diff(), stop.diff()
+    share_a_key = (start[:, 1:] < stop[:, :-1]) & (start[:, :-1] < stop[:, :-1])
+    may_join = (start_slope <= 1) & (stop_slope <= 1) & share_a_key
+    slopes = torch.where(may_join, 2 * start_slope + stop_slope, _NO_SLOPE)  # both, as the bits of one number
+    previous_slopes = pad(slopes, (1, 0), value=_NO_SLOPE)[:, :-1]
+    bends = (previous_slopes != _NO_SLOPE) & (slopes != previous_slopes)
+    return ~may_join | bends
