@@ -19,10 +19,10 @@ from benchmarks.harness import run_ranks
 from benchmarks.memory_trace import Peak, Training, trace
 from benchmarks.report import HEADER, Result
 from ringspan.options import Options
-from ringspan_patches.planning.hardware import GIB, GPUS, Hardware
-from ringspan_patches.planning.lengths import format_length
-from ringspan_patches.planning.recommend import Search
-from ringspan_patches.planning.shape import Shape
+from ringspan.planner.hardware import GIB, GPUS, Hardware
+from ringspan.planner.search import Search
+from ringspan_patches.commands.plan.lengths import format_length
+from ringspan_patches.commands.plan.read_shape import read_shape
 
 MIB = 2**20
 
@@ -70,7 +70,7 @@ def loss_cost() -> list[Result]:
 
 def long_rows() -> list[Result]:
     """With the options that the planner recommends for 8 H100s."""
-    search, results = Search(Shape.of(llama_3_8b()), Hardware(GPUS["h100"], host_memory=192), gpus=8), []
+    search, results = Search(read_shape(llama_3_8b()), Hardware(GPUS["h100"], host_memory=192), gpus=8), []
     for tokens in 2**20, 2**22:
         setup = search.best(tokens)
         peak, row = _trace_apart(llama_3_8b(), tokens, 8, setup.cp, Options(**setup.options)), format_length(tokens)

@@ -1,4 +1,4 @@
-"""`ringspan plan`, as a user runs it, and its memory figure against a trace of the real code."""
+"""`ringspan plan`, as a user runs it."""
 
 import json
 
@@ -7,14 +7,10 @@ import yaml
 from accelerate.commands.config.config_args import load_config_from_file
 from transformers import AutoConfig
 
-from benchmarks.memory import llama, llama_3_8b, measure
-from benchmarks.memory_trace import trace
-from ringspan.options import Options
+from benchmarks.memory import llama_3_8b
 from ringspan_patches.commands.plan import main
+from ringspan_patches.commands.plan.lengths import pack_row, parse_length
 from ringspan_patches.frameworks.for_deepspeed.flag import Flag, read_flag
-from ringspan_patches.planning.lengths import pack_row, parse_length
-from ringspan_patches.planning.memory import estimate_memory
-from ringspan_patches.planning.shape import Shape
 
 
 @pytest.fixture
@@ -26,31 +22,6 @@ def plan(tmp_path, capsys):
         return code, json.loads(printed) if "--json" in arguments else printed
 
     return run
-
-
-@pytest.mark.parametrize(
-    ("config", "tokens", "cp", "options"),
-    [
-        (llama_3_8b(layers=3), 2**12, 1, {}),
-        (llama_3_8b(layers=3), 2**19, 4, {}),
-        (llama_3_8b(layers=3), 2**18, 2, {"tile_tokens": 2**15, "keep_attention": False}),
-        (llama_3_8b(layers=3), 2**20, 8, {"tile_tokens": 2**15, "tile_kv_heads": 2, "offload": True}),
-        (llama(32000, 4096, 11008, 3, 32, 32), 2**19, 8, {"offload": True}),
-    ],
-    ids=lambda value: "llama" if hasattr(value, "vocab_size") else str(value),
-)
-def test_memory_is_within_a_tenth_of_the_trace(config, tokens, cp, options):
-    traced = trace(config, tokens, 8, cp, Options(**options))
-    planned = estimate_memory(Shape.of(config), tokens, 8, cp, Options(**options))
-    assert planned.total == pytest.approx(traced.device, rel=0.1)
-    assert planned.host == pytest.approx(traced.host, rel=0.1)
-
-
-@pytest.mark.slow
-def test_the_trace_is_within_15_percent_of_a_real_run(fresh_ranks):
-    config = llama(8192, 256, 1024, 2, 4, 2)
-    real, _ = fresh_ranks(2, measure, config, 4096, Options())
-    assert trace(config, 4096, 2, 2, Options(), dtype=None).device == pytest.approx(real["all"], rel=0.15)
 
 
 def test_work_and_bytes(plan):

@@ -8,12 +8,13 @@ from pathlib import Path
 
 from transformers import AutoConfig
 
-from ringspan_patches.planning.hardware import GPUS, LINKS, Gpu, Hardware
-from ringspan_patches.planning.lengths import MOST_TOKENS, format_length, pack_row, parse_length
-from ringspan_patches.planning.recommend import LARGEST_RING, MOST_GPUS, Search
-from ringspan_patches.planning.report import as_text, make_report
-from ringspan_patches.planning.shape import Shape
-from ringspan_patches.planning.work import masks_of
+from ringspan.planner.hardware import GPUS, LINKS, Gpu, Hardware
+from ringspan.planner.search import LARGEST_RING, MOST_GPUS, MOST_TOKENS, Search
+from ringspan.planner.shape import Shape
+from ringspan.planner.work import masks_of
+from ringspan_patches.commands.plan.lengths import format_length, pack_row, parse_length
+from ringspan_patches.commands.plan.read_shape import read_shape
+from ringspan_patches.commands.plan.report import as_text, make_report
 
 FITS, DOES_NOT_FIT = 0, 1  # exit codes; argparse fails with 2
 _PICTURES = (".png", ".svg", ".pdf", ".jpg")
@@ -39,7 +40,7 @@ def main(argv: list[str]) -> int:
         elif args.output:
             print(f"ringspan plan: there is no config to write to {args.output}.", file=sys.stderr)
         if args.plot:
-            from ringspan_patches.planning.plot import draw
+            from ringspan_patches.commands.plan.plot import draw
 
             mask, _ = max(masks_of(search.shape, docs), key=lambda kind: int((kind[0].stop - kind[0].start).sum()))
             draw(report, docs, mask, args.plot)
@@ -112,7 +113,7 @@ def _check_outputs(args: argparse.Namespace) -> None:
 
 def _shape(model: str) -> Shape:
     try:
-        return Shape.of(AutoConfig.from_pretrained(model, trust_remote_code=False))
+        return read_shape(AutoConfig.from_pretrained(model, trust_remote_code=False))
     except Exception as error:  # a config is checked by its own class, which may raise anything
         cause = " ".join(str(error).split("\n")[:2])[:300]
         raise ValueError(

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from ringspan_patches.planning.hardware import GPUS_PER_MACHINE
-from ringspan_patches.planning.recommend import Setup
+from ringspan.planner.hardware import GPUS_PER_MACHINE
+from ringspan.planner.search import Setup
 
 
 def accelerate_config(setup: Setup, gpus: int) -> str:

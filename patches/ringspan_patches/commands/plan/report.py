@@ -4,12 +4,12 @@ from textwrap import indent
 from typing import Any
 
 from ringspan.options import Options
+from ringspan.planner.hardware import GIB
+from ringspan.planner.search import MOST_GPUS, Search
+from ringspan.planner.work import count_work, hiding_length, masks_of, row_bytes, step_seconds
 from ringspan.schedule.layout import Layout
-from ringspan_patches.planning.configs import accelerate_config, deepspeed_config
-from ringspan_patches.planning.hardware import GIB
-from ringspan_patches.planning.lengths import format_length
-from ringspan_patches.planning.recommend import MOST_GPUS, Search
-from ringspan_patches.planning.work import count_work, hiding_length, masks_of, row_bytes, step_seconds
+from ringspan_patches.commands.plan.configs import accelerate_config, deepspeed_config
+from ringspan_patches.commands.plan.lengths import format_length
 
 LAYOUTS = {"contiguous": Layout.contiguous, "zigzag": Layout.zigzag}
 

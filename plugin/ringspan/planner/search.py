@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from ringspan.options import Options
-from ringspan_patches.planning.hardware import GIB, GPUS_PER_MACHINE, Hardware
-from ringspan_patches.planning.lengths import MOST_TOKENS
-from ringspan_patches.planning.memory import Memory, estimate_memory
-from ringspan_patches.planning.shape import Shape
+from ringspan.planner.hardware import GIB, GPUS_PER_MACHINE, Hardware
+from ringspan.planner.memory import Memory, estimate_memory
+from ringspan.planner.shape import Shape
 
+MOST_TOKENS = 32 * 2**20  # a plan holds a few integers for each token of the row
 MOST_GPUS, LARGEST_RING = 16384, 256  # planning a ring costs the square of its size
 
 _TILES = [{}, {"tile_tokens": 8192}, {"tile_tokens": 8192, "tile_kv_heads": 1}]

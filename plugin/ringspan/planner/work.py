@@ -5,11 +5,11 @@ from dataclasses import dataclass
 import torch
 
 from ringspan.options import Options
+from ringspan.planner.hardware import Hardware
+from ringspan.planner.shape import Shape
 from ringspan.schedule.layout import Layout
 from ringspan.schedule.mask import Mask
 from ringspan.schedule.plan import make_plan
-from ringspan_patches.planning.hardware import Hardware
-from ringspan_patches.planning.shape import Shape
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,6 @@ from fractions import Fraction
 from itertools import cycle
 from pathlib import Path
 
-MOST_TOKENS = 32 * 2**20  # a plan holds a few integers for each token of the row
 MOST_DOCUMENTS = 2**17
 _LARGEST_FILE = 2**24
 _LENGTH = re.compile(r"(\d{1,15}(?:\.\d{1,9})?)\s*([km]?)")

@@ -8,8 +8,8 @@ from matplotlib import colormaps
 from matplotlib.figure import Figure
 
 from ringspan.schedule.mask import Mask
-from ringspan_patches.planning.lengths import format_length
-from ringspan_patches.planning.report import LAYOUTS
+from ringspan_patches.commands.plan.lengths import format_length
+from ringspan_patches.commands.plan.report import LAYOUTS
 
 _PIXELS = 768
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from ringspan.nn.loss import tile_size
 from ringspan.options import Options
-from ringspan_patches.planning.shape import Shape
+from ringspan.planner.shape import Shape
 
 _BF16, _FP32 = 2, 4
 
