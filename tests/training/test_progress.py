@@ -1,10 +1,11 @@
-"""The count of work behind MFU."""
+"""The count of work behind MFU and the planner's times."""
 
 import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from ringspan.training import flops_per_token
+from ringspan_patches.commands.plan.read_shape import read_shape
 from tests.support.models import plain_batch, tiny_model
 
 
@@ -19,6 +20,10 @@ def test_flops_are_those_that_torch_counts(kind, changes):
         model(**plain_batch(1, 40)).loss.backward()
     every_key = torch.full((1, 40), 39)  # eager attention computes the masked half too
     assert 40 * flops_per_token(model)(every_key) == pytest.approx(counter.get_total_flops(), rel=1e-3)
+
+    planned = read_shape(model.config)
+    forward = 40 * planned.flops.per_token + planned.layers * 40 * 40 * planned.flops.per_pair
+    assert 3 * forward == pytest.approx(counter.get_total_flops(), rel=1e-3)
 
 
 def test_a_window_caps_the_keys():

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from ringspan.training.flops import PEAK_TFLOPS
+
 GIB = 2**30
 GPUS_PER_MACHINE = 8
 USABLE = 0.9  # of a GPU's memory; the rest is for CUDA, NCCL and fragmentation
@@ -16,14 +18,15 @@ class Gpu(NamedTuple):
 
 
 GPUS = {
-    "a100-40": Gpu(40, 312, 300),
-    "a100": Gpu(80, 312, 300),
-    "h100": Gpu(80, 989, 450),
-    "h200": Gpu(140, 989, 450),
-    "b200": Gpu(179, 2250, 900),
-    "l40s": Gpu(45, 362, 32),
-    "rtx4090": Gpu(24, 165, 32),
+    "a100-40": Gpu(40, PEAK_TFLOPS["A100"], 300),
+    "a100": Gpu(80, PEAK_TFLOPS["A100"], 300),
+    "h100": Gpu(80, PEAK_TFLOPS["H100"], 450),
+    "h200": Gpu(140, PEAK_TFLOPS["H200"], 450),
+    "b200": Gpu(179, PEAK_TFLOPS["NVIDIA B200"], 900),
+    "l40s": Gpu(45, PEAK_TFLOPS["L40S"], 32),
+    "rtx4090": Gpu(24, PEAK_TFLOPS["RTX 4090"], 32),
 }
+# GB/s in one direction.
 LINKS = {"nvlink3": 300, "nvlink4": 450, "nvlink5": 900, "pcie4": 32, "pcie5": 64}
 LINKS |= {"ib200": 25, "ib400": 50, "ib800": 100, "eth25": 3, "eth100": 12}
 
@@ -43,7 +46,10 @@ class Hardware:
         return ACHIEVED * self.gpu.tflops * 1e12
 
     def bandwidth(self, cp: int) -> float:
-        return self.link or (self.gpu.bandwidth if cp <= GPUS_PER_MACHINE else min(self.gpu.bandwidth, LINKS["ib400"]))
+        """The nominal GB/s of the slowest link in a ring of `cp`."""
+        if self.link:
+            return self.link
+        return self.gpu.bandwidth if cp <= GPUS_PER_MACHINE else min(self.gpu.bandwidth, LINKS["ib400"])
 
     def bytes_per_second(self, cp: int) -> float:
         return ACHIEVED * self.bandwidth(cp) * 1e9

@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass
 
+from ringspan.training.flops import FlopModel
+
 
 @dataclass(frozen=True)
 class Shape:
     parameters: int
-    active_parameters: int  # those that multiply each token
     layer_parameters: int  # of the largest layer
     outer_parameters: int  # outside the layers
     layers: int
@@ -20,5 +21,6 @@ class Shape:
     norms: int  # in a layer, on the hidden states
     head_norms: bool  # on queries and keys
     masks: dict[tuple[str, int], int]  # attention layers by ("full", 0), ("sliding", window) or ("chunked", size)
-    positions: int | None
-    caveats: list[str]
+    positions: int | None  # the most that the config allows
+    flops: FlopModel
+    caveats: list[str]  # for the reader of a report

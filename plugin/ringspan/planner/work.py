@@ -10,6 +10,9 @@ from ringspan.planner.shape import Shape
 from ringspan.schedule.layout import Layout
 from ringspan.schedule.mask import Mask
 from ringspan.schedule.plan import make_plan
+from ringspan.training.flops import BACKWARD_COST
+
+_RESCORING_COST = 0.5  # in forwards: attention's backward computes the scores again, which is one product of two
 
 
 @dataclass(frozen=True)
@@ -17,8 +20,8 @@ class Work:
     """For each rank, summed over the attention layers."""
 
     pairs: list[int]  # of a query and a key that it sees
-    fetched: list[int]  # rows of K/V that arrive in the forward, and again in the backward
-    returned: list[int]  # rows of their gradients that come home
+    fetched: list[int]  # tokens whose K/V arrive in the forward, and again in the backward
+    returned: list[int]  # tokens whose dK and dV come home
 
     @property
     def imbalance(self) -> float:
@@ -37,38 +40,38 @@ def masks_of(shape: Shape, docs: list[int]) -> list[tuple[Mask, int]]:
 
 
 def count_work(layout: Layout, masks: list[tuple[Mask, int]]) -> Work:
-    totals = [[0, 0, 0] for _ in range(layout.cp)]
+    pairs, fetched, returned = [0] * layout.cp, [0] * layout.cp, [0] * layout.cp
     for mask, layers in masks:
-        for rank, total in enumerate(totals):
+        for rank in range(layout.cp):
             plan = make_plan(layout, mask, rank)
-            total[0] += layers * (plan.local.work + sum(step.tiles.work for step in plan.steps))
-            total[1] += layers * sum(step.fetch.incoming for step in plan.steps)
-            total[2] += layers * sum(step.give_back.incoming for step in plan.steps)
-    return Work(*map(list, zip(*totals, strict=True)))
+            pairs[rank] += layers * sum(tiles.work for tiles in plan.all_tiles)
+            fetched[rank] += layers * sum(step.fetch.incoming for step in plan.steps)
+            returned[rank] += layers * sum(step.give_back.incoming for step in plan.steps)
+    return Work(pairs, fetched, returned)
 
 
-def row_bytes(shape: Shape) -> int:
+def kv_bytes(shape: Shape) -> int:
+    """The size of one token's K and V in one layer."""
     return torch.bfloat16.itemsize * shape.kv_heads * (shape.head_dim + shape.value_dim)
 
 
-def _pair_flops(shape: Shape) -> int:
-    return 2 * shape.heads * (shape.head_dim + shape.value_dim)
-
-
 def hiding_length(shape: Shape, hardware: Hardware, cp: int) -> int:
-    """The shortest single document at which each step of a full-attention forward outlasts its transfer."""
-    sample = 64 * cp
-    steps = make_plan(Layout.zigzag([sample], cp), Mask.documents([sample]), cp // 2).steps
-    rows_per_pair = max((step.fetch.incoming / step.tiles.work for step in steps), default=0)
-    row_seconds = row_bytes(shape) / hardware.bytes_per_second(cp)
-    pair_seconds = _pair_flops(shape) / hardware.flops_per_second
-    return round(sample * rows_per_pair * row_seconds / pair_seconds)  # pairs grow as the square of the rows
+    """The shortest single document at which each ring step of a full-attention forward outlasts its transfer."""
+    sample_length = 64 * cp
+    steps = make_plan(Layout.zigzag([sample_length], cp), Mask.documents([sample_length]), cp // 2).steps
+    keys_per_pair = max((step.fetch.incoming / step.tiles.work for step in steps), default=0)
+    key_seconds = kv_bytes(shape) / hardware.bytes_per_second(cp)
+    pair_seconds = shape.flops.per_pair / hardware.flops_per_second
+    return round(sample_length * keys_per_pair * key_seconds / pair_seconds)  # pairs grow as the square of the keys
 
 
 def step_seconds(shape: Shape, hardware: Hardware, work: Work, length: int, options: Options) -> float:
-    """The busiest rank's arithmetic, or its ring transfers where those take longer."""
-    cp, forwards = len(work.pairs), 1 if options.keep_attention else 2
-    attention = (forwards + 2.5) * max(work.pairs) * _pair_flops(shape) / hardware.flops_per_second
-    rows = (forwards + 1) * max(work.fetched) + max(work.returned)
-    rest = 8 * shape.active_parameters * length / cp / hardware.flops_per_second  # forward, recompute and backward
-    return rest + max(attention, rows * row_bytes(shape) / hardware.bytes_per_second(cp))
+    """A training step on the busiest rank: its arithmetic, or its ring transfers where those take longer."""
+    cp = len(work.pairs)
+    weight_flops = (2 + BACKWARD_COST) * shape.flops.per_token * length / cp  # checkpointing runs the forward twice
+
+    ring_forwards = 1 if options.keep_attention else 2
+    attention_flops = (ring_forwards + BACKWARD_COST + _RESCORING_COST) * max(work.pairs) * shape.flops.per_pair
+    tokens_received = (ring_forwards + 1) * max(work.fetched) + max(work.returned)
+    transfer_seconds = tokens_received * kv_bytes(shape) / hardware.bytes_per_second(cp)
+    return weight_flops / hardware.flops_per_second + max(attention_flops / hardware.flops_per_second, transfer_seconds)

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 from ringspan.training.checkpoints import CheckpointError, Checkpoints
 from ringspan.training.clipping import clip_grad_norm
 from ringspan.training.documents import Documents
-from ringspan.training.progress import Progress, flops_per_token, world_mean
+from ringspan.training.flops import flops_per_token
+from ringspan.training.progress import Progress, world_mean
 from ringspan.training.stream import PackedStream
 
 if TYPE_CHECKING:

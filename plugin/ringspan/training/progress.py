@@ -3,16 +3,13 @@
 import resource
 import sys
 import time
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-# Dense bf16 TFLOP/s, as the makers state them. The first name that a device's name contains counts.
-_PEAKS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312, "L40S": 362}
+from ringspan.training.flops import peak_flops
 
 
 def world_mean(value: Tensor) -> float:
@@ -26,37 +23,6 @@ def peak_memory(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-
-
-def peak_flops(device: torch.device) -> float | None:
-    name = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
-    return next((1e12 * peak for known, peak in _PEAKS.items() if known in name), None)
-
-
-def flops_per_token(model: Any) -> Callable[[Tensor], float]:
-    """From a batch's position IDs to the mean work of a token, forward and backward. Give it the whole model.
-
-    Only what a token needs counts: the keys that it sees and the experts that it visits, without any recompute.
-    """
-    config, embeddings = model.config.get_text_config(), model.get_input_embeddings()
-    products = 0
-    for module in model.modules():
-        for weight in module.parameters(recurse=False) if module is not embeddings else ():
-            if weight.ndim == 2:
-                products += weight.numel()
-            elif weight.ndim == 3:  # [experts, ...]
-                products += weight[0].numel() * getattr(config, "num_experts_per_tok", len(weight))
-    heads, window = config.num_attention_heads, getattr(config, "sliding_window", None)
-    width = heads * (getattr(config, "head_dim", None) or config.hidden_size // heads)
-    kinds = getattr(config, "layer_types", None)
-    kinds = kinds or ["sliding_attention" if window else "full_attention"] * config.num_hidden_layers
-
-    def count(positions: Tensor) -> float:
-        seen = positions.float() + 1
-        keys = kinds.count("full_attention") * seen + kinds.count("sliding_attention") * seen.clamp(max=window or 0)
-        return 6 * products + 12 * width * keys.mean().item()
-
-    return count
 
 
 class Progress:

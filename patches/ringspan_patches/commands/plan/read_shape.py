@@ -10,6 +10,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ringspan.errors import UnsupportedError
 from ringspan.planner.shape import Shape
+from ringspan.training.flops import FlopModel
 from ringspan_patches.model import families
 
 _EXPERTS = ("num_local_experts", "num_experts", "n_routed_experts")
@@ -27,20 +28,18 @@ def read_shape(config: Any) -> Shape:
     layer, width = max(layers, key=_count), text.hidden_size
     norms = [_count(module) for module in layer.children() if type(module).__name__.endswith("Norm")]
     head_dim = _first(text, "qk_head_dim", "head_dim") or width // heads
+    value_dim = _first(text, "v_head_dim") or head_dim
 
     mlp_width = _first(text, "intermediate_size", "ffn_dim", "n_inner") or 4 * width
-    active, caveats = _count(model), []
-    if (chosen := _first(text, "num_experts_per_tok")) and (experts := _first(text, *_EXPERTS)):
-        routed = sum(weight.numel() for weight in model.parameters() if weight.shape[:-2] == (experts,))
-        active -= routed - routed * chosen // experts
+    experts_per_token, caveats = _first(text, "num_experts_per_tok"), []
+    if experts_per_token and _first(text, *_EXPERTS):
         # Each expert also gets a copy of the token, and makes one.
-        mlp_width = chosen * ((_first(text, "moe_intermediate_size") or mlp_width) + width // 2)
+        mlp_width = experts_per_token * ((_first(text, "moe_intermediate_size") or mlp_width) + width // 2)
         caveats.append("Memory for mixture-of-experts layers is a rough estimate.")
     if sum(masks.values()) < text.num_hidden_layers:
         caveats.append("Layers without attention are counted as if they took as much memory as those with it.")
     return Shape(
         parameters=_count(model),
-        active_parameters=active,
         layer_parameters=_count(layer),
         outer_parameters=_count(model) - _count(nn.ModuleList(layers)),
         layers=text.num_hidden_layers,
@@ -50,11 +49,12 @@ def read_shape(config: Any) -> Shape:
         heads=heads,
         kv_heads=_first(text, "num_key_value_heads") or heads,
         head_dim=head_dim,
-        value_dim=_first(text, "v_head_dim") or head_dim,
+        value_dim=value_dim,
         norms=max(2, len(norms)),
         head_norms=any(name.endswith("q_norm") for name, _ in layer.named_modules()),
         masks=masks,
         positions=_first(text, "max_position_embeddings"),
+        flops=FlopModel.of(model, experts_per_token, heads, head_dim, value_dim),
         caveats=caveats,
     )
 
@@ -64,6 +64,7 @@ def _count(module: nn.Module) -> int:
 
 
 def _first(config: Any, *names: str) -> int | None:
+    """The first of these settings that the config has. Of one that is given per layer, the largest."""
     values = (getattr(config, name, None) for name in names)
     return next((max(value) if isinstance(value, list) else value for value in values if value), None)
 

@@ -6,7 +6,7 @@ from typing import Any
 from ringspan.options import Options
 from ringspan.planner.hardware import GIB
 from ringspan.planner.search import MOST_GPUS, Search
-from ringspan.planner.work import count_work, hiding_length, masks_of, row_bytes, step_seconds
+from ringspan.planner.work import count_work, hiding_length, kv_bytes, masks_of, step_seconds
 from ringspan.schedule.layout import Layout
 from ringspan_patches.commands.plan.configs import accelerate_config, deepspeed_config
 from ringspan_patches.commands.plan.lengths import format_length
@@ -26,8 +26,8 @@ def make_report(model: str, search: Search, docs: list[int]) -> dict[str, Any]:
             "pairs_per_rank": work.pairs,
             "busiest_over_mean": work.imbalance,
             "capacity_wasted": 1 - 1 / work.imbalance,
-            "forward_bytes_per_layer": forward * row_bytes(shape) // layers,
-            "backward_bytes_per_layer": backward * row_bytes(shape) // layers,
+            "forward_bytes_per_layer": forward * kv_bytes(shape) // layers,
+            "backward_bytes_per_layer": backward * kv_bytes(shape) // layers,
             "estimated_step_seconds": step_seconds(shape, hardware, work, length, Options(**setup.options)),
         }
 
@@ -98,7 +98,7 @@ def _memory(report: dict[str, Any], setup: str) -> str:
 
 def _work(report: dict[str, Any]) -> str:
     layouts, cp = report["layouts"], report["mesh"]["cp"]
-    rows = {
+    measures = {
         "busiest rank over the mean": lambda work: f"{work['busiest_over_mean']:.2f}",
         "capacity wasted": lambda work: f"{work['capacity_wasted']:.0%}",
         "most received per layer, forward": lambda work: _size(work["forward_bytes_per_layer"]),
@@ -109,7 +109,8 @@ def _work(report: dict[str, Any]) -> str:
     for rank in range(cp) if cp <= 8 else (0, 1, cp // 2, cp - 2, cp - 1):
         shares = (work["pairs_per_rank"][rank] / sum(work["pairs_per_rank"]) for work in layouts.values())
         lines.append(f"  {f'work of rank {rank}':36}" + "".join(f"{share:12.1%}" for share in shares))
-    lines += [f"  {name:36}" + "".join(f"{cell(work):>12}" for work in layouts.values()) for name, cell in rows.items()]
+    for name, cell in measures.items():
+        lines.append(f"  {name:36}" + "".join(f"{cell(work):>12}" for work in layouts.values()))
     if cp > 1:
         lines.append(
             f"  At {report['link_gb_per_second']:g} GB/s, transfers hide behind compute in documents above "
