@@ -28,8 +28,16 @@ class CheckpointError(OSError):
 class Checkpoints:
     """The last `keep` checkpoints of a run, in a folder that all ranks share. Every rank makes every call.
 
-    `model` is plain, parallelized or a pipeline. `others`, such as a schedule or a data stream, have
-    `state_dict` and `load_state_dict`, and are the same on all ranks.
+    Args:
+        folder: Where the checkpoints go, one subfolder for each. The first `save` makes it.
+        model: A plain or parallelized model, or a pipeline.
+        optimizer: The model's optimizer, made after `parallelize`. None saves and loads the weights alone.
+        keep: How many checkpoints to keep.
+        **others: More to save, by name, such as a schedule or a data stream. Each has `state_dict` and
+            `load_state_dict`, holds only tensors and plain values, and is the same on all ranks.
+
+    Raises:
+        ValueError: `keep` is not a whole number of at least 1.
     """
 
     def __init__(
@@ -42,49 +50,55 @@ class Checkpoints:
         self._leads = rank_and_world()[0] == 0
 
     def steps(self) -> list[int]:
-        """The steps that have a finished checkpoint, oldest first."""
+        """List the finished checkpoints.
+
+        Returns:
+            Their steps, oldest first, and the same on every rank. A folder that does not exist has none.
+
+        Raises:
+            CheckpointError: The folder cannot be read.
+        """
         with fail_on_all_ranks(CheckpointError):
             names = [path.name for path in self.folder.iterdir()] if self._leads and self.folder.exists() else []
         return sorted(int(name[5:]) for name in gather_objects(names)[0] if re.fullmatch(r"step-\d{8,}", name))
 
     def save(self, step: int) -> None:
-        """Earlier checkpoints stay as they are until this one is whole and on disk."""
+        """Write a checkpoint, and then remove all but the last `keep`.
+
+        Earlier checkpoints stay as they are until this one is whole and on disk.
+
+        Args:
+            step: The number of steps done. It must be above that of every checkpoint in the folder.
+
+        Raises:
+            ValueError: `step` is not a whole number of at least 0.
+            CheckpointError: The folder has a checkpoint that is as new, or some rank could not write.
+        """
         earlier, path = self.steps(), self._path(step)
         if earlier and step <= earlier[-1]:
             raise CheckpointError(f"{self._path(earlier[-1])} is not older than step {step}. Load it, or move it away.")
-        draft, failed = atomic.partial(path), f"Could not save {path}; earlier checkpoints are untouched. "
         try:
-            with fail_on_all_ranks(CheckpointError, failed):
-                state = ShardedState(self._model, self._optimizer)
-                tensors = state.weights | state.moments()
-            randomness = random_states(self._model)
-            with fail_on_all_ranks(CheckpointError, failed):
-                if self._leads:
-                    self._start(draft, {"random": randomness, "optimizer": state.hyperparameters()})
-            with fail_on_all_ranks(CheckpointError, failed):
-                if not draft.is_dir():
-                    raise ValueError("The folder must be on a file system that all machines share.")
-            with _naming_the_cause(failed):
-                writer = dcp.HuggingFaceStorageWriter(str(draft), save_distributed=True)
-                dcp.save(tensors, storage_writer=writer, no_dist=not dist.is_initialized())
-            names = gather_objects([file.name for file in draft.iterdir()])
-            with fail_on_all_ranks(CheckpointError, failed):
-                my_share = manifest.describe_my_share(draft, list(set().union(*names)))
-            with fail_on_all_ranks(CheckpointError, failed):
-                manifest.write(draft, step, my_share)
-                if self._leads:
-                    atomic.publish(path)
+            self._write(path, step)
         except CheckpointError:
-            shutil.rmtree(draft, ignore_errors=True)  # give a full disk its space back
+            shutil.rmtree(atomic.partial(path), ignore_errors=True)  # give a full disk its space back
             raise
         with fail_on_all_ranks(CheckpointError, f"Saved {path}, but could not remove an older checkpoint. "):
             for old in [*earlier, step][: -self._keep] if self._leads else ():
                 atomic.remove(self._path(old))
 
     def load(self, step: int | None = None) -> int:
-        """Restore the newest checkpoint, or that of `step`, and return its step: 0 if there is none yet.
+        """Restore the model, the optimizer, the others and the random generators, on any mesh.
 
-        Nothing is changed unless all of its files are sound and fit the run.
+        Nothing is changed unless all of the checkpoint's files are sound and fit the run.
+
+        Args:
+            step: Which checkpoint to load. None is the newest.
+
+        Returns:
+            The checkpoint's step, or 0 if `step` is None and there is no checkpoint yet.
+
+        Raises:
+            CheckpointError: There is no checkpoint of `step`, or it is damaged or does not fit the run.
         """
         steps = self.steps()
         if step is None and not steps:
@@ -106,21 +120,50 @@ class Checkpoints:
             state = ShardedState(self._model, self._optimizer)
             self._check_fit(state, stored, small)
             moments = state.empty_moments(stored)
-        if spare := {name for name in stored if name.startswith("model/")}.difference(
-            *gather_objects(set(state.weights))
-        ):
-            raise CheckpointError(f"{failed}It has {min(spare)}, which the model lacks.")
+        all_weights = set().union(*gather_objects(set(state.weights)))  # a pipeline's ranks have different ones
+        with fail_on_all_ranks(CheckpointError, failed):
+            if spare := {name for name in stored if name.startswith("model/")} - all_weights:
+                raise ValueError(f"It has {min(spare)}, which the model lacks.")
         self._restore_others(small["others"], failed)
-        with _naming_the_cause(f"Could not finish reading {path}, so do not go on with this model. "):
+
+        failed = f"Could not finish reading {path}, so do not go on with this model. "
+        with fail_on_all_ranks(CheckpointError, failed), _as_ordinary_error():
             dcp.load(state.weights | moments, storage_reader=reader, no_dist=not dist.is_initialized())
-        state.restore_optimizer(moments, small["optimizer"])
-        restore_random_state(self._model, small["random"])
+            state.restore_optimizer(moments, small["optimizer"])
+        with fail_on_all_ranks(CheckpointError, failed):
+            restore_random_state(self._model, small["random"])
         return step
 
     def _path(self, step: int) -> Path:
         if type(step) is not int or step < 0:
             raise ValueError(f"step must be a whole number of at least 0, not {step!r}.")
         return self.folder / f"step-{step:08}"
+
+    def _write(self, path: Path, step: int) -> None:
+        """The ranks wait for each other after every block, so each block may rely on all the earlier ones."""
+        draft, failed = atomic.partial(path), f"Could not save {path}; earlier checkpoints are untouched. "
+        with fail_on_all_ranks(CheckpointError, failed):
+            state = ShardedState(self._model, self._optimizer)
+            tensors = state.weights | state.moments()
+        randomness = random_states(self._model)
+        with fail_on_all_ranks(CheckpointError, failed):
+            if self._leads:
+                self._start(draft, {"random": randomness, "optimizer": state.hyperparameters()})
+        with fail_on_all_ranks(CheckpointError, failed):
+            if not draft.is_dir():
+                raise ValueError("The folder must be on a file system that all machines share.")
+        with fail_on_all_ranks(CheckpointError, failed), _as_ordinary_error():
+            writer = dcp.HuggingFaceStorageWriter(str(draft), save_distributed=True)
+            dcp.save(tensors, storage_writer=writer, no_dist=not dist.is_initialized())
+        with fail_on_all_ranks(CheckpointError, failed):
+            visible = [file.name for file in draft.iterdir()]
+        names = list(set().union(*gather_objects(visible)))
+        with fail_on_all_ranks(CheckpointError, failed):
+            my_share = manifest.describe_my_share(draft, names)
+        with fail_on_all_ranks(CheckpointError, failed):
+            manifest.write(draft, step, my_share)
+            if self._leads:
+                atomic.publish(path)
 
     def _start(self, draft: Path, small: dict[str, Any]) -> None:
         for leftover in self.folder.glob(f"step-*{atomic.PARTIAL}"):
@@ -161,12 +204,12 @@ class Checkpoints:
 
 
 @contextmanager
-def _naming_the_cause(prefix: str) -> Iterator[None]:
-    """torch raises on all ranks, but with a BaseException that lists every traceback."""
+def _as_ordinary_error() -> Iterator[None]:
+    """torch reports a failed read or write as a BaseException that lists every traceback. Keep the first cause."""
     try:
         yield
     except dcp.CheckpointException as error:
         rank, (cause, _) = min(error.failures.items())
         if isinstance(cause, KeyboardInterrupt):
             raise cause from None
-        raise CheckpointError(f"{prefix}Rank {rank}: {cause}") from error
+        raise OSError(f"Rank {rank}: {cause}") from error

@@ -14,9 +14,19 @@ from ringspan.nn.weights import ModelPart, local_part
 
 @torch.no_grad()
 def clip_grad_norm(model: nn.Module, max_norm: float) -> Tensor:
-    """Scale the gradients of a model or pipeline down to a 2-norm of `max_norm`, and return the norm they had.
+    """Scale the gradients of a model or pipeline down to a 2-norm of `max_norm`, in place.
 
-    Every rank must call it, once the gradients have been averaged. All get the same result.
+    Every rank must call it, once the gradients have been averaged.
+
+    Args:
+        model: A plain or parallelized model, or a pipeline.
+        max_norm: The largest norm to let through. `float("inf")` only measures it.
+
+    Returns:
+        The norm of the whole model's gradient before clipping: a scalar, the same on every rank.
+
+    Raises:
+        ValueError: `max_norm` is not above 0.
     """
     if not max_norm > 0:
         raise ValueError(f'max_norm must be above 0, not {max_norm}. To only measure the norm, pass float("inf").')

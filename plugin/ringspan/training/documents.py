@@ -16,14 +16,31 @@ _TOKENS, _EDGES = "tokens.int32", "edges.int64"
 
 @dataclass(frozen=True, eq=False)
 class Documents:
-    """Document i is the tokens from `edges[i]` up to `edges[i + 1]` of one long file."""
+    """Tokenized documents in one long file. Get them from `Documents.write`, `Documents.open` or `tokenize`.
+
+    Attributes:
+        folder: Where the files are.
+        edges: [documents + 1]. Document i is the file's tokens from `edges[i]` up to `edges[i + 1]`.
+    """
 
     folder: Path
     edges: Tensor
 
     @classmethod
     def write(cls, folder: str | Path, documents: Iterable[Sequence[int]]) -> "Documents":
-        """Store token IDs in a new folder, from one process. Empty documents are left out."""
+        """Store token IDs in a new folder, from one process. The folder appears only once it is whole.
+
+        Args:
+            folder: The folder to make.
+            documents: Each document's token IDs. They are read one at a time, and empty ones are left out.
+
+        Returns:
+            The stored documents.
+
+        Raises:
+            FileExistsError: The folder exists.
+            ValueError: No document has a token.
+        """
         folder, edges = Path(folder), array("q", [0])
         if folder.exists():
             raise FileExistsError(f"{folder} exists already. Open it, or write to a new folder.")
@@ -44,6 +61,17 @@ class Documents:
 
     @classmethod
     def open(cls, folder: str | Path) -> "Documents":
+        """Open stored documents. Only their edges are read into memory.
+
+        Args:
+            folder: A folder that `Documents.write` made.
+
+        Returns:
+            Its documents.
+
+        Raises:
+            ValueError: The folder lacks its files, or they do not fit each other.
+        """
         folder = Path(folder)
         if not ((folder / _TOKENS).is_file() and (folder / _EDGES).is_file()):
             raise ValueError(f"{folder} has no {_TOKENS} and {_EDGES}. Make them with `Documents.write`.")
@@ -55,10 +83,21 @@ class Documents:
 
     @property
     def tokens(self) -> int:
+        """How many tokens the documents have in all."""
         return int(self.edges[-1] - self.edges[0])
 
     def hold_out(self, tokens: int) -> tuple["Documents", "Documents"]:
-        """All but the last `tokens` tokens, and those."""
+        """Set the end of the data aside, for validation. Nothing is copied, and one document may be cut in two.
+
+        Args:
+            tokens: How many tokens to set aside.
+
+        Returns:
+            All but the last `tokens` tokens, and then those.
+
+        Raises:
+            ValueError: Either part would be empty.
+        """
         if not 0 < tokens < self.tokens:
             raise ValueError(f"Cannot hold out {tokens} tokens of a data set that has {self.tokens}.")
         cut = self.edges[-1:] - tokens
@@ -66,7 +105,14 @@ class Documents:
         return Documents(self.folder, rest), Documents(self.folder, held)
 
     def read(self, pieces: Iterable[tuple[int, int]]) -> Tensor:
-        """The tokens of (start, length) pieces, end to end."""
+        """Read tokens from the file.
+
+        Args:
+            pieces: The start and the length of each stretch to read, in tokens of the whole file.
+
+        Returns:
+            [tokens], int64 on the CPU: the pieces, end to end.
+        """
         raw = bytearray()
         with (self.folder / _TOKENS).open("rb") as file:
             for start, length in pieces:

@@ -13,6 +13,14 @@ from ringspan.training.flops import peak_flops
 
 
 def world_mean(value: Tensor) -> float:
+    """Average a number over all ranks. Every rank must call it.
+
+    Args:
+        value: A tensor of one element, such as this replica's loss.
+
+    Returns:
+        The mean, computed in fp32, and the same on every rank.
+    """
     total = value.detach().float().clone()
     dist.all_reduce(total)
     return total.item() / dist.get_world_size()
@@ -26,9 +34,15 @@ def peak_memory(device: torch.device) -> int:
 
 
 class Progress:
-    """Every rank makes every call. Rank 0 prints, and writes TensorBoard logs if given a folder for them.
+    """A line for each step, with the loss, speed and memory. Every rank makes every call, and rank 0 prints.
 
-    A run that resumes after step `done` hides what an earlier one had logged beyond it.
+    Args:
+        steps: How many steps the whole run has.
+        logs: A folder for TensorBoard logs, or None for no logs.
+        done: The step that the run resumes after. What an earlier run logged beyond it is hidden.
+
+    Raises:
+        ImportError: On rank 0, if `logs` is given and the tensorboard package is missing.
     """
 
     def __init__(self, steps: int, logs: str | Path | None = None, done: int = 0) -> None:
@@ -40,7 +54,16 @@ class Progress:
         self._since = time.perf_counter()
 
     def step(self, number: int, loss: Tensor, tokens: int, flops_per_token: float = 0, **others: float) -> None:
-        """`loss` and `flops_per_token` are this replica's; `tokens` counts the step's tokens over all replicas."""
+        """Report a training step. Its time is counted from the previous report.
+
+        Args:
+            number: The step's number.
+            loss: This replica's loss, as a scalar on the training device.
+            tokens: The step's tokens, over all replicas.
+            flops_per_token: This replica's figure, from the function that `flops_per_token(model)` returns.
+                With it, and on a GPU whose peak is known, the line shows the MFU.
+            **others: More numbers for the TensorBoard logs, by name.
+        """
         mean_loss = world_mean(loss)  # waits for the device, so the clock is right
         peak = torch.tensor(peak_memory(loss.device), device=loss.device)
         dist.all_reduce(peak, dist.ReduceOp.MAX)
@@ -55,6 +78,12 @@ class Progress:
         self._report(number, line, {"loss": mean_loss, "tokens_per_second": rate, "peak_memory_gib": memory} | others)
 
     def validation(self, number: int, loss: Tensor) -> None:
+        """Report a validation loss. The time that validation took is not counted towards the next step.
+
+        Args:
+            number: The number of the last training step.
+            loss: This replica's validation loss, as a scalar on the training device.
+        """
         mean_loss = world_mean(loss)
         self._report(number, f"validation loss {mean_loss:.4f}", {"validation_loss": mean_loss})
         self._since = time.perf_counter()

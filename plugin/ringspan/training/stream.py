@@ -16,7 +16,17 @@ class PackedStream:
     """Documents, shuffled anew in each epoch, laid end to end and cut into rows of `length` tokens.
 
     Each step takes the next `rows` rows, and `next` gives this replica's share. Positions restart at
-    every document, which keeps the documents apart.
+    every document, which keeps the documents apart. The stream never ends.
+
+    Args:
+        documents: The tokenized data.
+        mesh: The mesh from `ringspan.init_mesh`. Ranks with the same dp rank get the same batches.
+        rows: The rows in a step, over all replicas.
+        length: The tokens in a row.
+        seed: It decides the order of the documents, and must be the same on all ranks.
+
+    Raises:
+        ValueError: `rows` is not a positive multiple of dp, or `length` is below 2 or above the data's tokens.
     """
 
     def __init__(self, documents: Documents, mesh: DeviceMesh, rows: int, length: int, seed: int = 0) -> None:
@@ -28,13 +38,19 @@ class PackedStream:
         self._documents, self._rows, self._length, self._seed = documents, rows, length, seed
         self._device = device_of(mesh)
         self._fingerprint = zlib.crc32(documents.edges.numpy().data)
-        self._position = 0  # tokens that all replicas together have been given
+        self._position = 0  # tokens that have been given out, over all replicas
         self._shuffled: tuple[int, Tensor, Tensor] | None = None
 
     def __iter__(self) -> "PackedStream":
         return self
 
     def __next__(self) -> dict[str, Any]:
+        """This replica's next batch, as keywords for the model.
+
+        Returns:
+            `input_ids`, `position_ids` and `labels`, each [rows / dp, length] on the mesh's device, and
+            `num_items_in_batch`, the step's targets per replica.
+        """
         rows = [self._pieces(self._position + row * self._length) for row in range(self._rows)]
         self._position += self._rows * self._length
         share = self._rows // self._replicas
@@ -47,10 +63,19 @@ class PackedStream:
         return {"input_ids": ids, "position_ids": positions, "labels": labels, "num_items_in_batch": targets}
 
     def state_dict(self) -> dict[str, int]:
+        """The stream's place, and what identifies its data and order. It is the same on all ranks."""
         identity = {"seed": self._seed, "tokens": self._documents.tokens, "checksum": self._fingerprint}
         return identity | {"position": self._position}
 
     def load_state_dict(self, state: dict[str, int]) -> None:
+        """Go on from a saved place. The mesh, `rows` and `length` may have changed since.
+
+        Args:
+            state: The result of `state_dict`.
+
+        Raises:
+            ValueError: The documents or the seed are not those of the saved stream.
+        """
         for name, own in self.state_dict().items():
             if name != "position" and state[name] != own:
                 raise ValueError(
