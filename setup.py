@@ -5,7 +5,7 @@ from setuptools import find_packages, setup
 EXAMPLES = ["tensorboard>=2.18"]
 DEEPSPEED = ["deepspeed>=0.20.3,<0.21"]
 PLOT = ["matplotlib>=3.8"]
-CHECKS = ["pytest>=8", "pytest-timeout", "pytest-xdist", "ruff", "mypy"]
+CHECKS = ["pytest>=8", "pytest-timeout", "pytest-xdist", "ruff", "mypy", "import-linter"]
 TESTED_WITH = ["peft>=0.22", "trl>=1.20,<2", "pillow", 'triton>=3.6; sys_platform == "linux"']
 
 setup(
