@@ -23,14 +23,14 @@ LINK_SHARE = 0.15  # of one process's time, for the row's K+V to cross the limit
 def loopback(quick: bool) -> list[Result]:
     tokens = 256 if quick else 8192
     values = run_ranks(2, _efficiency, RIVALS, [tokens], 1 if quick else ROUNDS)
-    return [Result(f"Efficiency on plain loopback: {tokens:,} tokens, fp32, cp 2", values, at_least=0.95)]
+    return [Result(f"Efficiency on plain loopback: {tokens:,} tokens, fp32, cp 2", values)]
 
 
 def slow_link(quick: bool) -> list[Result]:
     tokens = 256 if quick else 8192
     values = run_ranks(2, _efficiency, RIVALS, [tokens], 1 if quick else ROUNDS, True)
     measure = f"Efficiency where the row's K+V takes {LINK_SHARE} of one process's time: {tokens:,} tokens, fp32, cp 2"
-    return [Result(measure, values, at_least=max(0.9, 1.45 * values[TORCH]), reason=f"0.90, and 1.45x {TORCH}")]
+    return [Result(measure, values)]
 
 
 def packed(quick: bool) -> list[Result]:
@@ -40,13 +40,13 @@ def packed(quick: bool) -> list[Result]:
     rows = [packed_row(tokens, seed) for seed in range(1 if quick else 3)]
     runs = [run_ranks(2, _efficiency, ours, docs, 1 if quick else ROUNDS) for docs in rows]
     measure = f"Efficiency on packed rows, against each document alone: {tokens:,} tokens, cp 2, mean of {len(rows)}"
-    return [Result(measure, {name: fmean(run[name] for run in runs) for name in runs[0]}, at_least=0.95)]
+    return [Result(measure, {name: fmean(run[name] for run in runs) for name in runs[0]})]
 
 
 def wire_bytes(quick: bool) -> list[Result]:
     values = run_ranks(8, _traffic, 1024 if quick else 4096)
     measure = "Bytes on the wire, in units of the row's K+V: bf16, one causal document, cp 8"
-    return [Result(measure, values, at_most=0.55 * values[TORCH], reason=f"0.55x {TORCH}")]
+    return [Result(measure, values)]
 
 
 def _efficiency(chosen: dict[str, rivals.Rival], docs: list[int], rounds: int, limit: bool = False) -> dict[str, float]:

@@ -20,30 +20,33 @@ BENCHMARKS = {
     "planning": "plans",
 }
 NEED_PRIVATE_LINK = "wire_bytes", "slow_link"
+SHOWN_IN_DOCS = "wire_bytes", "slow_link", "balance"
+DOCS_IMAGES = Path(__file__).parents[1] / "docs" / "images"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.bench", description=__doc__)
     parser.add_argument("names", nargs="*", help=f"any of {', '.join(BENCHMARKS)}; all by default")
     parser.add_argument("--quick", action="store_true", help="tiny sizes, to try the code: the times mean nothing")
-    parser.add_argument("--images", type=Path, help="where to draw the plots; docs/images, or with --quick nowhere")
+    parser.add_argument("--images", type=Path, help="a folder for all plots; else a full run redraws those in docs/")
     arguments = parser.parse_args()
     if unknown := [name for name in arguments.names if name not in BENCHMARKS]:
         parser.error(f"there is no benchmark {unknown[0]!r}; choose from {', '.join(BENCHMARKS)}")
-    images = arguments.images or (None if arguments.quick else Path(__file__).parents[1] / "docs" / "images")
 
     link.enter()
     import_module("torch").set_num_threads(1)
     print(HEADER, flush=True)
     for name in arguments.names or BENCHMARKS:
         if name in NEED_PRIVATE_LINK and not link.is_private():
-            print(f"| {name} | not measured: it needs `ip`, `tc` and the right to `unshare -n` | | | |", flush=True)
+            print(f"| {name} | not measured: it needs `ip`, `tc` and the right to `unshare -n` | |", flush=True)
             continue
         with redirect_stdout(sys.stderr):  # DeepSpeed logs to stdout
             results = getattr(import_module(f"benchmarks.{BENCHMARKS[name]}"), name)(arguments.quick)
         print(*results, sep="\n", flush=True)
-        if images:
-            plot(results, images / f"{name}.png")
+        if arguments.images:
+            plot(results, arguments.images / f"{name}.png")
+        elif name in SHOWN_IN_DOCS and not arguments.quick:
+            plot(results, DOCS_IMAGES / f"{name}.png")
 
 
 if __name__ == "__main__":

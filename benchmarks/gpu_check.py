@@ -78,7 +78,7 @@ def check_one_device(device_type: str, sizes: Sizes) -> list[Line]:
     fused = device_type == "cpu" or gpu_merge(device, torch.bfloat16, sizes.dim) is not plain_merge
     lines = _exactness(partial(play_ring, sizes.played_ranks), sizes.played_ranks, device, sizes)
     seconds = play_ring(sizes.played_ranks, partial(_time, device=device, sizes=sizes))[0]
-    return [("the merge's self-check", fused), *lines, _efficiency(seconds, devices=1, target=0.95)]
+    return [("the merge's self-check", fused), *lines, _efficiency(seconds, devices=1, least=0.95)]
 
 
 def check_all_devices(device_type: str, sizes: Sizes) -> list[Line]:
@@ -88,7 +88,7 @@ def check_all_devices(device_type: str, sizes: Sizes) -> list[Line]:
         transport = as_transport(None)
         transport.all_gather(torch.zeros(1, device=device))  # NCCL needs every rank in a group's first operation
         lines += _exactness(lambda play: [play(transport)], world, device, sizes)
-        lines.append(_efficiency(_time(transport, device, sizes), devices=world, target=0.9))
+        lines.append(_efficiency(_time(transport, device, sizes), devices=world, least=0.9))
     return lines
 
 
@@ -146,10 +146,10 @@ def _time(transport: Transport, device: torch.device, sizes: Sizes) -> dict[str,
     return in_turns(steps, sizes.rounds, barrier)
 
 
-def _efficiency(seconds: dict[str, float], devices: int, target: float) -> Line:
+def _efficiency(seconds: dict[str, float], devices: int, least: float) -> Line:
     efficiency = min(time for name, time in seconds.items() if name != "ring") / (devices * seconds["ring"])
     times = ", ".join(f"{name} {1000 * time:.0f} ms" for name, time in seconds.items())
-    return f"efficiency on {devices} device(s): {efficiency:.2f}, target {target} ({times})", efficiency >= target
+    return f"efficiency on {devices} device(s): {efficiency:.2f}, must reach {least} ({times})", efficiency >= least
 
 
 def _row(sizes: Sizes, device: torch.device) -> list[Tensor]:

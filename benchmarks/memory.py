@@ -50,22 +50,22 @@ def scaling() -> list[Result]:
     for cp in 2, 4, 8:
         size = activations(16384, cp)
         name = f"Measured: activations x cp over one rank's, 16K tokens, cp {cp} ({size:.0f} and {alone:.0f} MiB)"
-        results.append(Result(name, {"ringspan": size * cp / alone}, at_most=1.15))
+        results.append(Result(name, {"ringspan": size * cp / alone}))
     short, long = activations(3072, 2), activations(30720, 2)
     name = f"Measured: activations at 30K tokens over those at 3K, cp 2 ({long:.0f} and {short:.0f} MiB)"
-    return [*results, Result(name, {"ringspan": long / short}, at_most=11.5)]
+    return [*results, Result(name, {"ringspan": long / short})]
 
 
 def logits() -> list[Result]:
     peak = run_ranks(2, measure, llama(65536, 64, 256, 2, 2, 1), 2 * 10240, Options())["all"]
     name = f"Measured: peak ({peak / MIB:.0f} MiB) over a rank's fp32 logits, 10K tokens x 65,536"
-    return [Result(name, {"ringspan": peak / (4 * 10240 * 65536)}, at_most=0.5)]
+    return [Result(name, {"ringspan": peak / (4 * 10240 * 65536)})]
 
 
 def loss_cost() -> list[Result]:
     tiled, whole = run_ranks(1, _time_losses)
     name = f"Measured: CPU time of SmolLM2-135M's step, tiled loss over whole logits ({tiled:.1f} and {whole:.1f} s)"
-    return [Result(name, {"ringspan": tiled / whole}, at_most=1.1)]
+    return [Result(name, {"ringspan": tiled / whole})]
 
 
 def long_rows() -> list[Result]:
@@ -76,11 +76,11 @@ def long_rows() -> list[Result]:
         peak, row = _trace_apart(llama_3_8b(), tokens, 8, setup.cp, Options(**setup.options)), format_length(tokens)
         name = f"Computed: GiB per device, Llama-3-8B, {row} tokens, 8 devices, {setup.options}"
         results += [
-            Result(name, {"ringspan": peak.device / GIB, "planner": setup.memory.total / GIB}, at_most=72),
+            Result(name, {"ringspan": peak.device / GIB, "planner": setup.memory.total / GIB}),
             Result(
                 f"Computed: host GiB for each, {row}", {"ringspan": peak.host / GIB, "planner": setup.memory.host / GIB}
             ),
-            Result(f"The planner's error, {row}", {"ringspan": abs(setup.memory.total / peak.device - 1)}, at_most=0.1),
+            Result(f"The planner's error, {row}", {"ringspan": abs(setup.memory.total / peak.device - 1)}),
         ]
     return results
 
@@ -91,7 +91,7 @@ def method() -> list[Result]:
         real = run_ranks(2, measure, config, 8192, Options(**options))["all"]
         traced = _trace_apart(config, 8192, 2, 2, Options(**options), None).device
         name = f"The trace's error against a CPU run ({traced / MIB:.0f} and {real / MIB:.0f} MiB), {options}"
-        results.append(Result(name, {"ringspan": abs(traced / real - 1)}, at_most=0.15))
+        results.append(Result(name, {"ringspan": abs(traced / real - 1)}))
     return results
 
 

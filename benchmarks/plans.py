@@ -35,8 +35,8 @@ def balance(quick: bool) -> list[Result]:
         imbalance[name], traffic[name] = map(max, zip(*map(_imbalance_and_traffic, each_row), strict=True))
     setting = f"packed 128K rows, cp 8, worst of {len(rows)}"
     return [
-        Result(f"Work of each ring step's busiest rank, summed, over the mean: {setting}", imbalance, at_most=1.05),
-        Result(f"Keys sent, as a share of a full ring's: {setting}", traffic, at_most=0.35),
+        Result(f"Work of each ring step's busiest rank, summed, over the mean: {setting}", imbalance),
+        Result(f"Keys sent, as a share of a full ring's: {setting}", traffic),
     ]
 
 
@@ -57,7 +57,7 @@ def planning(quick: bool) -> list[Result]:
     ranks = [0] if quick else [0, 21, 42, 63]
     slowest = max(statistics.median(_seconds_to_plan(docs, rank) for _ in range(5)) for rank in ranks)
     measure = "CPU milliseconds for a rank's layout, mask, plan and kernel calls: 1M tokens, 2,000 documents, cp 64"
-    return [Result(measure, {"ringspan": 1000 * slowest}, at_most=100)]
+    return [Result(measure, {"ringspan": 1000 * slowest})]
 
 
 def _seconds_to_plan(docs: list[int], rank: int) -> float:

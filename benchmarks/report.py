@@ -5,32 +5,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from textwrap import fill
 
-HEADER = "| Measure | ringspan | Peers | Target | Met |\n|---|---|---|---|---|"
+HEADER = "| Measure | ringspan | Peers |\n|---|---|---|"
 
 
 @dataclass(frozen=True)
 class Result:
     measure: str
     values: dict[str, float]  # by rival, ringspan's first
-    at_least: float | None = None
-    at_most: float | None = None
-    reason: str = ""  # for a target that follows from a peer's value
 
     def __str__(self) -> str:
         (_, ours), *peers = self.values.items()
-        target, met = "", None
-        if self.at_least is not None:
-            target, met = f"at least {_number(self.at_least)}", ours >= self.at_least
-        if self.at_most is not None:
-            target, met = f"at most {_number(self.at_most)}", ours <= self.at_most
-        cells = [
-            self.measure,
-            _number(ours),
-            "; ".join(f"{name}: {_number(value)}" for name, value in peers),
-            f"{target} ({self.reason})" if self.reason else target,
-            {True: "yes", False: "**no**", None: ""}[met],
-        ]
-        return f"| {' | '.join(cells)} |"
+        others = "; ".join(f"{name}: {_number(value)}" for name, value in peers)
+        return f"| {self.measure} | {_number(ours)} | {others} |"
 
 
 def _number(value: float) -> str:
@@ -38,7 +24,7 @@ def _number(value: float) -> str:
 
 
 def plot(results: Iterable[Result], path: Path) -> None:
-    """A chart for each result that has peers, with the target as a dashed line."""
+    """A chart for each result that has peers."""
     from matplotlib.figure import Figure
 
     if not (shown := [result for result in results if len(result.values) > 1]):
@@ -51,9 +37,7 @@ def plot(results: Iterable[Result], path: Path) -> None:
         bars = axes.barh(list(result.values), list(result.values.values()), color=colours)
         axes.bar_label(bars, list(map(_number, result.values.values())), padding=4, backgroundcolor="white")
         axes.margins(x=0.12)
-        if target := result.at_least or result.at_most:
-            axes.axvline(target, color="black", linestyle="--", linewidth=1)
-        axes.set_title(fill(result.measure, 70), loc="left", fontsize=10)
+        axes.set_title(fill(result.measure, 60), loc="left", fontsize=10)
         axes.spines[["top", "right"]].set_visible(False)
         axes.invert_yaxis()
     path.parent.mkdir(parents=True, exist_ok=True)

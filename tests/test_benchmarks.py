@@ -1,5 +1,6 @@
 """The benchmarks at tiny sizes: that they run, and the figures that do not depend on the clock."""
 
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -7,21 +8,36 @@ from pathlib import Path
 import pytest
 import torch
 
-from benchmarks import gpu_check, link
+from benchmarks import bench, gpu_check, link
 from ringspan.kernels.cpu import CpuKernel
 
 SMALL = gpu_check.Sizes(played_ranks=3, timed_tokens=32, checked_tokens=32, heads=2, kv_heads=1, dim=8, rounds=1)
 
 
-def test_the_table_meets_every_target_that_needs_no_clock(tmp_path):
+def test_the_figures_that_need_no_clock(tmp_path):
     command = [sys.executable, "-m", "benchmarks.bench", "--quick", "--images", tmp_path]
     finished = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
     assert finished.returncode == 0, finished.stderr
     rows = finished.stdout.splitlines()[2:]
-    assert len(rows) == 10 and all(row.count("|") == 6 for row in rows)
-    for measure in "busiest rank", "Keys sent", "Ring forwards", *(["on the wire"] if link.unshare_command() else []):
-        assert [row.endswith("| yes |") for row in rows if measure in row] == [True]
+    assert len(rows) == 10 and all(row.count("|") == 4 for row in rows)
+
+    def cells(measure):
+        (row,) = (row for row in rows if measure in row)
+        _, _, ours, peers, _ = row.split("|")
+        return float(ours), peers
+
+    assert cells("busiest rank")[0] <= 1.05
+    assert cells("Keys sent")[0] <= 0.35
+    assert cells("Ring forwards")[0] == 1
+    if link.unshare_command():
+        ours, peers = cells("on the wire")
+        assert ours <= 0.55 * float(peers.partition("torch's ring: ")[2])
     assert {"loopback.png", "balance.png", "training.png"} <= {image.name for image in tmp_path.iterdir()}
+
+
+def test_only_plots_that_a_page_shows_are_drawn_into_the_docs():
+    page = (bench.DOCS_IMAGES.parent / "performance.md").read_text()
+    assert set(re.findall(r"images/(\w+)\.png", page)) == set(bench.SHOWN_IN_DOCS)
 
 
 def test_the_link_is_never_limited_outside_its_namespace(monkeypatch):
