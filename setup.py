@@ -6,8 +6,8 @@ EXAMPLES = ["tensorboard>=2.18"]
 DEEPSPEED = ["deepspeed>=0.20.3,<0.21"]
 TRL = ["trl>=1.20,<2"]
 PLOT = ["matplotlib>=3.8"]
-CHECKS = ["pytest>=8", "pytest-timeout", "pytest-xdist", "ruff", "mypy"]
-TESTED_WITH = ["peft>=0.22", "pillow", 'triton>=3.6; sys_platform == "linux"']
+CHECKS = ["pytest>=8", "pytest-timeout", "pytest-xdist", "ruff", "mypy", "import-linter"]
+TESTED_WITH = ["peft>=0.22", "liger-kernel>=0.8", "pillow", 'triton>=3.6; sys_platform == "linux"']
 TEST_HELPERS = ["huggingface-hub", "psutil", "setuptools>=68", "tokenizers"]
 
 setup(

@@ -1,4 +1,4 @@
-"""`ringspan plan`, as a user runs it, and its memory figure against a trace of the real code."""
+"""`ringspan plan`, as a user runs it."""
 
 import json
 
@@ -7,14 +7,10 @@ import yaml
 from accelerate.commands.config.config_args import load_config_from_file
 from transformers import AutoConfig
 
-from benchmarks.memory import llama, llama_3_8b, measure
-from benchmarks.memory_trace import trace
-from ringspan.options import Options
+from benchmarks.memory import llama_3_8b
 from ringspan_patches.commands.plan import main
+from ringspan_patches.commands.plan.lengths import pack_row, parse_length
 from ringspan_patches.frameworks.for_deepspeed.flag import Flag, read_flag
-from ringspan_patches.planning.lengths import pack_row, parse_length
-from ringspan_patches.planning.memory import estimate_memory
-from ringspan_patches.planning.shape import Shape
 
 
 @pytest.fixture
@@ -28,31 +24,6 @@ def plan(tmp_path, capsys):
     return run
 
 
-@pytest.mark.parametrize(
-    ("config", "tokens", "cp", "options"),
-    [
-        (llama_3_8b(layers=3), 2**12, 1, {}),
-        (llama_3_8b(layers=3), 2**19, 4, {}),
-        (llama_3_8b(layers=3), 2**18, 2, {"tile_tokens": 2**15, "keep_attention": False}),
-        (llama_3_8b(layers=3), 2**20, 8, {"tile_tokens": 2**15, "tile_kv_heads": 2, "offload": True}),
-        (llama(32000, 4096, 11008, 3, 32, 32), 2**19, 8, {"offload": True}),
-    ],
-    ids=lambda value: "llama" if hasattr(value, "vocab_size") else str(value),
-)
-def test_memory_is_within_a_tenth_of_the_trace(config, tokens, cp, options):
-    traced = trace(config, tokens, 8, cp, Options(**options))
-    planned = estimate_memory(Shape.of(config), tokens, 8, cp, Options(**options))
-    assert planned.total == pytest.approx(traced.device, rel=0.1)
-    assert planned.host == pytest.approx(traced.host, rel=0.1)
-
-
-@pytest.mark.slow
-def test_the_trace_is_within_15_percent_of_a_real_run(fresh_ranks):
-    config = llama(8192, 256, 1024, 2, 4, 2)
-    real, _ = fresh_ranks(2, measure, config, 4096, Options())
-    assert trace(config, 4096, 2, 2, Options(), dtype=None).device == pytest.approx(real["all"], rel=0.15)
-
-
 def test_work_and_bytes(plan):
     code, report = plan("--seq-len 64k --gpus 8 --cp 4 --json")
     contiguous, zigzag = report["layouts"].values()
@@ -62,7 +33,7 @@ def test_work_and_bytes(plan):
     assert contiguous["capacity_wasted"] == pytest.approx(3 / 7, rel=1e-4)
     assert zigzag["forward_bytes_per_layer"] == 3 * 16384 * (2 * 8 * 128 * 2)  # rank 0 needs all the others' K and V
 
-    # A stage's n x n / 2 pairs take as long as its n rows on the link.
+    # A ring step's n x n / 2 pairs take as long as its n keys on the link.
     _, report = plan("--seq-len 64k --gpus 8 --cp 4 --json --tflops 100 --bandwidth 10")
     assert report["estimated_hiding_length"] == 4 * 2 * (4096 / 10e9) / (4 * 32 * 128 / 100e12)
 

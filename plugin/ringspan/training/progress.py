@@ -3,19 +3,24 @@
 import resource
 import sys
 import time
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-# Dense bf16 TFLOP/s, as the makers state them. The first name that a device's name contains counts.
-_PEAKS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312, "L40S": 362}
+from ringspan.training.flops import peak_flops
 
 
 def world_mean(value: Tensor) -> float:
+    """Average a number over all ranks. Every rank must call it.
+
+    Args:
+        value: A tensor of one element, such as this replica's loss.
+
+    Returns:
+        The mean, computed in fp32, and the same on every rank.
+    """
     total = value.detach().float().clone()
     dist.all_reduce(total)
     return total.item() / dist.get_world_size()
@@ -28,41 +33,16 @@ def peak_memory(device: torch.device) -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
-def peak_flops(device: torch.device) -> float | None:
-    name = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
-    return next((1e12 * peak for known, peak in _PEAKS.items() if known in name), None)
-
-
-def flops_per_token(model: Any) -> Callable[[Tensor], float]:
-    """From a batch's position IDs to the mean work of a token, forward and backward. Give it the whole model.
-
-    Only what a token needs counts: the keys that it sees and the experts that it visits, without any recompute.
-    """
-    config, embeddings = model.config.get_text_config(), model.get_input_embeddings()
-    products = 0
-    for module in model.modules():
-        for weight in module.parameters(recurse=False) if module is not embeddings else ():
-            if weight.ndim == 2:
-                products += weight.numel()
-            elif weight.ndim == 3:  # [experts, ...]
-                products += weight[0].numel() * getattr(config, "num_experts_per_tok", len(weight))
-    heads, window = config.num_attention_heads, getattr(config, "sliding_window", None)
-    width = heads * (getattr(config, "head_dim", None) or config.hidden_size // heads)
-    kinds = getattr(config, "layer_types", None)
-    kinds = kinds or ["sliding_attention" if window else "full_attention"] * config.num_hidden_layers
-
-    def count(positions: Tensor) -> float:
-        seen = positions.float() + 1
-        keys = kinds.count("full_attention") * seen + kinds.count("sliding_attention") * seen.clamp(max=window or 0)
-        return 6 * products + 12 * width * keys.mean().item()
-
-    return count
-
-
 class Progress:
-    """Every rank makes every call. Rank 0 prints, and writes TensorBoard logs if given a folder for them.
+    """A line for each step, with the loss, speed and memory. Every rank makes every call, and rank 0 prints.
 
-    A run that resumes after step `done` hides what an earlier one had logged beyond it.
+    Args:
+        steps: How many steps the whole run has.
+        logs: A folder for TensorBoard logs, or None for no logs.
+        done: The step that the run resumes after. What an earlier run logged beyond it is hidden.
+
+    Raises:
+        ImportError: On rank 0, if `logs` is given and the tensorboard package is missing.
     """
 
     def __init__(self, steps: int, logs: str | Path | None = None, done: int = 0) -> None:
@@ -74,7 +54,16 @@ class Progress:
         self._since = time.perf_counter()
 
     def step(self, number: int, loss: Tensor, tokens: int, flops_per_token: float = 0, **others: float) -> None:
-        """`loss` and `flops_per_token` are this replica's; `tokens` counts the step's tokens over all replicas."""
+        """Report a training step. Its time is counted from the previous report.
+
+        Args:
+            number: The step's number.
+            loss: This replica's loss, as a scalar on the training device.
+            tokens: The step's tokens, over all replicas.
+            flops_per_token: This replica's figure, from the function that `flops_per_token(model)` returns.
+                With it, and on a GPU whose peak is known, the line shows the MFU.
+            **others: More numbers for the TensorBoard logs, by name.
+        """
         mean_loss = world_mean(loss)  # waits for the device, so the clock is right
         peak = torch.tensor(peak_memory(loss.device), device=loss.device)
         dist.all_reduce(peak, dist.ReduceOp.MAX)
@@ -89,6 +78,12 @@ class Progress:
         self._report(number, line, {"loss": mean_loss, "tokens_per_second": rate, "peak_memory_gib": memory} | others)
 
     def validation(self, number: int, loss: Tensor) -> None:
+        """Report a validation loss. The time that validation took is not counted towards the next step.
+
+        Args:
+            number: The number of the last training step.
+            loss: This replica's validation loss, as a scalar on the training device.
+        """
         mean_loss = world_mean(loss)
         self._report(number, f"validation loss {mean_loss:.4f}", {"validation_loss": mean_loss})
         self._since = time.perf_counter()
