@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
+from ringspan.comm.topology import Topology
 from ringspan.comm.transport import GroupTransport
 from ringspan.errors import UnsupportedError
 from ringspan.options import Options
@@ -50,28 +51,16 @@ def stay_off(options: Mapping[str, Any]) -> None:
         )
 
 
-def count_replicas(world: int, cp: int, tp: int = 1) -> int:
-    if world % (cp * tp):
-        sizes = f"The context-parallel size, {cp}," if tp == 1 else f"cp x tp = {cp} x {tp}"
-        alone = " Use a launcher, and without GPUs give Trainer use_cpu=True." if world == 1 else ""
-        raise ValueError(
-            f"{sizes} does not divide the world size, {world}. "
-            f"Start a multiple of {cp * tp} processes, or change the size.{alone}"
-        )
-    return world // (cp * tp)
-
-
 class Ring:
-    """Ranks are numbered dp x cp x tp, as in accelerate and DeepSpeed."""
+    """This rank's ring. `transport` reaches its other ranks, and `peers` one rank of every other ring."""
 
     def __init__(self, cp: int, tp: int, options: Mapping[str, Any], device: torch.device) -> None:
-        self.dp, self.cp, self.tp = count_replicas(dist.get_world_size(), cp, tp), cp, tp
+        self.topology = Topology.of_world(dist.get_world_size(), cp, tp)
+        self.dp, self.cp, self.tp = self.topology.dp, cp, tp
         self.options, self.device = Options.parse(options), device
         self.has_model, self._announced, self._timeout_given = False, False, "timeout" in options
-        ranks = torch.arange(dist.get_world_size()).view(self.dp, cp, tp)
-        self.transport = self._connect(ranks.transpose(1, 2).flatten(0, 1))
-        # One rank of each ring: the world as it would be without cp.
-        self.peers = self._connect(ranks.transpose(0, 1).flatten(1))
+        self.transport = self._connect(self.topology.rings())
+        self.peers = self._connect(self.topology.peers())
         self.limit_wait(dist.group.WORLD)
 
     def limit_wait(self, *groups: Any) -> None:
@@ -134,8 +123,8 @@ class Ring:
                 flush=True,
             )
 
-    def _connect(self, groups: torch.Tensor) -> GroupTransport:
-        group, _ = dist.new_subgroups_by_enumeration(groups.tolist(), timedelta(seconds=self.options.timeout))
+    def _connect(self, groups: list[list[int]]) -> GroupTransport:
+        group, _ = dist.new_subgroups_by_enumeration(groups, timedelta(seconds=self.options.timeout))
         return GroupTransport(group)
 
     def __deepcopy__(self, memo: object) -> "Ring":

@@ -7,6 +7,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
+from ringspan.comm.topology import Topology
+
 AXES = ("pp", "dp", "cp", "tp")  # tp and cp talk the most, so they get neighbouring ranks
 REPLICA = "_ringspan_replica"  # the attribute in which a model on a mesh has its dp rank
 
@@ -21,26 +23,19 @@ def init_mesh(cp: int = 1, tp: int = 1, pp: int = 1) -> DeviceMesh:
         if type(size) is not int or size < 1:
             raise ValueError(f"{name} must be a whole number of at least 1, not {size!r}.")
     world = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
-    if world % (replica := pp * cp * tp):
-        raise ValueError(
-            f"pp x cp x tp = {pp} x {cp} x {tp} = {replica} does not divide the world size, {world}. "
-            f"Start a multiple of {replica} processes, or change the sizes."
-        )
+    topology = Topology.of_world(world, cp, tp, pp)
     if not dist.is_initialized():
         _start_distributed()
     backend = str(dist.get_backend_config())
     device = "cuda" if "nccl" in backend and torch.cuda.is_available() else "cpu"
     # Naming a backend makes a new group, even where the ring has the same ranks as the world.
     own_group: dict[int | str, Any] = {"cp": backend}
-    return init_device_mesh(device, (pp, world // replica, cp, tp), mesh_dim_names=AXES, backend_override=own_group)
+    return init_device_mesh(device, topology.shape, mesh_dim_names=AXES, backend_override=own_group)
 
 
 def weight_mesh(mesh: DeviceMesh, replicas: int = 1) -> DeviceMesh:
     """The same ranks with dp x cp regrouped as ("replicate", "shard"): to the weights, ring ranks are replicas."""
-    pp, dp, _, tp = mesh.shape
-    if type(replicas) is not int or replicas < 1 or dp % replicas:
-        raise ValueError(f"replicas must be a whole number that divides dp={dp}, not {replicas!r}.")
-    ranks = mesh.mesh.reshape(pp, replicas, -1, tp)
+    ranks = mesh.mesh.reshape(Topology(*mesh.shape).weight_shape(replicas))
     return DeviceMesh(mesh.device_type, ranks, mesh_dim_names=("pp", "replicate", "shard", "tp"))
 
 

@@ -10,11 +10,12 @@ from accelerate import Accelerator, DistributedType, ParallelismConfig
 from accelerate.state import AcceleratorState, PartialState
 from accelerate.utils import TorchContextParallelConfig, parse_flag_from_env, patch_environment
 
+from ringspan.comm.topology import Topology
 from ringspan.errors import UnsupportedError
 from ringspan_patches.frameworks.for_accelerate.replicas import current_ring, without_cp
 from ringspan_patches.frameworks.for_deepspeed.flag import Flag, autotp_size, join_switches
 from ringspan_patches.frameworks.patching import Function, around, expect, require
-from ringspan_patches.frameworks.ring import count_replicas, start_ring, stay_off
+from ringspan_patches.frameworks.ring import start_ring, stay_off
 
 expect(AcceleratorState, "_shared_state")
 expect(ParallelismConfig, "_set_size")
@@ -124,7 +125,7 @@ def _fill_in(parallelism: Any, cp: int, state: Any) -> None:
             "tp_size beside cp_size needs FSDP2, and a model that was loaded without `distributed_config`. "
             'With DeepSpeed, write "tensor_parallel": {"autotp_size": N} in its config instead.'
         )
-    dp = count_replicas(state.num_processes, cp, parallelism.tp_size)
+    dp = Topology.of_world(state.num_processes, cp, parallelism.tp_size).dp
     parallelism._set_size("cp", cp)
     if parallelism.data_parallel_size == 1:
         sharded = state.distributed_type in (DistributedType.FSDP, DistributedType.DEEPSPEED)

@@ -10,11 +10,12 @@ import torch.distributed as dist
 from deepspeed import DeepSpeedConfig, DeepSpeedEngine, comm, get_accelerator
 from deepspeed.runtime.dataloader import DeepSpeedDataLoader
 
+from ringspan.comm.topology import Topology
 from ringspan.errors import UnsupportedError
 from ringspan.nn.override import swapped
 from ringspan_patches.frameworks.for_deepspeed.flag import autotp_size, read_flag
 from ringspan_patches.frameworks.patching import Function, around, expect, require
-from ringspan_patches.frameworks.ring import count_replicas, start_ring, stay_off
+from ringspan_patches.frameworks.ring import start_ring, stay_off
 
 expect(DeepSpeedDataLoader, "_create_dataloader")
 
@@ -28,7 +29,7 @@ def _count_real_samples(plain: Function, config: Any) -> None:
     if not comm.is_initialized():
         comm.init_distributed()
         config.global_rank, config.world_size = dist.get_rank(), dist.get_world_size()
-    count_replicas(dist.get_world_size(), cp, autotp_size(config._param_dict))
+    Topology.of_world(dist.get_world_size(), cp, autotp_size(config._param_dict))  # raises unless the sizes fit
     with swapped(config, "world_size", config.world_size // cp):
         try:
             plain(config)
@@ -89,10 +90,9 @@ def _counting_replicas(engine: Any) -> Iterator[None]:
     if (ring := vars(engine).get("_ring")) is None:
         yield
         return
-    replica = dist.get_rank() // (ring.cp * ring.tp)
     with (
         swapped(engine, "dp_world_size", ring.dp),
-        swapped(engine, "global_rank", replica),
+        swapped(engine, "global_rank", ring.topology.replica_of(dist.get_rank())),
         swapped(engine, "mpu", None),
     ):
         yield

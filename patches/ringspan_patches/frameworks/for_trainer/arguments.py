@@ -5,11 +5,11 @@ from typing import Any
 from transformers.integrations.deepspeed import HfTrainerDeepSpeedConfig
 from transformers.training_args import TrainingArguments
 
+from ringspan.comm.topology import Topology
 from ringspan_patches.frameworks.for_accelerate.replicas import cp_is_hidden, current_ring, without_cp
 from ringspan_patches.frameworks.for_accelerate.state import asked_cp_size
 from ringspan_patches.frameworks.for_deepspeed.flag import join_switches
 from ringspan_patches.frameworks.patching import Function, around
-from ringspan_patches.frameworks.ring import count_replicas
 
 
 def cp_size(args: Any) -> int:
@@ -23,7 +23,7 @@ def cp_size(args: Any) -> int:
 
 @around(TrainingArguments, "world_size")
 def _world_size(plain: Function, args: Any) -> int:
-    return count_replicas(plain(args), cp_size(args)) if cp_is_hidden() else plain(args)
+    return Topology.of_world(plain(args), cp_size(args)).dp if cp_is_hidden() else plain(args)
 
 
 @around(HfTrainerDeepSpeedConfig, "trainer_config_process")
