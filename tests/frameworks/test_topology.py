@@ -1,7 +1,9 @@
 """Who is in which ring, and the process groups of the meshes."""
 
 import pytest
+import torch.distributed as dist
 
+from ringspan.comm.mesh import init_mesh, weight_mesh
 from ringspan.comm.topology import Topology
 
 
@@ -26,3 +28,14 @@ def test_rings_peers_and_replicas():
 def test_sizes_that_do_not_fit_are_named(world, sizes, message):
     with pytest.raises(ValueError, match=message):
         Topology.of_world(world, **sizes)
+
+
+def check_own_groups():
+    for sizes, replicas in ({}, 1), ({}, 2), ({"cp": 2}, 1), ({"tp": 2}, 1), ({"pp": 2}, 1):
+        mesh = init_mesh(**sizes)
+        groups = [*mesh.get_all_groups(), *weight_mesh(mesh, replicas).get_all_groups(), dist.group.WORLD]
+        assert len({group.group_name for group in groups if group.size() == 2}) == 3, (sizes, replicas)
+
+
+def test_no_axis_uses_the_default_group(fresh_ranks):
+    fresh_ranks(2, check_own_groups)

@@ -1,11 +1,10 @@
 """The 4-D device mesh, and the view of it that weights are spread over."""
 
 import os
-from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 
 from ringspan.comm.topology import Topology
 
@@ -14,10 +13,27 @@ REPLICA = "_ringspan_replica"  # the attribute in which a model on a mesh has it
 
 
 def init_mesh(cp: int = 1, tp: int = 1, pp: int = 1) -> DeviceMesh:
-    """A mesh with the axes ("pp", "dp", "cp", "tp"), in which dp takes the remaining ranks.
+    """Arrange the job's ranks in a mesh with the axes ("pp", "dp", "cp", "tp"). Every rank must call it.
 
-    It starts torch.distributed unless that already runs. `mesh.get_group("cp")` is the ring's own
-    group, so its transfers never queue behind those of FSDP.
+    Data parallelism, dp, takes the ranks that the other sizes leave. If torch.distributed is not
+    running yet, this starts it: with NCCL and one GPU per rank where there are GPUs, with gloo on
+    the CPU otherwise, and as a world of one if no launcher has started the script.
+
+    Every axis of more than one rank has a process group of its own. The ring's transfers therefore
+    never queue behind those of FSDP, and a timeout set on an axis leaves the default group as it is.
+
+    Args:
+        cp: The number of ranks in a ring. Each holds 1/cp of a batch's tokens.
+        tp: The number of ranks that split each layer's heads and MLP.
+        pp: The number of pipeline stages, for `ringspan.pipeline`.
+
+    Returns:
+        A torch `DeviceMesh` for `parallelize`, `pipeline` and `PackedStream`. `mesh.get_group("cp")`
+        is this rank's ring, and `mesh.get_local_rank("dp")` the number of its replica.
+
+    Raises:
+        ValueError: A size is not a whole number of at least 1, pp x cp x tp does not divide the world
+            size, or this machine has some GPUs but fewer than it has ranks.
     """
     for name, size in ("cp", cp), ("tp", tp), ("pp", pp):
         if type(size) is not int or size < 1:
@@ -26,21 +42,28 @@ def init_mesh(cp: int = 1, tp: int = 1, pp: int = 1) -> DeviceMesh:
     topology = Topology.of_world(world, cp, tp, pp)
     if not dist.is_initialized():
         _start_distributed()
-    backend = str(dist.get_backend_config())
-    device = "cuda" if "nccl" in backend and torch.cuda.is_available() else "cpu"
-    # Naming a backend makes a new group, even where the ring has the same ranks as the world.
-    own_group: dict[int | str, Any] = {"cp": backend}
-    return init_device_mesh(device, topology.shape, mesh_dim_names=AXES, backend_override=own_group)
+    device = "cuda" if "nccl" in dist.get_backend_config() and torch.cuda.is_available() else "cpu"
+    return _mesh_with_own_groups(device, torch.arange(world, device="cpu").view(topology.shape), AXES)
 
 
 def weight_mesh(mesh: DeviceMesh, replicas: int = 1) -> DeviceMesh:
     """The same ranks with dp x cp regrouped as ("replicate", "shard"): to the weights, ring ranks are replicas."""
     ranks = mesh.mesh.reshape(Topology(*mesh.shape).weight_shape(replicas))
-    return DeviceMesh(mesh.device_type, ranks, mesh_dim_names=("pp", "replicate", "shard", "tp"))
+    return _mesh_with_own_groups(mesh.device_type, ranks, ("pp", "replicate", "shard", "tp"))
 
 
 def device_of(mesh: DeviceMesh) -> torch.device:
     return torch.device("cuda", torch.cuda.current_device()) if mesh.device_type == "cuda" else torch.device("cpu")
+
+
+def _mesh_with_own_groups(device: str, ranks: torch.Tensor, axes: tuple[str, ...]) -> DeviceMesh:
+    """torch gives the default group to an axis that spans the world, unless that axis names a backend."""
+    backend, world = str(dist.get_backend_config()), dist.get_world_size()
+    backends = tuple(
+        (backend if axis == "cp" or size == world > 1 else None, None)  # even a ring of one has its own group
+        for axis, size in zip(axes, ranks.shape, strict=True)
+    )
+    return DeviceMesh(device, ranks, mesh_dim_names=axes, backend_override=backends)
 
 
 def _start_distributed() -> None:
