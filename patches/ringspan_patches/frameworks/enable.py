@@ -16,7 +16,7 @@ _PATCHES = {
     "transformers.trainer": "for_trainer.trainer",
     "trl.trainer.utils": "for_trl.fused_head",
     "trl.trainer.sft_trainer": "for_trl.sft",
-    "trl.trainer.grpo_trainer": "for_trl.grpo",
+    "trl.trainer.grpo_trainer": "for_trl.trainers",
     "trl.trainer.grpo_config": "for_trl.grpo_config",
 }
 _enabled = False
