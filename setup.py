@@ -18,7 +18,7 @@ setup(
     package_dir={"ringspan": "plugin/ringspan", "ringspan_patches": "patches/ringspan_patches"},
     packages=find_packages("plugin") + find_packages("patches"),
     package_data={"ringspan": ["py.typed"], "ringspan_patches": ["py.typed"]},
-    install_requires=["torch>=2.11", "transformers>=5.17,<6", "accelerate>=1.15,<2", "datasets>=4.0"],
+    install_requires=["torch>=2.11", "transformers>=5.17,<6", "accelerate>=1.15,<2", "datasets>=4.0", "wrapt>=1.16"],
     extras_require={
         "examples": EXAMPLES,
         "deepspeed": DEEPSPEED,

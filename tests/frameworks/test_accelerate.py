@@ -209,7 +209,7 @@ def check_too_late(folder):
         ringspan.enable()
 
 
-def check_a_moved_seam(folder):
+def check_a_moved_name(folder):
     del Accelerator._prepare_device_mesh
     ringspan.enable()
     with pytest.raises(
@@ -220,7 +220,7 @@ def check_a_moved_seam(folder):
 
 
 @pytest.mark.parametrize(
-    "check", [check_disagreement, check_bad_input, check_switches_that_disagree, check_too_late, check_a_moved_seam]
+    "check", [check_disagreement, check_bad_input, check_switches_that_disagree, check_too_late, check_a_moved_name]
 )
 def test_bad_input_stops_every_rank(job, check):
     job(2, check)

@@ -185,7 +185,7 @@ def check_enabling_after_the_arguments(folder):
     assert args.hf_deepspeed_config.config["train_batch_size"] == 2  # which is why
 
 
-def check_a_moved_seam(folder):
+def check_a_moved_name(folder):
     deepspeed.DeepSpeedEngine.__init__ = lambda engine, **renamed: None
     ringspan.enable()
     with pytest.raises(UnsupportedError, match=rf"__init__\(model.*which deepspeed {deepspeed.__version__} does not"):
@@ -193,7 +193,7 @@ def check_a_moved_seam(folder):
 
 
 @pytest.mark.parametrize(
-    "check", [check_bad_input, check_a_moved_seam, check_enabling_after_the_engine, check_enabling_after_the_arguments]
+    "check", [check_bad_input, check_a_moved_name, check_enabling_after_the_engine, check_enabling_after_the_arguments]
 )
 def test_bad_input_stops_every_rank(job, check):
     job(2, check)

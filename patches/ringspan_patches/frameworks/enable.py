@@ -5,28 +5,41 @@ import sys
 from typing import Any
 
 from ringspan_patches.frameworks import ring
+from ringspan_patches.frameworks.for_accelerate.replicas import shared_state
 from ringspan_patches.frameworks.for_deepspeed.flag import read_flag
-from ringspan_patches.frameworks.patching import after_import
+from ringspan_patches.frameworks.patch_list import PATCHES
 
-# Importing a patch applies it. Each waits for its library, so none is loaded or needed on our account.
-_PATCHES = {
-    "accelerate": "for_accelerate",
-    "deepspeed": "for_deepspeed.engine",
-    "transformers.training_args": "for_trainer.arguments",
-    "transformers.trainer": "for_trainer.trainer",
-    "trl.trainer.utils": "for_trl.fused_head",
-    "trl.trainer.sft_trainer": "for_trl.sft",
-    "trl.trainer.grpo_trainer": "for_trl.trainers",
-    "trl.trainer.grpo_config": "for_trl.grpo_config",
-}
 _enabled = False
 
 
 def enable(**options: Any) -> None:
     """Let a config value turn the ring on in a Trainer, TRL, accelerate or DeepSpeed script.
 
-    Call it before the training arguments, the Accelerator and the model are made. Without such a
-    value it changes nothing. `options` are those of `parallelize`; a second call adds to them.
+    Call it on every rank, before the training arguments, the Accelerator and the model are made.
+    The ring then runs if accelerate's `cp_size`, or the size in the DeepSpeed config's
+    "context_parallel" block, is above 1. Without such a value, training is unchanged.
+
+    It patches each of those libraries when the script imports it, or at once if it has been imported,
+    and loads none of them itself. A second call adds to the options, until the ring has started.
+
+    Args:
+        **options: Those of `parallelize`. They change speed, memory or patience, and never the result.
+            route: "direct" fetches K/V from their owner; "neighbour" passes them from rank to rank.
+            head_parallel: This many consecutive ranks trade tokens for heads, as in Ulysses.
+            kernel: An attention kernel's name, or "auto" for the fastest that supports the call.
+            keep_attention: Keep attention's result across gradient checkpointing.
+            tile_tokens: Run MLPs and norms on this many tokens at a time; 0 is all at once.
+            tile_kv_heads: Run attention on this many K/V heads at a time; 0 is all at once.
+            offload: Keep gradient checkpoints in host memory until the backward.
+            timeout: Seconds that a rank waits for another. If given, it holds for FSDP, DDP and ZeRO too.
+
+    Raises:
+        ValueError: An option is unknown or has a bad value.
+        RuntimeError: An Accelerator or a DeepSpeed config that asks for a ring has been made already,
+            or the call changes the options of a running ring.
+
+    Errors in the config, and an `UnsupportedError` for a setting or a library version that the ring
+    cannot serve, are raised later, when the arguments, the Accelerator or the engine are made.
     """
     global _enabled
     if not _enabled and (made := _made_with_the_flag()):
@@ -37,21 +50,35 @@ def enable(**options: Any) -> None:
     ring.add_options(options)
     if not _enabled:
         _enabled = True
-        for library, patch in _PATCHES.items():
-            after_import(library, f"ringspan_patches.frameworks.{patch}")
+        for patch in PATCHES:
+            patch.apply()
+
+
+def undo() -> None:
+    """Take back every patch and option. Models, trainers and accelerate's state keep the ring that they have."""
+    global _enabled
+    _enabled = False
+    for patch in reversed(PATCHES):
+        patch.undo()
+    ring.forget_rings_and_options()
 
 
 def _made_with_the_flag() -> str | None:
-    state = getattr(sys.modules.get("accelerate.state"), "AcceleratorState", None)
-    parallelism = getattr(state, "_shared_state", {}).get("parallelism_config")
+    """Describe an existing object that asks for a ring, if there is one."""
+    parallelism = shared_state().get("parallelism_config")
     if parallelism is not None and parallelism.cp_size > 1:
         return "an Accelerator with cp_size"
-    holders = {
-        getattr(sys.modules.get("accelerate.utils.deepspeed"), "HfDeepSpeedConfig", None): "config",
-        getattr(sys.modules.get("deepspeed.runtime.config"), "DeepSpeedConfig", None): "_param_dict",
-    }
-    for holder, attribute in holders.items():
-        made = [each for each in gc.get_objects() if issubclass(type(each), holder)] if holder else []
-        if any(read_flag(getattr(each, attribute, {})).size > 1 for each in made):
-            return 'a DeepSpeed config with "context_parallel"'
+    configs = [
+        *_attribute_of_each("accelerate.utils.deepspeed", "HfDeepSpeedConfig", "config"),
+        *_attribute_of_each("deepspeed.runtime.config", "DeepSpeedConfig", "_param_dict"),
+    ]
+    if any(read_flag(config).size > 1 for config in configs):
+        return 'a DeepSpeed config with "context_parallel"'
     return None
+
+
+def _attribute_of_each(module: str, class_name: str, attribute: str) -> list[Any]:
+    """An attribute of every live instance of a class. There are none if its module has not been imported."""
+    if (kind := getattr(sys.modules.get(module), class_name, None)) is None:
+        return []
+    return [getattr(each, attribute, {}) for each in gc.get_objects() if issubclass(type(each), kind)]

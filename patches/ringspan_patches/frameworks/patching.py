@@ -1,95 +1,130 @@
-"""Reaching into other libraries where they have no extension point, and noticing when they have changed."""
+"""`Patch`: one replaced name in another library, which is checked before it is applied and can be undone."""
 
 import inspect
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass
 from functools import wraps
-from importlib import import_module
-from importlib.machinery import ModuleSpec
 from importlib.metadata import version
 from types import ModuleType
 from typing import Any
+
+from wrapt import register_post_import_hook
 
 from ringspan.errors import UnsupportedError
 
 Function = Callable[..., Any]
 
 _SUPPORTED = {"accelerate": ">=1.15,<2", "deepspeed": ">=0.20.3,<0.21", "transformers": ">=5.17,<6", "trl": ">=1.20,<2"}
-_moved: dict[str, str] = {}  # by library
+_failed_checks: dict["Patch", str] = {}  # the name that each found missing
 
 
-def expect(owner: Any, name: str, *parameters: str) -> bool:
-    """Whether a class or module still has this name. If not, `require` refuses to start a ring."""
-    found = getattr(owner, name, None)
-    if found is not None and (not parameters or set(parameters) <= set(inspect.signature(found).parameters)):
-        return True
-    library = getattr(owner, "__module__", owner.__name__).partition(".")[0]
-    _moved[library] = f"{owner.__name__}.{name}" + (f"({', '.join(parameters)})" if parameters else "")
-    return False
+@dataclass(eq=False)
+class Patch:
+    """Puts `wrapper` in place of a function, method or property, and passes it the plain one first.
 
+    The check is that the target exists, takes `parameters`, and has the names in `needs` beside it.
+    A failed check costs nothing until a ring is asked for; `require` then refuses to start it.
+    """
 
-def require(*libraries: str) -> None:
-    for library in libraries:
-        if library in _moved:
-            raise unsupported_version(library, _moved[library])
+    target: str  # "module:Class.name". The patch waits until that module is imported.
+    wrapper: Function
+    reason: str
+    _: KW_ONLY
+    parameters: tuple[str, ...] = ()  # those that the wrapper reads or passes on by position
+    needs: tuple[str, ...] = ()  # other names that the wrapper relies on, as paths from the same module
+    reads_the_flag: bool = False  # without `parameters` it cannot tell if a ring is asked for, so it always refuses
+    with_aliases: bool = False  # also replace the copies that `from ... import` has made within the library
 
+    def __post_init__(self) -> None:
+        self.module, _, self.path = self.target.partition(":")
+        self.library = self.module.partition(".")[0]
+        self._owner_path, _, self._name = self.path.rpartition(".")
+        self._wanted = False
+        self._replaced: _Replaced | None = None
 
-def unsupported_version(library: str, seam: str) -> UnsupportedError:
-    return UnsupportedError(
-        f"ringspan relies on {seam}, which {library} {version(library)} does not have. "
-        f"It supports {library}{_SUPPORTED[library]}: install a version that has it, or upgrade ringspan."
-    )
+    def apply(self) -> None:
+        """Replace the target now, or as soon as its module is imported. This imports nothing."""
+        self._wanted = True
+        register_post_import_hook(self._replace, self.module)
 
+    def undo(self) -> None:
+        """Put the original back, or stop waiting for its module."""
+        self._wanted = False
+        _failed_checks.pop(self, None)
+        if (replaced := self._replaced) is None:
+            return
+        self._replaced = None
+        if replaced.inherited:
+            delattr(replaced.owner, self._name)
+        else:
+            setattr(replaced.owner, self._name, replaced.original)
+        self._update_aliases(replaced.replacement, replaced.original)
 
-def around(owner: Any, name: str, *parameters: str) -> Callable[[Function], Function]:
-    """The decorated function stands in for a function, method or property, and gets the plain one first."""
-
-    def apply(patch: Function) -> Function:
-        if not expect(owner, name, *parameters):
-            return patch
-        found = getattr(owner, name)
-        plain: Any = found.fget if isinstance(found, property) else found
+    def _replace(self, module: ModuleType) -> None:
+        if not self._wanted or self._replaced is not None:
+            return
+        for path in (*self.needs, self.path):
+            if _find(module, path) is None:
+                _failed_checks[self] = path
+        if (original := _find(module, self.path)) is None:
+            return
+        plain: Any = original.fget if isinstance(original, property) else original
+        wrapper = self.wrapper
+        if self.parameters and not set(self.parameters) <= set(inspect.signature(plain).parameters):
+            _failed_checks[self] = f"{self.path}({', '.join(self.parameters)})"
+            if not self.reads_the_flag:
+                return
+            wrapper = self._refuse
 
         @wraps(plain, updated=())
         def patched(*args: Any, **kwargs: Any) -> Any:
-            return patch(plain, *args, **kwargs)
+            return wrapper(plain, *args, **kwargs)
 
-        setattr(owner, name, property(patched) if isinstance(found, property) else patched)
-        return patch
+        owner = _find(module, self._owner_path)
+        replacement = original.getter(patched) if isinstance(original, property) else patched
+        self._replaced = _Replaced(owner, original, replacement, inherited=self._name not in vars(owner))
+        setattr(owner, self._name, replacement)
+        self._update_aliases(original, replacement)
 
-    return apply
+    def _refuse(self, plain: Function, instance: object, *args: Any, **kwargs: Any) -> Any:
+        if args or kwargs:  # any of them may hold the flag
+            raise unsupported_version(self.library, _failed_checks[self])
+        return plain(instance)
 
-
-def after_import(library: str, patch: str) -> None:
-    """Import the module `patch` as soon as the module `library` has been imported."""
-    if sys.modules.get(library) is not None:
-        import_module(patch)
-    else:
-        sys.meta_path.insert(0, _Watcher(library, patch))
-
-
-class _Watcher:
-    def __init__(self, library: str, patch: str) -> None:
-        self.library, self.patch = library, patch
-
-    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        if name != self.library:
-            return None
-        others = (finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec"))
-        spec: Any = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
-        if spec is not None and spec.loader is not None:
-            spec.loader = _ThenPatch(spec.loader, self.patch)
-        return spec
+    def _update_aliases(self, old: object, new: object) -> None:
+        if not self.with_aliases:
+            return
+        for name, module in list(sys.modules.items()):
+            if name.partition(".")[0] == self.library and getattr(module, "__dict__", {}).get(self._name) is old:
+                setattr(module, self._name, new)
 
 
-class _ThenPatch:
-    def __init__(self, loader: Any, patch: str) -> None:
-        self.loader, self.patch = loader, patch
+@dataclass
+class _Replaced:
+    owner: Any
+    original: object
+    replacement: object
+    inherited: bool
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.loader, name)
 
-    def exec_module(self, module: Any) -> None:
-        module.__loader__ = module.__spec__.loader = self.loader
-        self.loader.exec_module(module)
-        import_module(self.patch)
+def _find(module: ModuleType, path: str) -> Any:
+    """The object at a dotted path, or None."""
+    found: Any = module
+    for name in filter(None, path.split(".")):
+        found = None if found is None else getattr(found, name, None)
+    return found
+
+
+def require(*libraries: str) -> None:
+    """Raise if a patch of one of these libraries has failed its check."""
+    for patch, missing in _failed_checks.items():
+        if patch.library in libraries:
+            raise unsupported_version(patch.library, missing)
+
+
+def unsupported_version(library: str, missing: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"ringspan relies on {missing}, which {library} {version(library)} does not have. "
+        f"It supports {library}{_SUPPORTED[library]}: install a version that has it, or upgrade ringspan."
+    )

@@ -5,7 +5,7 @@ import sys
 import warnings
 from collections.abc import Iterator, Mapping
 from datetime import timedelta
-from functools import cache, partial
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -22,11 +22,12 @@ from ringspan_patches.frameworks import patching
 Value = TypeVar("Value")
 
 _options: dict[str, Any] = {}  # from `enable`
+_rings: dict[object, "Ring"] = {}  # those that this process has started, by their settings
 
 
 def add_options(options: Mapping[str, Any]) -> None:
     Options.parse(_options | dict(options))
-    if _ring.cache_info().currsize and not options.items() <= _options.items():
+    if _rings and not options.items() <= _options.items():
         raise RuntimeError("The ring is already running. Give the options in the first call of ringspan.enable().")
     _options.update(options)
 
@@ -39,7 +40,16 @@ def start_ring(cp: int, tp: int, options: Mapping[str, Any], device: torch.devic
                 f"{name} is {options[name]!r} in the DeepSpeed config, but {_options[name]!r} in ringspan.enable(). "
                 "Set it in one place."
             )
-    return _ring(cp, tp, frozenset((_options | dict(options)).items()), device, dist.group.WORLD)
+    options = _options | dict(options)
+    settings = cp, tp, frozenset(options.items()), device, dist.group.WORLD
+    if settings not in _rings:
+        _rings[settings] = Ring(cp, tp, options, device)
+    return _rings[settings]
+
+
+def forget_rings_and_options() -> None:
+    _rings.clear()
+    _options.clear()
 
 
 def stay_off(options: Mapping[str, Any]) -> None:
@@ -134,8 +144,3 @@ class Ring:
 def _without_its_base(x: torch.Tensor) -> torch.Tensor:
     """torch saves all the storage behind a view, which may be a whole corpus."""
     return x.clone() if x.layout == torch.strided and x.untyped_storage().nbytes() > x.nbytes else x
-
-
-@cache
-def _ring(cp: int, tp: int, options: frozenset[tuple[str, Any]], device: torch.device, world: object) -> Ring:
-    return Ring(cp, tp, dict(options), device)

@@ -7,44 +7,39 @@ from functools import partial
 from typing import Any
 
 import torch
-from accelerate import Accelerator, DistributedType, data_loader, scheduler
-from accelerate.state import AcceleratorState
 from torch import nn
-from torch.distributed import fsdp
 
 from ringspan.nn.override import swapped
 from ringspan_patches.frameworks.for_accelerate.replicas import StateWithoutCp, current_ring, without_cp
-from ringspan_patches.frameworks.patching import Function, around
+from ringspan_patches.frameworks.patching import Function
 
 
-@around(Accelerator, "prepare")
-def _prepare(plain: Function, accelerator: Any, *objects: Any, **kwargs: Any) -> Any:
+def prepare_on_the_ring(plain: Function, accelerator: Any, *objects: Any, **kwargs: Any) -> Any:
     if (ring := current_ring()) is None:
         return plain(accelerator, *objects, **kwargs)
     _attach([each for each in objects if isinstance(each, nn.Module)])
     if accelerator.is_fsdp2:
         weights = accelerator.torch_device_mesh[tuple(accelerator.parallelism_config.fsdp_dim_names)]
         ring.limit_wait(*weights.get_all_groups())
-    with without_cp():
+    with without_cp(), _leaving_the_head_to_the_root(accelerator):
         return plain(accelerator, *objects, **kwargs)
 
 
-@around(Accelerator, "_prepare_fsdp2")
-def _leave_the_head_to_the_root(plain: Function, *args: Any) -> Any:
+def _leaving_the_head_to_the_root(accelerator: Any) -> AbstractContextManager[None]:
     """accelerate makes one FSDP unit of the last norm and the head. Older torch needs each to run exactly once."""
-    if current_ring() is None or torch.__version__ >= "2.13":
-        return plain(*args)
+    if not accelerator.is_fsdp2 or torch.__version__ >= "2.13":
+        return nullcontext()
+    from torch.distributed import fsdp
+
     fully_shard = fsdp.fully_shard
 
     def shard_single_modules(module: Any, **settings: Any) -> Any:
         return module if isinstance(module, list) else fully_shard(module, **settings)
 
-    with swapped(fsdp, "fully_shard", shard_single_modules):
-        return plain(*args)
+    return swapped(fsdp, "fully_shard", shard_single_modules)
 
 
-@around(Accelerator, "prepare_model", "model", "device_placement", "evaluation_mode")
-def _prepare_model(
+def prepare_model_on_the_ring(
     plain: Function, accelerator: Any, model: Any, device_placement: bool | None = None, evaluation_mode: bool = False
 ) -> nn.Module:
     _attach([model])
@@ -67,40 +62,28 @@ def _attach(models: Sequence[nn.Module]) -> None:
         ring.attach(model)
 
 
-@around(Accelerator, "maybe_context_parallel")
-def _leave_whole(plain: Function, *args: Any, **kwargs: Any) -> AbstractContextManager[None]:
-    """The model shards its own inputs."""
+def leave_inputs_whole(plain: Function, *args: Any, **kwargs: Any) -> AbstractContextManager[None]:
     return nullcontext() if current_ring() else plain(*args, **kwargs)
 
 
-@around(Accelerator, "prepare_data_loader")
-def _load_by_replica(plain: Function, *args: Any, **kwargs: Any) -> Any:
-    with without_cp():
-        return plain(*args, **kwargs)
-
-
-@around(Accelerator, "_prepare_device_mesh")
-def _mesh_without_cp(plain: Function, accelerator: Any) -> Any:
+def mesh_without_cp(plain: Function, accelerator: Any) -> Any:
     """The loader needs a mesh only to give tp ranks the same batch."""
     mesh = plain(accelerator)
     if (ring := current_ring()) is None:
         return mesh
     if ring.tp == 1:
         return None
-    if accelerator.distributed_type == DistributedType.DEEPSPEED:
+    if accelerator.distributed_type == "DEEPSPEED":
         return mesh
     return mesh[tuple(name for name in mesh.mesh_dim_names if name != "cp")]
 
 
-@around(data_loader, "PartialState")
-@around(scheduler, "AcceleratorState")
-def _state_without_cp(plain: Function, *args: Any, **kwargs: Any) -> Any:
+def state_without_cp(plain: Function, *args: Any, **kwargs: Any) -> Any:
     state = plain(*args, **kwargs)
     return StateWithoutCp(state, ring) if (ring := current_ring()) else state
 
 
-@around(data_loader.DataLoaderAdapter, "__init__")
-def _share_batches(plain: Function, loader: Any, *args: Any, **kwargs: Any) -> None:
+def share_batches(plain: Function, loader: Any, *args: Any, **kwargs: Any) -> None:
     """Below accelerate's own iteration, so that its look-ahead and end-of-data flags follow the first rank."""
     plain(loader, *args, **kwargs)
     if current_ring():
@@ -111,8 +94,9 @@ def _batches(loader: Any) -> Iterator[Any]:
     return ring.same_batches(iter(loader)) if (ring := current_ring()) else iter(loader)
 
 
-@around(scheduler.AcceleratedScheduler, "__init__")
-def _explain_steps(plain: Function, prepared: Any, *args: Any, **kwargs: Any) -> None:
+def warn_about_step_counts(plain: Function, prepared: Any, *args: Any, **kwargs: Any) -> None:
+    from accelerate.state import AcceleratorState
+
     plain(prepared, *args, **kwargs)
     per_process = prepared.step_with_optimizer and not prepared.split_batches
     if (ring := current_ring()) and per_process and AcceleratorState().is_main_process:

@@ -6,17 +6,15 @@ subclass then counts, gathers or scales is right by its own formula.
 """
 
 import copy
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from accelerate import Accelerator, ParallelismConfig
-from accelerate.state import AcceleratorState
-from accelerate.utils import operations, recursively_apply
 
-from ringspan_patches.frameworks.patching import Function, around
+from ringspan_patches.frameworks.patching import Function
 from ringspan_patches.frameworks.ring import Ring
 
 _hidden = False
@@ -24,7 +22,13 @@ _hidden = False
 
 def current_ring() -> Ring | None:
     """It lives in accelerate's shared state, so that it ends when that is reset."""
-    return getattr(AcceleratorState, "_shared_state", {}).get("ring")
+    return shared_state().get("ring")
+
+
+def shared_state() -> dict[str, Any]:
+    """What all Accelerators of this process share. It is empty if accelerate has not been imported."""
+    state = getattr(sys.modules.get("accelerate.state"), "AcceleratorState", None)
+    return getattr(state, "_shared_state", {})
 
 
 @contextmanager
@@ -35,6 +39,11 @@ def without_cp(hidden: bool = True) -> Iterator[None]:
         yield
     finally:
         _hidden = before
+
+
+def call_without_cp(plain: Function, *args: Any, **kwargs: Any) -> Any:
+    with without_cp():
+        return plain(*args, **kwargs)
 
 
 def cp_is_hidden() -> bool:
@@ -55,14 +64,11 @@ def _hidden_ring() -> Ring | None:
     return current_ring() if _hidden else None
 
 
-@around(ParallelismConfig, "cp_enabled")
-def _cp_enabled(plain: Function, config: Any) -> bool:
-    """This also turns off torch's context parallelism, and the refusals that protect it."""
+def cp_enabled(plain: Function, config: Any) -> bool:
     return plain(config) and not _hidden
 
 
-@around(Accelerator, "parallelism_config")
-def _parallelism_config(plain: Function, accelerator: Any) -> Any:
+def parallelism_config(plain: Function, accelerator: Any) -> Any:
     config = plain(accelerator)
     if _hidden_ring():
         config = copy.copy(config)
@@ -70,21 +76,19 @@ def _parallelism_config(plain: Function, accelerator: Any) -> Any:
     return config
 
 
-@around(Accelerator, "num_processes")
-def _num_processes(plain: Function, accelerator: Any) -> int:
+def num_processes(plain: Function, accelerator: Any) -> int:
     return ring.peers.size if (ring := _hidden_ring()) else plain(accelerator)
 
 
-@around(Accelerator, "process_index")
-def _process_index(plain: Function, accelerator: Any) -> int:
+def process_index(plain: Function, accelerator: Any) -> int:
     """`is_main_process` does not come from this, so it stays true on one rank only."""
     return ring.peers.rank if (ring := _hidden_ring()) else plain(accelerator)
 
 
-@around(operations, "_gpu_gather", "tensor")
-def _gather(plain: Function, tensor: Any) -> Any:
+def gather(plain: Function, tensor: Any) -> Any:
     if (ring := _hidden_ring()) is None:
         return plain(tensor)
+    from accelerate.utils import recursively_apply
 
     def gather_one(x: torch.Tensor) -> torch.Tensor:
         return ring.peers.all_gather(torch.atleast_1d(x.detach()).contiguous()).flatten(0, 1)
@@ -92,8 +96,7 @@ def _gather(plain: Function, tensor: Any) -> Any:
     return recursively_apply(gather_one, tensor, error_on_other_type=True)
 
 
-@around(operations, "_gpu_gather_object")
-def _gather_object(plain: Function, items: Any) -> list[Any]:
+def gather_object(plain: Function, items: Any) -> list[Any]:
     if (ring := _hidden_ring()) is None:
         return plain(items)
     gathered: list[Any] = [None] * ring.peers.size
@@ -101,14 +104,9 @@ def _gather_object(plain: Function, items: Any) -> list[Any]:
     return [item for part in gathered for item in part]
 
 
-@around(Accelerator, "reduce", "tensor", "reduction")
-def _reduce(plain: Function, accelerator: Any, tensor: Any, reduction: str = "sum", *args: Any, **kwargs: Any) -> Any:
-    if (ring := _hidden_ring()) and ring.transport.rank and reduction not in ("mean", "max"):
+def reduce(plain: Function, accelerator: Any, tensor: Any, reduction: str = "sum", *args: Any, **kwargs: Any) -> Any:
+    from accelerate.utils import recursively_apply
+
+    if (ring := _hidden_ring()) and ring.transport.rank != 0 and reduction not in ("mean", "max"):
         tensor = recursively_apply(torch.zeros_like, tensor)
     return plain(accelerator, tensor, reduction, *args, **kwargs)
-
-
-@around(Accelerator, "gather_for_metrics")
-def _each_sample_once(plain: Function, *args: Any, **kwargs: Any) -> Any:
-    with without_cp():
-        return plain(*args, **kwargs)

@@ -6,31 +6,29 @@ from contextlib import nullcontext
 from typing import Any
 
 import torch
-from accelerate import Accelerator, DistributedType, ParallelismConfig
-from accelerate.state import AcceleratorState, PartialState
-from accelerate.utils import TorchContextParallelConfig, parse_flag_from_env, patch_environment
 
 from ringspan.comm.topology import Topology
 from ringspan.errors import UnsupportedError
-from ringspan_patches.frameworks.for_accelerate.replicas import current_ring, without_cp
+from ringspan_patches.frameworks.for_accelerate.replicas import current_ring, shared_state, without_cp
 from ringspan_patches.frameworks.for_deepspeed.flag import Flag, autotp_size, join_switches
-from ringspan_patches.frameworks.patching import Function, around, expect, require
+from ringspan_patches.frameworks.patching import Function, require
 from ringspan_patches.frameworks.ring import start_ring, stay_off
-
-expect(AcceleratorState, "_shared_state")
-expect(ParallelismConfig, "_set_size")
 
 
 def asked_cp_size(parallelism: Any) -> int:
     """accelerate's own switch: in this ParallelismConfig, or else in what its launcher has set."""
+    from accelerate import ParallelismConfig
+    from accelerate.utils import parse_flag_from_env
+
     if parallelism is None and parse_flag_from_env("ACCELERATE_USE_PARALLELISM_CONFIG"):
         parallelism = ParallelismConfig()
     return 1 if parallelism is None else parallelism.cp_size
 
 
-@around(ParallelismConfig, "__post_init__")
-def _allow_ddp(plain: Function, config: Any) -> None:
-    """accelerate refuses cp beside dp_replicate alone, because its own needs FSDP."""
+def allow_ddp(plain: Function, config: Any) -> None:
+    """accelerate checks the other sizes as if cp were 1."""
+    from accelerate.utils import TorchContextParallelConfig
+
     cp = int(os.environ.get("PARALLELISM_CONFIG_CP_SIZE", 1)) if config.cp_size is None else config.cp_size
     if type(cp) is not int:
         raise ValueError(f"cp_size must be a whole number, not {cp!r}.")
@@ -43,24 +41,19 @@ def _allow_ddp(plain: Function, config: Any) -> None:
     _refuse_ulysses(config)
 
 
-@around(ParallelismConfig, "_validate_accelerator")
-def _allow_cpu(plain: Function, config: Any, accelerator: Any) -> None:
+def allow_cpu(plain: Function, config: Any, accelerator: Any) -> None:
     if config.cp_size == 1:  # otherwise `_fill_in` has checked the sizes
         plain(config, accelerator)
 
 
-@around(Accelerator, "__init__")
-def _build_the_whole_mesh(plain: Function, *args: Any, **kwargs: Any) -> None:
+def build_the_whole_mesh(plain: Function, *args: Any, **kwargs: Any) -> None:
     with without_cp(False):
         plain(*args, **kwargs)
 
 
-@around(AcceleratorState, "__init__")
-def _start(plain: Function, state: Any, *args: Any, **kwargs: Any) -> None:
+def start_if_asked(plain: Function, state: Any, *args: Any, **kwargs: Any) -> None:
     if not args and not kwargs:  # only a look at the shared state
         return plain(state)
-    if not expect(AcceleratorState, "__init__", "cpu", "deepspeed_plugin", "fsdp_plugin", "parallelism_config"):
-        require("accelerate")  # there is no telling whether the flag is set
     call = inspect.signature(plain).bind(state, *args, **kwargs)
     given = call.arguments
     plugins, parallelism = given.get("deepspeed_plugin") or {}, given.get("parallelism_config")
@@ -71,19 +64,28 @@ def _start(plain: Function, state: Any, *args: Any, **kwargs: Any) -> None:
             stay_off(flag.options)
         return plain(state, *args, **kwargs)
     require("accelerate")
-    if "parallelism_config" in AcceleratorState._shared_state:
+    if "parallelism_config" in shared_state():
         if (ring := current_ring()) is None or ring.cp != flag.size:
             raise ValueError(
                 f"This process already has an Accelerator with cp_size={ring.cp if ring else 1}, and all share one "
                 f"state. Give cp_size={flag.size} to the first one."
             )
         return plain(state, *args, **kwargs)
+    _set_up_with_a_ring(plain, call, flag, plugins)
 
+
+def _set_up_with_a_ring(plain: Function, call: inspect.BoundArguments, flag: Flag, plugins: list[Any]) -> None:
+    """`call` is that of the process's first AcceleratorState, and `plugins` are its DeepSpeed plugins."""
+    from accelerate import ParallelismConfig
+    from accelerate.state import AcceleratorState, PartialState
+    from accelerate.utils import parse_flag_from_env, patch_environment
+
+    state, given = call.args[0], call.arguments
     # On the CPU, accelerate starts one process unless told `cpu`, and drops DeepSpeed if told.
     if given.get("cpu") or parse_flag_from_env("ACCELERATE_USE_CPU") or not torch.accelerator.is_available():
         PartialState(cpu=True, **given.get("kwargs", {}))
         given["cpu"] = False
-    given["parallelism_config"] = parallelism = parallelism or ParallelismConfig()
+    given["parallelism_config"] = parallelism = given.get("parallelism_config") or ParallelismConfig()
     keep_deepspeed = patch_environment(ACCELERATE_USE_CPU="false") if plugins else nullcontext()
     try:
         with without_cp(), keep_deepspeed:
@@ -105,6 +107,8 @@ def _flag(plugins: list[Any], cp_size: int) -> Flag:
 
 
 def _choose_backend(state: Any, fsdp_plugin: Any) -> None:
+    from accelerate import DistributedType, PartialState
+
     if state.distributed_type == DistributedType.MEGATRON_LM:
         raise UnsupportedError("cp_size cannot be combined with Megatron-LM. Use FSDP2, DDP or DeepSpeed.")
     if fsdp_plugin is not None and fsdp_plugin.fsdp_version != 2:
@@ -120,7 +124,7 @@ def _choose_backend(state: Any, fsdp_plugin: Any) -> None:
 def _fill_in(parallelism: Any, cp: int, state: Any) -> None:
     """Data parallelism takes the remaining ranks, unless the user has given its size."""
     _refuse_ulysses(parallelism)
-    if parallelism.tp_size > 1 and state.distributed_type != DistributedType.FSDP:
+    if parallelism.tp_size > 1 and state.distributed_type != "FSDP":
         raise UnsupportedError(
             "tp_size beside cp_size needs FSDP2, and a model that was loaded without `distributed_config`. "
             'With DeepSpeed, write "tensor_parallel": {"autotp_size": N} in its config instead.'
@@ -128,7 +132,7 @@ def _fill_in(parallelism: Any, cp: int, state: Any) -> None:
     dp = Topology.of_world(state.num_processes, cp, parallelism.tp_size).dp
     parallelism._set_size("cp", cp)
     if parallelism.data_parallel_size == 1:
-        sharded = state.distributed_type in (DistributedType.FSDP, DistributedType.DEEPSPEED)
+        sharded = state.distributed_type in ("FSDP", "DEEPSPEED")
         parallelism._set_size("dp_shard" if sharded else "dp_replicate", dp)
     if parallelism.data_parallel_size != dp:
         raise ValueError(

@@ -2,20 +2,19 @@
 
 from typing import Any
 
-from accelerate import Accelerator
 from torch import nn
-from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from ringspan.errors import UnsupportedError
 from ringspan_patches.frameworks.for_accelerate.replicas import current_ring
-from ringspan_patches.frameworks.patching import Function, around
+from ringspan_patches.frameworks.patching import Function
 
 
-@around(Accelerator, "_prepare_tp")
-def _split_by_the_models_plan(plain: Function, accelerator: Any, *objects: Any) -> Any:
+def split_by_the_models_plan(plain: Function, accelerator: Any, *objects: Any) -> Any:
     if current_ring() is None or not accelerator.is_fsdp2:
         return plain(accelerator, *objects)
+    from torch.distributed.tensor import DTensor
+
     for model in objects:
         if isinstance(model, nn.Module) and not any(isinstance(weight, DTensor) for weight in model.parameters()):
             names = {weight: name for name, weight in model.named_parameters()}

@@ -1,4 +1,4 @@
-"""DeepSpeed's config and engine. Their classes are patched, so it does not matter how `initialize` was imported."""
+"""DeepSpeed's config, engine and loader: starting the ring, and counting its batch once."""
 
 import inspect
 from collections.abc import Iterator
@@ -7,22 +7,18 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from deepspeed import DeepSpeedConfig, DeepSpeedEngine, comm, get_accelerator
-from deepspeed.runtime.dataloader import DeepSpeedDataLoader
 
 from ringspan.comm.topology import Topology
 from ringspan.errors import UnsupportedError
 from ringspan.nn.override import swapped
 from ringspan_patches.frameworks.for_deepspeed.flag import autotp_size, read_flag
-from ringspan_patches.frameworks.patching import Function, around, expect, require
+from ringspan_patches.frameworks.patching import Function, require
 from ringspan_patches.frameworks.ring import start_ring, stay_off
 
-expect(DeepSpeedDataLoader, "_create_dataloader")
 
+def count_real_samples(plain: Function, config: Any) -> None:
+    from deepspeed import comm
 
-@around(DeepSpeedConfig, "_configure_train_batch_size")
-def _count_real_samples(plain: Function, config: Any) -> None:
-    """`zero.Init` comes through here too."""
     cp = read_flag(config._param_dict).size
     if cp == 1:
         return plain(config)
@@ -40,10 +36,7 @@ def _count_real_samples(plain: Function, config: Any) -> None:
             ) from None
 
 
-@around(DeepSpeedEngine, "__init__")
-def _start(plain: Function, engine: Any, *args: Any, **kwargs: Any) -> None:
-    if not expect(DeepSpeedEngine, "__init__", "model", "mpu", "config", "mesh_device"):
-        require("deepspeed")  # there is no telling whether the flag is set
+def start_if_asked(plain: Function, engine: Any, *args: Any, **kwargs: Any) -> None:
     given = inspect.signature(plain).bind(engine, *args, **kwargs).arguments
     flag = read_flag(config := given.get("config") or {})
     if flag.size == 1:
@@ -62,25 +55,22 @@ def _start(plain: Function, engine: Any, *args: Any, **kwargs: Any) -> None:
     ring.limit_wait(engine.data_parallel_group, engine.seq_data_parallel_group)
 
 
-@around(DeepSpeedEngine, "deepspeed_io")
-def _load_by_replica(plain: Function, engine: Any, *args: Any, **kwargs: Any) -> Any:
+def load_by_replica(plain: Function, engine: Any, *args: Any, **kwargs: Any) -> Any:
     with _counting_replicas(engine):
         loader = plain(engine, *args, **kwargs)
     loader._ring = vars(engine).get("_ring")
     return loader
 
 
-@around(DeepSpeedDataLoader, "_create_dataloader")
-def _share_batches(plain: Function, loader: Any) -> Any:
-    made = plain(loader)
+def share_batches(plain: Function, loader: Any) -> Any:
+    """The loader is its own iterator, and takes each batch from `data`."""
+    iterator = plain(loader)
     if ring := getattr(loader, "_ring", None):
         loader.data = ring.same_batches(loader.data)
-    return made
+    return iterator
 
 
-@around(DeepSpeedEngine, "set_train_batch_size")
-@around(DeepSpeedEngine, "set_train_micro_batch_size")
-def _resize(plain: Function, engine: Any, *args: Any, **kwargs: Any) -> None:
+def resize_by_replica(plain: Function, engine: Any, *args: Any, **kwargs: Any) -> None:
     with _counting_replicas(engine):
         plain(engine, *args, **kwargs)
 
@@ -100,5 +90,7 @@ def _counting_replicas(engine: Any) -> Iterator[None]:
 
 def _device() -> torch.device:
     """The engine selects it only later."""
+    from deepspeed import comm, get_accelerator
+
     accelerator = get_accelerator()
     return torch.device(accelerator.device_name(comm.get_local_rank()))

@@ -2,14 +2,11 @@
 
 from typing import Any
 
-from transformers.integrations.deepspeed import HfTrainerDeepSpeedConfig
-from transformers.training_args import TrainingArguments
-
 from ringspan.comm.topology import Topology
-from ringspan_patches.frameworks.for_accelerate.replicas import cp_is_hidden, current_ring, without_cp
+from ringspan_patches.frameworks.for_accelerate.replicas import cp_is_hidden, current_ring
 from ringspan_patches.frameworks.for_accelerate.state import asked_cp_size
 from ringspan_patches.frameworks.for_deepspeed.flag import join_switches
-from ringspan_patches.frameworks.patching import Function, around
+from ringspan_patches.frameworks.patching import Function
 
 
 def cp_size(args: Any) -> int:
@@ -21,20 +18,12 @@ def cp_size(args: Any) -> int:
     return join_switches(deepspeed.config, asked).size if deepspeed else asked
 
 
-@around(TrainingArguments, "world_size")
-def _world_size(plain: Function, args: Any) -> int:
+def world_size(plain: Function, args: Any) -> int:
     return Topology.of_world(plain(args), cp_size(args)).dp if cp_is_hidden() else plain(args)
 
 
-@around(HfTrainerDeepSpeedConfig, "trainer_config_process")
-def _count_real_samples(plain: Function, *args: Any, **kwargs: Any) -> None:
-    with without_cp():
-        plain(*args, **kwargs)
-
-
-@around(TrainingArguments, "__post_init__")
-def _tell_zero_init(plain: Function, args: Any) -> None:
-    """Under `accelerate launch`, `zero.Init` reads a copy of the config, which must have the flag too."""
+def tell_zero_init(plain: Function, args: Any) -> None:
+    """`cp_size` writes the size into the plugin's config, which is then copied again for `zero.Init`."""
     plain(args)
     if args.deepspeed_plugin is not None and not args.deepspeed and cp_size(args) > 1:
         args.deepspeed_plugin.set_deepspeed_weakref()

@@ -3,33 +3,36 @@
 from typing import Any
 
 import torch
-from transformers.trainer import Trainer
 
 from ringspan.nn.override import swapped
 from ringspan_patches.frameworks.for_accelerate.replicas import StateWithoutCp, current_ring, without_cp
-from ringspan_patches.frameworks.patching import Function, around, expect, unsupported_version
+from ringspan_patches.frameworks.patching import Function, unsupported_version
 from ringspan_patches.frameworks.ring import Ring
 
 # All that counts tokens, scales the loss or gathers results. Saving and loading see the true ranks.
-_COUNTING = ("training_step", "evaluation_loop", "prediction_step", "get_batch_samples", "_track_num_input_tokens")
+COUNTING_METHODS = (
+    "training_step",
+    "evaluation_loop",
+    "prediction_step",
+    "get_batch_samples",
+    "_track_num_input_tokens",
+)
 
-for name in _COUNTING:
-    expect(Trainer, name)
 
-
-@around(Trainer, "__init__")
-def _start(plain: Function, trainer: Any, *args: Any, **kwargs: Any) -> None:
+def put_on_the_ring(plain: Function, trainer: Any, *args: Any, **kwargs: Any) -> None:
     plain(trainer, *args, **kwargs)
     if ring := current_ring():
         if not trainer.args.use_liger_kernel:  # `train` puts in Liger's forwards, and `prepare` then wraps those
             ring.attach(trainer.model)
-        for name in _COUNTING:
+        for name in COUNTING_METHODS:
             setattr(trainer, name, without_cp()(getattr(trainer, name)))
         _check_counting(trainer, ring)
 
 
 def _check_counting(trainer: Any, ring: Ring) -> None:
     """A version that learnt of the ring's ranks in some new way would scale the loss wrongly, with no error."""
+    from transformers import Trainer
+
     with without_cp():
         batch = {"labels": torch.tensor([[-100, *range(12)]])}
         _, count = Trainer.get_batch_samples(trainer, iter([batch]), 1, ring.device)
@@ -38,8 +41,7 @@ def _check_counting(trainer: Any, ring: Ring) -> None:
         raise unsupported_version("transformers", "Trainer's way of counting targets")
 
 
-@around(Trainer, "_get_dataloader")
-def _seed_and_sample_by_replica(plain: Function, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+def seed_and_sample_by_replica(plain: Function, trainer: Any, *args: Any, **kwargs: Any) -> Any:
     if (ring := current_ring()) is None:
         return plain(trainer, *args, **kwargs)
     state = StateWithoutCp(trainer.args.distributed_state, ring)
@@ -47,19 +49,19 @@ def _seed_and_sample_by_replica(plain: Function, trainer: Any, *args: Any, **kwa
         return plain(trainer, *args, **kwargs)
 
 
-@around(Trainer, "prediction_step", "model", "inputs", "prediction_loss_only")
-def _leave_out_unused_logits(
+def leave_out_unused_logits(
     plain: Function, trainer: Any, model: Any, inputs: Any, prediction_loss_only: bool, *args: Any, **kwargs: Any
 ) -> Any:
     """Only the stock loss is known not to read them, and only the model itself is sure to get the keyword."""
+    from transformers import Trainer
+
     stock = type(trainer).compute_loss is Trainer.compute_loss
     if current_ring() and prediction_loss_only and stock and hasattr(trainer.model, "_ringspan"):
         inputs = {**inputs, "output_logits": False}
     return plain(trainer, model, inputs, prediction_loss_only, *args, **kwargs)
 
 
-@around(Trainer, "store_flos")
-def _count_work_once(plain: Function, trainer: Any) -> None:
+def count_work_once(plain: Function, trainer: Any) -> None:
     if ring := current_ring():
         trainer.current_flos /= ring.cp
     plain(trainer)

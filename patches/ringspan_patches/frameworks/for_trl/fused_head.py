@@ -1,37 +1,21 @@
 """TRL's own tiled head, run on each rank's tokens. It gives the same numbers for each token as without a ring."""
 
-import sys
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
-from trl.trainer import utils
 
 from ringspan.nn.loss import IGNORED
 from ringspan.nn.override import Override, swapped
-from ringspan_patches.frameworks.for_accelerate.replicas import current_ring
-from ringspan_patches.frameworks.patching import Function, around
 from ringspan_patches.model.batch import check_ids
 
 _PER_TARGET = {"labels": IGNORED, "support_ids": -1, "score_ids": -1}  # with the value for "none"
 _FOR_THE_HEAD = (*_PER_TARGET, "shift_labels", "num_items_in_batch", "router_aux_loss_coef")
-_plain = getattr(utils, "add_fused_lm_head", None)
 
 
-@around(utils, "add_fused_lm_head", "model")
-def _add_head(plain: Function, model: nn.Module, *args: Any, **kwargs: Any) -> None:
-    """Reference models come through here too, before their first forward."""
-    if (ring := current_ring()) is None:
-        return plain(model, *args, **kwargs)
-    ring.attach(model)
-    plain(model, *args, **kwargs)
+def run_head_on_local_tokens(model: nn.Module) -> None:
     _LocalHead(model)
-
-
-for name, module in list(sys.modules.items()):  # trainers that were imported before `enable`
-    if name.startswith("trl.") and _plain and vars(module).get("add_fused_lm_head") is _plain:
-        vars(module)["add_fused_lm_head"] = utils.add_fused_lm_head
 
 
 class _LocalHead(Override):

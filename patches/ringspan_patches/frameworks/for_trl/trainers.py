@@ -1,25 +1,37 @@
-"""GRPO makes its own batches. Every rank generates, outside the ring, and all go on with the first rank's."""
+"""The tiled head that TRL's trainers share, and GRPO's own batches.
+
+In GRPO every rank generates, outside the ring, and all go on with the first rank's completions.
+"""
 
 from typing import Any
 
 import torch
-from transformers import set_seed
-from trl.trainer.grpo_trainer import GRPOTrainer
+from torch import nn
 
 from ringspan_patches.frameworks.for_accelerate.replicas import current_ring
-from ringspan_patches.frameworks.patching import Function, around
+from ringspan_patches.frameworks.patching import Function
 
 
-@around(GRPOTrainer, "__init__")
-def _seed_by_replica(plain: Function, trainer: Any, *args: Any, **kwargs: Any) -> None:
+def add_local_head(plain: Function, model: nn.Module, *args: Any, **kwargs: Any) -> None:
+    """Reference models come through here too, before their first forward."""
+    if (ring := current_ring()) is None:
+        return plain(model, *args, **kwargs)
+    from ringspan_patches.frameworks.for_trl.fused_head import run_head_on_local_tokens
+
+    ring.attach(model)
+    plain(model, *args, **kwargs)
+    run_head_on_local_tokens(model)
+
+
+def seed_by_replica(plain: Function, trainer: Any, *args: Any, **kwargs: Any) -> None:
+    from transformers import set_seed
+
     plain(trainer, *args, **kwargs)
     if ring := current_ring():
         set_seed(trainer.args.seed + ring.peers.rank)
 
 
-@around(GRPOTrainer, "_generate")
-@around(GRPOTrainer, "_calculate_rewards")
-def _follow_the_first_rank(plain: Function, *args: Any, **kwargs: Any) -> Any:
+def follow_the_first_rank(plain: Function, *args: Any, **kwargs: Any) -> Any:
     """Equal seeds are not enough: kernels, tools and judges may answer differently each time."""
     result = plain(*args, **kwargs)
     if ring := current_ring():

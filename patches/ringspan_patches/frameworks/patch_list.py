@@ -1,0 +1,238 @@
+"""Everything that `enable` changes in other libraries.
+
+The wrappers' modules import those libraries only inside functions, so reading this list loads none of them.
+"""
+
+from ringspan_patches.frameworks.for_accelerate import prepare, replicas, state, tensor_parallel
+from ringspan_patches.frameworks.for_accelerate.replicas import call_without_cp
+from ringspan_patches.frameworks.for_deepspeed import engine
+from ringspan_patches.frameworks.for_trainer import arguments, trainer
+from ringspan_patches.frameworks.for_trl import trainers as trl_trainers
+from ringspan_patches.frameworks.patching import Patch
+
+PATCHES = [
+    # accelerate: making an Accelerator starts the ring.
+    Patch(
+        "accelerate:state.AcceleratorState.__init__",
+        state.start_if_asked,
+        "Reads the size, fills in the mesh and starts the ring.",
+        parameters=("cpu", "deepspeed_plugin", "fsdp_plugin", "parallelism_config"),
+        needs=("state.AcceleratorState._shared_state", "state.AcceleratorState._reset_state"),
+        reads_the_flag=True,
+    ),
+    Patch(
+        "accelerate:ParallelismConfig.__post_init__",
+        state.allow_ddp,
+        "accelerate refuses cp beside DDP, because its own context parallelism needs FSDP.",
+        needs=("ParallelismConfig._set_size",),
+    ),
+    Patch(
+        "accelerate:ParallelismConfig._validate_accelerator",
+        state.allow_cpu,
+        "accelerate refuses a ParallelismConfig on the CPU.",
+    ),
+    Patch(
+        "accelerate:Accelerator.__init__",
+        state.build_the_whole_mesh,
+        "The mesh needs its cp axis, even if a trainer has hidden cp.",
+    ),
+    # accelerate: preparing models, loaders and schedulers.
+    Patch(
+        "accelerate:Accelerator.prepare",
+        prepare.prepare_on_the_ring,
+        "Models go on the ring before FSDP, DDP or ZeRO wraps them.",
+    ),
+    Patch(
+        "accelerate:Accelerator.prepare_model",
+        prepare.prepare_model_on_the_ring,
+        "Reference models, and models that are only evaluated, do not pass through `prepare`.",
+        parameters=("model", "device_placement", "evaluation_mode"),
+    ),
+    Patch(
+        "accelerate:Accelerator._prepare_tp",
+        tensor_parallel.split_by_the_models_plan,
+        "accelerate expects a model that is split already.",
+    ),
+    Patch(
+        "accelerate:Accelerator.maybe_context_parallel",
+        prepare.leave_inputs_whole,
+        "The model shards its own inputs.",
+    ),
+    Patch(
+        "accelerate:Accelerator.prepare_data_loader",
+        call_without_cp,
+        "Samples are shared out among rings, not ranks.",
+    ),
+    Patch(
+        "accelerate:Accelerator._prepare_device_mesh",
+        prepare.mesh_without_cp,
+        "The loader would otherwise allow for cp a second time.",
+    ),
+    Patch(
+        "accelerate:data_loader.PartialState",
+        prepare.state_without_cp,
+        "Loaders read the number of processes from the state.",
+    ),
+    Patch(
+        "accelerate:data_loader.DataLoaderAdapter.__init__",
+        prepare.share_batches,
+        "The ranks of a ring need the same batch, however random the loader is.",
+    ),
+    Patch(
+        "accelerate:scheduler.AcceleratorState",
+        prepare.state_without_cp,
+        "A scheduler advances once per process, which must be once per ring.",
+    ),
+    Patch(
+        "accelerate:scheduler.AcceleratedScheduler.__init__",
+        prepare.warn_about_step_counts,
+        "A script that multiplies its steps by num_processes would stretch its schedule.",
+    ),
+    # accelerate: inside `without_cp()`, a ring counts as one process.
+    Patch(
+        "accelerate:ParallelismConfig.cp_enabled",
+        replicas.cp_enabled,
+        "Turns off torch's context parallelism, and the refusals that protect it.",
+    ),
+    Patch(
+        "accelerate:Accelerator.parallelism_config",
+        replicas.parallelism_config,
+        "Trainer divides token counts by its cp_size.",
+    ),
+    Patch(
+        "accelerate:Accelerator.num_processes",
+        replicas.num_processes,
+        "Trainers scale the loss by it.",
+    ),
+    Patch(
+        "accelerate:Accelerator.process_index",
+        replicas.process_index,
+        "Trainers find their own part of a gathered tensor by it.",
+    ),
+    Patch(
+        "accelerate:utils.operations._gpu_gather",
+        replicas.gather,
+        "Every gather of tensors ends here, and must hold each ring's value once.",
+        parameters=("tensor",),
+    ),
+    Patch(
+        "accelerate:utils.operations._gpu_gather_object",
+        replicas.gather_object,
+        "Every gather of objects ends here, and must hold each ring's value once.",
+    ),
+    Patch(
+        "accelerate:Accelerator.reduce",
+        replicas.reduce,
+        "A sum must count each ring once.",
+        parameters=("tensor", "reduction"),
+    ),
+    Patch(
+        "accelerate:Accelerator.gather_for_metrics",
+        call_without_cp,
+        "Metrics must count each sample once, also in a user's own loop.",
+    ),
+    # DeepSpeed. Its classes are patched, so it does not matter how `initialize` was imported.
+    Patch(
+        "deepspeed:DeepSpeedEngine.__init__",
+        engine.start_if_asked,
+        "Reads the size, starts the ring and puts the model on it.",
+        parameters=("model", "mpu", "config", "mesh_device"),
+        reads_the_flag=True,
+    ),
+    Patch(
+        "deepspeed:DeepSpeedConfig._configure_train_batch_size",
+        engine.count_real_samples,
+        "train_batch_size counts a ring's batch once, in `zero.Init` too.",
+    ),
+    Patch(
+        "deepspeed:DeepSpeedEngine.set_train_batch_size",
+        engine.resize_by_replica,
+        "It divides the new size by the number of replicas.",
+    ),
+    Patch(
+        "deepspeed:DeepSpeedEngine.set_train_micro_batch_size",
+        engine.resize_by_replica,
+        "It multiplies the new size by the number of replicas.",
+    ),
+    Patch(
+        "deepspeed:DeepSpeedEngine.deepspeed_io",
+        engine.load_by_replica,
+        "Samples are shared out among rings, not ranks.",
+    ),
+    Patch(
+        "deepspeed:runtime.dataloader.DeepSpeedDataLoader.__iter__",
+        engine.share_batches,
+        "The ranks of a ring need the same batch, however random the loader is.",
+    ),
+    # Trainer
+    Patch(
+        "transformers.training_args:TrainingArguments.__post_init__",
+        arguments.tell_zero_init,
+        "Under `accelerate launch`, `zero.Init` reads a copy of the config, which must have the size too.",
+    ),
+    Patch(
+        "transformers.training_args:TrainingArguments.world_size",
+        arguments.world_size,
+        "Batch sizes are worked out from it before there is an Accelerator.",
+    ),
+    Patch(
+        "transformers.integrations.deepspeed:HfTrainerDeepSpeedConfig.trainer_config_process",
+        call_without_cp,
+        "An 'auto' train_batch_size counts a ring's batch once.",
+    ),
+    Patch(
+        "transformers.trainer:Trainer.__init__",
+        trainer.put_on_the_ring,
+        "Puts the model on the ring, and runs the methods that count inside `without_cp()`.",
+        needs=tuple(f"Trainer.{name}" for name in trainer.COUNTING_METHODS),
+    ),
+    Patch(
+        "transformers.trainer:Trainer._get_dataloader",
+        trainer.seed_and_sample_by_replica,
+        "Samplers and the seeds of loader workers go by the number of the process.",
+    ),
+    Patch(
+        "transformers.trainer:Trainer.prediction_step",
+        trainer.leave_out_unused_logits,
+        "An evaluation that wants only the loss need not build whole logits.",
+        parameters=("model", "inputs", "prediction_loss_only"),
+    ),
+    Patch(
+        "transformers.trainer:Trainer.store_flos",
+        trainer.count_work_once,
+        "Every rank of a ring counts the FLOPs of the whole batch.",
+    ),
+    # TRL
+    Patch(
+        "trl.trainer.utils:add_fused_lm_head",
+        trl_trainers.add_local_head,
+        "TRL's tiled head must run on each rank's own tokens.",
+        parameters=("model",),
+        with_aliases=True,
+    ),
+    Patch(
+        "trl.trainer.sft_trainer:SFTTrainer.__init__",
+        call_without_cp,
+        "It refuses packing under torch's context parallelism. The ring keeps packed documents apart.",
+    ),
+    Patch(
+        "trl.trainer.grpo_config:GRPOConfig.__post_init__",
+        call_without_cp,
+        "It sizes batches by the number of processes, and refuses torch's context parallelism.",
+    ),
+    Patch(
+        "trl.trainer.grpo_trainer:GRPOTrainer.__init__",
+        trl_trainers.seed_by_replica,
+        "It gives every rank a seed of its own, and a ring needs one.",
+    ),
+    Patch(
+        "trl.trainer.grpo_trainer:GRPOTrainer._generate",
+        trl_trainers.follow_the_first_rank,
+        "The ranks of a ring must go on with the same completions.",
+    ),
+    Patch(
+        "trl.trainer.grpo_trainer:GRPOTrainer._calculate_rewards",
+        trl_trainers.follow_the_first_rank,
+        "The ranks of a ring must go on with the same rewards.",
+    ),
+]
