@@ -3,6 +3,7 @@
 import copy
 import json
 import multiprocessing
+import warnings
 
 import deepspeed
 import pytest
@@ -152,6 +153,20 @@ def check_training_data(folder):
 
 def test_training_data_goes_to_each_ring_once(job):
     job(4, check_training_data)
+
+
+def check_an_engine_without_the_flag(folder):
+    ringspan.enable(tile_tokens=8)
+    with pytest.warns(UserWarning, match="ringspan is off and ignores tile_tokens"):
+        start(zero_config(0, **BATCH))
+    start(zero_config(0, 2, **BATCH))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*ringspan is off")
+        start(zero_config(0, **BATCH))
+
+
+def test_options_are_called_unused_only_while_no_ring_runs(job):
+    job(2, check_an_engine_without_the_flag)
 
 
 def check_bad_input(folder):

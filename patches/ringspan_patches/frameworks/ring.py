@@ -53,7 +53,8 @@ def forget_rings_and_options() -> None:
 
 
 def stay_off(options: Mapping[str, Any]) -> None:
-    if unused := _options | dict(options):
+    """Warn of options that have no effect. If a ring runs, this is only a second engine or Accelerator beside it."""
+    if not _rings and (unused := _options | dict(options)):
         warnings.warn(
             f"The context-parallel size is 1, so ringspan is off and ignores {', '.join(unused)}. "
             "To use them without a ring, call ringspan.parallelize.",

@@ -60,8 +60,7 @@ def start_if_asked(plain: Function, state: Any, *args: Any, **kwargs: Any) -> No
     plugins = list(plugins.values()) if isinstance(plugins, dict) else [plugins]
     flag = _flag(plugins, asked_cp_size(parallelism))
     if flag.size == 1:
-        if current_ring() is None:
-            stay_off(flag.options)
+        stay_off(flag.options)
         return plain(state, *args, **kwargs)
     require("accelerate")
     if "parallelism_config" in shared_state():
