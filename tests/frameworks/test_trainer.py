@@ -18,6 +18,7 @@ from tests.frameworks.common import (
     BACKENDS,
     assert_same_outcome,
     auto_config,
+    cases,
     collate,
     crop_at_random,
     outcome,
@@ -80,8 +81,9 @@ def train(folder, backend="ddp", cp=1, variant="", **changes):
     return outcome(trainer) | {"tokens": seen}
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("world", [pytest.param(2, marks=pytest.mark.slow), 4])
+@pytest.mark.parametrize(
+    ("world", "backend"), cases([2, 4], BACKENDS, quick=[(4, "ddp"), (4, "fsdp"), (4, "zero2"), (4, "zero3")])
+)
 def test_training_equals_one_process(job, reference, backend, world):
     result, expected = job(world, train, backend, 2), reference(1, train)
     # DeepSpeed computes no norm without ZeRO.
@@ -124,6 +126,36 @@ def train_with_cp_size_and_deepspeed(folder):
 
 def test_cp_size_switches_deepspeed_too(job, reference):
     assert_same_outcome(job(2, train_with_cp_size_and_deepspeed), reference(1, train), FLOPS)
+
+
+def train_after_running_out_of_memory(folder, backend, where, micro_step):
+    """Batches of five rows fail, so Trainer goes on to four."""
+    changes = {"auto_find_batch_size": True, "include_num_input_tokens_seen": "non_padding"}
+    args = TrainingArguments(**trainer_arguments(folder, backend, 2, batch=5, **changes))
+    trainer, rows = Trainer(load_model(folder), args, collate, samples(24)), []
+    if where == "head":  # so that the error comes in a real step, and not while the model is first tried out
+        trainer.model(**collate(samples(2)))
+    trainer.model.register_forward_pre_hook(lambda *call: rows.append(len(call[2]["input_ids"])), with_kwargs=True)
+
+    def fail(*_):
+        if len(rows) == micro_step:
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    mlp = trainer.model.model.layers[1].mlp
+    hooks = {"head": trainer.model.lm_head.register_forward_hook, "layer": mlp.register_forward_pre_hook}
+    hooks.get(where, mlp.register_full_backward_hook)(fail)
+    trainer.train()
+    assert rows == [5] * micro_step + [4] * 6
+    return outcome(trainer)
+
+
+@pytest.mark.parametrize(
+    ("backend", "where", "micro_step"),
+    [("fsdp", "layer", 1), ("fsdp", "head", 1), ("fsdp", "backward", 1), ("ddp", "layer", 2)],
+)
+def test_auto_find_batch_size_retries(job, reference, backend, where, micro_step):
+    result = job(2, train_after_running_out_of_memory, backend, where, micro_step)
+    assert_same_outcome(result, reference(1, train), FLOPS)
 
 
 def enable_without_a_flag(folder):
