@@ -17,8 +17,8 @@ from torch.utils.data import DataLoader
 import ringspan
 from ringspan import RingError, UnsupportedError
 from tests.frameworks.common import (
-    MESHES,
     auto_config,
+    cases,
     collate,
     crop_at_random,
     replicas,
@@ -82,10 +82,11 @@ def check_loop(folder, backend, cp, already_parallel=False):
     assert_same(weights(model), expected_weights)
 
 
-@pytest.mark.parametrize("backend", ["ddp", "fsdp", "zero2"])
-@pytest.mark.parametrize(("world", "cp"), MESHES)
-def test_a_loop_equals_one_process(job, backend, world, cp):
-    job(world, check_loop, backend, cp, already_parallel=world == 2)
+@pytest.mark.parametrize(
+    ("world", "backend"), cases([2, 4], ["ddp", "fsdp", "zero2"], quick=[(4, "ddp"), (2, "fsdp"), (4, "zero2")])
+)
+def test_a_loop_equals_one_process(job, world, backend):
+    job(world, check_loop, backend, 2, already_parallel=world == 2)
 
 
 def check_loading(folder):
@@ -172,7 +173,7 @@ def test_a_silent_rank_is_named(job):
 
 def check_bad_input(folder):
     ringspan.enable()
-    cases = [
+    refused = [
         ({"parallelism_config": ParallelismConfig(cp_size=3)}, "size, 3, does not divide the world size, 2"),
         ({"parallelism_config": ParallelismConfig(cp_size=2, tp_size=2)}, "tp_size beside cp_size needs FSDP2"),
         ({"parallelism_config": ParallelismConfig(cp_size=2, dp_shard_size=2)}, "leave both out"),
@@ -181,7 +182,7 @@ def check_bad_input(folder):
             "FSDP1. Set fsdp_version to 2",
         ),
     ]
-    for settings, message in cases:
+    for settings, message in refused:
         with pytest.raises(ValueError, match=message):
             Accelerator(**settings)
     del os.environ["ACCELERATE_USE_FSDP"]

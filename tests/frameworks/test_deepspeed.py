@@ -18,8 +18,8 @@ from ringspan import UnsupportedError
 from ringspan_patches.frameworks.for_deepspeed.flag import Flag, read_flag
 from tests.frameworks.common import (
     LEARNING_RATE,
-    MESHES,
     auto_config,
+    cases,
     collate,
     crop_at_random,
     replicas,
@@ -86,10 +86,9 @@ def check_training(folder, stage, cp, clip=0.0, offload=False):
     assert engine.gradient_accumulation_steps() == 3
 
 
-@pytest.mark.parametrize("stage", [0, 1, 2, 3])
-@pytest.mark.parametrize(("world", "cp"), MESHES)
-def test_training_equals_one_process(job, stage, world, cp):
-    job(world, check_training, stage, cp)
+@pytest.mark.parametrize(("world", "stage"), cases([2, 4], [0, 1, 2, 3], quick=[(2, 0), (4, 1), (4, 2), (4, 3)]))
+def test_training_equals_one_process(job, world, stage):
+    job(world, check_training, stage, 2)
 
 
 @pytest.mark.parametrize("stage", [2, 3])
@@ -171,13 +170,13 @@ def test_options_are_called_unused_only_while_no_ring_runs(job):
 
 def check_bad_input(folder):
     ringspan.enable(route="direct")
-    cases = [
+    refused = [
         ({"context_parallel": 3}, "size, 3, does not divide the world size, 2"),
         ({"context-parallel": 2}, '"context-parallel", which would be ignored'),
         ({"context_parallel": 2, "train_micro_batch_size_per_gpu": 2}, "gradient_accumulation_steps x 1"),
         ({"context_parallel": {"size": 2, "route": "neighbour"}}, "Set it in one place"),
     ]
-    for changes, message in cases:
+    for changes, message in refused:
         with pytest.raises(ValueError, match=message):
             start(zero_config(1, **BATCH) | changes)
     with pytest.raises(ValueError, match="not a transformers model"):
