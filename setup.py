@@ -30,6 +30,7 @@ setup(
         "pyyaml>=6",
         "safetensors>=0.4.3",
         "webencodings>=0.5.1",
+        "wrapt>=1.16",
     ],
     extras_require={
         "examples": EXAMPLES,

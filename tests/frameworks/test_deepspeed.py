@@ -3,6 +3,7 @@
 import copy
 import json
 import multiprocessing
+import warnings
 
 import deepspeed
 import pytest
@@ -17,8 +18,8 @@ from ringspan import UnsupportedError
 from ringspan_patches.frameworks.for_deepspeed.flag import Flag, read_flag
 from tests.frameworks.common import (
     LEARNING_RATE,
-    MESHES,
     auto_config,
+    cases,
     collate,
     crop_at_random,
     replicas,
@@ -85,10 +86,9 @@ def check_training(folder, stage, cp, clip=0.0, offload=False):
     assert engine.gradient_accumulation_steps() == 3
 
 
-@pytest.mark.parametrize("stage", [0, 1, 2, 3])
-@pytest.mark.parametrize(("world", "cp"), MESHES)
-def test_training_equals_one_process(job, stage, world, cp):
-    job(world, check_training, stage, cp)
+@pytest.mark.parametrize(("world", "stage"), cases([2, 4], [0, 1, 2, 3], quick=[(2, 0), (4, 1), (4, 2), (4, 3)]))
+def test_training_equals_one_process(job, world, stage):
+    job(world, check_training, stage, 2)
 
 
 @pytest.mark.parametrize("stage", [2, 3])
@@ -154,15 +154,29 @@ def test_training_data_goes_to_each_ring_once(job):
     job(4, check_training_data)
 
 
+def check_an_engine_without_the_flag(folder):
+    ringspan.enable(tile_tokens=8)
+    with pytest.warns(UserWarning, match="ringspan is off and ignores tile_tokens"):
+        start(zero_config(0, **BATCH))
+    start(zero_config(0, 2, **BATCH))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*ringspan is off")
+        start(zero_config(0, **BATCH))
+
+
+def test_options_are_called_unused_only_while_no_ring_runs(job):
+    job(2, check_an_engine_without_the_flag)
+
+
 def check_bad_input(folder):
     ringspan.enable(route="direct")
-    cases = [
+    refused = [
         ({"context_parallel": 3}, "size, 3, does not divide the world size, 2"),
         ({"context-parallel": 2}, '"context-parallel", which would be ignored'),
         ({"context_parallel": 2, "train_micro_batch_size_per_gpu": 2}, "gradient_accumulation_steps x 1"),
         ({"context_parallel": {"size": 2, "route": "neighbour"}}, "Set it in one place"),
     ]
-    for changes, message in cases:
+    for changes, message in refused:
         with pytest.raises(ValueError, match=message):
             start(zero_config(1, **BATCH) | changes)
     with pytest.raises(ValueError, match="not a transformers model"):
@@ -185,7 +199,7 @@ def check_enabling_after_the_arguments(folder):
     assert args.hf_deepspeed_config.config["train_batch_size"] == 2  # which is why
 
 
-def check_a_moved_seam(folder):
+def check_a_moved_name(folder):
     deepspeed.DeepSpeedEngine.__init__ = lambda engine, **renamed: None
     ringspan.enable()
     with pytest.raises(UnsupportedError, match=rf"__init__\(model.*which deepspeed {deepspeed.__version__} does not"):
@@ -193,7 +207,7 @@ def check_a_moved_seam(folder):
 
 
 @pytest.mark.parametrize(
-    "check", [check_bad_input, check_a_moved_seam, check_enabling_after_the_engine, check_enabling_after_the_arguments]
+    "check", [check_bad_input, check_a_moved_name, check_enabling_after_the_engine, check_enabling_after_the_arguments]
 )
 def test_bad_input_stops_every_rank(job, check):
     job(2, check)

@@ -5,7 +5,7 @@ import sys
 import warnings
 from collections.abc import Iterator, Mapping
 from datetime import timedelta
-from functools import cache, partial
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
+from ringspan.comm.topology import Topology
 from ringspan.comm.transport import GroupTransport
 from ringspan.errors import UnsupportedError
 from ringspan.options import Options
@@ -21,11 +22,12 @@ from ringspan_patches.frameworks import patching
 Value = TypeVar("Value")
 
 _options: dict[str, Any] = {}  # from `enable`
+_rings: dict[object, "Ring"] = {}  # those that this process has started, by their settings
 
 
 def add_options(options: Mapping[str, Any]) -> None:
     Options.parse(_options | dict(options))
-    if _ring.cache_info().currsize and not options.items() <= _options.items():
+    if _rings and not options.items() <= _options.items():
         raise RuntimeError("The ring is already running. Give the options in the first call of ringspan.enable().")
     _options.update(options)
 
@@ -38,11 +40,21 @@ def start_ring(cp: int, tp: int, options: Mapping[str, Any], device: torch.devic
                 f"{name} is {options[name]!r} in the DeepSpeed config, but {_options[name]!r} in ringspan.enable(). "
                 "Set it in one place."
             )
-    return _ring(cp, tp, frozenset((_options | dict(options)).items()), device, dist.group.WORLD)
+    options = _options | dict(options)
+    settings = cp, tp, frozenset(options.items()), device, dist.group.WORLD
+    if settings not in _rings:
+        _rings[settings] = Ring(cp, tp, options, device)
+    return _rings[settings]
+
+
+def forget_rings_and_options() -> None:
+    _rings.clear()
+    _options.clear()
 
 
 def stay_off(options: Mapping[str, Any]) -> None:
-    if unused := _options | dict(options):
+    """Warn of options that have no effect. If a ring runs, this is only a second engine or Accelerator beside it."""
+    if not _rings and (unused := _options | dict(options)):
         warnings.warn(
             f"The context-parallel size is 1, so ringspan is off and ignores {', '.join(unused)}. "
             "To use them without a ring, call ringspan.parallelize.",
@@ -50,28 +62,16 @@ def stay_off(options: Mapping[str, Any]) -> None:
         )
 
 
-def count_replicas(world: int, cp: int, tp: int = 1) -> int:
-    if world % (cp * tp):
-        sizes = f"The context-parallel size, {cp}," if tp == 1 else f"cp x tp = {cp} x {tp}"
-        alone = " Use a launcher, and without GPUs give Trainer use_cpu=True." if world == 1 else ""
-        raise ValueError(
-            f"{sizes} does not divide the world size, {world}. "
-            f"Start a multiple of {cp * tp} processes, or change the size.{alone}"
-        )
-    return world // (cp * tp)
-
-
 class Ring:
-    """Ranks are numbered dp x cp x tp, as in accelerate and DeepSpeed."""
+    """This rank's ring. `transport` reaches its other ranks, and `peers` one rank of every other ring."""
 
     def __init__(self, cp: int, tp: int, options: Mapping[str, Any], device: torch.device) -> None:
-        self.dp, self.cp, self.tp = count_replicas(dist.get_world_size(), cp, tp), cp, tp
+        self.topology = Topology.of_world(dist.get_world_size(), cp, tp)
+        self.dp, self.cp, self.tp = self.topology.dp, cp, tp
         self.options, self.device = Options.parse(options), device
         self.has_model, self._announced, self._timeout_given = False, False, "timeout" in options
-        ranks = torch.arange(dist.get_world_size()).view(self.dp, cp, tp)
-        self.transport = self._connect(ranks.transpose(1, 2).flatten(0, 1))
-        # One rank of each ring: the world as it would be without cp.
-        self.peers = self._connect(ranks.transpose(0, 1).flatten(1))
+        self.transport = self._connect(self.topology.rings())
+        self.peers = self._connect(self.topology.peers())
         self.limit_wait(dist.group.WORLD)
 
     def limit_wait(self, *groups: Any) -> None:
@@ -134,8 +134,8 @@ class Ring:
                 flush=True,
             )
 
-    def _connect(self, groups: torch.Tensor) -> GroupTransport:
-        group, _ = dist.new_subgroups_by_enumeration(groups.tolist(), timedelta(seconds=self.options.timeout))
+    def _connect(self, groups: list[list[int]]) -> GroupTransport:
+        group, _ = dist.new_subgroups_by_enumeration(groups, timedelta(seconds=self.options.timeout))
         return GroupTransport(group)
 
     def __deepcopy__(self, memo: object) -> "Ring":
@@ -145,8 +145,3 @@ class Ring:
 def _without_its_base(x: torch.Tensor) -> torch.Tensor:
     """torch saves all the storage behind a view, which may be a whole corpus."""
     return x.clone() if x.layout == torch.strided and x.untyped_storage().nbytes() > x.nbytes else x
-
-
-@cache
-def _ring(cp: int, tp: int, options: frozenset[tuple[str, Any]], device: torch.device, world: object) -> Ring:
-    return Ring(cp, tp, dict(options), device)
