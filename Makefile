@@ -32,7 +32,7 @@ demo: $(VENV)/installed
 		HuggingFaceTB/SmolLM2-135M outputs/python-docs.txt --seq-len 2048 --steps 4 --lr 1e-4 --output outputs/demo
 
 sweep: $(VENV)/installed
-	$(BIN)/python -m tests.sweep docs/models.md
+	$(BIN)/python -m tests.sweep docs/supported-models.md
 
 bench: $(VENV)/installed
 	$(BIN)/python -m benchmarks.bench

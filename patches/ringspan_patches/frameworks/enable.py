@@ -2,8 +2,9 @@
 
 import gc
 import sys
-from typing import Any
+from typing import Any, Unpack
 
+from ringspan.options import OptionArguments
 from ringspan_patches.frameworks import ring
 from ringspan_patches.frameworks.for_accelerate.replicas import shared_state
 from ringspan_patches.frameworks.for_deepspeed.flag import read_flag
@@ -12,7 +13,7 @@ from ringspan_patches.frameworks.patch_list import PATCHES
 _enabled = False
 
 
-def enable(**options: Any) -> None:
+def enable(**options: Unpack[OptionArguments]) -> None:
     """Let a config value turn the ring on in a Trainer, TRL, accelerate or DeepSpeed script.
 
     Call it on every rank, before the training arguments, the Accelerator and the model are made.

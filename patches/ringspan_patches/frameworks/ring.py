@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Iterator, Mapping
 from datetime import timedelta
 from functools import partial
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -18,6 +18,9 @@ from ringspan.comm.transport import GroupTransport
 from ringspan.errors import UnsupportedError
 from ringspan.options import Options
 from ringspan_patches.frameworks import patching
+
+if TYPE_CHECKING:
+    from ringspan_patches.model.on_ring import ModelOnRing
 
 Value = TypeVar("Value")
 
@@ -79,24 +82,32 @@ class Ring:
         for group in groups if self._timeout_given else ():
             group.set_timeout(timedelta(seconds=self.options.timeout))
 
-    def attach(self, wrapped: nn.Module) -> None:
+    def attach(self, wrapped: nn.Module) -> list["ModelOnRing"]:
         """Put a module's transformers models on the ring, unless they are there."""
         # Not before the script imports transformers.
-        from ringspan_patches.model.attach import attach, separate_models, transformers_model
+        from ringspan_patches.model.attach import separate_models, transformers_model
+        from ringspan_patches.model.on_ring import ring_of
 
         patching.require("transformers", "trl")
-        for part in separate_models(wrapped):
-            if "_ringspan" in vars(model := transformers_model(part)):
-                continue
-            if getattr(model, "is_distributed_loading_by_transformers", False):
-                raise UnsupportedError(
-                    "The ring cannot be combined with a model that was loaded with `distributed_config`. "
-                    "Load it plainly, and give accelerate FSDP2, with tp_size if you want it."
-                )
-            attach(part, self.transport, self.options).decoder.after_forward = self._announce
-            # Trainer's label smoothing shifts labels only for a model whose name it knows, and FSDP2 changes the name.
-            model._get_name = partial(str, model._get_name())
+        models = [ring_of(transformers_model(part)) or self._attach_one(part) for part in separate_models(wrapped)]
         self.has_model = True
+        return models
+
+    def _attach_one(self, wrapped: nn.Module) -> "ModelOnRing":
+        from ringspan_patches.model.attach import attach, transformers_model
+
+        model = transformers_model(wrapped)
+        if getattr(model, "is_distributed_loading_by_transformers", False):
+            raise UnsupportedError(
+                "The ring cannot be combined with a model that was loaded with `distributed_config`. "
+                "Load it plainly, and give accelerate FSDP2, with tp_size if you want it."
+            )
+        on_ring = attach(wrapped, self.transport, self.options)
+        on_ring.after_forward = self._announce
+        on_ring.replicas = self.peers if self.dp > 1 else None
+        # Trainer's label smoothing shifts labels only for a model whose name it knows, and FSDP2 changes the name.
+        model._get_name = partial(str, model._get_name())
+        return on_ring
 
     def first_ranks(self, value: Value) -> Value:
         """The value that the ring's first rank has, on all of its ranks."""

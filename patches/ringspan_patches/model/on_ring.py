@@ -16,6 +16,7 @@ from ringspan.nn.intercept import plain_method, swapped
 from ringspan.options import Options
 from ringspan_patches.model.attention import NAME, RingConfig
 from ringspan_patches.model.keywords import REFUSALS
+from ringspan_patches.model.media.towers import towers_of
 from ringspan_patches.model.shard import Shard
 from ringspan_patches.model.step import Step
 from ringspan_patches.model.support.findings import FindingsCache
@@ -110,6 +111,13 @@ class ModelOnRing:
         return step.lay_out(
             inputs, self._findings.look_up(self.decoder, plain_method(self.decoder), step.survey, inputs)
         )
+
+    def tower_weights(self) -> list[Tensor]:
+        """Those that only images, video or sound use."""
+        around = [module for module in self.path if module.config is not self.decoder.config]
+        head = self.model.get_output_embeddings()
+        holders = [each for module in around for each in (module, *towers_of(module, self.path, head))]
+        return [weight for holder in holders for weight in holder.parameters(recurse=False)]
 
     def on_any_rank(self, holds: bool, device: torch.device) -> bool:
         """Whether something holds on any rank that works on this batch."""

@@ -25,22 +25,27 @@ class Replication(WatchedAveraging):
     """Watches one DDP wrapper. A deep copy of the model has none, so all of its gradients are averaged here."""
 
     def __init__(self, model: nn.Module, ddp: DistributedDataParallel) -> None:
-        self._reset(model, GroupTransport(ddp.process_group), ddp)
-        ddp.register_forward_pre_hook(self._note_ddp_forward)
+        self.__setstate__((model, GroupTransport(ddp.process_group)))
+        self.follow(ddp)
         model.register_forward_hook(self._note_forward)
-
-    def _reset(self, model: nn.Module, ranks: GroupTransport, ddp: DistributedDataParallel | None) -> None:
-        super().__init__()
-        self._model, self._ranks, self._ddp = model, ranks, ddp
-        self._known_to_ddp = {weight: None for weight in model.parameters() if ddp and weight.requires_grad}
-        self._syncing = True  # false inside `no_sync`
-        self._ddp_is_waiting = self._sync_is_due = False
 
     def __getstate__(self) -> tuple[nn.Module, GroupTransport]:
         return self._model, self._ranks
 
     def __setstate__(self, state: tuple[nn.Module, GroupTransport]) -> None:
-        self._reset(*state, ddp=None)
+        super().__init__()
+        self._model, self._ranks = state
+        self._ddp: DistributedDataParallel | None = None
+        self._known_to_ddp: dict[Tensor, None] = {}
+        self._syncing = True  # false inside `no_sync`
+        self._ddp_is_waiting = self._sync_is_due = False
+
+    def follow(self, ddp: DistributedDataParallel) -> None:
+        """Watch this wrapper, and let go of any earlier one."""
+        if ddp is not self._ddp:
+            self._ddp, self._ddp_is_waiting = ddp, False
+            self._known_to_ddp = {weight: None for weight in self._model.parameters() if weight.requires_grad}
+            ddp.register_forward_pre_hook(self._note_ddp_forward)
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -76,7 +76,9 @@ class Sharding(WatchedAveraging):
         for module, name, shard in self._slots[unit]:
             whole = getattr(module, name)
             self._track(whole, shard)
-            self._track(shard, shard)
+            if shard.requires_grad and shard not in self._hooked:  # TRL's head, for one, uses the shard itself
+                self._hooked.add(shard)
+                shard.register_hook(partial(self._note_direct_use, shard))
             if whole.requires_grad and self._users[shard] == 1:  # a tied weight's gradient comes at its last use
                 self._whole_weights[unit].append(whole)
         # FSDP reduces a unit when the gradient of its inputs is known.
@@ -84,6 +86,10 @@ class Sharding(WatchedAveraging):
         self._reduced_last[unit] = not inputs
         if inputs:
             inputs[0].register_hook(lambda _: self._fill(unit))
+
+    def _note_direct_use(self, shard: Tensor, _: Tensor) -> None:
+        """Not `_track`, whose kind of hook FSDP calls for every shard that it has reduced."""
+        self._arrived.add(shard)
 
     def _fill(self, unit: nn.Module) -> None:
         for weight in self._whole_weights[unit]:

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel as DDP
 
 from ringspan.nn.intercept import swapped
 from ringspan_patches.frameworks.for_accelerate.replicas import StateWithoutCp, current_ring, without_cp
@@ -22,7 +23,11 @@ def prepare_on_the_ring(plain: Function, accelerator: Any, *objects: Any, **kwar
         weights = accelerator.torch_device_mesh[tuple(accelerator.parallelism_config.fsdp_dim_names)]
         ring.limit_wait(*weights.get_all_groups())
     with without_cp(), _leaving_the_head_to_the_root(accelerator):
-        return plain(accelerator, *objects, **kwargs)
+        prepared = plain(accelerator, *objects, **kwargs)
+    for each in prepared if len(objects) > 1 else [prepared]:
+        if isinstance(each, nn.Module):
+            _watch_averaging(each)
+    return prepared
 
 
 def _leaving_the_head_to_the_root(accelerator: Any) -> AbstractContextManager[None]:
@@ -48,7 +53,29 @@ def prepare_model_on_the_ring(
     if current_ring() and evaluation_mode:
         # Or `train()` after `evaluate()` would get no DDP, and each rank would keep its own share of the gradient.
         model._is_accelerate_prepared = was_prepared
+    if current_ring():
+        _watch_averaging(model)
     return model
+
+
+def _watch_averaging(prepared: nn.Module) -> None:
+    """Close the gaps in the DDP or FSDP that accelerate has put around a model, as `parallelize` does."""
+    from torch.distributed.fsdp import FSDPModule
+
+    from ringspan.nn.ddp import Replication
+    from ringspan.nn.fsdp import Sharding
+    from ringspan_patches.model.on_ring import ring_of
+
+    wrapper = next((each for each in prepared.modules() if isinstance(each, DDP | FSDPModule)), None)
+    if wrapper is None or not (models := list(filter(None, map(ring_of, wrapper.modules())))):
+        return
+    averaging = models[0].averaging
+    if isinstance(wrapper, DDP) and isinstance(averaging, Replication):  # each `train()` makes a new wrapper
+        averaging.follow(wrapper)
+    elif not isinstance(averaging, Replication | Sharding):
+        averaging = Replication(wrapper.module, wrapper) if isinstance(wrapper, DDP) else Sharding(wrapper)
+    for model in models:
+        model.averaging = averaging
 
 
 def _attach(models: Sequence[nn.Module]) -> None:

@@ -27,10 +27,9 @@ def split_by_the_models_plan(plain: Function, accelerator: Any, *objects: Any) -
 
 def _split(wrapped: nn.Module, accelerator: Any) -> None:
     from ringspan_patches.model.attach import transformers_model
-    from ringspan_patches.parallel.tensor_parallel import SameInputsGuard, apply_plan, read_plan
+    from ringspan_patches.parallel.tensor_parallel import apply_plan, read_plan
 
     if accelerator.state.fsdp_plugin.cpu_ram_efficient_loading:
         raise UnsupportedError("tp_size needs the weights on every rank. Set cpu_ram_efficient_loading to false.")
     model, mesh = transformers_model(wrapped), accelerator.torch_device_mesh["tp"]
-    apply_plan(model, read_plan(model, mesh.size()), mesh)
-    SameInputsGuard(model, mesh)
+    apply_plan(model._ringspan, read_plan(model, mesh.size()), mesh)

@@ -12,6 +12,7 @@ from ringspan.comm.topology import Topology
 from ringspan.errors import UnsupportedError
 from ringspan.nn.intercept import swapped
 from ringspan_patches.frameworks.for_deepspeed.flag import autotp_size, read_flag
+from ringspan_patches.frameworks.for_deepspeed.idle_towers import IdleTowers
 from ringspan_patches.frameworks.patching import Function, require
 from ringspan_patches.frameworks.ring import start_ring, stay_off
 
@@ -49,10 +50,13 @@ def start_if_asked(plain: Function, engine: Any, *args: Any, **kwargs: Any) -> N
             'Leave them out. For Ulysses on the ring, write "head_parallel" in "context_parallel".'
         )
     ring = start_ring(flag.size, autotp_size(config), flag.options, _device())
-    ring.attach(given["model"])
+    models = ring.attach(given["model"])
     vars(engine)["_ring"] = ring
     plain(engine, *args, **kwargs)
     ring.limit_wait(engine.data_parallel_group, engine.seq_data_parallel_group)
+    towers = {weight: model.averaging for model in models for weight in model.tower_weights() if weight.requires_grad}
+    if towers and isinstance(engine.basic_optimizer, torch.optim.Optimizer):
+        IdleTowers(engine, ring, towers)
 
 
 def load_by_replica(plain: Function, engine: Any, *args: Any, **kwargs: Any) -> Any:

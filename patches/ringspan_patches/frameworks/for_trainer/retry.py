@@ -28,7 +28,8 @@ def ready_to_retry(trainer: Any) -> Iterator[None]:
 def _abandon_the_step(model: Any) -> None:
     from torch.distributed.fsdp import FSDPModule
 
-    if (root := next((module for module in model.modules() if isinstance(module, FSDPModule)), None)) is None:
+    root: Any = next((module for module in model.modules() if isinstance(module, FSDPModule)), None)
+    if root is None:
         return
     root.zero_grad()  # now, while the weights that hold unreduced gradients are still in the model
     if torch.__version__ >= "2.13":

@@ -23,8 +23,7 @@ COUNTING_METHODS = (
 def put_on_the_ring(plain: Function, trainer: Any, *args: Any, **kwargs: Any) -> None:
     plain(trainer, *args, **kwargs)
     if ring := current_ring():
-        if not trainer.args.use_liger_kernel:  # `train` puts in Liger's forwards, and `prepare` then wraps those
-            ring.attach(trainer.model)
+        ring.attach(trainer.model)
         for name in COUNTING_METHODS:
             setattr(trainer, name, without_cp()(getattr(trainer, name)))
         if trainer.args.auto_find_batch_size:

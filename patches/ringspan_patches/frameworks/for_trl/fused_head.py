@@ -1,55 +1,71 @@
 """TRL's own tiled head, run on each rank's tokens. It gives the same numbers for each token as without a ring."""
 
+import inspect
+from collections.abc import Callable
+from functools import partial
+from types import MethodType
 from typing import Any
 
-import torch
-from torch import Tensor, nn
-from torch.nn.functional import pad
+from torch import Tensor
 
+from ringspan.nn.gathering import without_gathering
+from ringspan.nn.intercept import Arguments, Method, plain_method, swapped
 from ringspan.nn.loss import IGNORED
-from ringspan.nn.intercept import Override, swapped
-from ringspan_patches.model.batch import check_ids
+from ringspan_patches.model.head.shortcut import trunk_may_be_local
+from ringspan_patches.model.on_ring import HeadAlone, ring_of
+from ringspan_patches.model.shard import Shard
+from ringspan_patches.model.step import Step
+from ringspan_patches.model.targets import shifted
 
-_PER_TARGET = {"labels": IGNORED, "support_ids": -1, "score_ids": -1}  # with the value for "none"
-_FOR_THE_HEAD = (*_PER_TARGET, "shift_labels", "num_items_in_batch", "router_aux_loss_coef")
+_ID_LISTS = "support_ids", "score_ids"  # [rows, length, k] like the labels, and -1 for "none"
+_FOR_THE_HEAD = "labels", "shift_labels", "num_items_in_batch", "router_aux_loss_coef", *_ID_LISTS
 
 
-def run_head_on_local_tokens(model: nn.Module) -> None:
-    _LocalHead(model)
+def add_head_for_local_tokens(model: Any, add_trls_head: Callable[[], None]) -> None:
+    """Like TRL's, this forward is the instance's own, so that accelerate's autocast goes around it."""
+    before = plain_method(model)
+    add_trls_head()
+    trls_forward = vars(model)["forward"].__func__
+
+    def forward(model: Any, /, *args: Any, fused_lm_head: bool = False, **kwargs: Any) -> Any:
+        whole = partial(trls_forward, model, fused_lm_head=fused_lm_head)
+        ring = ring_of(model)
+        if fused_lm_head and ring and isinstance(step := ring.running, Step) and trunk_may_be_local(step, ring):
+            return _on_local_tokens(model, step, whole, Arguments(model, args, kwargs).named)
+        return whole(*args, **kwargs)
+
+    # Without `fused_lm_head`, it is the code of `before` that runs, and that decides on the shortcuts.
+    vars(forward).update(__wrapped__=before, __signature__=inspect.signature(trls_forward))
+    model.forward = MethodType(forward, model)
 
 
-class _LocalHead(Override):
-    def __call__(self, *args: Any, fused_lm_head: bool = False, **kwargs: Any) -> Any:
-        if not fused_lm_head:
-            return self.plain(*args, **kwargs)
-        model, inputs = self.module, self.by_name(args, kwargs)
-        inputs["use_cache"] = False
-        decoder, config = model._ringspan.decoder, model.config.get_text_config()
-        if getattr(config, "output_router_logits", False):
-            inputs.setdefault("output_router_logits", True)
-        with decoder.entered(inputs), decoder.holding() as held:
-            outputs = model.base_model(**{name: x for name, x in inputs.items() if name not in _FOR_THE_HEAD})
-        shard, outputs.last_hidden_state = held.pop()
+def _on_local_tokens(model: Any, step: Step, trls_forward: Method, inputs: dict[str, Any]) -> Any:
+    ring, config = model._ringspan, model.config.get_text_config()
+    inputs = inputs | {"use_cache": False}
+    if getattr(config, "output_router_logits", False):
+        inputs.setdefault("output_router_logits", True)
+    targets = step.targets(inputs, warn=False)
 
-        shifted = inputs.get("shift_labels") is not None
-        targets = {
-            name: x if shifted else pad(x[:, 1:], (*(0, 0) * (x.ndim - 2), 0, 1), value=none)
-            for name, none in _PER_TARGET.items()
-            if (x := inputs.get("shift_labels" if shifted and name == "labels" else name)) is not None
-        }
-        check_ids("labels", targets["labels"][targets["labels"] != IGNORED], config.vocab_size)
-        local = {"shift_labels" if name == "labels" else name: shard.take(x) for name, x in targets.items()}
-        with swapped(model.base_model, "forward", lambda *_, **__: outputs):
-            result = self.plain(**inputs | local, fused_lm_head=True)
+    received: list[tuple[Shard, Tensor]] = []
+    with swapped(step, "receive_hidden", lambda *hidden: received.append(hidden)):
+        outputs = model.base_model(**{name: x for name, x in inputs.items() if name not in _FOR_THE_HEAD})
+    ((shard, outputs.last_hidden_state),) = received
 
-        for name, value in result.items():
-            if isinstance(value, Tensor) and value.ndim >= 2:
-                result[name] = shard.restore(value)[:, : None if shifted else -1].clone()  # FSDP wants no views
-        count = inputs.get("num_items_in_batch")
-        count = torch.as_tensor(result.label_mask.sum() if count is None else count)
-        result.loss = -result.log_probs.sum() / count.masked_fill(count == 0, 1)
-        if result.aux_loss is not None:
-            weight = inputs.get("router_aux_loss_coef")
-            weight = getattr(config, "router_aux_loss_coef", 0.0) if weight is None else weight
-            result.loss = result.loss + weight * result.aux_loss
-        return result
+    was_shifted = inputs.get("shift_labels") is not None
+    per_token = {
+        name: x if was_shifted else shifted(x, -1) for name in _ID_LISTS if (x := inputs.get(name)) is not None
+    }
+    local = {name: shard.take(x) for name, x in (per_token | {"shift_labels": targets.ids}).items()}
+    local["shift_labels"][:, shard.count :] = IGNORED  # the shard's spare token
+    with ring.run(HeadAlone(outputs)), without_gathering(ring.path[1:]):
+        result = trls_forward(**inputs | local)
+
+    for name, value in result.items():
+        if isinstance(value, Tensor) and value.ndim >= 2:
+            result[name] = shard.restore(value)[:, : None if was_shifted else -1].clone()  # FSDP wants no views
+    result.loss = -result.log_probs.sum() / targets.divisor.to(result.log_probs.device)
+    if result.aux_loss is not None:
+        weight = inputs.get("router_aux_loss_coef")
+        weight = getattr(config, "router_aux_loss_coef", 0.0) if weight is None else weight
+        result.loss = result.loss + weight * result.aux_loss
+    return result

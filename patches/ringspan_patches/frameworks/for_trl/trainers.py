@@ -3,6 +3,7 @@
 In GRPO every rank generates, outside the ring, and all go on with the first rank's completions.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,11 +17,10 @@ def add_local_head(plain: Function, model: nn.Module, *args: Any, **kwargs: Any)
     """Reference models come through here too, before their first forward."""
     if (ring := current_ring()) is None:
         return plain(model, *args, **kwargs)
-    from ringspan_patches.frameworks.for_trl.fused_head import run_head_on_local_tokens
+    from ringspan_patches.frameworks.for_trl.fused_head import add_head_for_local_tokens
 
     ring.attach(model)
-    plain(model, *args, **kwargs)
-    run_head_on_local_tokens(model)
+    add_head_for_local_tokens(model, partial(plain, model, *args, **kwargs))
 
 
 def seed_by_replica(plain: Function, trainer: Any, *args: Any, **kwargs: Any) -> None:
