@@ -12,5 +12,12 @@ import torch.distributed.pipelining
 import torch.distributed.tensor.parallel
 import torch.utils.tensorboard
 import transformers.models.llama.modeling_llama
+from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
+import ringspan
+
+transformers.logging.disable_progress_bar()
+get_checkpoint_conversion_mapping("llama")  # a process's first `from_pretrained` compiles a thousand patterns
+for name in ringspan.__all__:  # most are imported on first use
+    getattr(ringspan, name)
 gc.freeze()  # or each worker's first collection would copy the whole heap

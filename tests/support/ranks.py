@@ -11,6 +11,7 @@ from datetime import timedelta
 from multiprocessing.connection import wait
 
 import torch.distributed as dist
+from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 
 from tests.support import nccl_rules
 
@@ -79,6 +80,7 @@ def _serve(pipe):
             answer = pickle.dumps((None, (function(*args, **kwargs), recorder.log)))
             dist.barrier()
             dist.destroy_process_group()
+            _clear_sharding_prop_cache()  # or an equal mesh of the next world would stand for this one's groups
         except EOFError:
             return
         except BaseException:

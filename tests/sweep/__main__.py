@@ -7,9 +7,9 @@ python -m tests.sweep - llama gpt2                some types, printed only
 import os
 
 os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo", HF_HUB_OFFLINE="1")
+os.environ.update(TRANSFORMERS_VERBOSITY="critical", PYTHONWARNINGS="ignore", TORCH_LOGS="-all")  # for the workers
 
 import sys
-import warnings
 from collections import Counter
 from pathlib import Path
 
@@ -35,18 +35,18 @@ BESIDE_THE_RING = {
 def check_all_ways(kind, ranks):
     """A verdict and a remark for the ring, and for each other way if the ring is exact."""
 
-    def on_two_ranks(function, *args):
+    def on_ranks(world, function, *args, **kwargs):
         try:
-            return ranks(2, function, kind, *args)[0]
-        except AssertionError as failure:
-            return "WRONG", str(failure).strip().splitlines()[-1]
+            return ranks(world, function, kind, *args, **kwargs)[0]
+        except (AssertionError, EOFError) as failure:
+            return "WRONG", (str(failure) or "A rank died.").strip().splitlines()[-1]
 
-    results = {"ring": checks.check(kind)}
+    results = {"ring": on_ranks(1, checks.check)}
     if results["ring"][0] == "exact":
-        results["tiles"] = checks.check(kind, tile_tokens=4)
-        results |= {axis: on_two_ranks(checks.check_on_mesh, axis) for axis in ("tp", "pp")}
+        results["tiles"] = on_ranks(1, checks.check, tile_tokens=4)
+        results |= {axis: on_ranks(2, checks.check_on_mesh, axis) for axis in ("tp", "pp")}
         if kind in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES:
-            results |= {way: on_two_ranks(checks.check_text_beside_images, way) for way in ("ddp", "fsdp")}
+            results |= {way: on_ranks(2, checks.check_text_beside_images, way) for way in ("ddp", "fsdp")}
     return results
 
 
@@ -65,12 +65,12 @@ def page(results):
         "# Supported models\n",
         f"`make sweep` writes this page. It was measured on CPU with transformers {transformers.__version__}, on a",
         "tiny model of each causal-LM and image-text type. Each model is saved, loaded from its files, and switched",
-        f"between `eval()` and `train()` before each step. Exact means that the loss and every gradient are within {TOLERANCE:g}",
-        "of one process, in fp32 or, where rounding alone exceeds that, in fp64.\n",
+        "between `eval()` and `train()` before each step. Exact means that the loss and every gradient are within",
+        f"{TOLERANCE:g} of one process, in fp32 or, where rounding alone exceeds that, in fp64.\n",
         "| Check | Exact | Refused | Wrong |\n|---|---|---|---|",
         f"| The ring | {counted('ring')} |",
         *(f"| {title} | {counted(way)} |" for way, title in BESIDE_THE_RING.items()),
-        f"\nThe ring has {CP} ranks, and gets plain, packed and padded rows of {LENGTH} tokens, and a row with an image.",
+        f"\nThe ring has {CP} ranks, and gets plain, packed and padded rows of {LENGTH} tokens, and one with an image.",
         "The other checks cover the types that are exact on the ring: tp and pp those that have a plan, and",
         '"text alone" the image-text types, on two replicas of which first none and then one has an image.\n',
         "## Exact on the ring\n",
@@ -90,9 +90,6 @@ def page(results):
 
 
 def main(target, *kinds):
-    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
-    transformers.logging.disable_progress_bar()
-    warnings.simplefilter("ignore")
     results = {}
     for kind in kinds or sorted({*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES}):
         with Ranks() as ranks:

@@ -60,6 +60,7 @@ def check(kind, **options):
         plain, batches = family_model(kind)
     except Exception as error:
         return "not built", f"{type(error).__name__}: {error}"
+    on_text_alone = has_vision(plain) and "image" not in batches
     if options:
         batches = {"plain": batches["plain"]}
     copies = [copy.deepcopy(plain) for _ in range(CP)]
@@ -82,7 +83,7 @@ def check(kind, **options):
     if outcomes[0].refusal:
         return "refused", outcomes[0].refusal
     remarks = [f"{outcome.batch} rows are refused" for outcome in outcomes if outcome.refusal]
-    remarks += ["checked on text alone"] * (has_vision(plain) and "image" not in batches)
+    remarks += ["checked on text alone"] * on_text_alone
     remarks += ["confirmed in fp64"] * any(outcome.precision == "fp64" for outcome in outcomes)
     messages = " ".join(str(warning.message) for warning in caught)
     remarks += [remark for clue, remark in CAVEATS.items() if clue in messages]

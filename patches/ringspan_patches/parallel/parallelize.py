@@ -122,6 +122,7 @@ class Placement:
         # PEFT saves only the adapters that it finds in the model, and a stage has only some of them.
         self.uncut = _without_values(model) if inner is not model and mesh["pp"].size() > 1 else None
         self.weight_mesh = weight_mesh(mesh, replicas)
+        self.fsdp_mesh = self.weight_mesh[("replicate", "shard") if replicas > 1 else "shard"]
 
     def apply(self, root: nn.Module) -> ModelOnRing:
         """`root` is the module that callers run: the model, or a pipeline stage around it."""
@@ -157,8 +158,7 @@ class Placement:
             apply_plan(ring, self.tp_plan, weights["tp"])
         if self.data_parallel == "fsdp":
             layers = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
-            axes = ("replicate", "shard") if weights["replicate"].size() > 1 else "shard"
-            shard_weights(root, layers[::-1], weights[axes], self.compute_dtype)
+            shard_weights(root, layers[::-1], self.fsdp_mesh, self.compute_dtype)
         if self.blank is not None:
             materialize(model, self.blank, self.source, device_of(self.mesh))
 
@@ -167,7 +167,7 @@ class Placement:
             ring.averaging = replicate(root.to(self.mesh.device_type), self.weight_mesh.get_group("shard"))
             return
         if self.data_parallel == "fsdp":
-            ring.averaging = Sharding(root)
+            ring.averaging = Sharding(root, self.fsdp_mesh)
         else:
             self.model.to(self.mesh.device_type)
         if self.blank is None:

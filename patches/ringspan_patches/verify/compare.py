@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 from transformers import PreTrainedModel
 
 from ringspan.comm.transport import Transport
@@ -112,7 +112,9 @@ class NoFloat32(TorchDispatchMode):
             return torch.float64 if dtype == torch.float32 else dtype
 
         args, kwargs = tree_map_only(torch.dtype, widened, (args, kwargs or {}))
-        return op(*args, **kwargs)
+        result = op(*args, **kwargs)
+        is_new = not any(isinstance(x, Tensor) for x in tree_leaves(args))  # and so has the default dtype
+        return result.to(widened(result.dtype)) if is_new and isinstance(result, Tensor) else result
 
 
 def _own_loss(model: Any, batch: Mapping[str, Any]) -> Tensor:

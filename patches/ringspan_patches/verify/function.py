@@ -12,6 +12,7 @@ from transformers import PreTrainedModel
 from ringspan.comm.in_process import play_ring
 from ringspan.errors import UnsupportedError
 from ringspan_patches.model.attach import transformers_model
+from ringspan_patches.model.head.logprobs import allow_without_a_ring
 from ringspan_patches.model.on_ring import ring_of
 from ringspan_patches.verify.compare import MOST_RANKS, TOLERANCE, Loss, Outcome, compare
 from ringspan_patches.verify.shrink import without_randomness
@@ -46,6 +47,7 @@ def verify(model: nn.Module, batch: Any, loss: Loss | None = None, cp: int = 2) 
 
     with _untouched(model), torch.random.fork_rng():
         plain, *sharded = (_comparable_copy(model) for _ in range(1 + cp))
+        allow_without_a_ring(transformers_model(plain))
         batches = {"batch": batch}
         try:
             outcomes = play_ring(cp, lambda ring: compare(plain, sharded[ring.rank], batches, ring, TOLERANCE, loss))

@@ -49,8 +49,10 @@ class Sharding(WatchedAveraging):
     So just before each unit is reduced, its missing gradients are set to zero.
     """
 
-    def __init__(self, root: nn.Module) -> None:
+    def __init__(self, root: nn.Module, mesh: DeviceMesh) -> None:
+        """`mesh` is the one that FSDP was given."""
         super().__init__()
+        self._mesh = mesh
         units: list[nn.Module] = [module for module in root.modules() if isinstance(module, FSDPModule)]
         self._slots = {unit: list(_own_slots(unit)) for unit in units}
         self._users = Counter(slot.shard for slots in self._slots.values() for slot in slots)
@@ -61,9 +63,10 @@ class Sharding(WatchedAveraging):
         root.register_forward_hook(self._note_forward, prepend=True)  # so that `_complete` comes before FSDP's end
 
     def drop_unused(self) -> None:
-        mesh = next(iter(self._users)).device_mesh
-        groups = [group for group in mesh.get_all_groups() if group.size() > 1]
-        self._drop_unused(groups, torch.device(mesh.device_type))
+        # A module whose weight is used without a call, as by a fused loss, has had no hook put on it.
+        self._in_use.update(shard for shard in self._users if shard not in self._hooked)
+        groups = [group for group in self._mesh.get_all_groups() if group.size() > 1]
+        self._drop_unused(groups, torch.device(self._mesh.device_type))
 
     def _note_forward(self, root: nn.Module, args: object, outputs: Any) -> None:
         self.watch(outputs)

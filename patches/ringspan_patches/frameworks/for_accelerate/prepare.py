@@ -20,14 +20,17 @@ def prepare_on_the_ring(plain: Function, accelerator: Any, *objects: Any, **kwar
         return plain(accelerator, *objects, **kwargs)
     _attach([each for each in objects if isinstance(each, nn.Module)])
     if accelerator.is_fsdp2:
-        weights = accelerator.torch_device_mesh[tuple(accelerator.parallelism_config.fsdp_dim_names)]
-        ring.limit_wait(*weights.get_all_groups())
+        ring.limit_wait(*_fsdp_mesh(accelerator).get_all_groups())
     with without_cp(), _leaving_the_head_to_the_root(accelerator):
         prepared = plain(accelerator, *objects, **kwargs)
     for each in prepared if len(objects) > 1 else [prepared]:
         if isinstance(each, nn.Module):
-            _watch_averaging(each)
+            _watch_averaging(accelerator, each)
     return prepared
+
+
+def _fsdp_mesh(accelerator: Any) -> Any:
+    return accelerator.torch_device_mesh[tuple(accelerator.parallelism_config.fsdp_dim_names)]
 
 
 def _leaving_the_head_to_the_root(accelerator: Any) -> AbstractContextManager[None]:
@@ -54,11 +57,11 @@ def prepare_model_on_the_ring(
         # Or `train()` after `evaluate()` would get no DDP, and each rank would keep its own share of the gradient.
         model._is_accelerate_prepared = was_prepared
     if current_ring():
-        _watch_averaging(model)
+        _watch_averaging(accelerator, model)
     return model
 
 
-def _watch_averaging(prepared: nn.Module) -> None:
+def _watch_averaging(accelerator: Any, prepared: nn.Module) -> None:
     """Close the gaps in the DDP or FSDP that accelerate has put around a model, as `parallelize` does."""
     from torch.distributed.fsdp import FSDPModule
 
@@ -72,8 +75,10 @@ def _watch_averaging(prepared: nn.Module) -> None:
     averaging = models[0].averaging
     if isinstance(wrapper, DDP) and isinstance(averaging, Replication):  # each `train()` makes a new wrapper
         averaging.follow(wrapper)
-    elif not isinstance(averaging, Replication | Sharding):
-        averaging = Replication(wrapper.module, wrapper) if isinstance(wrapper, DDP) else Sharding(wrapper)
+    elif isinstance(wrapper, DDP):
+        averaging = Replication(wrapper.module, wrapper)
+    elif not isinstance(averaging, Sharding):
+        averaging = Sharding(wrapper, _fsdp_mesh(accelerator))
     for model in models:
         model.averaging = averaging
 

@@ -4,6 +4,7 @@ By default it runs unchanged, on the decoder's whole output. Where a call proves
 language model's loss comes from each rank's own tokens instead, in tiles.
 """
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Literal
 
 import torch
@@ -12,6 +13,7 @@ from transformers.loss.loss_utils import ForCausalLMLoss
 
 from ringspan.errors import UnsupportedError
 from ringspan.nn.intercept import Arguments, Method, swapped
+from ringspan.nn.loss import IGNORED
 from ringspan_patches.model.head.alone import Head
 from ringspan_patches.model.head.local import LocalHead
 from ringspan_patches.model.head.logprobs import forward_logprobs
@@ -20,7 +22,7 @@ from ringspan_patches.model.head.shortcut import head_may_be_local
 from ringspan_patches.model.on_ring import ModelOnRing
 from ringspan_patches.model.provenance import LIGER, forward_author
 from ringspan_patches.model.step import Step
-from ringspan_patches.model.targets import check_labels, labels_on_real_tokens, read_targets
+from ringspan_patches.model.targets import Targets, check_labels, labels_on_real_tokens, read_targets
 
 
 class ModelForward:
@@ -55,6 +57,7 @@ class ModelForward:
                 head = self._head(forward)
                 if head and head_may_be_local(step, head, inputs, self._rehearsals):
                     return self._without_logits(step, head, forward, inputs, fused=author == LIGER)
+                step.cleanup.enter_context(self._zero_without_targets(inputs))
             elif output_logits and author == LIGER:
                 inputs |= dict.fromkeys(fused_keywords(model), False)
             return arguments.call(forward, **inputs)
@@ -84,6 +87,15 @@ class ModelForward:
         keep = inputs.get("logits_to_keep", 0)
         return self.ring.model.training and not isinstance(keep, Tensor) and not keep
 
+    def _zero_without_targets(self, inputs: dict[str, Any]) -> AbstractContextManager[None]:
+        """As in the tiles, the library's loss is then 0, and not 0 / 0."""
+        labels, model = inputs["labels"], self.ring.model
+        if not (isinstance(labels, Tensor) and labels.ndim == 2 and model.loss_function is ForCausalLMLoss):
+            return nullcontext()
+        if labels.is_meta or inputs.get("shift_labels") is not None or (labels[:, 1:] != IGNORED).any():
+            return nullcontext()
+        return swapped(model, "_loss_function", _loss_over_at_least_one)
+
     def _without_logits(self, step: Step, head: Head, forward: Method, inputs: dict[str, Any], fused: bool) -> Any:
         with LocalHead(step, head) as local:
             run = self._with_fused_loss if fused else self._with_tiled_loss
@@ -97,10 +109,9 @@ class ModelForward:
         causal = self.ring.model.loss_function is ForCausalLMLoss
 
         @torch.compiler.disable
-        def loss_function(logits: Tensor, labels: Tensor, vocab_size: int, *count: Any, **keywords: Any) -> Tensor:
+        def loss_function(logits: Tensor, *args: Any, **keywords: Any) -> Tensor:
             # Not every family hands on all of the step's keywords, so these count and not the step's.
-            keywords |= dict(zip(("num_items_in_batch", "ignore_index", "shift_labels"), count, strict=False))
-            return local.loss(read_targets(keywords | {"labels": labels}, vocab_size, causal))
+            return local.loss(_targets_of_call(causal, *args, **keywords))
 
         with swapped(self.ring.model, "_loss_function", loss_function):
             return forward(**inputs)
@@ -112,3 +123,14 @@ class ModelForward:
         outputs = forward(**{name: value for name, value in inputs.items() if name not in for_the_loss})
         outputs["loss"] = local.loss(targets, fused_keywords(self.ring.model))
         return outputs
+
+
+def _targets_of_call(causal: bool, labels: Tensor, vocab_size: int, *count: Any, **keywords: Any) -> Targets:
+    """From the arguments that follow the logits in a call of transformers' loss function."""
+    keywords |= dict(zip(("num_items_in_batch", "ignore_index", "shift_labels"), count, strict=False))
+    return read_targets(keywords | {"labels": labels}, vocab_size, causal)
+
+
+def _loss_over_at_least_one(logits: Tensor, *args: Any, **keywords: Any) -> Tensor:
+    targets = _targets_of_call(True, *args, **keywords)
+    return ForCausalLMLoss(logits, targets.ids, logits.shape[-1], targets.divisor, shift_labels=targets.ids)

@@ -13,7 +13,9 @@ from ringspan_patches.model.head.local import LocalHead
 from ringspan_patches.model.head.shortcut import head_may_be_local
 from ringspan_patches.model.on_ring import ring_of
 from ringspan_patches.model.step import Step
-from ringspan_patches.model.targets import check_labels
+from ringspan_patches.model.targets import Targets, check_labels, labels_on_real_tokens, read_targets
+
+_IS_REFERENCE = "_ringspan_reference"
 
 
 def token_logprobs(model: nn.Module, **inputs: Any) -> Tensor:
@@ -31,10 +33,20 @@ def token_logprobs(model: nn.Module, **inputs: Any) -> Tensor:
     Raises:
         ValueError: The model is not on a ring or has no language-model head, or a label is outside the vocabulary.
     """
+    if any(_IS_REFERENCE in vars(module) for module in model.modules()):
+        inputs, scored = _split(inputs)
+        logits = model(**inputs).logits
+        targets = read_targets(scored | labels_on_real_tokens(scored, warn=False), logits.shape[-1])
+        return _from_whole_logits(logits, targets)[:, :-1]
     if not any(map(ring_of, model.modules())):
         raise ValueError("token_logprobs needs a model that has been through `ringspan.parallelize`.")
     # It goes through the model's own forward, because DDP, FSDP and ZeRO act only around that.
     return model(**inputs | {"use_cache": False}, _wanted="logprobs").logprobs
+
+
+def allow_without_a_ring(model: nn.Module) -> None:
+    """For the plain model that `verify` compares with."""
+    vars(model)[_IS_REFERENCE] = True
 
 
 @dataclass
@@ -45,20 +57,28 @@ class _Logprobs(ModelOutput):
 def forward_logprobs(step: Step, head: Head | None, forward: Method, inputs: dict[str, Any]) -> _Logprobs:
     if head is None or not head.ring.model.can_generate():
         raise ValueError(f"token_logprobs needs a causal language model, not {type(step.survey.root).__name__}.")
-    inputs = dict(inputs)
+    inputs, scored = _split(inputs)
+    targets = step.targets(scored, warn=False)
+    if head_may_be_local(step, head, inputs, rehearsals=None):
+        with LocalHead(step, head) as local:
+            forward(**inputs)
+            logprobs = local.logprobs(targets)
+    else:
+        logprobs = _from_whole_logits(forward(**inputs).logits, targets)
+    return _Logprobs(logprobs[:, :-1].clone())  # FSDP's backward hook on a view would not survive an edit in place
+
+
+def _split(given: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The forward's arguments without labels, and the same with the labels that are scored."""
+    inputs = dict(given)
     labels = inputs.pop("labels", None)
     if labels is None and (labels := inputs.get("input_ids")) is None:
         raise ValueError("token_logprobs needs input_ids, or labels beside inputs_embeds.")
     check_labels(inputs | {"labels": labels})
     if isinstance(mask := inputs.get("attention_mask"), Tensor) and mask.shape == labels.shape:
         labels = labels.masked_fill(mask.to(labels.device) == 0, IGNORED)
-    targets = step.targets(inputs | {"labels": labels, "shift_labels": None}, warn=False)
+    return inputs, inputs | {"labels": labels, "shift_labels": None}
 
-    if head_may_be_local(step, head, inputs, rehearsals=None):
-        with LocalHead(step, head) as local:
-            forward(**inputs)
-            logprobs = local.logprobs(targets)
-    else:
-        logits = forward(**inputs).logits
-        logprobs = -token_losses(logits.flatten(0, 1), targets.ids.flatten().to(logits.device)).view(labels.shape)
-    return _Logprobs(logprobs[:, :-1].clone())  # FSDP's backward hook on a view would not survive an edit in place
+
+def _from_whole_logits(logits: Tensor, targets: Targets) -> Tensor:
+    return -token_losses(logits.flatten(0, 1), targets.ids.flatten().to(logits.device)).view(targets.ids.shape)
