@@ -27,6 +27,7 @@ from tests.frameworks.common import (
     watch_tokens,
 )
 from tests.support.models import VOCABULARY, assert_same, tiny_model
+from tests.support.watching import tokens_in_linear_layers
 
 FLOPS = ("total_flos",)  # it counts padding, which depends on dp, and under ZeRO-3 it finds no weights
 
@@ -191,9 +192,9 @@ def evaluate(folder, backend="ddp", cp=1):
         deepspeed.init_distributed()  # on the CPU, nothing else does that in time for `zero.Init`
     args = TrainingArguments(**trainer_arguments(folder, backend, cp, per_device_eval_batch_size=3))
     trainer = Trainer(load_model(folder), args, collate, samples(8), samples(7, seed=1))
-    seen, heads = watch_tokens(trainer.model), []
-    trainer.model.lm_head.register_forward_pre_hook(lambda _, inputs: heads.append(inputs[0].shape[:-1].numel()))
-    before = trainer.evaluate()["eval_loss"]
+    seen = watch_tokens(trainer.model)
+    with tokens_in_linear_layers() as heads:
+        before = trainer.evaluate()["eval_loss"]
     tokens = seen[-1], heads[-1]
     if cp == 1:
         trainer.model._is_accelerate_prepared = False  # or the reference would train without DDP

@@ -6,13 +6,14 @@ from types import MethodType
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
-from torch.nn.functional import cross_entropy, linear, pad
+from torch.nn.functional import cross_entropy, linear
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 import ringspan
 from ringspan.nn.loss import tiled_logprobs, tiled_loss
 from ringspan.nn.tiling import in_tiles
-from tests.support.models import assert_exact, assert_same, mean, on_ring, padded_batch, plain_batch, step, tiny_model
+from tests.support.models import assert_exact, on_ring, padded_batch, plain_batch, step, tiny_model
+from tests.support.watching import tokens_in_linear_layers
 
 
 @pytest.fixture(autouse=True)
@@ -50,9 +51,8 @@ def test_heads_are_exact_under_later_scaling(head):
 
 def test_the_head_never_sees_more_than_a_tile():
     def tokens_seen(model):
-        seen = []
-        model.lm_head.register_forward_hook(lambda _, inputs, logits: seen.append(logits.shape[1]))
-        step(model, plain_batch(1, 60))
+        with tokens_in_linear_layers() as seen:
+            step(model, plain_batch(1, 60))
         return max(seen)
 
     assert on_ring(tiny_model(), 2, tokens_seen) == [7, 7]
@@ -127,35 +127,14 @@ def test_dropout_draws_the_same_in_the_backward():
     assert torch.get_rng_state().equal(state)
 
 
-def fuse_loss(model, honours_shift_labels=True, z_loss=0.0):
-    """As Liger does: with labels, the loss comes straight from the head's weight, and there are no logits."""
-
-    def forward(self, input_ids=None, labels=None, shift_labels=None, num_items_in_batch=None, **kwargs):
-        hidden = self.model(input_ids=input_ids, **kwargs)[0]
-        if labels is None:
-            return CausalLMOutputWithPast(logits=self.lm_head(hidden))
-        self.tokens_scored = hidden.shape[:2].numel()
-        if shift_labels is None or not honours_shift_labels:
-            shift_labels = pad(labels[:, 1:], (0, 1), value=-100)
-        logits, targets = linear(hidden, self.lm_head.weight).flatten(0, 1), shift_labels.flatten()
-        total = cross_entropy(logits, targets, reduction="sum", label_smoothing=0.1)
-        count = (targets != -100).sum() if num_items_in_batch is None else num_items_in_batch
-        return CausalLMOutputWithPast(loss=total / count + z_loss * logits.logsumexp(-1).square().mean())
-
-    model.forward = MethodType(forward, model)
-    return model
+def fused_forward(self, input_ids=None, labels=None, **kwargs):
+    """The loss comes straight from the head's weight, and there are no logits."""
+    logits = linear(self.model(input_ids=input_ids, **kwargs)[0], self.lm_head.weight)
+    return CausalLMOutputWithPast(loss=cross_entropy(logits[:, :-1].mT, labels[:, 1:], label_smoothing=0.1))
 
 
-@pytest.mark.parametrize("extra", [{}, {"num_items_in_batch": 100}])
-def test_a_callers_fused_loss_runs_on_local_tokens(extra):
-    model, batch = fuse_loss(tiny_model()), padded_batch([24, 12], "right") | extra
-    batch["labels"][:, :9] = batch["labels"][0, 16:] = -100
-    results, tokens = zip(*on_ring(model, 3, lambda model: (step(model, batch), model.tokens_scored)), strict=True)
-    assert tokens == (12, 12, 12)
-    assert_same(mean(results), step(model, batch))
-
-
-@pytest.mark.parametrize("quirk", [{"honours_shift_labels": False}, {"z_loss": 0.01}])
-def test_a_fused_loss_that_does_not_add_up_gets_the_whole_batch(quirk):
+def test_an_unknown_fused_loss_gets_the_whole_batch():
+    model = tiny_model()
+    model.forward = MethodType(fused_forward, model)
     with pytest.warns(UserWarning, match="computes its loss in a way of its own"):
-        assert_exact(fuse_loss(tiny_model(), **quirk), plain_batch(2, 20), cp=2)
+        assert_exact(model, padded_batch([24, 12], "right"), cp=3)

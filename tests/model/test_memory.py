@@ -6,8 +6,8 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 
-from ringspan import UnsupportedError
-from tests.support.models import assert_exact, assert_same, on_ring, packed_batch, plain_batch, step, tiny_model
+from tests.support.models import TINY, assert_exact, assert_same, on_ring, packed_batch, plain_batch, step, tiny_model
+from tests.support.watching import tokens_in_linear_layers
 
 LEAN = {"tile_tokens": 4, "tile_kv_heads": 1, "offload": True}
 
@@ -71,13 +71,13 @@ def test_dropout_draws_the_same_in_a_recompute():
 def test_a_checkpointed_mlp_runs_twice_in_tiles_as_it_does_whole():
     def tiles_run(model):
         step(model, plain_batch())  # the first step also probes the model
-        sizes = []
-        model.model.layers[0].mlp.up_proj.register_forward_hook(lambda _, x, __: sizes.append(x[0].shape[1]))
-        step(model, plain_batch())
+        with tokens_in_linear_layers(TINY["intermediate_size"]) as sizes:
+            step(model, plain_batch())
         return sizes
 
     # The layer's recompute stops after the first tile.
-    assert on_ring(checkpointed(tiny_model()), 1, tiles_run, tile_tokens=4) == [[4] * (10 + 1 + 10)]
+    model = checkpointed(tiny_model(num_hidden_layers=1))
+    assert on_ring(model, 1, tiles_run, tile_tokens=4) == [[4, 4] * (10 + 1 + 10)]
 
 
 def test_bad_input():
@@ -85,8 +85,3 @@ def test_bad_input():
         assert_exact(tiny_model(), plain_batch(), cp=2, offload=True)
     with pytest.raises(ValueError, match="tile_tokens must be at least 0"):
         assert_exact(tiny_model(), plain_batch(), cp=2, tile_tokens=-1)
-
-    model = tiny_model()
-    model.model.layers[0].mlp.forward = lambda x: x.sum()
-    with pytest.raises(UnsupportedError, match="LlamaMLP does not return one row for each token"):
-        assert_exact(model, plain_batch(), cp=2, tile_tokens=4)

@@ -31,7 +31,8 @@ class ShiftsFar(Around):
 class HasCapacity(Around):
     def forward(self, x):
         chosen = x[..., :1] > 0
-        return self.mlp(x) * (chosen & (chosen.cumsum(1) <= 12)) + self.mlp(-x) * (~chosen & ((~chosen).cumsum(1) <= 12))
+        first, second = (tokens & (tokens.cumsum(1) <= 12) for tokens in (chosen, ~chosen))
+        return self.mlp(x) * first + self.mlp(-x) * second
 
 
 class Normalizes(Around):

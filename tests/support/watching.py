@@ -3,25 +3,25 @@
 from contextlib import contextmanager
 
 import torch
-from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.support.models import VOCABULARY
 
 
-class _Widths(TorchFunctionMode):
+class _Products(TorchDispatchMode):
     def __init__(self, width):
         super().__init__()
         self.width, self.tokens = width, []
 
-    def __torch_function__(self, function, types, args=(), kwargs=None):
-        result = function(*args, **kwargs or {})
-        if function is torch.nn.functional.linear and result.shape[-1] == self.width:
-            self.tokens.append(result.shape[:-1].numel())
-        return result
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        # A linear layer's forward multiplies by its transposed weight, and its backward does not.
+        if op is torch.ops.aten.mm.default and args[1].shape[1] == self.width and args[1].stride(0) == 1:
+            self.tokens.append(len(args[0]))
+        return op(*args, **kwargs or {})
 
 
 @contextmanager
 def tokens_in_linear_layers(width=VOCABULARY):
-    """A list with the tokens of each call in this thread's forward that gives `width` outputs: by default, the head's."""
-    with _Widths(width) as widths:
-        yield widths.tokens
+    """A list with the tokens in each run of a layer that has `width` outputs and no bias: by default, the head."""
+    with _Products(width) as products:
+        yield products.tokens

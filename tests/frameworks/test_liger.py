@@ -1,0 +1,42 @@
+"""Trainer with the real Liger package. Only its Triton kernel for the fused loss is replaced, by torch."""
+
+from unittest.mock import patch
+
+import pytest
+from torch.nn.functional import cross_entropy, linear
+from transformers import Trainer, TrainingArguments
+
+from tests.frameworks.common import assert_same_outcome, collate, outcome, samples, trainer_arguments
+from tests.support.models import tiny_model
+
+pytest.importorskip("liger_kernel")
+
+
+def train_and_evaluate(folder, backend="ddp", cp=1):
+    scored = []
+
+    def fused_loss(hidden, weight, targets, reduction, ignore_index, **_):
+        scored.append(len(hidden))
+        return cross_entropy(linear(hidden, weight), targets, reduction=reduction, ignore_index=ignore_index)
+
+    liger = {"use_liger_kernel": True, "liger_kernel_config": dict.fromkeys(("rope", "rms_norm", "swiglu"), False)}
+    arguments = trainer_arguments(folder, backend, cp, per_device_eval_batch_size=3, **liger if cp > 1 else {})
+    with patch("liger_kernel.transformers.functional.liger_fused_linear_cross_entropy", fused_loss):
+        trainer = Trainer(tiny_model(), TrainingArguments(**arguments), collate, samples(16), samples(6, seed=1))
+        # DeepSpeed evaluates before training only under ZeRO-3.
+        before = None if backend == "zero2" else trainer.evaluate()["eval_loss"]
+        trainer.train()
+        trainer.evaluate()
+    return outcome(trainer), before, scored[-1:]
+
+
+@pytest.mark.parametrize("backend", ["ddp", "fsdp", "zero2"])
+def test_training_and_evaluation_equal_the_plain_model(job, reference, backend):
+    if backend == "fsdp":
+        pytest.importorskip("accelerate", "1.16")  # before that, FSDP2 needs an optimizer
+    result, before, scored = job(2, train_and_evaluate, backend, 2)
+    expected, expected_before, _ = reference(1, train_and_evaluate)
+    assert_same_outcome(result, expected, ["total_flos"])
+    assert backend == "zero2" or before == pytest.approx(expected_before, rel=1e-5)
+    tokens = sum(len(row["input_ids"]) for row in samples(6, seed=1)[3:])
+    assert 0 < scored[0] < 0.55 * tokens
