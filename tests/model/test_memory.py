@@ -46,6 +46,7 @@ def test_options_are_exact(options, reentrant):
         ("gpt2", {"attn_pdrop": 0, "resid_pdrop": 0, "embd_pdrop": 0}),
     ],
 )
+@pytest.mark.filterwarnings("error:tile_tokens leaves")
 def test_families_are_exact_without_checkpointing(kind, changes):
     assert_exact(tiny_model(kind, **changes), plain_batch(1, 30), cp=2, tile_tokens=4, tile_kv_heads=1)
 

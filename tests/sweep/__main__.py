@@ -9,6 +9,7 @@ import os
 os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo", HF_HUB_OFFLINE="1")
 os.environ.update(TRANSFORMERS_VERBOSITY="critical", PYTHONWARNINGS="ignore", TORCH_LOGS="-all")  # for the workers
 
+import resource
 import sys
 from collections import Counter
 from pathlib import Path
@@ -23,6 +24,7 @@ from tests.support.ranks import Ranks
 from tests.sweep import checks
 from tests.sweep.checks import CP, LENGTH, TOLERANCE
 
+MOST_BYTES = 6 * 2**30  # for each worker: a size that was not shrunk must fail its type, and not the machine
 BESIDE_THE_RING = {
     "tiles": "`tile_tokens`",
     "tp": "tp 2",
@@ -90,6 +92,7 @@ def page(results):
 
 
 def main(target, *kinds):
+    resource.setrlimit(resource.RLIMIT_DATA, (MOST_BYTES, MOST_BYTES))
     results = {}
     for kind in kinds or sorted({*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES}):
         with Ranks() as ranks:

@@ -96,9 +96,9 @@ def _whole(step: Step, shard: Shard, name: str, value: Any) -> Any:
     return whole
 
 
-def _refuse_padding(real: Tensor, grad: Tensor) -> None:
+def _refuse_padding(real: Tensor, grad: Tensor | None) -> None:
     """All ranks see the same gradient, so all raise. An overflow in fp16 is no sign of use."""
-    if grad[~real].nan_to_num(0, 0, 0).any():
+    if grad is not None and grad[~real].nan_to_num(0, 0, 0).any():
         raise UnsupportedError(
             "The loss depends on outputs at padding positions, which ringspan does not compute. Leave them out of "
             "the loss, check that config.pad_token_id is the batch's padding, or pass rows without padding."

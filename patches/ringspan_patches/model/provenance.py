@@ -28,7 +28,7 @@ _TORCH_LAYERS = ("linear", "activation", "normalization", "dropout", "sparse", "
 _LAYER_AUTHORS = (
     *(TRANSFORMERS, LIGER, "peft.", "bitsandbytes.nn.", "deepspeed.module_inject.", "kernels."),
     *(f"torch.nn.modules.{name}" for name in _TORCH_LAYERS),
-    "torch.nn.functional",
+    *("torch.nn.functional", "torch._C._nn"),
 )
 # Their hooks split weights, record outputs for `output_hidden_states`, or measure.
 _HOOK_AUTHORS = (
@@ -43,8 +43,10 @@ def authors(function: Any) -> Iterator[str]:
         written = function
         while isinstance(written, partial) or inspect.ismethod(written):
             written = written.func if isinstance(written, partial) else written.__func__
-        # `functools.wraps` copies a function's `__module__`, but not the globals that it runs in.
-        yield written.__globals__.get("__name__", "") if inspect.isfunction(written) else type(written).__module__
+        if inspect.isfunction(written):  # `functools.wraps` copies its `__module__`, but not its globals
+            yield written.__globals__.get("__name__", "")
+        else:
+            yield (written if inspect.isbuiltin(written) else type(written)).__module__ or ""
         function = getattr(function, "__wrapped__", None)
 
 

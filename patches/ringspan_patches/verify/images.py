@@ -51,6 +51,7 @@ def _random_image(model: Any, generator: torch.Generator) -> dict[str, Tensor]:
 
 def _insert(model: Any, batch: dict[str, Any], tokens: int) -> dict[str, Any]:
     ids, cut = batch["input_ids"], batch["input_ids"].shape[1] // 8
+    ids = ids + (ids == model.config.image_token_id)  # the random text may have it by chance
     ids = torch.cat([ids[:, :cut], ids.new_full((1, tokens), model.config.image_token_id), ids[:, cut:]], dim=1)
     is_image = ids == model.config.image_token_id
     markers = {"token_type_ids", "mm_token_type_ids"} & inspect.signature(model.forward).parameters.keys()
