@@ -38,10 +38,10 @@ def stepper(model, backend, cp):
     return step
 
 
-def check_training(folder, backend, kinds, turns, frozen=(False,)):
+def check_training(folder, backend, kind, turns, frozen=(False,)):
     """Each turn names a batch for each replica."""
     cp = dist.get_world_size() // len(turns[0])
-    for kind, freezes in ((kind, freezes) for kind in kinds for freezes in frozen):
+    for freezes in frozen:
         plain, batches = family_model(kind)
         for name, weight in plain.named_parameters():
             weight.requires_grad_(not (freezes and is_tower(name)))
@@ -56,6 +56,7 @@ def check_training(folder, backend, kinds, turns, frozen=(False,)):
             assert all(result[name].equal(start[name]) for name in filter(is_tower, start))
 
 
+BACKENDS = ["ddp", "fsdp", "zero0", "zero1", "zero2", "zero3"]
 KINDS = ["gemma4", "mistral3", "llava_next", "internvl"]
 
 
@@ -64,14 +65,14 @@ KINDS = ["gemma4", "mistral3", "llava_next", "internvl"]
     cases(["ddp", "fsdp", "zero2", "zero3"], KINDS, quick=[("ddp", "gemma4"), ("zero2", "mistral3")]),
 )
 def test_text_alone_with_towers_frozen_or_not(job, backend, kind):
-    job(4, check_training, backend, [kind], [("plain", "padded")], frozen=(False, True))
+    job(4, check_training, backend, kind, [("plain", "padded")], frozen=(False, True))
 
 
-@pytest.mark.parametrize("backend", ["ddp", "fsdp", "zero0", "zero1", "zero2", "zero3"])
-def test_an_idle_tower_does_not_move(job, backend):
-    job(2, check_training, backend, ["llava"], [("plain",)] * 3)
+@pytest.mark.parametrize(("backend", "kind"), cases(BACKENDS, ["llava"], quick=[("fsdp", "llava"), ("zero2", "llava")]))
+def test_an_idle_tower_does_not_move(job, backend, kind):
+    job(2, check_training, backend, kind, [("plain",)] * 3)
 
 
-@pytest.mark.parametrize("backend", ["ddp", "fsdp", "zero0", "zero1", "zero2", "zero3"])
-def test_a_tower_rests_once_the_images_end(job, backend):
-    job(4, check_training, backend, ["llava"], [("image", "plain"), ("plain", "image"), ("plain", "plain")])
+@pytest.mark.parametrize(("backend", "kind"), cases(BACKENDS, ["llava"], quick=[("ddp", "llava"), ("zero3", "llava")]))
+def test_a_tower_rests_once_the_images_end(job, backend, kind):
+    job(4, check_training, backend, kind, [("image", "plain"), ("plain", "image"), ("plain", "plain")])
