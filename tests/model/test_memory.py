@@ -8,6 +8,7 @@ from peft import LoraConfig, get_peft_model
 
 from tests.support.models import TINY, assert_exact, assert_same, on_ring, packed_batch, plain_batch, step, tiny_model
 from tests.support.watching import tokens_in_linear_layers
+from tests.sweep import checks
 
 LEAN = {"tile_tokens": 4, "tile_kv_heads": 1, "offload": True}
 
@@ -86,3 +87,7 @@ def test_bad_input():
         assert_exact(tiny_model(), plain_batch(), cp=2, offload=True)
     with pytest.raises(ValueError, match="tile_tokens must be at least 0"):
         assert_exact(tiny_model(), plain_batch(), cp=2, tile_tokens=-1)
+
+
+def test_a_module_that_is_named_like_a_norm_but_holds_attention_stays_whole():
+    assert checks.check("dbrx", tile_tokens=4)[0] == "exact"

@@ -64,6 +64,39 @@ def test_hidden_mixing_is_exact_or_refused_by_name(cls, rows):
         assert "layers.1.mlp" in str(refusal)
 
 
+class MixesRows(Around):
+    def __init__(self, mlp, mix):
+        super().__init__(mlp)
+        self.mix = mix
+
+    def forward(self, x):
+        return self.mlp(x + self.mix(x))
+
+
+@pytest.mark.parametrize("mix", [lambda x: x.flip(0), lambda x: x.mean(0), lambda x: x[torch.randperm(len(x))]])
+def test_a_layer_that_mixes_rows_takes_only_one(mix):
+    model = with_layer(lambda mlp: MixesRows(mlp, mix))
+    assert_exact(model, plain_batch(), cp=2)
+    with pytest.raises(UnsupportedError, match=r"layers\.1\.mlp\S* mixes the rows"):
+        assert_exact(model, plain_batch(rows=2), cp=2)
+
+
+class KeepsABalance(Around):
+    def forward(self, x):
+        self.balance = x.softmax(-1).mean((0, 1)).square().sum()
+        return self.mlp(x)
+
+
+def test_a_sum_over_a_shard_may_be_logged_but_not_trained_on():
+    model = with_layer(KeepsABalance)
+    with pytest.warns(UserWarning, match="mlp sums over tokens"):
+        assert_exact(model, plain_batch(), cp=2)
+        with pytest.raises(UnsupportedError, match=r"depends on model\.layers\.1\.mlp\.balance"):
+            assert_exact(
+                with_layer(KeepsABalance), lambda m: m(**plain_batch()).loss + m.model.layers[1].mlp.balance, cp=2
+            )
+
+
 class Counts(Around):
     def __init__(self, mlp):
         super().__init__(mlp)

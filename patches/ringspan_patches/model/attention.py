@@ -52,6 +52,8 @@ class RingConfig:
 class DecoderRun(ABC):
     """One run of a decoder, which decides what attention means: a `Shard` of a real batch, or a `Trial`."""
 
+    rows = 1  # that the layers see
+
     def __init__(self, names: dict[nn.Module, str], columns: Tensor) -> None:
         self.names, self.modules = names, list(names)
         self.columns = columns  # [local tokens], each one's place in its row
@@ -136,7 +138,7 @@ def attend(
                 f"{run.names[module]} passes the attention keyword {name!r}, which ringspan does not understand. "
                 "If it comes from your batch, leave it out."
             )
-    if not key.shape[2] == query.shape[2] == len(run.columns) or len(query) != 1:
+    if not key.shape[2] == query.shape[2] == len(run.columns) or len(query) != run.rows:
         raise UnsupportedError(f"{run.names[module]} attends to other keys than the row's own tokens.")
     flagged_causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
     if not flagged_causal and attention_mask.plainly_causal:

@@ -1,5 +1,7 @@
 """The decoder's forward: whole batches go in and whole outputs come out, but the layers see one shard."""
 
+import warnings
+import weakref
 from contextlib import ExitStack, nullcontext
 from functools import partial
 from typing import Any
@@ -17,6 +19,8 @@ from ringspan_patches.model.media.towers import enter_towers, towers_of
 from ringspan_patches.model.on_ring import HeadAlone, ModelOnRing
 from ringspan_patches.model.shard import Shard
 from ringspan_patches.model.step import Step
+from ringspan_patches.model.support.statistics import guard_sums
+from ringspan_patches.model.survey import is_users_hook
 
 # As good as zero, but a loss on its square still has a gradient, by which it is noticed.
 _FAINT = 1e-15
@@ -57,6 +61,7 @@ class DecoderForward:
                 stack.enter_context(offloading(len(shard.slots)))
             outputs = forward(**local_inputs)
         shard.finish()
+        guard_sums(step.summing_layers, step.survey.names, len(shard.slots))
         ring.averaging.watch(outputs)
         if ring.after_forward:
             ring.after_forward(shard)
@@ -93,7 +98,25 @@ def _whole(step: Step, shard: Shard, name: str, value: Any) -> Any:
         elif step.runs_own_code:
             whole = whole + padding.to(whole.dtype) * _FAINT
         whole.register_hook(partial(_refuse_padding, shard.real))
+    if whole.requires_grad and name == "hidden_states":
+        _watch_for_gradient_hooks(value, whole)
     return whole
+
+
+def _watch_for_gradient_hooks(local: Tensor, whole: Tensor) -> None:
+    """The next layer goes on from `local`, so the gradient of the model's own loss passes `whole` by."""
+    whole.register_hook(lambda _: None)  # torch makes the table of hooks only for the first one
+    hooks, copy = whole._backward_hooks or {}, weakref.ref(whole)
+
+    def warn(_: Tensor) -> None:
+        if getattr(copy(), "retains_grad", False) or any(map(is_users_hook, hooks.values())):
+            warnings.warn(
+                "hidden_states are gathered copies, and the gradient of the model's own loss does not pass through "
+                "them. A hook or retain_grad() on one misses that gradient.",
+                stacklevel=1,
+            )
+
+    local.register_hook(warn)
 
 
 def _refuse_padding(real: Tensor, grad: Tensor | None) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 from transformers import masking_utils
 from transformers import modeling_flash_attention_utils as flash
 from transformers.utils.generic import merge_with_config_defaults
@@ -59,12 +60,28 @@ def document_starts(positions: Tensor, real: Tensor | None, plain: PlainModel) -
 
 
 def _restarts(positions: Tensor) -> Tensor:
-    """[rows, length - 1]: where the next token's position goes back, or follows a document of a single token.
+    """[rows, length - 1]: where the next token begins to count anew.
 
-    0 1 2 | 0 | 0 1      the first position comes twice, so the first of the two is a whole document
+    5 6 7 | 0 1 2        it goes back to the row's lowest position,
+    3 4 5 | 4 5 6        or to one that its document has used already
+    0 1 2 | 0 | 0 1      the lowest position comes twice, so the first of the two is a whole document
     0 0 1 1 2 2          but not in a row where positions repeat anyway
+    0 1 4 5 2 3          and positions that only come in another order restart nothing
     """
-    steps, first = positions.diff(), positions.amin(1, keepdim=True)
-    repeats = steps == 0
-    only_the_first_repeats = ~(repeats & (positions[:, 1:] != first)).any(1, keepdim=True)
-    return (steps < 0) | (repeats & only_the_first_repeats & (steps == 1).any(1, keepdim=True))
+    steps, is_lowest = positions.diff(), (positions == positions.amin(1, keepdim=True))[:, 1:]
+    back, repeats = steps < 0, steps == 0
+    only_the_lowest_repeats = ~(repeats & ~is_lowest).any(1, keepdim=True) & (steps == 1).any(1, keepdim=True)
+    restarts = (back & is_lowest) | (repeats & only_the_lowest_repeats)
+    elsewhere = back & ~is_lowest
+    if not elsewhere.any():
+        return restarts
+    shuffled = elsewhere.any(1, keepdim=True) & (positions.sort().values.diff() != 0).all(1, keepdim=True)
+    return (restarts | (elsewhere & _used_before(positions, restarts)[:, 1:])) & ~shuffled
+
+
+def _used_before(positions: Tensor, restarts: Tensor) -> Tensor:
+    """[rows, length]: whether an earlier token since the last of `restarts` has the same position."""
+    ordered, order = positions.sort(stable=True)
+    documents = pad(restarts.cumsum(1), (1, 0)).gather(1, order)
+    like_the_last = pad((ordered.diff() == 0) & (documents.diff() == 0), (1, 0))
+    return torch.zeros_like(like_the_last).scatter(1, order, like_the_last)

@@ -52,6 +52,15 @@ def check_positions(names: Mapping[nn.Module, str], positions: Tensor) -> None:
                 )
 
 
+def check_embeddings(names: Mapping[nn.Module, str]) -> None:
+    for table, name in names.items():
+        for option in ("max_norm", "scale_grad_by_freq") if isinstance(table, nn.Embedding) else ():
+            if getattr(table, option):
+                raise UnsupportedError(
+                    f"With {option}, {name} goes by the batch's tokens, of which it sees only this rank's. Turn it off."
+                )
+
+
 def whole_row_noise(embeddings: Any, share: float) -> AbstractContextManager[None]:
     """NEFTune divides its noise by the root of the row's length, of which it now sees only `share`."""
     if "neftune_noise_alpha" not in vars(embeddings):

@@ -20,6 +20,7 @@ from ringspan_patches.model.media.towers import towers_of
 from ringspan_patches.model.shard import Shard
 from ringspan_patches.model.step import Step
 from ringspan_patches.model.support.findings import FindingsCache
+from ringspan_patches.model.support.replaced import check_attention_function
 from ringspan_patches.model.survey import Survey
 
 _COMPARED = (
@@ -137,6 +138,7 @@ class ModelOnRing:
         if isinstance(self.running, Step):  # the model calls itself, and its config may name the ring by now
             flash = self.running.uses_flash_attention
         else:
+            check_attention_function(self.decoder.config, survey.in_decoder)
             flash = "flash" in str(self.decoder.config._attn_implementation)
         step = Step(inputs, self.decoder, survey, self.transport, self.options, device, flash)
         for check in self.checks:

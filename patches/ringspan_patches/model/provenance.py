@@ -50,6 +50,10 @@ def authors(function: Any) -> Iterator[str]:
         function = getattr(function, "__wrapped__", None)
 
 
+def written_by(function: Any, *libraries: str) -> bool:
+    return all(name.startswith(libraries + _WRAPPERS) for name in authors(function))
+
+
 def forward_author(model: nn.Module) -> str | None:
     """TRANSFORMERS or LIGER, if the forward and all the methods that it names are theirs."""
     if not _runs_only(model, (TRANSFORMERS, LIGER, "torch.nn.modules.module")):
@@ -98,4 +102,4 @@ def _runs_only(module: nn.Module, libraries: tuple[str, ...]) -> bool:
         found = found.fget if isinstance(found, property) else found
         if inspect.isfunction(found) or inspect.ismethod(found) or isinstance(found, partial):
             code.append(found)
-    return all(name.startswith(libraries + _WRAPPERS) for function in code for name in authors(function))
+    return all(written_by(function, *libraries) for function in code)

@@ -3,13 +3,13 @@
 batch -> Step -> Shard -> local tokens -> layers -> local hidden states -> head -> loss
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ringspan.comm.transport import Transport
 from ringspan.errors import UnsupportedError
@@ -42,6 +42,7 @@ class Step:
     receive_hidden: Callable[[Shard, Tensor], None] | None = None
     single_token: Tensor | None = None
     towers: list[OptionalCall] = field(default_factory=list)  # those that have yet to hand over to the decoder
+    summing_layers: Sequence[nn.Module] = ()  # those in which the probe has seen a sum over tokens
     cleanup: ExitStack = field(default_factory=ExitStack)
 
     def targets(self, inputs: Mapping[str, Any], warn: bool = True) -> Targets:
@@ -71,7 +72,15 @@ class Step:
         caching = keeps_cache(self.decoder, inputs.get("use_cache"))
         plain = PlainModel(self.uses_flash_attention, caching, reads_positions)
         batch = read_batch(inputs, padding, findings.default_positions, plain)
-        families.check_positions({each: self.survey.names[each] for each in self.survey.in_decoder}, batch.positions)
+        layer_names = {layer: self.survey.names[layer] for layer in self.survey.in_decoder}
+        families.check_positions(layer_names, batch.positions)
+        families.check_embeddings(layer_names)
+        if findings.mixes_rows is not None and batch.rows > 1:
+            raise UnsupportedError(
+                f"{self.survey.names[findings.mixes_rows]} mixes the rows of a batch, but on the ring it gets all local tokens as one row. "
+                "Mix the rows outside the decoder, in inputs_embeds."
+            )
+        self.summing_layers = findings.summing_layers
         if batch.packed_by_positions_alone and not reads_positions:
             raise UnsupportedError(
                 f"position_ids mark packed documents, but in one process {type(self.decoder).__name__} would let them "

@@ -14,6 +14,10 @@ from ringspan_patches.model.provenance import authors
 _LIBRARIES = {"torch", "transformers", "accelerate", "deepspeed", "peft", "trl", "ringspan", "ringspan_patches"}
 
 
+def is_users_hook(hook: Any) -> bool:
+    return next(authors(hook)).partition(".")[0] not in _LIBRARIES
+
+
 class LayerNames(dict[nn.Module, str]):
     def __missing__(self, module: nn.Module) -> str:
         return type(module).__name__
@@ -56,11 +60,19 @@ class Survey:
     def warn_of_hooks(self) -> None:
         """A hook inside the decoder is the one way to see tokens in a shard's order."""
         for module in self.in_decoder:
-            hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
-            if any(next(authors(hook)).partition(".")[0] not in _LIBRARIES for hook in hooks):
+            forward = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
+            backward = (*module._backward_pre_hooks.values(), *module._backward_hooks.values())
+            if any(map(is_users_hook, forward)):
                 warnings.warn(
                     f"The forward hook on {self.names[module]} sees only this rank's tokens, as one row, and a few "
                     "trial runs at the first call. For whole hidden states, pass output_hidden_states=True.",
+                    stacklevel=1,
+                )
+                return
+            if any(map(is_users_hook, backward)):
+                warnings.warn(
+                    f"The backward hook on {self.names[module]} sees only this rank's tokens, as one row, and their "
+                    "gradient times cp. A hook that clamps or rescales it does not act as in one process.",
                     stacklevel=1,
                 )
                 return

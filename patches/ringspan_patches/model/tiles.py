@@ -19,8 +19,9 @@ from ringspan_patches.model.provenance import hooked_module, unknown_module
 from ringspan_patches.model.support.trial import Trial
 
 _TILED = re.compile(r"(MLP|Mlp|FeedForward|Experts|Norm)$")
-# A router's logits are recorded call by call, and a list of experts gives each tile other weights.
-_ROUTING = re.compile(r"(Router|Gate|Gating|Experts|ModuleList)$")
+# A module with one of these inside stays whole. A router's logits are recorded call by call, a list of experts gives
+# each tile other weights, and attention needs all tokens.
+_KEEPS_WHOLE = re.compile(r"(Router|Gate|Gating|Experts|ModuleList|Attention)$")
 
 
 def tile_modules(decoder: nn.Module, size: int) -> None:
@@ -32,7 +33,8 @@ def tile_modules(decoder: nn.Module, size: int) -> None:
 def _mlps_and_norms(parent: nn.Module) -> Iterator[nn.Module]:
     for module in parent.children():
         _, *parts = module.modules()
-        if _TILED.search(type(module).__name__) and not any(_ROUTING.search(type(part).__name__) for part in parts):
+        stays_whole = any(_KEEPS_WHOLE.search(type(part).__name__) for part in parts)
+        if _TILED.search(type(module).__name__) and not stays_whole:
             yield module
         else:
             yield from _mlps_and_norms(module)

@@ -139,7 +139,7 @@ def _step(model: nn.Module, batch: Any, loss: Loss, bf16: bool) -> dict[str, Ten
         )
     value.backward()
     weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
-    gradients = {name: torch.zeros_like(x) if x.grad is None else x.grad for name, x in weights.items()}
+    gradients = {name: torch.zeros_like(x) if x.grad is None else x.grad.to_dense() for name, x in weights.items()}
     model.zero_grad()
     return {"loss": value.detach().reshape(())} | gradients
 

@@ -5,6 +5,7 @@ usual: a rank's few tokens may miss an expert, and a replica may have no image. 
 weight that *no* rank used must end with no gradient, as in one process, or the optimizer's weight decay moves it.
 """
 
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import partial
@@ -106,7 +107,7 @@ class WatchedAveraging(Averaging, ABC):
         self._hooked: set[Tensor] = set()
         self._arrived: set[Tensor] = set()  # the weights that got a gradient in this backward
         self._in_use: set[Tensor] = set()  # those with a real one, from this backward or an earlier one
-        self._in_backward = self._accumulating = False
+        self._in_backward = self._accumulating = self._weight_was_asked = False
 
     def stand_in(self, zero: Tensor, weights: Sequence[Tensor]) -> Tensor:
         """The zeros come at the end of the backward. This only makes sure that there is a backward."""
@@ -137,9 +138,15 @@ class WatchedAveraging(Averaging, ABC):
 
     def _track(self, tensor: Tensor, weight: Tensor) -> None:
         """A gradient for `tensor` counts as one for `weight`."""
-        if tensor.requires_grad and tensor not in self._hooked:
+        # A weight that is no leaf, as under `functional_call`, hands its gradient on to those that are.
+        if tensor.requires_grad and tensor.is_leaf and tensor not in self._hooked:
             self._hooked.add(tensor)
+            tensor.register_hook(self._note_request)
             tensor.register_post_accumulate_grad_hook(partial(self._note_gradient, weight))
+
+    def _note_request(self, _: Tensor) -> None:
+        """Unlike `_note_gradient`, this also runs under `torch.autograd.grad`."""
+        self._weight_was_asked = True
 
     def _note_gradient(self, weight: Tensor | None, _: Tensor) -> None:
         self._accumulating = True
@@ -161,8 +168,14 @@ class WatchedAveraging(Averaging, ABC):
         if self._accumulating:  # `torch.autograd.grad` leaves the weights alone
             self._complete()
             Variable._execution_engine.queue_callback(self._settle)
+        elif self._weight_was_asked:
+            warnings.warn(
+                "torch.autograd.grad gives a weight's gradient from this rank's tokens alone, because only backward() "
+                "averages. Average it over all ranks before you use it.",
+                stacklevel=1,
+            )
         self._arrived.clear()
-        self._accumulating = False
+        self._accumulating = self._weight_was_asked = False
 
     def _drop_unused(self, groups: Sequence[dist.ProcessGroup], device: torch.device) -> None:
         """Take the zeros away again from the weights that no rank of `groups` used."""

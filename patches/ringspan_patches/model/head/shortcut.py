@@ -5,12 +5,22 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
+from torch import nn
+from transformers.loss import loss_utils
+
 from ringspan.nn.intercept import plain_method
 from ringspan_patches.model.head.alone import Head
 from ringspan_patches.model.head.rehearsal import Rehearsals
 from ringspan_patches.model.keywords import ROLES
 from ringspan_patches.model.on_ring import ModelOnRing
-from ringspan_patches.model.provenance import LIGER, forward_author, hooked_module, unknown_module
+from ringspan_patches.model.provenance import (
+    LIGER,
+    TRANSFORMERS,
+    forward_author,
+    hooked_module,
+    unknown_module,
+    written_by,
+)
 from ringspan_patches.model.step import Step
 
 _OWN_WAY = "computes its loss in a way of its own"
@@ -22,7 +32,7 @@ def head_may_be_local(step: Step, head: Head, inputs: Mapping[str, Any], rehears
     fused = forward_author(ring.model) == LIGER
     routed = inputs.get("output_router_logits") or getattr(ring.decoder.config, "output_router_logits", False)
     obstacle: str | None
-    if not all(map(forward_author, ring.path[:-1])):
+    if not all(map(forward_author, ring.path[:-1])) or (rehearsals and _cross_entropy_is_patched()):
         obstacle = _OWN_WAY
     elif unknown := unknown_module(head.modules):
         obstacle = f"has a {type(unknown).__name__} in its head, whose code ringspan does not know"
@@ -38,6 +48,12 @@ def trunk_may_be_local(step: Step, ring: ModelOnRing) -> bool:
     """For a caller that has a head of its own for local tokens, and needs only the way to the decoder to be clear."""
     own_code = None if all(map(forward_author, ring.path[1:-1])) else "runs code of its own around its decoder"
     return _is_clear(step, ring, own_code or _hook(step, ring, []))
+
+
+def _cross_entropy_is_patched() -> bool:
+    """The stock loss looks these up at each call, and the tiles would go round them."""
+    functions = loss_utils.fixed_cross_entropy, nn.functional.cross_entropy
+    return not all(written_by(function, TRANSFORMERS, LIGER, "torch.") for function in functions)
 
 
 def _unknown_keyword(ring: ModelOnRing, inputs: Mapping[str, Any]) -> str | None:

@@ -91,7 +91,7 @@ class Mixer:
         hidden = next(x for x in inputs.values() if isinstance(x, Tensor))
 
         def two_rows(x: Tensor) -> Tensor:
-            if x.shape[:2] != (1, length):
+            if x.shape[:2] != (len(hidden), length):
                 return x
             rows = x.new_zeros(2, tokens, *x.shape[2:])
             if x is hidden and not is_causal:
@@ -102,7 +102,7 @@ class Mixer:
             if x.shape[:2] != (2, tokens):
                 return x
             marks = (0 * hidden).flatten(2).sum(-1).to(x.dtype)
-            return marks.view(1, length, *[1] * (x.ndim - 2)).repeat(1, 1, *x.shape[2:])
+            return marks.view(len(hidden), length, *[1] * (x.ndim - 2)).repeat(1, 1, *x.shape[2:])
 
         outputs = call(**tree_map_only(Tensor, two_rows, inputs))
         first = next(x for x in tree_leaves(outputs) if isinstance(x, Tensor))

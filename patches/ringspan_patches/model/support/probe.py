@@ -8,8 +8,8 @@ than by its place in the row. Three kinds of row show where it does not:
     uniform    a a a a a a     all results must be equal; this also fills up any expert that has a capacity
 """
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -20,6 +20,8 @@ from ringspan.errors import UnsupportedError
 from ringspan_patches.model import families
 from ringspan_patches.model.batch import PositionRule, tokens_of
 from ringspan_patches.model.hybrid.mixers import intercept_kernels, make_mixer, mixer_of
+from ringspan_patches.model.provenance import unknown_module
+from ringspan_patches.model.support.statistics import SumsOverTokens
 from ringspan_patches.model.support.trial import Bench
 
 # Primes, so that no other axis is likely to look like the tokens'.
@@ -33,6 +35,8 @@ class Findings:
     attention_layers: list[nn.Module]
     default_positions: PositionRule
     separates_documents: bool  # where positions restart
+    mixes_rows: nn.Module | None = None
+    summing_layers: Sequence[nn.Module] = ()
 
 
 def probe(bench: Bench, like: Mapping[str, Any]) -> Findings:
@@ -56,7 +60,10 @@ def probe(bench: Bench, like: Mapping[str, Any]) -> Findings:
     _check_uniform(bench, long, tolerance)
     unnumbered = {key: x for key, x in short.items() if key not in ("position_ids", "attention_mask")}
     rule = _find_position_rule(bench, unnumbered, tolerance)
-    return Findings(first.attention_layers, rule, _separates_documents(bench, unnumbered))
+    findings = Findings(first.attention_layers, rule, _separates_documents(bench, unnumbered))
+    if unknown_module(bench.survey.decoder_modules) is None:  # the libraries' layers do neither of the following
+        return findings
+    return replace(findings, mixes_rows=_find_row_mixer(bench, short), summing_layers=_find_sums(bench, short))
 
 
 def _example(decoder: Any, like: Mapping[str, Any], length: int) -> dict[str, Tensor]:
@@ -121,6 +128,29 @@ def _find_mixers(bench: Bench, row: dict[str, Tensor], attention_layers: list[nn
         for module in bench.survey.in_decoder:
             if (type(module).__module__, type(module).__name__) == (type(layer).__module__, type(layer).__name__):
                 make_mixer(module).gathered = True
+
+
+def _find_row_mixer(bench: Bench, row: dict[str, Tensor]) -> nn.Module | None:
+    """The first layer to finish with the marks of a second row in the first."""
+    reached: list[nn.Module] = []
+
+    def note(module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+        states = (x for x in tree_leaves(output) if isinstance(x, Tensor) and x.shape[:2] == (2, _SHORT))
+        if any(x[0].isnan().any() for x in states):
+            reached.append(module)
+
+    two_rows = {key: torch.cat([x, x]) for key, x in row.items()}
+    trial = bench.run(two_rows, lambda x: bool(x.isnan().any()), note, marked=range(_SHORT))
+    return next(iter(reached), bench.decoder) if any(trial.results) else None
+
+
+def _find_sums(bench: Bench, row: dict[str, Tensor]) -> list[nn.Module]:
+    """The user's layers that sum over tokens. One that runs on the gathered row sees them all."""
+    modules = bench.survey.decoder_modules
+    with SumsOverTokens(_SHORT) as sums:
+        bench.run(row, marked=[0])
+    in_mixers = {part for module in modules if mixer_of(module) for part in module.modules()}
+    return [layer for layer in modules if layer in sums.layers and layer not in in_mixers and unknown_module([layer])]
 
 
 def _first_hidden_state(tree: Any, length: int) -> Tensor | None:

@@ -39,6 +39,8 @@ class Quiet(TorchDispatchMode):
         result = op(*args, **kwargs)
         if name in _DRAWS:
             result.fill_(_DRAWS[name])
+        if name == "randperm":  # a draw that left all in place would hide what it mixes
+            result.copy_(result.sort(descending=True).values)
         self.quantizes |= name.startswith(_ROUNDINGS) or (name == "_to_copy" and _narrows(args[0], result))
         return result
 

@@ -23,11 +23,14 @@ Hook = Callable[[nn.Module, Any, Any, Any], Any]  # a forward hook that takes ke
 
 
 class Trial(DecoderRun):
-    """`results` has the measure of each q, k and v that attention was given, and then of the decoder's output."""
+    """`results` has the measure of each q, k and v that attention was given, and then of the decoder's output.
 
-    def __init__(self, names: dict[nn.Module, str], columns: Tensor, measure: Measure) -> None:
+    Only the first row is measured.
+    """
+
+    def __init__(self, names: dict[nn.Module, str], columns: Tensor, rows: int, measure: Measure) -> None:
         super().__init__(names, columns)
-        self.measure = measure
+        self.rows, self.measure = rows, measure
         self.attention_layers: list[nn.Module] = []
         self.masks: list[MaskFunction] = []
         self.results: list[Any] = []
@@ -62,14 +65,16 @@ class Bench:
         hook: Hook | None = None,
         marked: Iterable[int] = (),
     ) -> Trial:
-        """`hook` goes on every module. The `marked` tokens' embeddings are NaN."""
-        device, length = tokens_of(inputs).device, tokens_of(inputs).shape[1]
+        """`hook` goes on every module. The embeddings of the last row's `marked` tokens are NaN."""
+        device, (rows, length) = tokens_of(inputs).device, tokens_of(inputs).shape[:2]
         inputs = {name: x.to(device) for name, x in inputs.items()}
-        columns = inputs.get("position_ids", torch.arange(length, device=device)).flatten()
-        trial, modules = Trial(self.survey.names, columns, measure), self.survey.decoder_modules
+        columns = inputs.get("position_ids", torch.arange(length, device=device)[None])[0]
+        trial, modules = Trial(self.survey.names, columns, rows, measure), self.survey.decoder_modules
 
         def mark(embeddings: Tensor) -> Tensor:
-            return embeddings.index_fill(1, torch.tensor(list(marked), device=embeddings.device), torch.nan)
+            embeddings = embeddings.clone()
+            embeddings[-1, list(marked)] = torch.nan
+            return embeddings
 
         with ExitStack() as stack:
             if hook:

@@ -1,0 +1,62 @@
+"""Users' code in places that the ring goes round. It runs, is refused, or gets a warning."""
+
+import pytest
+from torch.nn.functional import cross_entropy
+from transformers import AttentionInterface
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.loss import loss_utils
+from transformers.models.llama import modeling_llama
+
+from ringspan import UnsupportedError
+from tests.support.models import assert_exact, on_ring, plain_batch, step, tiny_model
+
+
+def sharper(module, query, *args, **kwargs):
+    return sdpa_attention_forward(module, 2 * query, *args, **kwargs)
+
+
+@pytest.mark.parametrize("name", ["sharper", "sdpa", "eager"])
+def test_an_attention_function_of_the_users_is_refused(name, monkeypatch):
+    if name == "eager":
+        monkeypatch.setattr(modeling_llama, "eager_attention_forward", sharper)
+    else:
+        monkeypatch.setitem(AttentionInterface._global_mapping, name, sharper)
+    model = tiny_model()
+    model.set_attn_implementation(name)
+    with pytest.raises(UnsupportedError, match=f"{name!r} runs code from {__name__}"):
+        assert_exact(model, plain_batch(), cp=2)
+
+
+def test_a_patched_cross_entropy_runs(monkeypatch):
+    def smoothed(logits, targets, *_, **__):
+        return cross_entropy(logits, targets, label_smoothing=0.1)
+
+    monkeypatch.setattr(loss_utils, "fixed_cross_entropy", smoothed)
+    with pytest.warns(UserWarning, match="in a way of its own"):
+        assert_exact(tiny_model(), plain_batch(), cp=2)
+
+
+@pytest.mark.parametrize("option", ["max_norm", "scale_grad_by_freq"])
+def test_embeddings_that_go_by_the_batch_are_refused(option):
+    model = tiny_model()
+    setattr(model.model.embed_tokens, option, True)
+    with pytest.raises(UnsupportedError, match=option):
+        assert_exact(model, plain_batch(), cp=2)
+
+
+@pytest.mark.parametrize("watch", [lambda x: x.retain_grad(), lambda x: x.register_hook(lambda grad: -grad)])
+def test_watching_the_gradient_of_a_gathered_copy_gets_a_warning(watch):
+    def run(model):
+        outputs = model(**plain_batch(), output_hidden_states=True)
+        watch(outputs.hidden_states[1])
+        outputs.loss.backward()
+
+    with pytest.warns(UserWarning, match="gathered copies"):
+        on_ring(tiny_model(), 2, run)
+
+
+def test_a_backward_hook_in_the_decoder_gets_a_warning():
+    model = tiny_model()
+    model.model.layers[0].mlp.register_full_backward_hook(lambda *_: None)
+    with pytest.warns(UserWarning, match=r"backward hook on model\.layers\.0\.mlp"):
+        on_ring(model, 2, lambda sharded: step(sharded, plain_batch()))
