@@ -1,6 +1,8 @@
 """Whole rings, played in this process, against dense float64 attention."""
 
 import random
+import re
+import textwrap
 
 import pytest
 import torch
@@ -12,6 +14,7 @@ from ringspan.kernels.base import Scoring
 from ringspan.options import Options
 from ringspan.schedule.mask import Mask
 from tests.support.dense import assert_equal, dense, errors, random_inputs, ring
+from tests.support.files import ROOT
 
 ROUTES = ["direct", "neighbour"]
 
@@ -135,3 +138,21 @@ def test_only_local_tensors_are_saved():
         return max(play_ring(cp, play))
 
     assert saved_bytes(1) == 2 * saved_bytes(2) == 8 * saved_bytes(8) > 0
+
+
+def test_the_mask_of_the_manual_passes_its_test():
+    guide = (ROOT / "docs/how-it-works.md").read_text().partition("## Adding a mask")[2]
+    names = globals() | {"Sequence": list}
+    exec(textwrap.dedent("".join(re.findall(r"```python\n(.*?) *```", guide, re.DOTALL))), names)
+    names["test_a_prefix_is_seen_whole"]()  # it asserts the output and all gradients
+
+
+@pytest.mark.parametrize(
+    ("start", "stop", "rule"),
+    [([0, 0, 0], [1, 1, 3], "see itself"), ([0, 1, 0], [1, 2, 3], "start must"), ([0, 0, 0], [3, 2, 3], "stop must")],
+)
+def test_a_mask_that_breaks_a_rule_is_refused(start, stop, rule, monkeypatch):
+    monkeypatch.setattr(Mask, "documents", lambda *_: Mask(torch.tensor(start), torch.tensor(stop)))
+    q = torch.zeros(1, 1, 3, 8)
+    with pytest.raises(ValueError, match=rule):
+        play_ring(1, lambda transport: ring_attention(q, q, q, Layout.zigzag([3], 1), transport))

@@ -22,24 +22,24 @@ def visible(docs, causal=True, window=None):
     return (doc[:, None] == doc) & ((distance >= 0) | (not causal)) & (distance.abs() < (window or sum(docs)))
 
 
-def dense(inputs, docs, causal=True, window=None, scale=None, softcap=None, sinks=None):
-    """The output, then the gradients of q, k, v and, if there are any, the sinks."""
+def dense(inputs, docs, causal=True, window=None, scale=None, softcap=None, sinks=None, seen=None):
+    """The output, then the gradients of q, k, v and any sinks. `seen` is [queries, keys], for a mask of your own."""
     *leaves, grad = (x.detach().double() for x in inputs)
     leaves = [x.requires_grad_() for x in leaves + ([] if sinks is None else [sinks.detach().double()])]
     q, k, v = (x.repeat_interleave(grad.shape[2] // x.shape[2], dim=2).transpose(1, 2) for x in leaves[:3])
     scores = q @ k.mT * (scale or q.shape[-1] ** -0.5)
     if softcap:
         scores = softcap * torch.tanh(scores / softcap)
-    scores = scores.masked_fill(~visible(docs, causal, window), -torch.inf)
+    scores = scores.masked_fill(~(visible(docs, causal, window) if seen is None else seen), -torch.inf)
     if sinks is not None:
         scores = torch.cat([scores, leaves[3][:, None, None].expand(*scores.shape[:3], 1)], dim=-1)
     out = (scores.softmax(-1)[..., : sum(docs)] @ v).transpose(1, 2)
     return [out.detach(), *torch.autograd.grad(out, leaves, grad)]
 
 
-def ring(inputs, layout, causal=True, window=None, scale=None, softcap=None, sinks=None, **options):
+def ring(inputs, layout, causal=True, window=None, scale=None, softcap=None, sinks=None, mask=None, **options):
     """The same from a ring played in this process."""
-    mask = Mask.documents(layout.doc_lengths, causal, window)
+    mask = mask or Mask.documents(layout.doc_lengths, causal, window)
     scoring = Scoring(scale or inputs[0].shape[-1] ** -0.5, softcap)
 
     def play(transport):

@@ -22,7 +22,7 @@ _planned: WeakKeyDictionary[Layout, dict[object, RingAttention]] = WeakKeyDictio
 
 @dataclass(frozen=True)
 class _MaskArguments:
-    """The arguments that choose the mask. Ranks are compared by these fields, and plans are kept by them."""
+    """The arguments that choose the mask. Ranks are compared by these fields, and they key the cache of plans."""
 
     causal: bool
     window: int | None
@@ -91,7 +91,9 @@ def ring_attention(
     if problem:
         raise ValueError(problem)
     if is_first_use:
-        rings[key] = RingAttention(layout, mask.build(layout.doc_lengths), transport, settings, q.device)
+        intervals = mask.build(layout.doc_lengths)
+        intervals.check()
+        rings[key] = RingAttention(layout, intervals, transport, settings, q.device)
 
     scoring = Scoring(q.shape[-1] ** -0.5 if scale is None else scale)
     # The ring works token-major: [batch, tokens, heads, dim].
@@ -130,6 +132,6 @@ def _compare_ranks(
         "whether their arguments are valid": problem is None,
         "their layouts": torch.cat([layout.sizes, layout.owners, layout.sizes.new_tensor(layout.doc_lengths)]),
         "the shapes or dtypes of q, k and v": [(x.shape[:2], x.shape[3:], x.dtype, x.requires_grad) for x in (q, k, v)],
-        "causal, window, scale or the options": settings,
+        "the mask's arguments, scale or the options": settings,
     }
     require_agreement(values, transport, q.device, problem or "Call ring_attention alike on all ranks.")

@@ -40,7 +40,7 @@ def choose_kernel(
     for kernel in able:
         if name not in ("auto", kernel.name):
             continue
-        # The test suite runs the other kernels themselves, but only stand-ins for those of a GPU.
+        # Only a GPU's kernels need it, because the tests run those against stand-ins.
         needs_self_check = kernel.generations is not None
         if needs_self_check and not agrees_with_tiled(kernel, q, v, scoring):
             continue

@@ -67,7 +67,7 @@ class Kernel(ABC, Generic[CallType]):
 
     @abstractmethod
     def calls(self, tiles: Tiles, batch: int, device: torch.device) -> Iterable[CallType]:
-        """Launches that cover `tiles` exactly once. They are made once per batch and then reused."""
+        """Launches that cover `tiles` exactly once, for `batch` sequences. They are made once for each plan."""
 
     @abstractmethod
     def forward(self, call: CallType, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> tuple[Tensor, Tensor]:

@@ -34,12 +34,24 @@ class Mask:
         lengths = torch.tensor(doc_lengths, device="cpu")
         ends = lengths.cumsum(0)
         next_token = torch.arange(1, int(ends[-1]) + 1, device="cpu")
-        # Where a document ends, the start moves on by its length.
+        # Each document's length goes where it ends, so the running sum is each token's document's first index.
         start_moves = lengths.new_zeros(len(next_token) + 1).index_add_(0, ends, lengths)
         mask = cls(start_moves.cumsum_(0)[:-1], next_token if causal else ends.repeat_interleave(lengths))
         if window is None:
             return mask
         return mask & cls(next_token - window, next_token + (window - 1))
+
+    def check(self) -> None:
+        """Raise if a rule is broken, which would otherwise give wrong results or hang the ring."""
+        query = torch.arange(len(self.start), device="cpu")
+        broken = {
+            "each query must see itself": (query < self.start) | (query >= self.stop),
+            "start must never fall": self.start.diff(prepend=self.start[:1]) < 0,
+            "stop must never fall": self.stop.diff(prepend=self.stop[:1]) < 0,
+        }
+        for rule, where in broken.items():
+            if where.any():
+                raise ValueError(f"In a Mask, {rule}, but query {int(where.nonzero()[0])} breaks that rule.")
 
     def __and__(self, other: "Mask") -> "Mask":
         """The keys that both masks show."""
