@@ -9,7 +9,7 @@ from torch.nn.functional import pad
 from ringspan import UnsupportedError
 from tests.support.models import assert_exact, on_ring, plain_batch, step, tiny_model
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*gathered row")
+pytestmark = pytest.mark.filterwarnings("ignore:.*(gathered row|sums over tokens)")
 
 
 class Around(nn.Module):

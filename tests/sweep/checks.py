@@ -12,7 +12,7 @@ from ringspan import UnsupportedError
 from ringspan.comm.in_process import play_ring
 from ringspan.options import Options
 from ringspan_patches.verify.batches import make_batches
-from ringspan_patches.verify.compare import TOLERANCE, NoFloat32, compare, relative_errors, to_float64
+from ringspan_patches.verify.compare import NEAR_MISS, TOLERANCE, NoFloat32, compare, relative_errors, to_float64
 from ringspan_patches.verify.images import has_vision
 from ringspan_patches.verify.models import build_model
 from tests.parallel.training import backward, on_mesh
@@ -143,7 +143,7 @@ def _judge(plain, error):
     """As `verify` does, it runs a near miss again in fp64."""
     try:
         worst = error()
-        if TOLERANCE < worst[0] < 1000 * TOLERANCE:
+        if TOLERANCE < worst[0] < NEAR_MISS * TOLERANCE:
             to_float64(plain)
             with NoFloat32():
                 worst = error()

@@ -77,8 +77,8 @@ class Step:
         families.check_embeddings(layer_names)
         if findings.mixes_rows is not None and batch.rows > 1:
             raise UnsupportedError(
-                f"{self.survey.names[findings.mixes_rows]} mixes the rows of a batch, but on the ring it gets all local tokens as one row. "
-                "Mix the rows outside the decoder, in inputs_embeds."
+                f"{self.survey.names[findings.mixes_rows]} mixes the rows of a batch, but on the ring it gets all "
+                "local tokens as one row. Mix the rows outside the decoder, in inputs_embeds."
             )
         self.summing_layers = findings.summing_layers
         if batch.packed_by_positions_alone and not reads_positions:

@@ -20,6 +20,8 @@ from ringspan_patches.model.attach import attach
 Loss = Callable[[Any, Any], Tensor]  # of a model and a batch
 
 MOST_RANKS, TOLERANCE = 64, 1e-5
+# Rounding that tips one token over a ReLU's kink, or to another expert, can grow to this multiple of the tolerance.
+NEAR_MISS = 10_000
 
 
 @dataclass(frozen=True)
@@ -88,7 +90,7 @@ def compare(
     outcomes = {name: check(name, "bf16" if bf16 else "fp32") for name in batches}
 
     # A deep or ill-conditioned model magnifies fp32 rounding past the tolerance. A fault would stay in fp64.
-    near = [not bf16 and not found.exact and found.worst < 1000 * tolerance for found in outcomes.values()]
+    near = [not bf16 and not found.exact and found.worst < NEAR_MISS * tolerance for found in outcomes.values()]
     retry = transport.all_gather(torch.tensor(near, device=next(sharded.parameters()).device))[0].tolist()
     for name in compress(batches, retry):
         for model in sharded, *([] if plain is None else [plain]):
