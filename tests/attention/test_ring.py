@@ -13,6 +13,7 @@ from ringspan.comm.in_process import play_ring
 from ringspan.kernels.base import Scoring
 from ringspan.options import Options
 from ringspan.schedule.mask import Mask
+from tests.support.breadth import cases, slow
 from tests.support.dense import assert_equal, dense, errors, random_inputs, ring
 from tests.support.files import ROOT
 
@@ -54,7 +55,9 @@ def test_many_random_cases(first):
 
 
 @pytest.mark.parametrize("kernel", ["cpu", "tiled"])
-@pytest.mark.parametrize(("causal", "window"), [(True, None), (True, 100), (True, 600), (False, None), (False, 400)])
+@pytest.mark.parametrize(
+    ("causal", "window"), [(True, None), slow(True, 100), (True, 600), slow(False, None), (False, 400)]
+)
 def test_rows_longer_than_a_kernel_block(kernel, causal, window):
     inputs = random_inputs(1700, heads=2, kv_heads=1)
     results = ring(inputs, Layout.zigzag([1700], 2), causal, window, kernel=kernel)
@@ -72,8 +75,7 @@ def test_uninitialized_buffers_are_never_read(route):
         torch.use_deterministic_algorithms(False)
 
 
-@pytest.mark.parametrize("route", ROUTES)
-@pytest.mark.parametrize("sharpness", [1, 8])
+@pytest.mark.parametrize(("route", "sharpness"), cases(ROUTES, [1, 8], quick=[("direct", 8), ("neighbour", 1)]))
 def test_bf16_error_does_not_grow_with_the_ring(route, sharpness):
     inputs = random_inputs(512, heads=2, kv_heads=1, dim=32, dtype=torch.bfloat16)
     inputs[0] *= sharpness

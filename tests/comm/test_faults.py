@@ -15,6 +15,7 @@ import ringspan
 from ringspan import RingError
 from ringspan.attention import custom_op
 from ringspan.kernels.cpu import CpuKernel
+from tests.support.breadth import slow
 from tests.support.files import free_port, run_python
 from tests.support.models import packed_batch, plain_batch, step, tiny_model
 
@@ -100,7 +101,7 @@ def train_on_new_packings(steps):
     return alive
 
 
-@pytest.mark.parametrize("steps", [40, pytest.param(500, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("steps", [40, slow(500)])
 def test_memory_and_caches_stay_flat(fresh_ranks, steps):
     for early, late in fresh_ranks(2, train_on_new_packings, steps):
         assert late[:2] == early[:2]

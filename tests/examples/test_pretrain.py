@@ -21,6 +21,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from examples import pretrain
 from ringspan import training
+from tests.support.breadth import slow
 from tests.support.files import ROOT, TEXTS, save_tiny_model
 from tests.support.models import assert_same
 
@@ -51,6 +52,7 @@ def test_the_config_lists_the_defaults():
     assert all(f"\n{field.name}:" in CONFIG.read_text() for field in dataclasses.fields(shipped))
 
 
+@pytest.mark.slow
 def test_a_run_on_changing_meshes_has_the_losses_of_one_process(ranks, arguments, tmp_path):
     ranks(1, run, arguments, tmp_path / "alone", "keep=4")
     first, last = logged(tmp_path / "alone", "validation_loss")
@@ -91,7 +93,7 @@ def run_until_killed(seed, *arguments):
     run(*arguments)
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 5))])
+@pytest.mark.parametrize("seed", [0, *(slow(seed) for seed in range(1, 5))])
 def test_a_killed_run_ends_as_an_unbroken_one(ranks, fresh_ranks, arguments, tmp_path, seed):
     changes = "cp=2", "config={attention_dropout: 0.2}"
     ranks(2, run, arguments, tmp_path / "unbroken", *changes)

@@ -1,7 +1,5 @@
 """Data, switches and comparisons for the tests of `enable`."""
 
-from itertools import product
-
 import deepspeed
 import pytest
 import torch
@@ -15,11 +13,6 @@ from tests.support.models import VOCABULARY, assert_same, tiny_model, whole
 
 BACKENDS = ["ddp", "fsdp", "zero0", "zero1", "zero2", "zero3"]
 LEARNING_RATE = 0.1
-
-
-def cases(*axes, quick):
-    """Every combination. Those in `quick` cover each kind of check, and the others are marked slow."""
-    return [case if case in quick else pytest.param(*case, marks=pytest.mark.slow) for case in product(*axes)]
 
 
 def samples(count, seed=0, length=None):

@@ -18,7 +18,6 @@ import ringspan
 from ringspan import RingError, UnsupportedError
 from tests.frameworks.common import (
     auto_config,
-    cases,
     collate,
     crop_at_random,
     replicas,
@@ -27,6 +26,7 @@ from tests.frameworks.common import (
     watch_tokens,
     weights,
 )
+from tests.support.breadth import cases
 from tests.support.models import assert_same, plain_batch, tiny_model
 
 
@@ -83,7 +83,7 @@ def check_loop(folder, backend, cp, already_parallel=False):
 
 
 @pytest.mark.parametrize(
-    ("world", "backend"), cases([2, 4], ["ddp", "fsdp", "zero2"], quick=[(4, "ddp"), (2, "fsdp"), (4, "zero2")])
+    ("world", "backend"), cases([2, 4], ["ddp", "fsdp", "zero2"], quick=[(4, "ddp"), (2, "fsdp"), (2, "zero2")])
 )
 def test_a_loop_equals_one_process(job, world, backend):
     job(world, check_loop, backend, 2, already_parallel=world == 2)

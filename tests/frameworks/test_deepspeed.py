@@ -19,7 +19,6 @@ from ringspan_patches.frameworks.for_deepspeed.flag import Flag, read_flag
 from tests.frameworks.common import (
     LEARNING_RATE,
     auto_config,
-    cases,
     collate,
     crop_at_random,
     replicas,
@@ -31,6 +30,7 @@ from tests.frameworks.common import (
 )
 from tests.model.test_hybrids import HYBRIDS, hybrid
 from tests.model.test_media import vision_model
+from tests.support.breadth import cases, slow
 from tests.support.models import assert_same, gradients, padded_batch, plain_batch, tiny_model
 
 BATCH = {"train_batch_size": 8, "gradient_accumulation_steps": 2}
@@ -86,7 +86,7 @@ def check_training(folder, stage, cp, clip=0.0, offload=False):
     assert engine.gradient_accumulation_steps() == 3
 
 
-@pytest.mark.parametrize(("world", "stage"), cases([2, 4], [0, 1, 2, 3], quick=[(2, 0), (4, 1), (4, 2), (4, 3)]))
+@pytest.mark.parametrize(("world", "stage"), cases([2, 4], [0, 1, 2, 3], quick=[(2, 0), (2, 1), (4, 2), (2, 3)]))
 def test_training_equals_one_process(job, world, stage):
     job(world, check_training, stage, 2)
 
@@ -121,7 +121,7 @@ def check_a_family_under_zero3(folder, kind):
     assert_same(weights(model), weights(plain))
 
 
-@pytest.mark.parametrize("kind", ["bamba", "qwen3_vl"])
+@pytest.mark.parametrize("kind", ["bamba", slow("qwen3_vl")])
 def test_hybrids_and_images_under_zero3(job, kind):
     job(4, check_a_family_under_zero3, kind)
 

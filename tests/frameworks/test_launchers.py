@@ -14,6 +14,7 @@ import ringspan
 from ringspan_patches.commands.run import main
 from tests.frameworks import script
 from tests.frameworks.common import samples
+from tests.support.breadth import slow
 from tests.support.files import ROOT, free_port, run_python, save_tiny_model
 from tests.support.models import assert_same, tiny_model
 
@@ -47,7 +48,7 @@ def assert_trained_like_one_process(folder, reference, arguments):
     assert_same(load_file(folder / "model.safetensors"), load_file(expected / "model.safetensors"))
 
 
-@pytest.mark.parametrize("name", ["fsdp2.yaml", "ddp.yaml", "zero2.json", "zero3.json", "zero3_offload.json"])
+@pytest.mark.parametrize("name", ["fsdp2.yaml", "ddp.yaml", "zero2.json", "zero3.json", slow("zero3_offload.json")])
 def test_config_file(job, reference, arguments, tmp_path, name):
     if name.endswith(".yaml"):
         folder = job(2, run_script, arguments, CONFIGS / name)
@@ -72,9 +73,9 @@ LAUNCHERS = {
     ("launcher", "config"),
     [
         ("accelerate", None),
-        ("deepspeed", "zero3.json"),
-        pytest.param("torchrun", "zero2.json", marks=pytest.mark.slow),
-        pytest.param("accelerate-deepspeed", None, marks=pytest.mark.slow),
+        slow("deepspeed", "zero3.json"),
+        slow("torchrun", "zero2.json"),
+        slow("accelerate-deepspeed", None),
     ],
 )
 def test_running_an_unedited_script(reference, arguments, tmp_path, launcher, config):

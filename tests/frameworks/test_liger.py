@@ -7,6 +7,7 @@ from torch.nn.functional import cross_entropy, linear
 from transformers import Trainer, TrainingArguments
 
 from tests.frameworks.common import assert_same_outcome, collate, outcome, samples, trainer_arguments
+from tests.support.breadth import slow
 from tests.support.models import tiny_model
 
 pytest.importorskip("liger_kernel")
@@ -30,7 +31,7 @@ def train_and_evaluate(folder, backend="ddp", cp=1):
     return outcome(trainer), before, scored[-1:]
 
 
-@pytest.mark.parametrize("backend", ["ddp", "fsdp", "zero2"])
+@pytest.mark.parametrize("backend", [slow("ddp"), "fsdp", slow("zero2")])
 def test_training_and_evaluation_equal_the_plain_model(job, reference, backend):
     if backend == "fsdp":
         pytest.importorskip("accelerate", "1.16")  # before that, FSDP2 needs an optimizer

@@ -15,6 +15,7 @@ from tests.frameworks.common import (
     trainer_arguments,
     watch_tokens,
 )
+from tests.support.breadth import slow
 from tests.support.models import tiny_model
 
 
@@ -39,7 +40,7 @@ def train(folder, backend="ddp", size=1):
 
 @pytest.mark.parametrize(
     ("world", "backend"),
-    [(4, "fsdp"), (4, "zero2"), *(pytest.param(8, name, marks=pytest.mark.slow) for name in ("fsdp", "zero1"))],
+    [slow(4, "fsdp"), (4, "zero2"), slow(8, "fsdp"), slow(8, "zero1")],
 )
 def test_training_equals_one_process(job, reference, world, backend):
     result, expected = job(world, train, backend, 2), reference(1, train)

@@ -8,7 +8,8 @@ import torch
 import torch.distributed as dist
 
 import ringspan
-from tests.frameworks.common import cases, weights, zero_config
+from tests.frameworks.common import weights, zero_config
+from tests.support.breadth import cases
 from tests.support.models import assert_same
 from tests.sweep.checks import family_model
 
@@ -62,7 +63,7 @@ KINDS = ["gemma4", "mistral3", "llava_next", "internvl"]
 
 @pytest.mark.parametrize(
     ("backend", "kind"),
-    cases(["ddp", "fsdp", "zero2", "zero3"], KINDS, quick=[("ddp", "gemma4"), ("zero2", "mistral3")]),
+    cases(["ddp", "fsdp", "zero2", "zero3"], KINDS, quick=[("zero2", "mistral3")]),
 )
 def test_text_alone_with_towers_frozen_or_not(job, backend, kind):
     job(4, check_training, backend, kind, [("plain", "padded")], frozen=(False, True))
@@ -73,6 +74,6 @@ def test_an_idle_tower_does_not_move(job, backend, kind):
     job(2, check_training, backend, kind, [("plain",)] * 3)
 
 
-@pytest.mark.parametrize(("backend", "kind"), cases(BACKENDS, ["llava"], quick=[("ddp", "llava"), ("zero3", "llava")]))
+@pytest.mark.parametrize(("backend", "kind"), cases(BACKENDS, ["llava"], quick=[("ddp", "llava")]))
 def test_a_tower_rests_once_the_images_end(job, backend, kind):
     job(4, check_training, backend, kind, [("image", "plain"), ("plain", "image"), ("plain", "plain")])

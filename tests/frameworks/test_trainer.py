@@ -18,7 +18,6 @@ from tests.frameworks.common import (
     BACKENDS,
     assert_same_outcome,
     auto_config,
-    cases,
     collate,
     crop_at_random,
     outcome,
@@ -26,6 +25,7 @@ from tests.frameworks.common import (
     trainer_arguments,
     watch_tokens,
 )
+from tests.support.breadth import cases, slow
 from tests.support.models import VOCABULARY, assert_same, tiny_model
 from tests.support.watching import tokens_in_linear_layers
 
@@ -83,7 +83,7 @@ def train(folder, backend="ddp", cp=1, variant="", **changes):
 
 
 @pytest.mark.parametrize(
-    ("world", "backend"), cases([2, 4], BACKENDS, quick=[(4, "ddp"), (4, "fsdp"), (4, "zero2"), (4, "zero3")])
+    ("world", "backend"), cases([2, 4], BACKENDS, quick=[(2, "ddp"), (4, "fsdp"), (2, "zero2"), (2, "zero3")])
 )
 def test_training_equals_one_process(job, reference, backend, world):
     result, expected = job(world, train, backend, 2), reference(1, train)
@@ -102,12 +102,12 @@ def test_a_ring_of_four_equals_one_process(job, reference):
         ("ddp", "", {"average_tokens_across_devices": False}),
         ("fsdp", "init", {"label_smoothing_factor": 0.1, "max_grad_norm": 0.5}),
         ("ddp", "loss", {}),
-        ("ddp", "subclass", {}),
-        ("ddp", "moe", {}),
+        slow("ddp", "subclass", {}),
+        slow("ddp", "moe", {}),
         ("ddp", "crop", {"dataloader_num_workers": 2}),
-        ("fsdp", "stream", {"max_steps": 3}),
-        ("ddp", "", {"train_sampling_strategy": "batch_rebalance"}),
-        ("fsdp", "lora", {"gradient_checkpointing": True}),
+        slow("fsdp", "stream", {"max_steps": 3}),
+        slow("ddp", "", {"train_sampling_strategy": "batch_rebalance"}),
+        slow("fsdp", "lora", {"gradient_checkpointing": True}),
     ],
 )
 def test_training_equals_the_same_dp_without_cp(job, reference, backend, variant, changes):
@@ -152,7 +152,7 @@ def train_after_running_out_of_memory(folder, backend, where, micro_step):
 
 @pytest.mark.parametrize(
     ("backend", "where", "micro_step"),
-    [("fsdp", "layer", 1), ("fsdp", "head", 1), ("fsdp", "backward", 1), ("ddp", "layer", 2)],
+    [("fsdp", "layer", 1), slow("fsdp", "head", 1), ("fsdp", "backward", 1), slow("ddp", "layer", 2)],
 )
 def test_auto_find_batch_size_retries(job, reference, backend, where, micro_step):
     result = job(2, train_after_running_out_of_memory, backend, where, micro_step)
@@ -206,7 +206,7 @@ def evaluate(folder, backend="ddp", cp=1):
     return {"metrics": [before, after["eval_loss"], after["eval_accuracy"], after["eval_rows"]]}, tokens, predictions
 
 
-@pytest.mark.parametrize(("world", "backend"), [(2, "ddp"), (4, "fsdp"), (4, "zero3")])
+@pytest.mark.parametrize(("world", "backend"), [(2, "ddp"), (4, "fsdp"), slow(4, "zero3")])
 def test_evaluation_and_prediction(job, reference, world, backend):
     if backend == "fsdp":
         pytest.importorskip("accelerate", "1.16")  # before that, FSDP2 needs an optimizer
@@ -232,7 +232,8 @@ def train_and_save(folder, backend="ddp", cp=1, resume=None):
 
 
 @pytest.mark.parametrize(
-    ("backend", "first", "second"), [("ddp", (2, 2), (2, 1)), ("fsdp", (2, 2), (4, 2)), ("zero3", (4, 2), (4, 4))]
+    ("backend", "first", "second"),
+    [("ddp", (2, 2), (2, 1)), slow("fsdp", (2, 2), (4, 2)), slow("zero3", (4, 2), (4, 4))],
 )
 def test_resuming_under_another_mesh(job, reference, tmp_path, backend, first, second):
     if backend == "ddp":

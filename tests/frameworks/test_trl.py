@@ -12,6 +12,7 @@ from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer, RewardConfig, Re
 from trl.trainer import utils
 
 from tests.frameworks.common import assert_same_outcome, outcome, trainer_arguments, watch_tokens
+from tests.support.breadth import slow
 from tests.support.files import TEXTS, save_tiny_model
 from tests.support.models import tiny_model
 
@@ -72,11 +73,11 @@ def sft(folder, backend="ddp", cp=1, model="policy", lora=False, **changes):
     ("backend", "changes"),
     [
         ("fsdp", {"model": "tied"}),
-        pytest.param("fsdp", {"lora": True, "packing": True}, marks=pytest.mark.slow),
-        pytest.param("zero3", {"lora": True, "model": "tied"}, marks=pytest.mark.slow),
-        ("zero3", {"packing": True}),
+        slow("fsdp", {"lora": True, "packing": True}),
+        slow("zero3", {"lora": True, "model": "tied"}),
+        slow("zero3", {"packing": True}),
         ("ddp", {"padding_free": True, "max_length": None, "lora": True}),
-        ("ddp", {"model": "experts", "loss_type": "dft"}),
+        slow("ddp", {"model": "experts", "loss_type": "dft"}),
     ],
 )
 def test_sft(job, reference, backend, changes):
@@ -97,7 +98,12 @@ def dpo(folder, backend="ddp", cp=1, lora=False, **changes):
 
 @pytest.mark.parametrize(
     ("world", "backend", "changes"),
-    [(4, "fsdp", {}), (2, "zero3", {}), (3, "ddp", {"lora": True}), (2, "ddp", {"precompute_ref_log_probs": True})],
+    [
+        slow(4, "fsdp", {}),
+        slow(2, "zero3", {}),
+        (3, "ddp", {"lora": True}),
+        slow(2, "ddp", {"precompute_ref_log_probs": True}),
+    ],
 )
 def test_dpo(job, reference, world, backend, changes):
     assert_sharded_and_equal(job(world, dpo, backend, 3 if world == 3 else 2, **changes), reference(1, dpo, **changes))
@@ -109,7 +115,7 @@ def reward(folder, backend="ddp", cp=1):
     return run(RewardTrainer(str(folder.parent / "judge"), args, None, data, data.take(4)))
 
 
-@pytest.mark.parametrize(("world", "backend", "cp"), [(4, "fsdp", 2), (3, "ddp", 3)])
+@pytest.mark.parametrize(("world", "backend", "cp"), [slow(4, "fsdp", 2), (3, "ddp", 3)])
 def test_reward(job, reference, world, backend, cp):
     assert_sharded_and_equal(job(world, reward, backend, cp), reference(1, reward))
 
@@ -138,6 +144,6 @@ def grpo(folder, backend="ddp", cp=1):
     return run(trainer)
 
 
-@pytest.mark.parametrize(("world", "backend"), [(2, "fsdp"), (2, "zero3"), (4, "ddp")])
+@pytest.mark.parametrize(("world", "backend"), [(2, "fsdp"), slow(2, "zero3"), slow(4, "ddp")])
 def test_grpo(job, reference, world, backend):
     assert_sharded_and_equal(job(world, grpo, backend, 2), reference(world // 2, grpo))

@@ -8,6 +8,7 @@ from ringspan.comm.in_process import play_ring
 from ringspan.kernels.flash import FlashKernel
 from ringspan.schedule.mask import Mask
 from ringspan.schedule.plan import make_plan
+from tests.support.breadth import slow
 from tests.support.dense import dense, errors, random_inputs, ring
 
 DOCS = [137, 1, 41, 2, 89, 3, 9]
@@ -29,7 +30,7 @@ def assert_exact(kernel, docs, cp, shape, dtype=torch.float16, **attention):
 
 @pytest.mark.parametrize("kernel", ["flash", "efficient", *PACKAGES])
 @pytest.mark.parametrize("mask", MASKS)
-@pytest.mark.parametrize(("docs", "cp", "shape"), [([96], 2, {}), (DOCS, 3, {"batch": 2, "dim": 12, "v_dim": 4})])
+@pytest.mark.parametrize(("docs", "cp", "shape"), [slow([96], 2, {}), (DOCS, 3, {"batch": 2, "dim": 12, "v_dim": 4})])
 def test_calls_are_exact(kernel, mask, docs, cp, shape):
     assert_exact(kernel, docs, cp, shape, **mask)
 
@@ -54,7 +55,7 @@ def test_keys_that_arrive_beside_narrow_values_are_aligned():
     assert_exact("flash", [96], 2, {"dim": 16, "v_dim": 4})
 
 
-@pytest.mark.parametrize("route", ["direct", pytest.param("neighbour", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("route", ["direct", slow("neighbour")])
 def test_bf16_error_does_not_grow_with_the_ring(route):
     inputs = random_inputs(512, heads=2, kv_heads=1, dim=32, dtype=torch.bfloat16)
     exact = dense(inputs, [512])

@@ -8,6 +8,7 @@ import torch
 from transformers import AutoModel, AutoModelForCausalLM
 
 from ringspan.attention.executor import Executor
+from tests.support.breadth import slow
 from tests.support.models import (
     assert_exact,
     assert_same,
@@ -32,7 +33,7 @@ def each_alone(batch, docs):
     return loss
 
 
-@pytest.mark.parametrize("cp", [2, 3, 4])
+@pytest.mark.parametrize("cp", [slow(2), 3, slow(4)])
 def test_every_short_length(cp):
     model, batches = tiny_model(num_hidden_layers=1), [plain_batch(1, length) for length in range(2, 34)]
     results = on_ring(model, cp, lambda sharded: [step(sharded, batch) for batch in batches])
@@ -41,7 +42,7 @@ def test_every_short_length(cp):
 
 
 @pytest.mark.parametrize("docs", [[12, 5, 20, 3, 9], [1, 2, 9, 52], [137, 41, 89, 3]])
-@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+@pytest.mark.parametrize("kind", ["llama", slow("gpt2")])
 @pytest.mark.parametrize("marker", ["position_ids", "cu_seq_lens"])
 def test_packed_documents_equal_each_alone(docs, kind, marker):
     batch = packed_batch(docs)

@@ -9,6 +9,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 import ringspan
 from ringspan.attention import custom_op
 from ringspan.attention.executor import Executor
+from tests.support.breadth import slow
 from tests.support.models import assert_same, packed_batch, plain_batch, step, tiny_model
 
 LAYERS = 4
@@ -40,7 +41,7 @@ def check_compiled(backend, checkpointing, data_parallel="ddp", **options):
 
 @pytest.mark.parametrize(
     ("checkpointing", "settings"),
-    [pytest.param(False, {}, marks=pytest.mark.slow), (True, {"data_parallel": "fsdp", "head_parallel": 2})],
+    [(False, {}), slow(True, {"data_parallel": "fsdp", "head_parallel": 2})],
 )
 def test_one_graph_serves_every_packing(fresh_ranks, checkpointing, settings):
     fresh_ranks(2, check_compiled, "aot_eager", checkpointing, **settings)

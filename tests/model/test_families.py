@@ -17,6 +17,7 @@ from transformers.models.llama import modeling_llama
 
 import ringspan
 from ringspan import UnsupportedError
+from tests.support.breadth import slow
 from tests.support.models import (
     assert_exact,
     assert_same,
@@ -32,7 +33,7 @@ from tests.sweep import checks as sweep
 NO_DROPOUT = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0, "classifier_dropout": 0.0}
 
 
-@pytest.mark.parametrize("window", [3, 8, 9, 40])
+@pytest.mark.parametrize("window", [3, slow(8), 9, slow(40)])
 @pytest.mark.parametrize(
     ("kind", "layers"), [("mistral", {}), ("gemma3_text", {"layer_types": ["sliding_attention", "full_attention"]})]
 )
@@ -98,7 +99,7 @@ def test_encoders(kind, settings):
     assert_exact(tiny_model(kind, AutoModelForMaskedLM, **settings), padded_batch([11, 40], "right"), 3)
 
 
-@pytest.mark.parametrize("cp", [2, 3])
+@pytest.mark.parametrize("cp", [slow(2), 3])
 @pytest.mark.parametrize(("kind", "side"), [("llama", "left"), ("llama", "right"), ("bert", "right")])
 def test_classification_heads(kind, side, cp):
     batch = padded_batch([11, 40, 23], side)
@@ -215,6 +216,8 @@ def test_refused_families(kind, reason):
     assert re.search(reason, remark)
 
 
-@pytest.mark.parametrize("kind", ["deepseek_v3", "phimoe", "nemotron", "stablelm", "cohere", "qwen3_moe"])
+@pytest.mark.parametrize(
+    "kind", ["deepseek_v3", "phimoe", "nemotron", slow("stablelm"), slow("cohere"), slow("qwen3_moe")]
+)
 def test_a_sample_of_the_sweep(kind):
     assert sweep.check(kind)[0] == "exact"

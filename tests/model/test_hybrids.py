@@ -10,6 +10,7 @@ import ringspan
 from ringspan import UnsupportedError
 from ringspan_patches.verify.compare import NoFloat32
 from tests.model.test_batches import each_alone
+from tests.support.breadth import cases
 from tests.support.models import (
     assert_exact,
     assert_same,
@@ -62,8 +63,9 @@ def step_in_float64(model, batch):
 
 
 @never_gathered
-@pytest.mark.parametrize("cp", [2, 3])
-@pytest.mark.parametrize("kind", EXCHANGED)
+@pytest.mark.parametrize(
+    ("cp", "kind"), cases([2, 3], EXCHANGED, quick=[(2, "qwen3_5_text"), (3, "bamba"), (3, "lfm2")])
+)
 def test_tokens_are_traded_for_heads(kind, cp):
     model, batch = hybrid(kind), padded_batch([9, 37], "left")
     if "linear_num_key_heads" not in HYBRIDS[kind]:

@@ -9,6 +9,7 @@ from transformers import AutoConfig
 import ringspan
 from ringspan_patches.verify.batches import make_batches
 from ringspan_patches.verify.models import build_model
+from tests.support.breadth import cases, slow
 from tests.support.models import assert_exact, assert_same, mean, step
 
 
@@ -17,8 +18,14 @@ def vision_model(kind):
     return model, make_batches(model, 40)
 
 
-@pytest.mark.parametrize("cp", [2, 3])
-@pytest.mark.parametrize("kind", ["qwen2_vl", "qwen2_5_vl", "qwen3_vl", "gemma3", "llava"])
+@pytest.mark.parametrize(
+    ("cp", "kind"),
+    cases(
+        [2, 3],
+        ["qwen2_vl", "qwen2_5_vl", "qwen3_vl", "gemma3", "llava"],
+        quick=[(3, "qwen2_vl"), (2, "qwen3_vl"), (2, "gemma3"), (3, "llava")],
+    ),
+)
 def test_an_image_across_a_chunk_edge(kind, cp):
     model, batches = vision_model(kind)
     is_image = batches["image"]["input_ids"][0] == model.config.image_token_id
@@ -39,6 +46,6 @@ def check_text_only_replica(kind, data_parallel):
         assert_same(result, expected | {"loss": (with_image, text_only)[turn]["loss"]})
 
 
-@pytest.mark.parametrize(("kind", "data_parallel"), [("qwen3_vl", "fsdp"), ("llava", "fsdp"), ("qwen2_vl", "ddp")])
+@pytest.mark.parametrize(("kind", "data_parallel"), [("qwen3_vl", "fsdp"), slow("llava", "fsdp"), ("qwen2_vl", "ddp")])
 def test_a_replica_without_an_image(ranks, kind, data_parallel):
     ranks(4, check_text_only_replica, kind, data_parallel)

@@ -6,6 +6,7 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 
+from tests.support.breadth import slow
 from tests.support.models import TINY, assert_exact, assert_same, on_ring, packed_batch, plain_batch, step, tiny_model
 from tests.support.watching import tokens_in_linear_layers
 from tests.sweep import checks
@@ -22,12 +23,12 @@ def checkpointed(model, reentrant=False):
 @pytest.mark.parametrize(
     "options",
     [
-        {"tile_tokens": 4},
-        {"tile_kv_heads": 4},  # passes of four and two heads
-        {"offload": True},
+        slow({"tile_tokens": 4}),
+        slow({"tile_kv_heads": 4}),  # passes of four and two heads
+        slow({"offload": True}),
         LEAN,
         LEAN | {"keep_attention": False, "route": "neighbour"},
-        LEAN | {"head_parallel": 2, "route": "neighbour"},
+        slow(LEAN | {"head_parallel": 2, "route": "neighbour"}),
         LEAN | {"head_parallel": 2, "keep_attention": False, "tile_kv_heads": 2},
     ],
     ids=str,

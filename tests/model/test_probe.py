@@ -7,6 +7,7 @@ from torch.ao.quantization import FakeQuantize, MovingAverageMinMaxObserver
 from torch.nn.functional import pad
 
 from ringspan import UnsupportedError
+from tests.support.breadth import slow
 from tests.support.models import assert_exact, on_ring, plain_batch, step, tiny_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(gathered row|sums over tokens)")
@@ -50,7 +51,7 @@ def with_layer(cls):
     return model
 
 
-@pytest.mark.parametrize("rows", [1, 2])
+@pytest.mark.parametrize("rows", [slow(1), 2])
 @pytest.mark.parametrize("cls", [MixesInTraining, ShiftsFar, HasCapacity, Normalizes])
 def test_hidden_mixing_is_exact_or_refused_by_name(cls, rows):
     def after_an_evaluation(model):

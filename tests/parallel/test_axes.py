@@ -1,13 +1,10 @@
 """Loss, gradient norm and updated weights on each kind of mesh."""
 
-from functools import partial
-
 import pytest
 
 from tests.parallel.training import check_training
+from tests.support.breadth import slow
 from tests.support.models import tiny_model
-
-slow = partial(pytest.param, marks=pytest.mark.slow)
 
 TIED = {"tie_word_embeddings": True}
 LATENT = {
@@ -16,7 +13,7 @@ LATENT = {
 }
 
 
-@pytest.mark.parametrize("other", ["dp", "tp", "pp"])
+@pytest.mark.parametrize("other", [slow("dp"), "tp", "pp"])
 def test_cp_with_each_other_axis(ranks, other):
     shares = ranks(4, check_training, {"cp": 2} | ({} if other == "dp" else {other: 2}))
     if other == "tp" and "model.embed_tokens" not in tiny_model().tp_plan:
@@ -39,11 +36,11 @@ def test_replicas_shard_over_part_of_dp(ranks):
     ("world", "sizes", "settings"),
     [
         slow(4, {"tp": 2, "pp": 2}, {"reentrant": False}),
-        (4, {"tp": 2, "cp": 2}, {"reentrant": True}),
+        slow(4, {"tp": 2, "cp": 2}, {"reentrant": True}),
         slow(4, {"pp": 2}, {"replicas": 2, "reentrant": True}),
         slow(4, {"tp": 2}, {"replicas": 2}),
         (3, {"pp": 3}, {}),
-        (2, {"cp": 2}, {"microbatches": 2}),
+        slow(2, {"cp": 2}, {"microbatches": 2}),
         (2, {"cp": 2}, {"data_parallel": "ddp"}),
         (2, {"tp": 2}, {"data_parallel": None}),
     ],
@@ -59,7 +56,7 @@ def test_tied_embeddings(ranks, world, sizes, settings):
         ("qwen3", {}),  # norms that all heads share
         slow("phi3", {}),  # fused projections
         slow("gemma3_text", {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}),
-        ("granite", {"embedding_multiplier": 3.0, "logits_scaling": 2.0}),  # arithmetic outside the modules
+        slow("granite", {"embedding_multiplier": 3.0, "logits_scaling": 2.0}),  # arithmetic outside the modules
         slow("mixtral", {"num_local_experts": 3}),
         slow("deepseek_v3", LATENT),
     ],

@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from tests.parallel.training import assert_part_of, backward, on_mesh, packed_rows, weights_of
+from tests.support.breadth import slow
 from tests.support.models import assert_same, gradients, step, tiny_model
 
 
@@ -34,7 +35,7 @@ def check_loading(folder, sizes, kind, tied, **settings):
 @pytest.mark.parametrize(
     ("world", "sizes", "kind", "tied", "settings"),
     [
-        (4, {"cp": 2, "tp": 2}, "llama", True, {}),
+        slow(4, {"cp": 2, "tp": 2}, "llama", True, {}),
         (4, {"cp": 2, "pp": 2}, "llama", True, {}),
         (4, {"cp": 2, "tp": 2}, "mixtral", False, {}),  # its experts are stored apart, and fused when loaded
         (2, {"cp": 2}, "llama", True, {"data_parallel": "ddp"}),
@@ -71,7 +72,7 @@ def drawn_weights(sizes, tied):
     return weights_of(model), backward(model, packed_rows(4, 0))
 
 
-@pytest.mark.parametrize("tied", [pytest.param(False, marks=pytest.mark.slow), True])
+@pytest.mark.parametrize("tied", [slow(False), True])
 def test_random_weights_do_not_depend_on_the_mesh(ranks, tied):
     ((alone, _),) = ranks(1, drawn_weights, {}, tied)
     assert alone["model.layers.1.mlp.up_proj.weight"].std() == pytest.approx(0.2, rel=0.1)
@@ -121,6 +122,6 @@ def check_bf16(sizes):
     assert 0.1 < error(mine) / error(step(rounded, batch)) <= 1.5
 
 
-@pytest.mark.parametrize("other", ["tp", "pp"])
+@pytest.mark.parametrize("other", [slow("tp"), "pp"])
 def test_bf16_compute_keeps_fp32_weights(ranks, other):
     ranks(4, check_bf16, {"cp": 2, other: 2})

@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM
 
 import ringspan
 from ringspan import RingError, UnsupportedError
+from tests.support.breadth import cases, slow
 from tests.support.models import (
     assert_same,
     averaged_over_world,
@@ -52,19 +53,20 @@ def check_steps(cp, data_parallel, kind="llama", lora=False, reentrant=None, **o
 
 
 @pytest.mark.parametrize("data_parallel", ["fsdp", "ddp", None])
-@pytest.mark.parametrize(("world", "cp"), [(2, 2), (3, 3), (4, 4), (4, 2)])
+@pytest.mark.parametrize(("world", "cp"), [slow(2, 2), (3, 3), slow(4, 4), (4, 2)])
 def test_loss_and_gradients(ranks, world, cp, data_parallel):
     ranks(world, check_steps, cp, data_parallel)
 
 
-@pytest.mark.parametrize("kind", ["qwen2", "qwen3", "mistral"])
+@pytest.mark.parametrize("kind", [slow("qwen2"), "qwen3", slow("mistral")])
 def test_families(ranks, kind):
     ranks(2, check_steps, 2, "fsdp", kind)
 
 
-@pytest.mark.parametrize("data_parallel", ["fsdp", "ddp"])
-@pytest.mark.parametrize("reentrant", [False, True])
-@pytest.mark.parametrize("lora", [False, True])
+@pytest.mark.parametrize(
+    ("data_parallel", "reentrant", "lora"),
+    cases(["fsdp", "ddp"], [False, True], [False, True], quick=[("fsdp", False, True), ("ddp", True, False)]),
+)
 def test_checkpointing_and_lora(ranks, data_parallel, reentrant, lora):
     ranks(2, check_steps, 2, data_parallel, lora=lora, reentrant=reentrant)
 

@@ -13,6 +13,7 @@ from ringspan.options import Options
 from ringspan_patches.model.attach import attach
 from tests.model.test_head import HEADS
 from tests.model.test_memory import LEAN, checkpointed
+from tests.support.breadth import slow
 from tests.support.models import assert_same, gradients, mean, plain_batch, step, tiny_model, whole
 
 small_tiles = patch("ringspan.nn.loss.tile_size", lambda width: 3)
@@ -42,7 +43,7 @@ def check_parallelize(data_parallel, tp):
         assert_same_gradients(result, expected_step(plain, mesh["dp"].size(), turn))
 
 
-@pytest.mark.parametrize(("data_parallel", "tp"), [("ddp", 1), ("fsdp", 1), ("fsdp", 2)])
+@pytest.mark.parametrize(("data_parallel", "tp"), [("ddp", 1), ("fsdp", 1), slow("fsdp", 2)])
 def test_ddp_fsdp_and_tp(ranks, data_parallel, tp):
     ranks(4, check_parallelize, data_parallel, tp)
 
@@ -77,7 +78,9 @@ def check_own_fsdp_units(names, evaluate_first):
 
 @pytest.mark.parametrize("evaluate_first", [False, True])
 @pytest.mark.parametrize(  # accelerate makes the last two units
-    "names", [["lm_head"], ["model.norm", "lm_head"], ["model.norm", "model.embed_tokens", "lm_head"]], ids=str
+    "names",
+    [slow(["lm_head"]), ["model.norm", "lm_head"], slow(["model.norm", "model.embed_tokens", "lm_head"])],
+    ids=str,
 )
 def test_a_head_that_fsdp_gathers_by_itself(ranks, names, evaluate_first):
     ranks(2, check_own_fsdp_units, names, evaluate_first)
@@ -108,7 +111,7 @@ def check_zero():
             engine.step()
 
 
-@pytest.mark.parametrize("world", [2, pytest.param(4, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("world", [2, slow(4)])
 def test_zero(fresh_ranks, world):
     pytest.importorskip("deepspeed")
     fresh_ranks(world, check_zero)

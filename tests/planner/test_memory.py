@@ -7,16 +7,17 @@ from benchmarks.memory_trace import trace
 from ringspan.options import Options
 from ringspan.planner.memory import estimate_memory
 from ringspan_patches.commands.plan.read_shape import read_shape
+from tests.support.breadth import slow
 
 
 @pytest.mark.parametrize(
     ("config", "tokens", "cp", "options"),
     [
         (llama_3_8b(layers=3), 2**12, 1, {}),
-        (llama_3_8b(layers=3), 2**19, 4, {}),
-        (llama_3_8b(layers=3), 2**18, 2, {"tile_tokens": 2**15, "keep_attention": False}),
+        slow(llama_3_8b(layers=3), 2**19, 4, {}),
+        slow(llama_3_8b(layers=3), 2**18, 2, {"tile_tokens": 2**15, "keep_attention": False}),
         (llama_3_8b(layers=3), 2**20, 8, {"tile_tokens": 2**15, "tile_kv_heads": 2, "offload": True}),
-        (llama(32000, 4096, 11008, 3, 32, 32), 2**19, 8, {"offload": True}),
+        slow(llama(32000, 4096, 11008, 3, 32, 32), 2**19, 8, {"offload": True}),
     ],
     ids=lambda value: "llama" if hasattr(value, "vocab_size") else str(value),
 )

@@ -18,6 +18,7 @@ from torch import nn
 
 from ringspan.training import CheckpointError, Checkpoints, manifest
 from tests.parallel.training import assert_part_of, backward, on_mesh, packed_rows
+from tests.support.breadth import slow
 from tests.support.models import assert_same, tiny_model
 
 
@@ -62,7 +63,7 @@ MANY_MESHES = [
 ]
 
 
-@pytest.mark.parametrize("meshes", [A_FEW_MESHES, pytest.param(MANY_MESHES, marks=pytest.mark.slow)], ids=len)
+@pytest.mark.parametrize("meshes", [A_FEW_MESHES, slow(MANY_MESHES)], ids=len)
 def test_a_run_moves_from_mesh_to_mesh(ranks, tmp_path, meshes):
     for done, (world, sizes, settings) in enumerate(meshes):
         ranks(world, take_one_more_step, tmp_path / "a run", sizes, done, **settings)
