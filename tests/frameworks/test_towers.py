@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 import ringspan
 from tests.frameworks.common import weights, zero_config
-from tests.support.breadth import cases
+from tests.support.breadth import cases, slow
 from tests.support.models import assert_same
 from tests.sweep.checks import family_model
 
@@ -77,3 +77,8 @@ def test_an_idle_tower_does_not_move(job, backend, kind):
 @pytest.mark.parametrize(("backend", "kind"), cases(BACKENDS, ["llava"], quick=[("ddp", "llava")]))
 def test_a_tower_rests_once_the_images_end(job, backend, kind):
     job(4, check_training, backend, kind, [("image", "plain"), ("plain", "image"), ("plain", "plain")])
+
+
+@pytest.mark.parametrize("backend", [slow("ddp"), "fsdp"])
+def test_a_tower_that_is_never_used_stays_still_beside_one_that_is(job, backend):
+    job(2, check_training, backend, "video_llava", [("plain", "plain"), ("image", "plain")])

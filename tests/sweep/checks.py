@@ -29,6 +29,7 @@ COMPLETIONS = {
     "lfm2_moe": {"num_hidden_layers": 2, "layer_types": ["conv", "full_attention"]},
     "phimoe": {"sliding_window": 12},
     "qwen2_moe": {"use_sliding_window": True},
+    "qwen3_omni_moe_thinker": {"vision_start_token_id": 151652},
 }
 CAVEATS = {"on the whole batch": "whole logits on each rank", "gathered row": "some layers run on the gathered row"}
 

@@ -64,7 +64,7 @@ class Sharding(WatchedAveraging):
 
     def drop_unused(self) -> None:
         # A module whose weight is used without a call, as by a fused loss, has had no hook put on it.
-        self._in_use.update(shard for shard in self._users if shard not in self._hooked)
+        self._in_use.update(shard for shard in self._users if shard not in self._hooked and shard.grad is not None)
         groups = [group for group in self._mesh.get_all_groups() if group.size() > 1]
         self._drop_unused(groups, torch.device(self._mesh.device_type))
 
