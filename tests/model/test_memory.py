@@ -90,5 +90,6 @@ def test_bad_input():
         assert_exact(tiny_model(), plain_batch(), cp=2, tile_tokens=-1)
 
 
-def test_a_module_that_is_named_like_a_norm_but_holds_attention_stays_whole():
-    assert checks.check("dbrx", tile_tokens=4)[0] == "exact"
+@pytest.mark.parametrize("kind", ["dbrx", "llama4_text"])  # a "Norm" with attention inside; tokens sorted by expert
+def test_modules_that_need_all_tokens_stay_whole(kind):
+    assert checks.check(kind, tile_tokens=4)[0] == "exact"

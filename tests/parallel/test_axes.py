@@ -5,6 +5,7 @@ import pytest
 from tests.parallel.training import check_training
 from tests.support.breadth import slow
 from tests.support.models import tiny_model
+from tests.sweep import checks
 
 TIED = {"tie_word_embeddings": True}
 LATENT = {
@@ -67,3 +68,8 @@ def test_families_under_tp_and_pp(ranks, kind, config):
 
 def test_lora_in_a_pipeline(ranks):
     ranks(2, check_training, {"pp": 2}, lora=True)
+
+
+@pytest.mark.slow
+def test_an_embedding_with_a_norm_inside_stays_whole_under_tp(ranks):
+    assert ranks(2, checks.check_on_mesh, "muse_glimmer", "tp")[0] == ("exact", "")

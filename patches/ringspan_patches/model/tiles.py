@@ -55,6 +55,9 @@ class TiledForward:
         axis = _token_axis(x)
         if x.ndim < 2 or any(other.shape[: axis + 1] != x.shape[: axis + 1] for other in others):
             return forward(*args, **kwargs)  # it does not treat each token by itself
+        if type(module).__name__.endswith("Experts") and not others:  # Llama 4
+            _warn(module, "it gets no routing for each token, and so tells the expert by a token's place")
+            return forward(*args, **kwargs)
         if unknown := unknown_module(modules):
             _warn(module, f"ringspan does not know the code of its {type(unknown).__name__}")
             return forward(*args, **kwargs)

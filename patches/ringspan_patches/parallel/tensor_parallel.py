@@ -45,7 +45,9 @@ def read_plan(model: Any, size: int) -> dict[nn.Module, str]:
     for name, module in model.named_modules():
         if found := rules.get(re.sub(r"(?<=\.)\d+(?=\.|$)", "*", name)):
             _check_split(name, module, found, model.get_submodule(name.rpartition(".")[0]), size)
-            plan[module] = found
+            # Inside a split embedding each rank has partial sums, which a norm there could not take.
+            if found != "embedding_rowwise" or not list(module.children()):
+                plan[module] = found
     for name, module in model.named_modules():
         if any(plan.get(child) == "colwise" for child in module.children()):
             _check_complete(name, module, plan)
