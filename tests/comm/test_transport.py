@@ -53,7 +53,7 @@ def check_bad_arguments():
         ((q[:, :3], k, v), {}, "must divide"),
         ((q[0], k, v), {}, r"must be \[batch"),
         ((q, k, v), {"window": 0}, "window must"),
-        ((q, k, v), {"window": 2 + rank}, "differ in causal, window"),
+        ((q, k, v), {"window": 2 + rank}, "differ in the mask.s arguments"),
         ((q, k, v), {"rout": "direct"}, "Write 'route'"),
         ((q, k, v), {"kernel": "flash"}, "No kernel named 'flash'"),
     ]
