@@ -14,25 +14,38 @@ from ringspan.kernels.cpu import CpuKernel
 SMALL = gpu_check.Sizes(played_ranks=3, timed_tokens=32, checked_tokens=32, heads=2, kv_heads=1, dim=8, rounds=1)
 
 
-def test_the_figures_that_need_no_clock(tmp_path):
-    command = [sys.executable, "-m", "benchmarks.bench", "--quick", "--images", tmp_path]
+def run_quickly(images, *names):
+    """A function from a measure to our figure and the peers' cell, and the number of rows."""
+    command = [sys.executable, "-m", "benchmarks.bench", *names, "--quick", "--images", images]
     finished = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
     assert finished.returncode == 0, finished.stderr
     rows = finished.stdout.splitlines()[2:]
-    assert len(rows) == 10 and all(row.count("|") == 4 for row in rows)
+    assert all(row.count("|") == 4 for row in rows)
 
     def cells(measure):
         (row,) = (row for row in rows if measure in row)
         _, _, ours, peers, _ = row.split("|")
         return float(ours), peers
 
+    return cells, len(rows)
+
+
+def test_the_figures_of_the_plans(tmp_path):
+    cells, _ = run_quickly(tmp_path, "balance")
     assert cells("busiest rank")[0] <= 1.05
     assert cells("Keys sent")[0] <= 0.35
+    assert (tmp_path / "balance.png").exists()
+
+
+@pytest.mark.slow
+def test_all_figures_that_need_no_clock(tmp_path):
+    cells, rows = run_quickly(tmp_path)
+    assert rows == 10
     assert cells("Ring forwards")[0] == 1
     if link.unshare_command():
         ours, peers = cells("on the wire")
         assert ours <= 0.55 * float(peers.partition("torch's ring: ")[2])
-    assert {"loopback.png", "balance.png", "training.png"} <= {image.name for image in tmp_path.iterdir()}
+    assert {"loopback.png", "training.png"} <= {image.name for image in tmp_path.iterdir()}
 
 
 def test_only_plots_that_a_page_shows_are_drawn_into_the_docs():

@@ -69,14 +69,10 @@ LAUNCHERS = {
 }
 
 
+@pytest.mark.slow  # the fine-tuning example's test has a real launcher in the quick suite
 @pytest.mark.parametrize(
     ("launcher", "config"),
-    [
-        ("accelerate", None),
-        slow("deepspeed", "zero3.json"),
-        slow("torchrun", "zero2.json"),
-        slow("accelerate-deepspeed", None),
-    ],
+    [("accelerate", None), ("deepspeed", "zero3.json"), ("torchrun", "zero2.json"), ("accelerate-deepspeed", None)],
 )
 def test_running_an_unedited_script(reference, arguments, tmp_path, launcher, config):
     launch = LAUNCHERS[launcher].format(port=free_port()).split()

@@ -87,31 +87,32 @@ def test_a_head_that_fsdp_gathers_by_itself(ranks, names, evaluate_first):
 
 
 @small_tiles
-def check_zero():
+def check_zero(stage, head, reentrant):
     import deepspeed
 
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     mesh = ringspan.init_mesh(cp=2)
-    cases = (1, "tied", False), (2, "bias", True), (3, "tied", False), (3, "lora", True)
-    for stage, head, reentrant in cases:
-        plain = HEADS[head]()
-        model = checkpointed(copy.deepcopy(plain), reentrant)
-        attach(model, GroupTransport(mesh.get_group("cp")), Options(**LEAN))
-        trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
-        config = {
-            "train_micro_batch_size_per_gpu": 1,
-            "zero_allow_untested_optimizer": True,
-            "zero_optimization": {"stage": stage, "stage3_param_persistence_threshold": 0},
-        }
-        engine, *_ = deepspeed.initialize(model=model, optimizer=torch.optim.SGD(trained.values(), 0), config=config)
-        for turn in range(3):  # from the second step on, ZeRO-3 prefetches by the first one's trace
-            engine.backward(engine(**uneven_batch(mesh.get_local_rank("dp"), turn)).loss)
-            result = {name: deepspeed.utils.safe_get_full_grad(weight) for name, weight in trained.items()}
-            assert_same_gradients(result, expected_step(plain, mesh["dp"].size(), turn))
-            engine.step()
+    plain = HEADS[head]()
+    model = checkpointed(copy.deepcopy(plain), reentrant)
+    attach(model, GroupTransport(mesh.get_group("cp")), Options(**LEAN))
+    trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+    config = {
+        "train_micro_batch_size_per_gpu": 1,
+        "zero_allow_untested_optimizer": True,
+        "zero_optimization": {"stage": stage, "stage3_param_persistence_threshold": 0},
+    }
+    engine, *_ = deepspeed.initialize(model=model, optimizer=torch.optim.SGD(trained.values(), 0), config=config)
+    for turn in range(3):  # from the second step on, ZeRO-3 prefetches by the first one's trace
+        engine.backward(engine(**uneven_batch(mesh.get_local_rank("dp"), turn)).loss)
+        result = {name: deepspeed.utils.safe_get_full_grad(weight) for name, weight in trained.items()}
+        assert_same_gradients(result, expected_step(plain, mesh["dp"].size(), turn))
+        engine.step()
 
 
 @pytest.mark.parametrize("world", [2, slow(4)])
-def test_zero(fresh_ranks, world):
-    pytest.importorskip("deepspeed")
-    fresh_ranks(world, check_zero)
+@pytest.mark.parametrize(
+    ("stage", "head", "reentrant"),
+    [slow(1, "tied", False), (2, "bias", True), slow(3, "tied", False), (3, "lora", True)],
+)
+def test_zero(fresh_ranks, world, stage, head, reentrant):
+    fresh_ranks(world, check_zero, stage, head, reentrant)

@@ -1,41 +1,54 @@
 """`ringspan verify`, as a user runs it."""
 
 import sys
+import tempfile
+from functools import partial
 
 import pytest
+import torch.distributed as dist
+from torch.multiprocessing import start_processes
 from transformers import LlamaConfig
 
 from ringspan.__main__ import main
+from ringspan.attention import executor
 from ringspan_patches.commands import verify
 from tests.support.files import run_python, save_tiny_model
 
-# The ranks are spawned, so they run this file's top level too.
-WITH_A_FAULT = """
-import sys
-from ringspan.attention import executor
-from ringspan_patches.commands.verify import main
 
-add = executor._add
-executor._add = lambda total, rows, share: add(total, rows, share * 1.0001)
-if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))
-"""
+def run_command(*arguments, fault=1.0):
+    """In a worker, whose forks stand for the spawned ranks: they skip the slow imports, and inherit the fault."""
+    add = executor._add
+    executor._add = lambda total, rows, share: add(total, rows, share * fault)
+    verify.spawn = partial(start_processes, start_method="fork")
+    sys.argv = ["ringspan", "verify", *map(str, arguments)]
+    dist.destroy_process_group()  # the command's ranks make their own
+    with tempfile.TemporaryFile("w+") as sys.stdout:
+        code = main()
+        sys.stdout.seek(0)
+        output = sys.stdout.read()
+    sys.stdout = sys.__stdout__
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    return code, output
 
 
-def test_a_70b_config_is_checked_without_weights(tmp_path, monkeypatch, capfd):
+def test_a_70b_config_is_checked_without_weights(fresh_ranks, tmp_path):
     sizes = {"hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64, "num_key_value_heads": 8}
     LlamaConfig(num_hidden_layers=80, vocab_size=128256, **sizes).save_pretrained(tmp_path)
-    monkeypatch.setattr(sys, "argv", ["ringspan", "verify", str(tmp_path), "--cp", "2", "--shrink"])
-    code, output = main(), capfd.readouterr().out  # this process has done the slow imports already
+    ((code, output),) = fresh_ranks(1, run_command, tmp_path, "--cp", "2", "--shrink")
     assert code == verify.EXACT, output
     assert [line.split()[0] for line in output.splitlines() if " exact " in line] == ["plain", "packed", "padded"]
 
 
-def test_a_planted_fault_is_found(tmp_path):
-    (tmp_path / "faulty.py").write_text(WITH_A_FAULT)
-    code, output = run_python(tmp_path / "faulty.py", save_tiny_model(tmp_path / "model"))
+def test_a_planted_fault_is_found(fresh_ranks, tmp_path):
+    ((code, output),) = fresh_ranks(1, run_command, save_tiny_model(tmp_path), fault=1.0001)
     assert code == verify.MISMATCH, output
     assert output.count("MISMATCH") == 3
+
+
+@pytest.mark.slow
+def test_the_command_spawns_its_ranks(tmp_path):
+    code, output = run_python("-m", "ringspan", "verify", save_tiny_model(tmp_path))
+    assert (code, output.count(" exact ")) == (verify.EXACT, 3), output
 
 
 @pytest.mark.parametrize(("arguments", "message"), [([], "cannot read the config"), (["--cp", "0"], "--cp must")])

@@ -61,7 +61,7 @@ def probe(bench: Bench, like: Mapping[str, Any]) -> Findings:
     unnumbered = {key: x for key, x in short.items() if key not in ("position_ids", "attention_mask")}
     rule = _find_position_rule(bench, unnumbered, tolerance)
     findings = Findings(first.attention_layers, rule, _separates_documents(bench, unnumbered))
-    if unknown_module(bench.survey.decoder_modules) is None:  # the libraries' layers do neither of the following
+    if not bench.has_unknown_code:  # the libraries' layers do neither of the following
         return findings
     return replace(findings, mixes_rows=_find_row_mixer(bench, short), summing_layers=_find_sums(bench, short))
 

@@ -17,7 +17,7 @@ _ROUNDINGS = ("round", "fake_quantize", "_fake_quantize", "_fused_moving_avg_obs
 
 
 class Quiet(TorchDispatchMode):
-    """One of these serves all trial runs of a model, because the first shows whether the model quantizes.
+    """One of these serves all trial runs of a model, because the first shows whether the model draws or quantizes.
 
     A quantizer scales by the range of all tokens, and then scales back. On a ring each rank takes the range of its
     own tokens, which changes only the rounding. So in such a model, a marked token's NaN does not enter a range.
@@ -25,10 +25,15 @@ class Quiet(TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.quantizes = False
+        self.quantizes = self.draws = False
+
+    @property
+    def has_work(self) -> bool:
+        return self.draws or self.quantizes
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = op.overloadpacket.__name__, kwargs or {}
+        self.draws |= name in ("native_dropout", "dropout", "randperm", *_DRAWS)
         if name == "native_dropout":  # a GPU's, which draws and applies its mask at once
             return args[0].clone(), torch.ones_like(args[0], dtype=torch.bool)
         if name == "dropout":  # under inference mode, it does not come apart into a draw and a product
