@@ -42,13 +42,13 @@ def check_random_case(seed):
     assert_equal(ring(inputs, layout, **attention, **options), dense(inputs, docs, **attention), tolerance)
 
 
-@pytest.mark.parametrize("seed", range(120))
+@pytest.mark.parametrize("seed", range(60))
 def test_random_case(seed):
     check_random_case(seed)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("first", range(120, 2120, 100))
+@pytest.mark.parametrize("first", range(60, 2160, 100))
 def test_many_random_cases(first):
     for seed in range(first, first + 100):
         check_random_case(seed)

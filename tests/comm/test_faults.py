@@ -39,7 +39,9 @@ def lose_rank_one(fault):
     return time.sleep(2 * TIMEOUT)
 
 
-@pytest.mark.parametrize(("fault", "moment"), [("skips", "to start a step"), ("raises", "in the middle of the ring")])
+@pytest.mark.parametrize(
+    ("fault", "moment"), [("skips", "to start a step"), slow("raises", "in the middle of the ring")]
+)
 def test_a_rank_that_stops_answering_is_named(fresh_ranks, fault, moment):
     message, _ = fresh_ranks(2, lose_rank_one, fault, nccl_safe=False)
     assert f"Rank 0 got no answer from rank 1 {moment}" in message

@@ -91,7 +91,7 @@ def test_training_equals_one_process(job, world, stage):
     job(world, check_training, stage, 2)
 
 
-@pytest.mark.parametrize("stage", [2, 3])
+@pytest.mark.parametrize("stage", [2, slow(3)])
 def test_clipping_and_offload(job, stage):
     job(2, check_training, stage, 2, clip=0.5, offload=True)
 

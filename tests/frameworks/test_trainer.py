@@ -82,9 +82,7 @@ def train(folder, backend="ddp", cp=1, variant="", **changes):
     return outcome(trainer) | {"tokens": seen}
 
 
-@pytest.mark.parametrize(
-    ("world", "backend"), cases([2, 4], BACKENDS, quick=[(2, "ddp"), (4, "fsdp"), (2, "zero2"), (2, "zero3")])
-)
+@pytest.mark.parametrize(("world", "backend"), cases([2, 4], BACKENDS, quick=[(2, "ddp"), (4, "fsdp"), (2, "zero3")]))
 def test_training_equals_one_process(job, reference, backend, world):
     result, expected = job(world, train, backend, 2), reference(1, train)
     # DeepSpeed computes no norm without ZeRO.
@@ -92,6 +90,7 @@ def test_training_equals_one_process(job, reference, backend, world):
     assert result["tokens"][-1] < 0.55 * expected["tokens"][-1]
 
 
+@pytest.mark.slow
 def test_a_ring_of_four_equals_one_process(job, reference):
     assert_same_outcome(job(4, train, "fsdp", 4), reference(1, train))
 
@@ -104,7 +103,7 @@ def test_a_ring_of_four_equals_one_process(job, reference):
         ("ddp", "loss", {}),
         slow("ddp", "subclass", {}),
         slow("ddp", "moe", {}),
-        ("ddp", "crop", {"dataloader_num_workers": 2}),
+        slow("ddp", "crop", {"dataloader_num_workers": 2}),
         slow("fsdp", "stream", {"max_steps": 3}),
         slow("ddp", "", {"train_sampling_strategy": "batch_rebalance"}),
         slow("fsdp", "lora", {"gradient_checkpointing": True}),

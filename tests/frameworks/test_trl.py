@@ -76,7 +76,7 @@ def sft(folder, backend="ddp", cp=1, model="policy", lora=False, **changes):
         slow("fsdp", {"lora": True, "packing": True}),
         slow("zero3", {"lora": True, "model": "tied"}),
         slow("zero3", {"packing": True}),
-        ("ddp", {"padding_free": True, "max_length": None, "lora": True}),
+        slow("ddp", {"padding_free": True, "max_length": None, "lora": True}),
         slow("ddp", {"model": "experts", "loss_type": "dft"}),
     ],
 )

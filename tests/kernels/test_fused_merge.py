@@ -9,6 +9,7 @@ import torch
 
 from ringspan.kernels import self_check
 from ringspan.kernels.merge import gpu_merge, plain_merge
+from tests.support.breadth import slow
 
 triton = pytest.importorskip("triton")
 
@@ -56,7 +57,7 @@ def test_a_wrong_or_missing_kernel_gives_way_to_the_plain_merge(interpreted, mon
         assert gpu_merge.__wrapped__(CPU, torch.float16, 32) is plain_merge
 
 
-@pytest.mark.parametrize("capability", [80, 90, 100])
+@pytest.mark.parametrize("capability", [slow(80), 90, slow(100)])
 def test_the_launches_compile(capability, tmp_path, monkeypatch):
     """Triton specializes the real arguments, as on a GPU, and stops just short of the launch."""
     target = GPUTarget("cuda", capability, 32)

@@ -61,7 +61,7 @@ def test_editing_one_document_changes_no_other():
     assert (before != after).any(-1)[0].tolist() == [False] * 12 + [True] * 25 + [False] * 9
 
 
-@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize("side", ["left", slow("right")])
 @pytest.mark.parametrize("kind", ["llama", "opt"])
 def test_padding_is_left_out_of_the_work(side, kind):
     model, batch = tiny_model(kind, ffn_dim=48, word_embed_proj_dim=32, dropout=0.0), padded_batch([11, 40, 64], side)

@@ -46,6 +46,8 @@ def check_text_only_replica(kind, data_parallel):
         assert_same(result, expected | {"loss": (with_image, text_only)[turn]["loss"]})
 
 
-@pytest.mark.parametrize(("kind", "data_parallel"), [("qwen3_vl", "fsdp"), slow("llava", "fsdp"), ("qwen2_vl", "ddp")])
+@pytest.mark.parametrize(
+    ("kind", "data_parallel"), [slow("qwen3_vl", "fsdp"), slow("llava", "fsdp"), ("qwen2_vl", "ddp")]
+)
 def test_a_replica_without_an_image(ranks, kind, data_parallel):
     ranks(4, check_text_only_replica, kind, data_parallel)

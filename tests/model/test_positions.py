@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from tests.support.breadth import cases
 from tests.support.models import assert_exact, plain_batch, tiny_model
 
 COLUMNS = torch.arange(40)
@@ -18,8 +19,10 @@ POSITIONS = {
 }
 
 
-@pytest.mark.parametrize("use_cache", [None, False])
-@pytest.mark.parametrize("positions", POSITIONS)
+@pytest.mark.parametrize(
+    ("positions", "use_cache"),
+    cases(POSITIONS, [None, False], quick=[*((name, None) for name in POSITIONS), ("repeated", False)]),
+)
 def test_positions_that_never_restart(positions, use_cache):
     """transformers takes any step but 1 for a new document, but only if it keeps no K/V cache."""
     assert_exact(tiny_model(), plain_batch() | {"position_ids": POSITIONS[positions][None], "use_cache": use_cache}, 3)

@@ -14,7 +14,7 @@ LATENT = {
 }
 
 
-@pytest.mark.parametrize("other", [slow("dp"), "tp", "pp"])
+@pytest.mark.parametrize("other", [slow("dp"), slow("tp"), "pp"])
 def test_cp_with_each_other_axis(ranks, other):
     shares = ranks(4, check_training, {"cp": 2} | ({} if other == "dp" else {other: 2}))
     if other == "tp" and "model.embed_tokens" not in tiny_model().tp_plan:
@@ -43,7 +43,7 @@ def test_replicas_shard_over_part_of_dp(ranks):
         (3, {"pp": 3}, {}),
         slow(2, {"cp": 2}, {"microbatches": 2}),
         (2, {"cp": 2}, {"data_parallel": "ddp"}),
-        (2, {"tp": 2}, {"data_parallel": None}),
+        slow(2, {"tp": 2}, {"data_parallel": None}),
     ],
 )
 def test_tied_embeddings(ranks, world, sizes, settings):

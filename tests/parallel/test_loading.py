@@ -36,7 +36,7 @@ def check_loading(folder, sizes, kind, tied, **settings):
     ("world", "sizes", "kind", "tied", "settings"),
     [
         slow(4, {"cp": 2, "tp": 2}, "llama", True, {}),
-        (4, {"cp": 2, "pp": 2}, "llama", True, {}),
+        slow(4, {"cp": 2, "pp": 2}, "llama", True, {}),
         (4, {"cp": 2, "tp": 2}, "mixtral", False, {}),  # its experts are stored apart, and fused when loaded
         (2, {"cp": 2}, "llama", True, {"data_parallel": "ddp"}),
     ],

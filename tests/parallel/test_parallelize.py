@@ -53,7 +53,7 @@ def check_steps(cp, data_parallel, kind="llama", lora=False, reentrant=None, **o
 
 
 @pytest.mark.parametrize("data_parallel", ["fsdp", "ddp", None])
-@pytest.mark.parametrize(("world", "cp"), [slow(2, 2), (3, 3), slow(4, 4), (4, 2)])
+@pytest.mark.parametrize(("world", "cp"), [slow(2, 2), slow(3, 3), slow(4, 4), (4, 2)])
 def test_loss_and_gradients(ranks, world, cp, data_parallel):
     ranks(world, check_steps, cp, data_parallel)
 
@@ -71,7 +71,7 @@ def test_checkpointing_and_lora(ranks, data_parallel, reentrant, lora):
     ranks(2, check_steps, 2, data_parallel, lora=lora, reentrant=reentrant)
 
 
-@pytest.mark.parametrize("options", [{"route": "neighbour", "keep_attention": False}, {"head_parallel": 2}])
+@pytest.mark.parametrize("options", [slow({"route": "neighbour", "keep_attention": False}), {"head_parallel": 2}])
 def test_options(ranks, options):
     ranks(4, check_steps, 4, "fsdp", reentrant=False, **options)
 

@@ -43,7 +43,7 @@ def check_parallelize(data_parallel, tp):
         assert_same_gradients(result, expected_step(plain, mesh["dp"].size(), turn))
 
 
-@pytest.mark.parametrize(("data_parallel", "tp"), [("ddp", 1), ("fsdp", 1), slow("fsdp", 2)])
+@pytest.mark.parametrize(("data_parallel", "tp"), [slow("ddp", 1), ("fsdp", 1), slow("fsdp", 2)])
 def test_ddp_fsdp_and_tp(ranks, data_parallel, tp):
     ranks(4, check_parallelize, data_parallel, tp)
 
