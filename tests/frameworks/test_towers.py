@@ -81,4 +81,6 @@ def test_a_tower_rests_once_the_images_end(job, backend, kind):
 
 @pytest.mark.parametrize("backend", [slow("ddp"), "fsdp"])
 def test_a_tower_that_is_never_used_stays_still_beside_one_that_is(job, backend):
+    if "image" not in family_model("video_llava")[1]:
+        pytest.skip("this version's tiny Video-LLaVA takes no made-up image")
     job(2, check_training, backend, "video_llava", [("plain", "plain"), ("image", "plain")])

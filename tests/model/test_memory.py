@@ -4,6 +4,8 @@ import copy
 
 import pytest
 import torch
+import transformers
+from packaging.version import parse
 from peft import LoraConfig, get_peft_model
 
 from tests.support.breadth import slow
@@ -92,4 +94,7 @@ def test_bad_input():
 
 @pytest.mark.parametrize("kind", ["dbrx", "llama4_text"])  # a "Norm" with attention inside; tokens sorted by expert
 def test_modules_that_need_all_tokens_stay_whole(kind):
-    assert checks.check(kind, tile_tokens=4)[0] == "exact"
+    verdict, remark = checks.check(kind, tile_tokens=4)
+    if verdict == "not built" and parse(transformers.__version__) < parse("5.27"):
+        pytest.skip(f"this version cannot load a tiny {kind}: {remark}")
+    assert verdict == "exact", remark

@@ -105,7 +105,7 @@ class RingAttention:
 def autocast_operands(*tensors: Tensor) -> tuple[Tensor, ...]:
     """Cast as torch's own attention does. Under autocast, RoPE leaves q and k wider than v."""
     device = tensors[0].device.type
-    if not (torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)):
+    if device == "meta" or not torch.is_autocast_enabled(device):  # meta has no autocast to ask about
         return tensors
     dtype = torch.get_autocast_dtype(device)
     return tuple(x.to(dtype) if x.is_floating_point() and x.dtype != torch.float64 else x for x in tensors)

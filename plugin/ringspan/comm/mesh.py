@@ -19,8 +19,8 @@ def init_mesh(cp: int = 1, tp: int = 1, pp: int = 1) -> DeviceMesh:
     running yet, this starts it: with NCCL and one GPU per rank where there are GPUs, with gloo on
     the CPU otherwise, and as a world of one if no launcher has started the script.
 
-    Every axis of more than one rank has a process group of its own. The ring's transfers therefore
-    never queue behind those of FSDP, and a timeout set on an axis leaves the default group as it is.
+    The ring has a process group of its own, so its transfers never queue behind those of FSDP.
+    So have dp and tp, and pp on GPUs: a timeout that is set on one leaves the default group as it is.
 
     Args:
         cp: The number of ranks in a ring. Each holds 1/cp of a batch's tokens.
@@ -59,9 +59,14 @@ def device_of(mesh: DeviceMesh) -> torch.device:
 def _mesh_with_own_groups(device: str, ranks: torch.Tensor, axes: tuple[str, ...]) -> DeviceMesh:
     """torch gives the default group to an axis that spans the world, unless that axis names a backend."""
     backend, world = str(dist.get_backend_config()), dist.get_world_size()
+
+    def names_a_backend(axis: str, size: int) -> bool:
+        if axis == "pp" and device == "cpu":  # gloo's messages keep to the timeout that their group was made with
+            return False
+        return axis == "cp" or size == world > 1  # even a ring of one has its own group
+
     backends = tuple(
-        (backend if axis == "cp" or size == world > 1 else None, None)  # even a ring of one has its own group
-        for axis, size in zip(axes, ranks.shape, strict=True)
+        (backend if names_a_backend(axis, size) else None, None) for axis, size in zip(axes, ranks.shape, strict=True)
     )
     return DeviceMesh(device, ranks, mesh_dim_names=axes, backend_override=backends)
 

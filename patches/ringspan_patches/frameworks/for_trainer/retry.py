@@ -28,9 +28,10 @@ def ready_to_retry(trainer: Any) -> Iterator[None]:
 def _abandon_the_step(model: Any) -> None:
     from torch.distributed.fsdp import FSDPModule
 
-    root: Any = next((module for module in model.modules() if isinstance(module, FSDPModule)), None)
-    if root is None:
+    units: list[Any] = [module for module in model.modules() if isinstance(module, FSDPModule)]
+    if not units:
         return
+    root = units[0]
     root.zero_grad()  # now, while the weights that hold unreduced gradients are still in the model
     if torch.__version__ >= "2.13":
         root.reset_iter_state()
@@ -38,3 +39,5 @@ def _abandon_the_step(model: Any) -> None:
         root.set_reshard_after_forward(True, recurse=False)
         root.reshard()
         root.set_reshard_after_forward(False, recurse=False)
+    for unit in units:  # older Trainers do not do this themselves
+        unit.reshard()

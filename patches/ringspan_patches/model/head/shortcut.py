@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import nn
 from transformers.loss import loss_utils
 
@@ -26,6 +27,7 @@ from ringspan_patches.model.step import Step
 _OWN_WAY = "computes its loss in a way of its own"
 
 
+@torch.compiler.disable
 def head_may_be_local(step: Step, head: Head, inputs: Mapping[str, Any], rehearsals: Rehearsals | None) -> bool:
     """Without `rehearsals`, only the logits are wanted of the model, and not its loss."""
     ring = head.ring
@@ -44,6 +46,7 @@ def head_may_be_local(step: Step, head: Head, inputs: Mapping[str, Any], rehears
     return _is_clear(step, ring, obstacle)
 
 
+@torch.compiler.disable
 def trunk_may_be_local(step: Step, ring: ModelOnRing) -> bool:
     """For a caller that has a head of its own for local tokens, and needs only the way to the decoder to be clear."""
     own_code = None if all(map(forward_author, ring.path[1:-1])) else "runs code of its own around its decoder"
