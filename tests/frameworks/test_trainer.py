@@ -154,6 +154,10 @@ def train_after_running_out_of_memory(folder, backend, where, micro_step):
     [("fsdp", "layer", 1), slow("fsdp", "head", 1), ("fsdp", "backward", 1), slow("ddp", "layer", 2)],
 )
 def test_auto_find_batch_size_retries(job, reference, backend, where, micro_step):
+    if where == "backward" and torch.__version__ < "2.13":
+        with pytest.raises(AssertionError, match=r"before torch 2\.13 FSDP2 would give wrong gradients"):
+            job(2, train_after_running_out_of_memory, backend, where, micro_step)
+        return
     result = job(2, train_after_running_out_of_memory, backend, where, micro_step)
     assert_same_outcome(result, reference(1, train), FLOPS)
 
