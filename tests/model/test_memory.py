@@ -5,7 +5,6 @@ import copy
 import pytest
 import torch
 import transformers
-from packaging.version import parse
 from peft import LoraConfig, get_peft_model
 
 from tests.support.breadth import slow
@@ -95,6 +94,6 @@ def test_bad_input():
 @pytest.mark.parametrize("kind", ["dbrx", "llama4_text"])  # a "Norm" with attention inside; tokens sorted by expert
 def test_modules_that_need_all_tokens_stay_whole(kind):
     verdict, remark = checks.check(kind, tile_tokens=4)
-    if verdict == "not built" and parse(transformers.__version__) < parse("5.27"):
+    if verdict == "not built" and transformers.__version__ < "5.27":
         pytest.skip(f"this version cannot load a tiny {kind}: {remark}")
     assert verdict == "exact", remark
