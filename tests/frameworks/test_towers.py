@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 import ringspan
-from tests.frameworks.common import weights, zero_config
+from tests.frameworks.common import BACKENDS, weights, zero_config
 from tests.support.breadth import cases, slow
 from tests.support.models import assert_same
 from tests.sweep.checks import family_model
@@ -57,7 +57,6 @@ def check_training(folder, backend, kind, turns, frozen=(False,)):
             assert all(result[name].equal(start[name]) for name in filter(is_tower, start))
 
 
-BACKENDS = ["ddp", "fsdp", "zero0", "zero1", "zero2", "zero3"]
 KINDS = ["gemma4", "mistral3", "llava_next", "internvl"]
 
 

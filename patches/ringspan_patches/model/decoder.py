@@ -20,7 +20,7 @@ from ringspan_patches.model.on_ring import HeadAlone, ModelOnRing
 from ringspan_patches.model.shard import Shard
 from ringspan_patches.model.step import Step
 from ringspan_patches.model.support.statistics import guard_sums
-from ringspan_patches.model.survey import is_users_hook
+from ringspan_patches.model.survey import has_users_hook
 
 # As good as zero, but a loss on its square still has a gradient, by which it is noticed.
 _FAINT = 1e-15
@@ -109,7 +109,7 @@ def _watch_for_gradient_hooks(local: Tensor, whole: Tensor) -> None:
     hooks, copy = whole._backward_hooks or {}, weakref.ref(whole)
 
     def warn(_: Tensor) -> None:
-        if getattr(copy(), "retains_grad", False) or any(map(is_users_hook, hooks.values())):
+        if getattr(copy(), "retains_grad", False) or has_users_hook(hooks):
             warnings.warn(
                 "hidden_states are gathered copies, and the gradient of the model's own loss does not pass through "
                 "them. A hook or retain_grad() on one misses that gradient.",

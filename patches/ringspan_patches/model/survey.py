@@ -1,6 +1,7 @@
 """One walk over a model's modules at the start of a forward. All that follows reads these lists."""
 
 import warnings
+from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
@@ -12,10 +13,19 @@ from ringspan_patches.model.provenance import authors
 
 # Their hooks are meant for a shard, or do not mind one.
 _LIBRARIES = {"torch", "transformers", "accelerate", "deepspeed", "peft", "trl", "ringspan", "ringspan_patches"}
+_FORWARD_HOOK = (
+    "The forward hook on {} sees only this rank's tokens, as one row, and a few trial runs at the first call. "
+    "For whole hidden states, pass output_hidden_states=True."
+)
+_BACKWARD_HOOK = (
+    "The backward hook on {} sees only this rank's tokens, as one row, and their gradient times cp. "
+    "A hook that clamps or rescales it does not act as in one process."
+)
 
 
-def is_users_hook(hook: Any) -> bool:
-    return next(authors(hook)).partition(".")[0] not in _LIBRARIES
+def has_users_hook(*tables: Mapping[int, Any]) -> bool:
+    hooks = (hook for table in tables for hook in table.values())
+    return any(next(authors(hook)).partition(".")[0] not in _LIBRARIES for hook in hooks)
 
 
 class LayerNames(dict[nn.Module, str]):
@@ -60,19 +70,11 @@ class Survey:
     def warn_of_hooks(self) -> None:
         """A hook inside the decoder is the one way to see tokens in a shard's order."""
         for module in self.in_decoder:
-            forward = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
-            backward = (*module._backward_pre_hooks.values(), *module._backward_hooks.values())
-            if any(map(is_users_hook, forward)):
-                warnings.warn(
-                    f"The forward hook on {self.names[module]} sees only this rank's tokens, as one row, and a few "
-                    "trial runs at the first call. For whole hidden states, pass output_hidden_states=True.",
-                    stacklevel=1,
-                )
-                return
-            if any(map(is_users_hook, backward)):
-                warnings.warn(
-                    f"The backward hook on {self.names[module]} sees only this rank's tokens, as one row, and their "
-                    "gradient times cp. A hook that clamps or rescales it does not act as in one process.",
-                    stacklevel=1,
-                )
-                return
+            if has_users_hook(module._forward_pre_hooks, module._forward_hooks):
+                message = _FORWARD_HOOK
+            elif has_users_hook(module._backward_pre_hooks, module._backward_hooks):
+                message = _BACKWARD_HOOK
+            else:
+                continue
+            warnings.warn(message.format(self.names[module]), stacklevel=1)
+            return

@@ -12,6 +12,7 @@ _DRAWS = {
     **dict.fromkeys(("rand", "rand_like", "uniform_", "randn", "randn_like", "normal", "normal_", "exponential_"), 0.5),
     **dict.fromkeys(("multinomial", "randint", "randint_like"), 0),
 }
+_RANDOM = {*_DRAWS, "native_dropout", "dropout", "randperm"}
 _RANGES = {"amax", "amin", "aminmax", "max", "min", "histc", "_fused_moving_avg_obs_fq_helper"}
 _ROUNDINGS = ("round", "fake_quantize", "_fake_quantize", "_fused_moving_avg_obs", "quantize", "histc", "_scaled_mm")
 
@@ -33,7 +34,7 @@ class Quiet(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = op.overloadpacket.__name__, kwargs or {}
-        self.draws |= name in ("native_dropout", "dropout", "randperm", *_DRAWS)
+        self.draws |= name in _RANDOM
         if name == "native_dropout":  # a GPU's, which draws and applies its mask at once
             return args[0].clone(), torch.ones_like(args[0], dtype=torch.bool)
         if name == "dropout":  # under inference mode, it does not come apart into a draw and a product
