@@ -16,8 +16,10 @@ BENCHMARKS = {
     "slow_link": "attention",
     "packed": "attention",
     "balance": "plans",
+    "sub_rings": "plans",
+    "device_traffic": "device_traffic",
     "training": "training",
-    "planning": "plans",
+    "planning": "host",
 }
 NEED_PRIVATE_LINK = "wire_bytes", "slow_link"
 SHOWN_IN_DOCS = "wire_bytes", "slow_link", "balance"

@@ -1,24 +1,31 @@
-"""What the plans say, without running them: balance and traffic on packed rows, and the cost of planning."""
+"""What the plans say, without running them: balance and traffic on packed rows."""
 
 import random
-import statistics
-import time
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
 
 from benchmarks.report import Result
 from ringspan import Layout
-from ringspan.kernels.flash import FlashKernel
+from ringspan.schedule.layout import zigzag_without_sub_rings
 from ringspan.schedule.mask import Mask
+from ringspan.schedule.pacing import Timetable, make_timetable
 from ringspan.schedule.plan import make_plan
 
+WHOLE_OR_ALL = "each document whole, or cut over all ranks"
+Length = Callable[[random.Random], float]
+LONG_TAILS: dict[str, Length] = {
+    "log-normal, median 600, sigma 1": lambda rng: 600 * rng.lognormvariate(0, 1),
+    "log-normal, median 1,000, sigma 2": lambda rng: 1000 * rng.lognormvariate(0, 2),
+    "Pareto from 500, alpha 1.1": lambda rng: 500 * rng.paretovariate(1.1),
+}
 
-def packed_row(tokens: int, seed: int) -> list[int]:
-    """Log-normal document lengths, with median 600 and sigma 1."""
+
+def packed_row(tokens: int, seed: int, length: Length = LONG_TAILS["log-normal, median 600, sigma 1"]) -> list[int]:
     rng, docs = random.Random(seed), []
     while tokens:
-        docs.append(min(tokens, 1 + int(600 * rng.lognormvariate(0, 1))))
+        docs.append(min(tokens, 1 + int(length(rng))))
         tokens -= docs[-1]
     return docs
 
@@ -32,40 +39,81 @@ def balance(quick: bool) -> list[Result]:
     }
     imbalance, traffic = {}, {}
     for name, each_row in layouts.items():
-        imbalance[name], traffic[name] = map(max, zip(*map(_imbalance_and_traffic, each_row), strict=True))
+        rings = [timetables(layout) for layout in each_row]
+        imbalance[name] = max(map(time_over_ideal, rings))
+        traffic[name] = max(map(keys_sent, rings)) / (7 * 131072)
     setting = f"packed 128K rows, cp 8, worst of {len(rows)}"
     return [
-        Result(f"Work of each ring step's busiest rank, summed, over the mean: {setting}", imbalance),
+        Result(f"Time of the busiest rank, with its waits, over the mean work: {setting}", imbalance),
         Result(f"Keys sent, as a share of a full ring's: {setting}", traffic),
     ]
 
 
-def _imbalance_and_traffic(layout: Layout) -> tuple[float, float]:
+def sub_rings(quick: bool) -> list[Result]:
+    rng, results = random.Random(0), []
+    for name, docs, cp in [
+        ("33 documents of 4,096 tokens", [4096] * 33, 8),
+        ("500 documents of 900 to 1,100 tokens", [rng.randint(900, 1100) for _ in range(500)], 32),
+    ]:
+        layout = Layout.zigzag(docs, cp)
+        fullest = max(layout.counts) * cp / sum(docs)
+        measure = f"Tokens away from their document's rank: {name}, cp {cp} (fullest rank {fullest:.3f} of the mean)"
+        results.append(Result(measure, {"ringspan": tokens_away(layout)}))
+
+    cp = 8 if quick else 64
+    for name, length in LONG_TAILS.items():
+        rows = [packed_row(16384 * cp, seed, length) for seed in range(1 if quick else 8)]
+        sent, slowest = {}, {}
+        for rival, lay_out in ("ringspan", Layout.zigzag), (WHOLE_OR_ALL, zigzag_without_sub_rings):
+            rings = [timetables(lay_out(docs, cp)) for docs in rows]
+            sent[rival] = sum(map(keys_sent, rings)) / sum(map(sum, rows))
+            slowest[rival] = max(map(time_over_ideal, rings))
+        setting = f"{len(rows)} rows of {16384 * cp:,} tokens, cp {cp}, {name}"
+        results += [
+            Result(f"K/V sent in a forward, in units of the row's: {setting}", sent),
+            Result("Time of the busiest rank in the worst of those rows, over the mean work", slowest),
+        ]
+    return results
+
+
+def tokens_away(layout: Layout) -> float:
+    """The share of tokens that are not on the rank that holds most of their document."""
+    docs = len(layout.doc_lengths)
+    doc = torch.arange(docs).repeat_interleave(torch.tensor(layout.doc_lengths))
+    held = (doc * layout.cp + layout.owners.repeat_interleave(layout.sizes)).bincount(minlength=docs * layout.cp)
+    return 1 - int(held.view(docs, layout.cp).amax(1).sum()) / len(doc)
+
+
+def timetables(layout: Layout) -> list[Timetable]:
     mask = Mask.documents(layout.doc_lengths)
-    plans = [make_plan(layout, mask, rank) for rank in range(layout.cp)]
-    work = torch.tensor([[tiles.work for tiles in plan.all_tiles] for plan in plans]).double()
-    sent = sum(step.fetch.incoming for plan in plans for step in plan.steps)
-    return float(work.amax(0).sum() / work.mean(0).sum()), sent / ((layout.cp - 1) * sum(layout.doc_lengths))
+    return [make_timetable(make_plan(layout, mask, rank), layout, mask) for rank in range(layout.cp)]
 
 
-def planning(quick: bool) -> list[Result]:
-    rng, tokens = random.Random(0), 2**20
-    weights = [rng.lognormvariate(0, 1) for _ in range(2000)]
-    scale = (tokens - len(weights)) / sum(weights)
-    docs = [1 + int(weight * scale) for weight in weights]
-    docs[-1] += tokens - sum(docs)
-    ranks = [0] if quick else [0, 21, 42, 63]
-    slowest = max(statistics.median(_seconds_to_plan(docs, rank) for _ in range(5)) for rank in ranks)
-    measure = "CPU milliseconds for a rank's layout, mask, plan and kernel calls: 1M tokens, 2,000 documents, cp 64"
-    return [Result(measure, {"ringspan": 1000 * slowest})]
+def keys_sent(ring: list[Timetable]) -> int:
+    return sum(each.block_size for timetable in ring for each in timetable.rounds)
 
 
-def _seconds_to_plan(docs: list[int], rank: int) -> float:
-    start, device = time.process_time(), torch.device("cpu")
-    plan = make_plan(Layout.zigzag(docs, 64), Mask.documents(docs), rank)
-    FlashKernel().calls(plan.local, 1, device)
-    for step in plan.steps:  # what the first layer would work out
-        FlashKernel().calls(step.tiles, 1, device)
-        if step.fetch.own_keys is not None:
-            step.fetch.own_keys.on(device)
-    return time.process_time() - start
+def time_over_ideal(ring: list[Timetable]) -> float:
+    """Replay the backward, which has the most waits, with time in query-key pairs and a link that takes none.
+
+    A rank posts a batch before each round. After the round it waits until its peers in that batch have posted too.
+    """
+    clock = [timetable.local_first.work for timetable in ring]
+    rounds = len(ring[0].rounds)
+    for number in range(rounds + 1):
+        posted = list(clock)
+        for rank, timetable in enumerate(ring):
+            tiles = timetable.rounds[number].tiles if number < rounds else [timetable.local_last]
+            done = posted[rank] + sum(each.work for each in tiles)
+            # The second round's block was asked for at the very start.
+            with_messages = [
+                other for other in (number - 1, number + 1) if 0 <= other < rounds and (number, other) != (0, 1)
+            ]
+            clock[rank] = max([done, *(posted[peer] for other in with_messages for peer in _peers(timetable, other))])
+    work = sum(tiles.work for each in ring for tiles in (each.local, *(t for r in each.rounds for t in r.tiles)))
+    return max(clock) * len(ring) / work
+
+
+def _peers(timetable: Timetable, number: int) -> list[int]:
+    transfers = timetable.rounds[number].fetches + timetable.rounds[number].give_backs
+    return [transfer.source for transfer in transfers if transfer.incoming]

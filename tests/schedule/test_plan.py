@@ -4,9 +4,12 @@ import random
 
 import pytest
 
+from benchmarks.plans import LONG_TAILS, packed_row, time_over_ideal, timetables, tokens_away
 from ringspan import Layout
+from ringspan.schedule.layout import zigzag_without_sub_rings
 from ringspan.schedule.mask import Mask
 from ringspan.schedule.plan import make_plan
+from ringspan.schedule.sub_rings import partner
 from tests.support.dense import visible
 
 
@@ -19,9 +22,7 @@ def work(plan):
 
 
 def imbalance(layout):
-    """A ring step lasts as long as its busiest rank."""
-    table = [work(plan) for plan in plans(layout)]
-    return sum(map(max, zip(*table, strict=True))) * layout.cp / sum(map(sum, table))
+    return time_over_ideal(timetables(layout))
 
 
 def keys_sent(layout, **settings):
@@ -79,14 +80,54 @@ def test_the_neighbour_route_talks_to_neighbours_only():
 
 @pytest.mark.parametrize("seed", range(5))
 def test_short_documents_stay_whole_and_balanced(seed):
-    rng, docs, left = random.Random(seed), [], 131072
-    while left:
-        docs.append(min(left, 1 + int(600 * rng.lognormvariate(0, 1))))
-        left -= docs[-1]
-    layout = Layout.zigzag(docs, 8)
+    layout = Layout.zigzag(packed_row(131072, seed), 8)
     assert imbalance(layout) <= 1.05
     assert max(layout.counts) <= 1.02 * 131072 / 8
-    assert keys_sent(layout) <= 0.35 * 7 * 131072
+    assert keys_sent(layout) <= 0.1 * 7 * 131072
+
+
+@pytest.mark.parametrize(
+    ("count", "shortest", "longest", "cp"),
+    [
+        (33, 4096, 4096, 8),
+        (39, 4000, 4200, 8),
+        (500, 900, 1100, 32),
+        (500, 1000, 1000, 32),
+        (61, 512, 512, 7),
+        (99, 800, 900, 12),
+    ],
+)
+def test_near_equal_documents_are_cut_only_as_far_as_balance_needs(count, shortest, longest, cp):
+    rng = random.Random(0)
+    layout = Layout.zigzag([rng.randint(shortest, longest) for _ in range(count)], cp)
+    assert tokens_away(layout) <= 0.2
+    assert max(layout.counts) <= 1.021 * sum(layout.counts) / cp
+    assert imbalance(layout) <= 1.05
+
+
+@pytest.mark.parametrize("cp", [12, 16])
+def test_sub_rings_halve_the_traffic_of_long_tailed_rows_and_keep_the_balance(cp):
+    rows = [packed_row(2**19, seed, LONG_TAILS["log-normal, median 600, sigma 1"]) for seed in range(3)]
+    rows = [[*docs, 2**15, 2**14, 2**14] for docs in rows]
+    layouts = [Layout.zigzag(docs, cp) for docs in rows]
+    assert max(map(imbalance, layouts)) <= 1.05
+    assert sum(map(keys_sent, layouts)) <= 0.5 * sum(keys_sent(zigzag_without_sub_rings(docs, cp)) for docs in rows)
+
+
+@pytest.mark.parametrize(("cp", "sizes"), [(8, [2, 4, 8]), (7, [7]), (24, [2, 4, 8, 24]), (18, [2, 6, 18])])
+def test_the_ranks_of_each_sub_ring_meet_first(cp, sizes):
+    for rank in range(cp):
+        readers = [partner(rank, step, cp, 1) for step in range(cp)]
+        assert [partner(reader, step, cp, -1) for step, reader in enumerate(readers)] == [rank] * cp
+        for size in sizes:
+            assert sorted(readers[:size]) == [other for other in range(cp) if other // size == rank // size]
+
+
+def test_a_plan_costs_documents_and_not_tokens():
+    docs = [2**30, 2**29, 77]  # one int64 for each token would take 12 GiB
+    layout = Layout.zigzag(docs, 8)
+    pairs = sum(sum(work(plan)) for plan in plans(layout, window=2**20))
+    assert pairs == sum(n * (n + 1) // 2 - max(0, n - 2**20) * (n - 2**20 + 1) // 2 for n in docs)
 
 
 @pytest.mark.parametrize(("docs", "cp"), [([], 2), ([0], 2), ([4, -1], 2), ([2.5], 2), (8, 2), ([8], 0), ([2**31], 2)])

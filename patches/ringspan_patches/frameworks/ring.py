@@ -14,7 +14,7 @@ from torch import nn
 from torch.utils._pytree import tree_map_only
 
 from ringspan.comm.topology import Topology
-from ringspan.comm.transport import GroupTransport
+from ringspan.comm.transport import GroupTransport, ring_group_options
 from ringspan.errors import UnsupportedError
 from ringspan.options import Options
 from ringspan_patches.frameworks import patching
@@ -73,7 +73,7 @@ class Ring:
         self.dp, self.cp, self.tp = self.topology.dp, cp, tp
         self.options, self.device = Options.parse(options), device
         self.has_model, self._announced, self._timeout_given = False, False, "timeout" in options
-        self.transport = self._connect(self.topology.rings())
+        self.transport = self._connect(self.topology.rings(), carries_a_ring=True)
         self.peers = self._connect(self.topology.peers())
         self.limit_wait(dist.group.WORLD)
 
@@ -117,10 +117,10 @@ class Ring:
         size = int(self.transport.all_gather(torch.tensor(buffer.tell(), device=self.device))[0])
         if first:
             data = torch.frombuffer(buffer.getbuffer(), dtype=torch.uint8).to(self.device)
-            self.transport.exchange(dict.fromkeys(range(1, self.cp), data), {})()
+            self.transport.exchange([(peer, data) for peer in range(1, self.cp)], [])()
             return value
         data = torch.empty(size, dtype=torch.uint8, device=self.device)
-        self.transport.exchange({}, {0: data})()
+        self.transport.exchange([], [(0, data)])()
 
         def place(storage: Any, location: str) -> Any:
             return storage if location == "cpu" else storage.to(device=self.device)
@@ -145,8 +145,10 @@ class Ring:
                 flush=True,
             )
 
-    def _connect(self, groups: list[list[int]]) -> GroupTransport:
-        group, _ = dist.new_subgroups_by_enumeration(groups, timedelta(seconds=self.options.timeout))
+    def _connect(self, groups: list[list[int]], carries_a_ring: bool = False) -> GroupTransport:
+        timeout = timedelta(seconds=self.options.timeout)
+        options = ring_group_options(timeout) if carries_a_ring else None
+        group, _ = dist.new_subgroups_by_enumeration(groups, timeout, pg_options=options)
         return GroupTransport(group)
 
     def __deepcopy__(self, memo: object) -> "Ring":

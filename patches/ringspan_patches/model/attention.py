@@ -5,15 +5,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from ringspan.attention.custom_op import attention_op, ticket_for
+from ringspan.attention.custom_op import attention_op
 from ringspan.attention.ring import autocast_operands
+from ringspan.attention.tickets import ticket_for
 from ringspan.errors import UnsupportedError
 from ringspan.kernels.base import Scoring
 from ringspan_patches.model import families
@@ -97,7 +97,7 @@ class RingMask:
 
     def __post_init__(self) -> None:
         self.plainly_causal = getattr(self.function, "__name__", "") == "causal_mask_function"
-        self.ticket = ticket_for(partial(_attend_by_number, self.owner, self.function))
+        self.ticket = ticket_for(_CompiledAttention(self.owner, self.function))
 
     def __getitem__(self, index: Any) -> "RingMask":
         """Gemma 4 slices the mask for the layers that share K/V, and in training keeps all of it."""
@@ -151,9 +151,8 @@ def attend(
     # A compiled recompute would not repeat the dropout's draw, so that takes a graph break instead.
     if not torch.compiler.is_compiling() or dropout:
         return _attend_eagerly(attention_mask, module, q, k, v, scoring, s_aux), None
-    operands = *autocast_operands(q, k, v), *([] if s_aux is None else [s_aux])
-    settings = [float(scoring.scale), float(softcap or 0)]
-    return attention_op(attention_mask.ticket, module.config.ringspan_layer, settings, *operands), None
+    operands = [*autocast_operands(q, k, v), *([] if s_aux is None else [s_aux])]
+    return attention_op(attention_mask.ticket, module.config.ringspan_layer, scoring, operands), None
 
 
 @torch.compiler.disable
@@ -161,9 +160,18 @@ def _attend_eagerly(mask: Any, module: nn.Module, *arguments: Any) -> Tensor:
     return mask.owner.attend(module, mask.function, *arguments)
 
 
-def _attend_by_number(run: Any, mask: MaskFunction, layer: int, settings: list[float], *operands: Tensor) -> Tensor:
-    q, k, v, sinks, *_ = *operands, None
-    return run.attend(run.modules[layer], mask, q, k, v, Scoring(settings[0], settings[1] or None), sinks)
+@dataclass(frozen=True)
+class _CompiledAttention:
+    """What the operator of a compiled layer calls. Trials are never compiled, so the run is a shard."""
+
+    shard: Any
+    mask: MaskFunction
+
+    def forward(self, layer: int, *arguments: Any) -> tuple[Tensor, Tensor]:
+        return self.shard.attention_forward(self.shard.modules[layer], self.mask, *arguments)
+
+    def backward(self, layer: int, *arguments: Any) -> list[Tensor]:
+        return self.shard.attention_backward(self.shard.modules[layer], self.mask, *arguments)
 
 
 AttentionInterface.register(NAME, attend)

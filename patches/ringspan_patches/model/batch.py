@@ -2,13 +2,16 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from ringspan.errors import UnsupportedError
-from ringspan_patches.model.documents import PlainModel, document_starts
+from ringspan.schedule.ranges import Ranges
+from ringspan_patches.model.documents import PlainModel, document_starts, slots_after
 
 # What a model does when it is given no positions: (token IDs or embeddings, bool mask) to positions.
 PositionRule = Callable[[Tensor, Tensor], Tensor]
@@ -18,22 +21,38 @@ PositionRule = Callable[[Tensor, Tensor], Tensor]
 class Batch:
     """The rows are read as one stream of `rows` x `length` slots. All tensors are on the host.
 
-    row 0    a a a b b b      slots         0 1 2 3 4 5 6 7 8 9
-    row 1    c c c c . .      doc_lengths   3, 3, 4
+    row 0    a a a b b b      stretches     slots 0 to 5, and 8 to 11
+    row 1    . . c c c c      doc_lengths   3, 3, 4
     """
 
     rows: int
     length: int
-    slots: Tensor  # [tokens], those that are not padding
+    stretches: Ranges  # of the slots that are not padding; none goes past the end of a row
     doc_lengths: list[int]
     positions: Tensor  # [rows, length], or [axes, rows, length] beside images
     packed: bool
     real: Tensor  # [rows, length], false at padding
     spans: list[int]  # as in transformers, a recurrence restarts at rows and cu_seq_lens, not at position resets
 
+    @cached_property
+    def slots(self) -> Tensor:
+        """[tokens]: each one's slot. Only uncommon masks need them all."""
+        return self.stretches.expanded()
+
+    def slots_of(self, tokens: Ranges) -> Ranges:
+        """Ranges of tokens as ranges of slots. One that reaches over padding falls into several."""
+        stops = self.stretches.sizes.cumsum(0)  # in tokens
+        first = torch.searchsorted(stops, tokens.starts, right=True)
+        touched = torch.searchsorted(stops, tokens.starts + tokens.sizes) - first + 1
+        stretch = Ranges(first, touched).expanded()  # one for each piece
+        start = tokens.starts.repeat_interleave(touched).maximum((stops - self.stretches.sizes)[stretch])
+        stop = (tokens.starts + tokens.sizes).repeat_interleave(touched).minimum(stops[stretch])
+        padding_before = self.stretches.starts + self.stretches.sizes - stops
+        return Ranges(start + padding_before[stretch], stop - start)
+
     @property
     def padded(self) -> bool:
-        return len(self.slots) < self.rows * self.length
+        return len(self.stretches) < self.rows * self.length
 
     @property
     def packed_by_positions_alone(self) -> bool:
@@ -43,9 +62,9 @@ class Batch:
     def padded_in_front(self) -> bool:
         return bool((self.real.any(1) & ~self.real[:, 0]).any())
 
-    @property
+    @cached_property
     def padded_inside(self) -> bool:
-        return bool(((self.real[:, 1:] & ~self.real[:, :-1]).sum(1) + self.real[:, 0] > 1).any())
+        return bool(((self.stretches.starts // self.length).diff() == 0).any())
 
 
 def tokens_of(inputs: Mapping[str, Any]) -> Tensor:
@@ -59,41 +78,57 @@ def tokens_of(inputs: Mapping[str, Any]) -> Tensor:
 
 def check_ids(name: str, ids: Tensor, vocabulary: int) -> None:
     """Only the rank that holds a bad ID would fail on it, and leave the others waiting."""
-    if not ids.is_meta and len(outside := ids[(ids < 0) | (ids >= vocabulary)]):
-        raise ValueError(
-            f"{name} holds {int(outside[0])}, outside the vocabulary of {vocabulary}. Check the tokenizer."
-        )
+    if ids.is_meta or not ids.numel():
+        return
+    lowest, highest = torch.stack(ids.aminmax()).tolist()
+    if lowest < 0 or highest >= vocabulary:
+        outside = int(ids[(ids < 0) | (ids >= vocabulary)][0])
+        raise ValueError(f"{name} holds {outside}, outside the vocabulary of {vocabulary}. Check the tokenizer.")
 
 
 def read_batch(inputs: Mapping[str, Any], padding: Any, default_positions: PositionRule, plain: PlainModel) -> Batch:
     """`padding` is the caller's attention mask. Stated boundaries go before those that the positions imply."""
     tokens = tokens_of(inputs)
     rows, length = tokens.shape[:2]
-    real = torch.ones(rows, length, dtype=torch.bool, device="cpu") if padding is None else _real(padding, rows, length)
-    starts = torch.zeros_like(real)
+    real = torch.ones((), dtype=torch.bool, device="cpu").expand(rows, length)
+    starts = torch.arange(rows, device="cpu") * length  # the slots where a document begins
+    stretches = Ranges(starts, torch.full_like(starts, length))
+    if padding is not None:
+        real = _real(padding, rows, length)
+        stretches = _stretches(real)
     boundaries = inputs.get("cu_seq_lens_q")
     if boundaries is not None:
-        starts.view(-1)[_checked_boundaries(inputs, rows * length)] = True
+        starts = torch.cat([starts, _checked_boundaries(inputs, rows * length)]).unique()
     elif inputs.get("seq_idx") is not None:
-        starts[:, 1:] = inputs["seq_idx"].cpu().diff() != 0
-    starts[:, 0] = True
-    slots = real.flatten().nonzero()[:, 0]
-    spans = _lengths(starts, slots)
+        starts = torch.cat([starts, slots_after(inputs["seq_idx"].cpu().diff().expand(rows, -1) != 0)]).unique()
+    spans = _lengths(starts, stretches)
 
     if inputs.get("position_ids") is None:
         positions = default_positions(tokens, real)
-        columns = torch.arange(length, device="cpu")
-        positions = positions - (columns * starts).cummax(1).values
+        if len(starts) > rows:
+            sizes = starts.diff(append=starts.new_tensor([rows * length]))
+            positions = positions - (starts % length).repeat_interleave(sizes).view(rows, length)
     else:
         positions = _checked_positions(inputs["position_ids"], rows, length)
         if boundaries is None:
-            starts |= document_starts(positions, None if padding is None else real, plain)
+            starts = torch.cat([starts, document_starts(positions, None if padding is None else real, plain)]).unique()
 
-    return Batch(rows, length, slots, _lengths(starts, slots), positions, bool(starts[:, 1:].any()), real, spans)
+    return Batch(rows, length, stretches, _lengths(starts, stretches), positions, len(starts) > rows, real, spans)
 
 
-def _lengths(starts: Tensor, slots: Tensor) -> list[int]:
-    return starts.flatten().cumsum(0)[slots].unique_consecutive(return_counts=True)[1].tolist()
+def _stretches(real: Tensor) -> Ranges:
+    row, column = pad(real, (1, 1)).diff().nonzero().T  # where a stretch begins, where it ends, and so on
+    edges = row * real.shape[1] + column
+    return Ranges(edges[::2].contiguous(), edges[1::2] - edges[::2])
+
+
+def _lengths(starts: Tensor, stretches: Ranges) -> list[int]:
+    """The real tokens from each start to the next. Documents that are all padding are left out."""
+    stretch = (torch.searchsorted(stretches.starts, starts, right=True) - 1).clamp_(min=0)
+    inside = (starts - stretches.starts[stretch]).clamp_(min=0).minimum(stretches.sizes[stretch])
+    tokens_before = (stretches.sizes.cumsum(0) - stretches.sizes)[stretch] + inside
+    lengths = tokens_before.diff(append=starts.new_tensor([len(stretches)]))
+    return lengths[lengths > 0].tolist()
 
 
 def _real(padding: Any, rows: int, length: int) -> Tensor:

@@ -52,15 +52,11 @@ class DecoderForward:
             stack.enter_context(own_random_stream(ring.transport.rank, shard.device))
             share = len(shard.slots) / shard.batch.length
             stack.enter_context(families.whole_row_noise(decoder.get_input_embeddings(), share))
-            if ring.options.offload and decoder.training and torch.is_grad_enabled():
-                if not step.survey.checkpoints:
-                    raise ValueError(
-                        "offload moves gradient checkpoints to the host, but this model makes none. "
-                        "Turn on gradient checkpointing, or turn off offload."
-                    )
-                stack.enter_context(offloading(len(shard.slots)))
+            if shard.offloader:
+                stack.enter_context(offloading(shard.offloader, len(shard.slots)))
             outputs = forward(**local_inputs)
         shard.finish()
+        step.run_late_checks()
         guard_sums(step.summing_layers, step.survey.names, len(shard.slots))
         ring.averaging.watch(outputs)
         if ring.after_forward:

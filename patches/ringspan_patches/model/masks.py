@@ -26,47 +26,59 @@ _CHUNKS_FOLLOW_POSITIONS = hasattr(masking_utils, "remap_positions_for_packed_se
 
 def read_mask(function: MaskFunction, batch: Batch, layer: str) -> Mask:
     """The mask over the batch's real tokens."""
-    documents = Mask.documents(batch.doc_lengths, causal=False)
-    # Windows count padding too, so intervals are worked out in slots and only then in tokens.
-    offsets = batch.slots - batch.slots[documents.start]
-    if not _CHUNKS_FOLLOW_POSITIONS:
-        offsets = batch.slots % batch.length - batch.real.int().argmax(1)[batch.slots // batch.length]
-    elif batch.packed and batch.positions.ndim == 2:
-        offsets = batch.positions.flatten()[batch.slots].long()
-    seen = _intervals(function, batch, offsets, layer)
-    if batch.padded:
-        seen = Mask(torch.searchsorted(batch.slots, seen.start), torch.searchsorted(batch.slots, seen.stop))
-    seen &= documents
-    if (seen.start.diff() < 0).any() or (seen.stop.diff() < 0).any():
+    seen = _intervals(function, batch, layer) & Mask.documents(batch.doc_lengths, causal=False)
+    if seen.broken_rule():
         raise UnsupportedError(f"{layer} has a mask whose edges move backwards along the row. Check position_ids.")
     return seen
 
 
-def _intervals(function: MaskFunction, batch: Batch, offsets: Tensor, layer: str) -> Mask:
-    slots = batch.slots
-    first, last = torch.zeros_like(slots), torch.full_like(slots, batch.rows * batch.length)
+def _intervals(function: MaskFunction, batch: Batch, layer: str) -> Mask:
+    tokens = len(batch.stretches)
     stock = inspect.isfunction(function) and function.__module__ == "transformers.masking_utils"
     name = getattr(function, "__qualname__", repr(function))
     match name.split(".")[0], inspect.getclosurevars(function).nonlocals if stock else None:
         case "and_masks" | "or_masks" as kind, {"mask_functions": parts}:
             combine = operator.and_ if kind == "and_masks" else operator.or_
-            return reduce(combine, (_intervals(part, batch, offsets, layer) for part in parts))
+            return reduce(combine, (_intervals(part, batch, layer) for part in parts))
         case "causal_mask_function", {}:
-            return Mask(first, slots + 1)
+            return Mask.band(tokens, tokens, 0)
         case "bidirectional_mask_function" | "packed_sequence_mask_function", {}:  # the batch has the documents
-            return Mask(first, last)
+            return Mask.band(tokens, tokens, tokens)
         case "remap_positions_for_packed_sequence", {"mask_function": inner}:
-            return _intervals(inner, batch, offsets, layer)
+            return _intervals(inner, batch, layer)
         case "sliding_window_overlay", {"sliding_window": window}:
-            return Mask(slots - window + 1, last)
+            return _window(batch, window - 1, batch.length)
         case "sliding_window_bidirectional_overlay", {"sliding_window": window}:
-            return Mask(slots - window, slots + window + 1)
+            return _window(batch, window, window)
         case "chunked_overlay", {"chunk_size": size}:
-            start = slots - offsets % size
-            return Mask(start, start + size)
+            start = batch.slots - _offsets_for_chunks(batch) % size
+            return _from_slots(batch, start, start + size)
         case "blockwise_overlay", {"block_sequence_ids": ids} if blocks := _blocks(ids.cpu(), batch):
             return blocks
     raise UnsupportedError(f"{layer} has a mask overlay, {name}, that ringspan does not understand.")
+
+
+def _window(batch: Batch, before: int, after: int) -> Mask:
+    if batch.padded_inside:  # a window counts that padding too
+        return _from_slots(batch, batch.slots - before, batch.slots + after + 1)
+    return Mask.band(len(batch.stretches), before, after)
+
+
+def _from_slots(batch: Batch, start: Tensor, stop: Tensor) -> Mask:
+    """From each token's interval of slots."""
+    if batch.padded:
+        start, stop = torch.searchsorted(batch.slots, start), torch.searchsorted(batch.slots, stop)
+    return Mask.of_each_query(start, stop)
+
+
+def _offsets_for_chunks(batch: Batch) -> Tensor:
+    """[tokens]: how far each is from where transformers begins to count its chunks."""
+    if not _CHUNKS_FOLLOW_POSITIONS:
+        return batch.slots % batch.length - batch.real.int().argmax(1)[batch.slots // batch.length]
+    if batch.packed and batch.positions.ndim == 2:
+        return batch.positions.flatten()[batch.slots].long()
+    lengths = torch.tensor(batch.doc_lengths, device="cpu")
+    return batch.slots - batch.slots[lengths.cumsum(0) - lengths].repeat_interleave(lengths)
 
 
 def _blocks(ids: Tensor, batch: Batch) -> Mask | None:
@@ -78,5 +90,4 @@ def _blocks(ids: Tensor, batch: Batch) -> Mask | None:
     runs, sizes = groups.unique_consecutive(return_counts=True)
     if len(runs.unique()) < len(runs):
         return None
-    blocks = Mask.documents(sizes.tolist(), causal=False)
-    return Mask(blocks.start[batch.slots], blocks.stop[batch.slots])
+    return _from_slots(batch, *Mask.documents(sizes.tolist(), causal=False).at(batch.slots))

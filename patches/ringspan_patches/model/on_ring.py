@@ -1,14 +1,15 @@
 """What ringspan keeps beside a transformers model. Every interceptor on the model has this one object."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ringspan.comm.agreement import require_agreement
+from ringspan.comm.agreement import gather_on_host, outline, require_agreement
 from ringspan.comm.transport import Transport
 from ringspan.errors import UnsupportedError
 from ringspan.nn.averaging import Averaging
@@ -17,6 +18,7 @@ from ringspan.options import Options
 from ringspan_patches.model.attention import NAME, RingConfig
 from ringspan_patches.model.keywords import REFUSALS
 from ringspan_patches.model.media.towers import towers_of
+from ringspan_patches.model.provenance import forward_author
 from ringspan_patches.model.shard import Shard
 from ringspan_patches.model.step import Step
 from ringspan_patches.model.support.findings import FindingsCache
@@ -27,6 +29,7 @@ _COMPARED = (
     *("input_ids", "inputs_embeds", "attention_mask", "position_ids", "cu_seq_lens_q"),
     *("labels", "shift_labels", "token_type_ids"),
 )
+_COMPARED_LATE = "input_ids", "labels", "shift_labels"  # in a text model, their values decide no message
 _SAME_BATCH = "Give every rank of a ring the same whole batch: pick samples by the mesh's dp rank, not the world's."
 
 
@@ -124,7 +127,7 @@ class ModelOnRing:
         """Whether something holds on any rank that works on this batch."""
         for ranks in filter(None, (self.transport, self.tensor_parallel)):
             if ranks.size > 1 and device.type != "meta":
-                holds = bool(ranks.all_gather(torch.tensor(int(holds), device=device)).any())
+                holds = bool(gather_on_host(torch.tensor(int(holds), device="cpu"), ranks, device).any())
         return holds
 
     @torch.compiler.disable
@@ -143,14 +146,21 @@ class ModelOnRing:
         step = Step(inputs, self.decoder, survey, self.transport, self.options, device, flash)
         for check in self.checks:
             check(step)
-        self._compare_ranks(inputs, device)
+        is_text_model = self.model.config is self.decoder.config and forward_author(self.model) is not None
+        late = {name: inputs[name] for name in _COMPARED_LATE if is_text_model and isinstance(inputs.get(name), Tensor)}
+        self._compare_ranks(inputs, device, only_outlines=late)
+        if late:
+            step.late_checks.append(partial(require_agreement, late, self.transport, device, _SAME_BATCH))
         return step
 
-    def _compare_ranks(self, inputs: Mapping[str, Any], device: torch.device) -> None:
+    def _compare_ranks(
+        self, inputs: Mapping[str, Any], device: torch.device, only_outlines: Iterable[str] = ()
+    ) -> None:
         def comparable(value: Any) -> object:
             return value if isinstance(value, Tensor | int | float | None) else type(value).__name__
 
         values = {name: comparable(inputs.get(name)) for name in _COMPARED}
+        values |= {name: outline(values[name]) for name in only_outlines}
         # Switches such as output_hidden_states decide which messages a rank sends.
         given = {name: value for name, value in sorted(inputs.items()) if value is not None}
         kinds = [(name, isinstance(x, Tensor), isinstance(x, bool) and x) for name, x in given.items()]

@@ -10,13 +10,16 @@ from torch.nn.functional import pad
 from ringspan.attention.cache import AttentionCache
 from ringspan.attention.ring import RingAttention
 from ringspan.comm.collectives import HeadExchange, unshard, with_whole_gradient
+from ringspan.comm.host_memory import Offloader
 from ringspan.comm.transport import Transport
 from ringspan.kernels.base import Scoring
 from ringspan.options import Options
-from ringspan.schedule.layout import Layout
+from ringspan.schedule.layout import Layout, runs_of, zigzag_without_sub_rings
+from ringspan.schedule.ranges import Ranges, to_device
 from ringspan_patches.model.attention import DecoderRun
 from ringspan_patches.model.batch import Batch
 from ringspan_patches.model.masks import MaskFunction, read_mask
+from ringspan_patches.model.survey import Survey
 
 
 class Shard(DecoderRun):
@@ -35,27 +38,38 @@ class Shard(DecoderRun):
         transport: Transport,
         options: Options,
         device: torch.device,
-        names: dict[nn.Module, str],
+        survey: Survey,
         spare: bool,
+        offloader: Offloader | None,
     ) -> None:
         self.batch, self.transport, self.options, self.device = batch, transport, options, device
-        self.layout = Layout.zigzag(batch.doc_lengths, transport.size)
-        places = [batch.slots[self.layout.indices(rank)] for rank in range(transport.size)]
-        self.slots = places[transport.rank]
+        self.offloader, self._survey = offloader, survey
+        self.layout = _lay_out(batch.doc_lengths, transport.size, options)
+        self.slots = batch.slots_of(runs_of(self.layout, transport.rank)).expanded()
         self.count = len(self.slots)
         if spare or not self.count:
             self.slots = torch.cat([self.slots, batch.positions.argmax()[None] % (batch.rows * batch.length)])
-        self._taken, self._places = self.slots.to(device), torch.cat(places).to(device).split(self.layout.counts)
-        super().__init__(names, self._taken % batch.length)
+        self._taken = to_device(self.slots, device)
+        super().__init__(survey.names, self._taken % batch.length)
         self._rings: dict[MaskFunction, RingAttention] = {}
         self._keep = options.keep_attention and torch.is_grad_enabled()
-        self._caches: dict[nn.Module, AttentionCache] = defaultdict(partial(AttentionCache, options.offload))
+        self._caches: dict[nn.Module, AttentionCache] = defaultdict(partial(AttentionCache, offloader))
         self._calls: Counter[nn.Module] = Counter()
 
     def take(self, whole: Tensor) -> Tensor:
         """[rows, length, ...] to [1, local tokens, ...], on the model's device."""
         slots = self._taken if whole.device == self.device else self.slots
-        return whole.flatten(0, 1)[slots][None].to(self.device)
+        return to_device(whole.flatten(0, 1)[slots][None], self.device)
+
+    @property
+    def positions(self) -> Tensor:
+        """[1, local tokens], or [axes, 1, local tokens] beside images."""
+        whole = self.batch.positions
+        is_one_row = self.batch.rows == 1 or whole.stride(-2) == 0  # or the same for all rows
+        local = (
+            whole[..., 0, :][..., self.slots % self.batch.length] if is_one_row else whole.flatten(-2)[..., self.slots]
+        )
+        return to_device(local[..., None, :], self.device)
 
     def with_whole_gradient(self, whole: Tensor) -> Tensor:
         """For a caller's own input, whose gradient neither DDP nor FSDP will average over the ring."""
@@ -81,15 +95,23 @@ class Shard(DecoderRun):
 
     @cached_property
     def real(self) -> Tensor:
-        return self.batch.real.to(self.device)
+        return to_device(self.batch.real.contiguous(), self.device)
 
     @cached_property
     def _real_slots(self) -> Tensor:
-        return self.batch.slots.to(self.device)
+        return self.batch.stretches.expanded(self.device)
+
+    @cached_property
+    def _places(self) -> tuple[Tensor, ...]:
+        """The slots of each rank's tokens."""
+        by_rank = self.layout.owners.argsort(stable=True)
+        runs = Ranges(self.layout.starts[by_rank], self.layout.sizes[by_rank])
+        return self.batch.slots_of(runs).expanded(self.device).split(self.layout.counts)
 
     @cached_property
     def head_exchange(self) -> HeadExchange:
-        return HeadExchange.among(self.transport, self._places, self.device)
+        runs = [runs_of(self.layout, rank) for rank in range(self.transport.size)]
+        return HeadExchange.among(self.transport, runs, self.device)
 
     def attend(
         self,
@@ -101,16 +123,54 @@ class Shard(DecoderRun):
         scoring: Scoring,
         sinks: Tensor | None,
     ) -> Tensor:
+        ring, cache = self._ring(module, mask), self._cache(module)
+        return self._with_spare(ring(*map(self._without_spare, (q, k, v)), scoring, sinks, cache))
+
+    def attention_forward(
+        self, module: nn.Module, mask: MaskFunction, operands: list[Tensor], scoring: Scoring
+    ) -> tuple[Tensor, Tensor]:
+        """`attend` for a compiled layer, with the log-sum-exp. The operands are q, k, v and any sinks."""
+        q, k, v, sinks, *_ = *map(self._without_spare, operands), None
+        run_ring = partial(self._ring(module, mask).forward, q, k, v, scoring, sinks)
+        cache = self._cache(module) if self._survey.checkpoints else None
+        out, lse = cache.recall_or(run_ring) if cache else run_ring()
+        if cache and cache.recording:  # the compiler may write over what it gets, while a kept result must last
+            out, lse = out.clone(), lse.clone()
+        return self._with_spare(out), self._with_spare(lse)
+
+    def attention_backward(
+        self,
+        module: nn.Module,
+        mask: MaskFunction,
+        grad: Tensor,
+        operands: list[Tensor],
+        out: Tensor,
+        lse: Tensor,
+        scoring: Scoring,
+    ) -> list[Tensor]:
+        grad, out, lse, *operands = map(self._without_spare, (grad, out, lse, *operands))
+        return list(map(self._with_spare, self._ring(module, mask).backward(grad, operands, out, lse, scoring)))
+
+    def _ring(self, module: nn.Module, mask: MaskFunction) -> RingAttention:
         if mask not in self._rings:
-            intervals = read_mask(mask, self.batch, self.names[module])
-            self._rings[mask] = RingAttention(self.layout, intervals, self.transport, self.options, self.device)
-        if self._keep:
-            self._calls[module] += 1
-        cache = self._caches[module] if self._keep else self._caches.get(module)
-        if q.shape[1] == self.count:
-            return self._rings[mask](q, k, v, scoring, sinks, cache)
-        q, k, v = (x[:, : self.count] for x in (q, k, v))
-        return pad(self._rings[mask](q, k, v, scoring, sinks, cache), (0, 0, 0, 0, 0, 1))
+            seen = read_mask(mask, self.batch, self.names[module])
+            self._rings[mask] = RingAttention(
+                self.layout, seen, self.transport, self.options, self.device, self.offloader
+            )
+        return self._rings[mask]
+
+    def _cache(self, module: nn.Module) -> AttentionCache | None:
+        if not self._keep:
+            return self._caches.get(module)
+        self._calls[module] += 1
+        return self._caches[module]
+
+    def _without_spare(self, x: Tensor) -> Tensor:
+        """Of [1, local tokens, ...]. Sinks have no tokens."""
+        return x if self.count == len(self.slots) or x.ndim == 1 else x[:, : self.count]
+
+    def _with_spare(self, x: Tensor) -> Tensor:
+        return x if self.count == len(self.slots) or x.ndim == 1 else pad(x, (0, 0) * (x.ndim - 2) + (0, 1))
 
     def finish(self) -> None:
         """The forward is over. Any later attention is a checkpoint's recompute."""
@@ -119,3 +179,10 @@ class Shard(DecoderRun):
         self._caches = {module: cache for module, cache in self._caches.items() if self._calls[module] == 1}
         for cache in self._caches.values():
             cache.recording = False
+        if self.offloader:
+            self.offloader.finish()
+
+
+def _lay_out(doc_lengths: list[int], cp: int, options: Options) -> Layout:
+    """A relay takes every block round the whole ring, so there a sub-ring would save nothing, and unbalance the steps."""
+    return zigzag_without_sub_rings(doc_lengths, cp) if options.route == "neighbour" else Layout.zigzag(doc_lengths, cp)

@@ -6,11 +6,13 @@ batch -> Step -> Shard -> local tokens -> layers -> local hidden states -> head 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ringspan.comm.host_memory import Offloader
 from ringspan.comm.transport import Transport
 from ringspan.errors import UnsupportedError
 from ringspan.nn.averaging import OptionalCall
@@ -43,10 +45,13 @@ class Step:
     single_token: Tensor | None = None
     towers: list[OptionalCall] = field(default_factory=list)  # those that have yet to hand over to the decoder
     summing_layers: Sequence[nn.Module] = ()  # those in which the probe has seen a sum over tokens
+    # Checks of values on the device. Before the layers, they would leave it idle while the host plans.
+    late_checks: list[Callable[[], None]] = field(default_factory=list)
     cleanup: ExitStack = field(default_factory=ExitStack)
 
     def targets(self, inputs: Mapping[str, Any], warn: bool = True) -> Targets:
         """A causal model's, for the whole batch. They are checked here, on every rank, before any is sharded."""
+        self.run_late_checks()  # the ranks must have the same labels before any refuses them
         check_labels(inputs)
         return read_targets({**inputs, **labels_on_real_tokens(inputs, warn=warn)}, self.decoder.config.vocab_size)
 
@@ -56,10 +61,18 @@ class Step:
         for name, refusal in REFUSALS.items():
             if is_on(given.get(name)):
                 raise UnsupportedError(refusal)
-        embeddings = self.decoder.get_input_embeddings()
-        if inputs.get("input_ids") is not None and hasattr(embeddings, "num_embeddings"):
-            check_ids("input_ids", tokens_of(inputs), embeddings.num_embeddings)
+        if inputs.get("input_ids") is not None and self._vocabulary:
+            self.late_checks.append(partial(check_ids, "input_ids", tokens_of(inputs), self._vocabulary))
         self.survey.warn_of_hooks()
+
+    @torch.compiler.disable
+    def run_late_checks(self) -> None:
+        while self.late_checks:
+            self.late_checks.pop(0)()
+
+    @property
+    def _vocabulary(self) -> int | None:
+        return getattr(self.decoder.get_input_embeddings(), "num_embeddings", None)
 
     def lay_out(self, inputs: Mapping[str, Any], findings: Findings) -> Shard:
         """Read the decoder's arguments as a batch of documents, and spread those over the ring."""
@@ -87,7 +100,19 @@ class Step:
                 "see each other. Pass cu_seq_lens_q to keep them apart."
             )
         spare = families.needs_highest_position(self.decoder.config)
-        return Shard(batch, self.transport, self.options, tokens_of(inputs).device, self.survey.names, spare)
+        return Shard(
+            batch, self.transport, self.options, tokens_of(inputs).device, self.survey, spare, self._offloader()
+        )
+
+    def _offloader(self) -> Offloader | None:
+        if not (self.options.offload and self.decoder.training and torch.is_grad_enabled()):
+            return None
+        if not self.survey.checkpoints:
+            raise ValueError(
+                "offload moves gradient checkpoints to the host, but this model makes none. "
+                "Turn on gradient checkpointing, or turn off offload."
+            )
+        return Offloader()
 
     @torch.compiler.disable
     def local_inputs(self, shard: Shard, inputs: Mapping[str, Any]) -> dict[str, Any]:
@@ -103,7 +128,7 @@ class Step:
             joined = self.towers.pop().finish_before(torch.zeros(()) if embeddings is None else embeddings)
             local |= {} if embeddings is None else {"inputs_embeds": joined}
 
-        positions = shard.batch.positions.flatten(-2)[..., None, shard.slots].to(shard.device)
+        positions = shard.positions
         mask: Any = inputs.get("attention_mask")
         if not _ring_masks(mask):  # any mask stops transformers from taking zigzag positions for packing
             mask = positions.new_ones(1, len(shard.slots), dtype=torch.long)
@@ -123,6 +148,8 @@ class Step:
             )
         if name == "inputs_embeds" and self.inputs.get(name) is not None:
             value = shard.with_whole_gradient(value)
+        if name == "input_ids" and self._vocabulary:  # a bad ID must not fail here, on one rank, before it is checked
+            return shard.take(value).clamp_(0, self._vocabulary - 1)
         return shard.take(value)
 
 

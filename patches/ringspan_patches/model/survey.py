@@ -59,7 +59,7 @@ class Survey:
             if weight is not None and weight.requires_grad
         ]
 
-    @property
+    @cached_property
     def checkpoints(self) -> bool:
         """By transformers' switch, or in torch's wrapper, which accelerate uses."""
         return any(

@@ -45,8 +45,7 @@ def read_targets(inputs: Mapping[str, Any], vocabulary: int, causal: bool = True
     if ids is None:
         ids = shifted(inputs["labels"], ignored)
     ids = ids.masked_fill(ids == ignored, IGNORED)
-    if not ids.is_meta:
-        check_ids("labels", ids[ids != IGNORED], vocabulary)
+    check_ids("labels", ids.masked_fill(ids == IGNORED, 0), vocabulary)
     return Targets(ids, inputs.get("num_items_in_batch"))
 
 

@@ -177,6 +177,7 @@ class Pipeline(ModelPart):
                     shard = ring.shard(step, part)
                 step.local_inputs(shard, part)
                 lengths.append(len(shard.slots))
+            step.run_late_checks()
         self._capacity = max(lengths)
 
     def _run_schedule(self) -> list[Tensor]:
@@ -219,7 +220,7 @@ class Pipeline(ModelPart):
 
     def _from_other_end(self, mine: Tensor) -> Tensor:
         other, theirs = self.stages - 1 - self._peers.rank, torch.empty_like(mine)
-        self._peers.exchange({other: mine}, {other: theirs})()
+        self._peers.exchange([(other, mine)], [(other, theirs)])()
         return theirs
 
     def _compare_stages(self, parts: Any) -> None:

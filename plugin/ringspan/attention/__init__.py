@@ -1,9 +1,12 @@
 """Running a plan. From the outside in:
 
 standalone  `ringspan.ring_attention`, which checks its arguments and keeps the plans
-ring        `RingAttention`: head parallelism and the choice of kernel
-executor    the one ring loop, forward and backward
-transfers   the blocks of K/V that are on their way
-cache       results kept for a checkpoint's recompute
 custom_op   attention as one operator of a `torch.compile` graph
+ring        `RingAttention`: passes over the heads, head parallelism and the choice of kernel
+autograd    the executor as a node of the autograd graph
+executor    the one ring loop, forward and backward
+transfers   the blocks of K/V, and their gradients, that are on their way
+totals      the running output and gradients
+cache       results kept for a checkpoint's recompute
+tickets     Python objects that travel as tensors
 """

@@ -1,94 +1,91 @@
 """Running attention inside a `torch.compile` graph as one operator that the compiler does not look into.
 
-A graph break would do for a plain layer, but makes a checkpointed one fall back to eager.
-
-A custom op takes only tensors and numbers, so a Python object reaches it as a *ticket*: a scalar tensor
-with the number under which the object is held. A new ticket, unlike a new plan, triggers no recompile.
-The forward op records attention's own autograd graph, and hands it to the backward op by ticket too.
+A graph break would do for a plain layer, but makes a checkpointed one fall back to eager. The operator takes what
+runs it as a ticket, and the layer's number as a tensor, so that a new batch or layer triggers no recompile.
 """
 
-import itertools
-import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
-_held: dict[int, Any] = {}  # by ticket number
-_numbers = itertools.count()
+from ringspan.attention.tickets import redeem
+from ringspan.kernels.base import Scoring, at_least_fp32
 
 
-def ticket_for(value: object) -> Tensor:
-    """`value` is kept for as long as the ticket is."""
-    number = next(_numbers)
-    ticket = torch.tensor(number, device="cpu")
-    _held[number] = value
-    weakref.finalize(ticket.untyped_storage(), _held.pop, number)
-    return ticket
+class Attention(Protocol):
+    """What a ticket for the operator holds. The operands are q, k, v and any sinks."""
+
+    def forward(self, layer: int, operands: list[Tensor], scoring: Scoring) -> tuple[Tensor, Tensor]: ...
+
+    def backward(
+        self, layer: int, grad: Tensor, operands: list[Tensor], out: Tensor, lse: Tensor, scoring: Scoring
+    ) -> list[Tensor]: ...
 
 
-def attention_op(function: Tensor, layer: Tensor, settings: list[float], *operands: Tensor) -> Tensor:
-    """`function(int(layer), settings, q, k, v, ...)`, where `function` is a ticket. Shaped like q, as wide as v."""
-    out, _graph = _forward(function, layer, settings, list(operands))
+def attention_op(attention: Tensor, layer: Tensor, scoring: Scoring, operands: list[Tensor]) -> Tensor:
+    """The output, which is shaped like q and as wide as v. `attention` is a ticket, and `scoring` has no dropout."""
+    out, _lse = _forward(attention, layer, [float(scoring.scale), float(scoring.softcap or 0)], operands)
     return out
 
 
-@contextmanager
-def _own_autograd() -> Iterator[None]:
-    """An operator's body runs below autograd. This one records a small graph that no checkpoint sees."""
-    with (
-        torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.AutogradFunctionality, False),
-        torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.ADInplaceOrView, False),
-        torch.enable_grad(),
-        torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x),
-    ):
-        yield
+def _scoring(settings: list[float]) -> Scoring:
+    scale, softcap = settings
+    return Scoring(scale, softcap or None)
 
 
 @torch.library.custom_op("ringspan::attention", mutates_args=())
-def _forward(function: Tensor, layer: Tensor, settings: list[float], operands: list[Tensor]) -> tuple[Tensor, Tensor]:
-    with _own_autograd():
-        leaves = [x.detach().clone().requires_grad_() for x in operands]  # the compiler reuses their memory
-        attend = _held[int(function)]
-        out = attend(int(layer), settings, *leaves).contiguous()
-    # A checkpoint drops this ticket, and the graph with it; its recompute makes another. The
-    # result is a copy because the compiler may reuse its memory, while a kept one must last.
-    return out.detach().clone(), ticket_for((out, leaves))
+def _forward(attention: Tensor, layer: Tensor, settings: list[float], operands: list[Tensor]) -> tuple[Tensor, Tensor]:
+    out, lse = redeem(attention).forward(int(layer), operands, _scoring(settings))
+    return out.contiguous(), lse.mT.contiguous()  # the compiler relies on the strides that `_forward_shapes` gives
 
 
 @_forward.register_fake
 def _forward_shapes(
-    function: Tensor, layer: Tensor, settings: list[float], operands: list[Tensor]
+    attention: Tensor, layer: Tensor, settings: list[float], operands: list[Tensor]
 ) -> tuple[Tensor, Tensor]:
     q, _, v, *_ = operands
-    return q.new_empty(*q.shape[:-1], v.shape[-1]), function.new_empty(())
+    batch, tokens, heads, _ = q.shape
+    return q.new_empty(batch, tokens, heads, v.shape[-1]), q.new_empty(
+        batch, heads, tokens, dtype=at_least_fp32(q.dtype)
+    )
 
 
 @torch.library.custom_op("ringspan::attention_backward", mutates_args=())
-def _backward(graph: Tensor, grad: Tensor, k_shape: list[int], sinks: list[Tensor]) -> list[Tensor]:
-    """`k_shape` and `sinks` only tell the compiler the results' shapes, so that it need not keep q, k and v too."""
-    out, leaves = _held[int(graph)]
-    return [x.contiguous() for x in torch.autograd.grad(out, leaves, grad)]
+def _backward(
+    grad: Tensor,
+    attention: Tensor,
+    layer: Tensor,
+    settings: list[float],
+    out: Tensor,
+    lse: Tensor,
+    operands: list[Tensor],
+) -> list[Tensor]:
+    grads = redeem(attention).backward(int(layer), grad, operands, out, lse.mT, _scoring(settings))
+    return [x.contiguous() for x in grads]
 
 
 @_backward.register_fake
-def _backward_shapes(graph: Tensor, grad: Tensor, k_shape: list[int], sinks: list[Tensor]) -> list[Tensor]:
-    q_shape, v_shape = (*grad.shape[:-1], k_shape[-1]), (*k_shape[:-1], grad.shape[-1])
-    return [*map(grad.new_empty, (q_shape, k_shape, v_shape)), *(x.new_empty(x.shape) for x in sinks)]
+def _backward_shapes(
+    grad: Tensor,
+    attention: Tensor,
+    layer: Tensor,
+    settings: list[float],
+    out: Tensor,
+    lse: Tensor,
+    operands: list[Tensor],
+) -> list[Tensor]:
+    return [x.new_empty(x.shape) for x in operands]
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    _function, _layer, _settings, (_q, k, _v, *sinks) = inputs
-    _out, graph = output
-    ctx.k_shape = list(k.shape)
-    ctx.save_for_backward(graph, *sinks)
+    attention, layer, ctx.settings, operands = inputs
+    ctx.save_for_backward(attention, layer, *output, *operands)
 
 
-def _differentiate(ctx: Any, grad: Tensor, _: Tensor) -> tuple[None, None, None, list[Tensor]]:
-    graph, *sinks = ctx.saved_tensors
-    return None, None, None, _backward(graph, grad, ctx.k_shape, sinks)
+def _differentiate(ctx: Any, grad: Tensor, _grad_of_lse: Tensor) -> tuple[None, None, None, list[Tensor]]:
+    attention, layer, out, lse, *operands = ctx.saved_tensors
+    return None, None, None, _backward(grad, attention, layer, ctx.settings, out, lse, operands)
 
 
 _forward.register_autograd(_differentiate, setup_context=_save)

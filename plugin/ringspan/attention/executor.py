@@ -1,226 +1,110 @@
-"""The one ring loop: it runs a plan, forward and backward.
+"""The one ring loop: it runs a timetable, forward and backward.
 
-Every transfer is posted before the work that hides it. At cp = 4, with time running to the right:
+Every transfer is posted before the work that hides it. With three rounds, and time running to the right:
 
-    forward    compute   | local      | block 1 | block 2 | block 3 |
-               fetch     | block 1    | block 2 | block 3 |
+    forward    compute   | local       | block 1 | block 2 | block 3 |
+               fetch     | block 1, then block 2 | block 3 |
 
-    backward   compute   | half local | block 1 | block 2 | block 3 | half local |
-               fetch     | block 1    | block 2 | block 3 |
-               give back                        | dK,dV 1 | dK,dV 2 | dK,dV 3    |
+    backward   compute   | local first | block 1 | block 2 | block 3 | local last |
+               fetch     | block 1, then block 2 | block 3 |
+               give back                         | dK,dV 1 | dK,dV 2 | dK,dV 3    |
 
 Tensors are token-major: q and out are [batch, tokens, heads, dim], and lse, the log-sum-exp of
 each query's scores, is [batch, tokens, heads].
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any, NamedTuple
+from itertools import count
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
-from ringspan.attention.cache import AttentionCache
-from ringspan.attention.transfers import ALL_HEADS, BlockFetcher, Heads, InFlight
+from ringspan.attention.totals import OutputTotal, Total
+from ringspan.attention.transfers import Traffic
 from ringspan.comm.transport import Transport
-from ringspan.kernels.base import Call, Kernel, Scoring, at_least_fp32
-from ringspan.kernels.merge import merge
-from ringspan.schedule.plan import Plan, RingStep
-from ringspan.schedule.ranges import Ranges, Selection
+from ringspan.kernels.base import MOST_VALUES, Call, Kernel, Scoring, Share, round_up
+from ringspan.schedule.pacing import Timetable
 from ringspan.schedule.tiles import Tiles
 
 
 @dataclass(frozen=True)
 class Executor:
-    plan: Plan
+    timetable: Timetable
     transport: Transport
     kernel: Kernel[Any]
     scoring: Scoring
 
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, cache: AttentionCache | None) -> Tensor:
-        """Attention's output, as one node of the autograd graph."""
-        return _RingFunction.apply(q, k, v, sinks, self, cache)
-
     def forward(self, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> tuple[Tensor, Tensor]:
         """The output and the log-sum-exp over all ranks' keys."""
-        blocks = BlockFetcher(self.plan, self.transport, k, v, self._head_halves(q, k))
-        result = _RunningOutput(self, q, v.shape[-1], sinks)
-        result.add(self.plan.local, ALL_HEADS, k, v)
-        for step, heads, block in blocks:
-            result.add(step.tiles, heads, *_split_block(block, k))
-        return result.out.to(q.dtype), result.lse
+        traffic = Traffic(self.timetable, self.transport, k, v)
+        calls, out = _Calls(self.kernel, self.scoring, q, v), OutputTotal(q, v.shape[-1], sinks)
+
+        def attend(tiles: Sequence[Tiles], k: Tensor, v: Tensor) -> None:
+            for call, scoring in calls.of(tiles):
+                operands = q[:, call.queries], k[:, call.keys], v[:, call.keys]
+                out.add(Share(call.queries, *self.kernel.forward(call, *operands, scoring)))
+
+        with _no_autocast(q):
+            attend([self.timetable.local], k, v)
+            for this_round, block in traffic.blocks():
+                attend(this_round.tiles, *block)
+            return out.result().contiguous(), out.lse
 
     def backward(
         self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
         """dQ, dK and dV of this rank's tokens, from the forward's final output and log-sum-exp."""
-        halves = self._head_halves(q, k)
-        blocks = BlockFetcher(self.plan, self.transport, k, v, halves)
-        sums = _RunningGradients(self, grad, q, k, v, out, lse)
+        traffic = Traffic(self.timetable, self.transport, k, v)
+        calls, dq, own_grads = _Calls(self.kernel, self.scoring, q, v), Total(q), [Total(k), Total(v)]
+        grad = grad.contiguous()
 
-        # Local work at both ends hides the first K/V on their way in and the last gradients going home.
-        sums.add_local(halves[:1])
-        for step, heads, block in blocks:
-            dblock = torch.zeros_like(block, dtype=sums.dq.dtype)
-            sums.add(step.tiles, heads, *_split_block(block, k), dblock)
-            sums.receive(relay_into=dblock)
-            # A running sum must stay wide. A single share is no more exact than its kernel anyway.
-            message = dblock if self.plan.relayed else dblock.to(k.dtype)
-            sums.give_back(step, heads, message)
-        sums.add_local(halves[1:])
-        sums.receive(relay_into=sums.dkv)
+        def differentiate(tiles: Sequence[Tiles], k: Tensor, v: Tensor, dk: Total, dv: Total) -> None:
+            for call, scoring in calls.of(tiles):
+                queries, keys = call.queries, call.keys
+                operands = grad[:, queries], q[:, queries], k[:, keys], v[:, keys], out[:, queries], lse[:, queries]
+                shares = list(map(Share, (queries, keys, keys), self.kernel.backward(call, *operands, scoring)))
+                for total in dq, dk, dv:
+                    total.add(shares.pop(0))
 
-        dk, dv = _split_block(sums.dkv, k)
-        return sums.dq.to(q.dtype), dk.to(k.dtype), dv.to(v.dtype)
-
-    def calls(self, tiles: Tiles, q: Tensor) -> Iterator[tuple[Call, Scoring]]:
-        """The kernel's launches for `tiles`. The first layer works them out, and the others reuse them."""
-        key = self.kernel.name, len(q), q.device
-        if key not in tiles.calls:
-            tiles.calls[key] = list(self.kernel.calls(tiles, len(q), q.device))
-        for number, call in enumerate(tiles.calls[key]):
-            if self.scoring.dropout:  # every call has a draw of its own
-                yield call, replace(self.scoring, seed=hash((self.scoring.seed, tiles.owner, number)))
-            else:
-                yield call, self.scoring
-
-    def _head_halves(self, q: Tensor, k: Tensor) -> list[Heads]:
-        """The work in two halves, where it can be split. Splitting by heads, unlike by keys, adds no merging."""
-        q_heads, kv_heads = q.shape[2], k.shape[2]
-        # Dropout is drawn call by call, so its forward and backward must make the same calls.
-        if not self.plan.steps or self.scoring.dropout or q_heads == 1:
-            return [ALL_HEADS]
-        if kv_heads == 1:  # both halves read it
-            return [Heads(slice(q_heads // 2), slice(None)), Heads(slice(q_heads // 2, None), slice(None))]
-        kv_cut = kv_heads // 2
-        q_cut = kv_cut * (q_heads // kv_heads)
-        return [Heads(slice(q_cut), slice(kv_cut)), Heads(slice(q_cut, None), slice(kv_cut, None))]
-
-
-class _RunningOutput:
-    """The forward's state: attention over the keys so far, in fp32 or wider."""
-
-    def __init__(self, executor: Executor, q: Tensor, value_dim: int, sinks: Tensor | None) -> None:
-        self._executor, self._q = executor, q
-        self.out = q.new_zeros(*q.shape[:3], value_dim, dtype=at_least_fp32(q.dtype))
-        self.lse = self.out.new_full(q.shape[:3], -torch.inf)
-        if sinks is not None:  # a sink is a key whose value is zero
-            self.lse[:] = sinks
-
-    def add(self, tiles: Tiles, heads: Heads, k: Tensor, v: Tensor) -> None:
-        """Attend to one block, whose k and v have only the K/V heads of `heads`."""
-        q, out, lse = self._q[:, :, heads.q], self.out[:, :, heads.q], self.lse[:, :, heads.q]
-        for call, scoring in self._executor.calls(tiles, q):
-            operands = q[:, call.queries], k[:, call.keys], v[:, call.keys]
-            call_out, call_lse = self._executor.kernel.forward(call, *operands, scoring)
-            merge(out, lse, call.queries, call_out, call_lse)
-
-
-class _Returning(NamedTuple):
-    """Gradients of K/V that another rank is sending here."""
-
-    transfer: InFlight
-    own_keys: Ranges | None  # whose gradients they are; None if they are only passing through
-    heads: Heads
-
-
-class _RunningGradients:
-    """The backward's state: the sums so far, in fp32 or wider, and at most one message of gradients in flight."""
-
-    def __init__(
-        self, executor: Executor, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor
-    ) -> None:
-        self._executor = executor
-        self._grad, self._q, self._k, self._v, self._out, self._lse = grad, q, k, v, out, lse
-        self.dq = torch.zeros_like(q, dtype=at_least_fp32(q.dtype))
-        self.dkv = self.dq.new_zeros(*k.shape[:3], k.shape[-1] + v.shape[-1])  # side by side, like a block
-        self._returning: _Returning | None = None
-
-    def add(self, tiles: Tiles, heads: Heads, k: Tensor, v: Tensor, dblock: Tensor) -> None:
-        """Add one block's share to dQ, and this rank's share of that block's dK and dV to `dblock`."""
-        grad, q, out, lse, dq = (x[:, :, heads.q] for x in (self._grad, self._q, self._out, self._lse, self.dq))
-        dk, dv = _split_block(dblock, k)
-        for call, scoring in self._executor.calls(tiles, q):
-            queries, keys = call.queries, call.keys
-            operands = grad[:, queries], q[:, queries], k[:, keys], v[:, keys], out[:, queries], lse[:, queries]
-            call_dq, call_dk, call_dv = self._executor.kernel.backward(call, *operands, scoring)
-            _add(dq, queries, call_dq)
-            _add(dk, keys, call_dk)
-            _add(dv, keys, call_dv)
-
-    def add_local(self, parts: list[Heads]) -> None:
-        """The same for some heads of this rank's own keys."""
-        for heads in parts:
-            k, v, dkv = (x[:, :, heads.kv] for x in (self._k, self._v, self.dkv))
-            self.add(self._executor.plan.local, heads, k, v, dkv)
-
-    def give_back(self, step: RingStep, heads: Heads, dblock: Tensor) -> None:
-        """Send a block's gradient towards its owner. Another rank does the same for this one."""
-        transfer = InFlight(self._executor.transport, step.give_back, dblock)
-        self._returning = _Returning(transfer, step.give_back.own_keys, heads)
-
-    def receive(self, relay_into: Tensor) -> None:
-        """Add the gradients in flight, if any, to this rank's own, or in a relay to the block that they follow."""
-        if self._returning is None:
-            return
-        transfer, own_keys, heads = self._returning
-        self._returning = None
-        if own_keys is None:
-            relay_into.add_(transfer.wait())
-        else:
-            _add(self.dkv[:, :, heads.kv], own_keys.on(self.dkv.device), transfer.wait())
-
-
-class _RingFunction(torch.autograd.Function):
-    """It saves only this rank's own tensors. The backward fetches the other ranks' K/V again."""
-
-    @staticmethod
-    def forward(
-        ctx: Any,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        sinks: Tensor | None,
-        executor: Executor,
-        cache: AttentionCache | None,
-    ) -> Tensor:
-        run_ring = partial(executor.forward, q, k, v, sinks)
+        first, last = [self.timetable.local_first], [self.timetable.local_last]
+        if self.scoring.dropout:  # it is drawn call by call, so the backward must make the forward's calls
+            first, last = [self.timetable.local], []
         with _no_autocast(q):
-            out, lse = cache.recall_or(run_ring, q.device) if cache else run_ring()
-        ctx.executor = executor
-        ctx.save_for_backward(q, k, v, out, lse, sinks)
-        return out
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        q, k, v, out, lse, sinks = ctx.saved_tensors
-        sinks_need_grad = ctx.needs_input_grad[3]
-        with _no_autocast(q):
-            dq, dk, dv = ctx.executor.backward(grad.contiguous(), q, k, v, out, lse)
-            dsinks = sink_gradient(grad, out, lse, sinks) if sinks_need_grad else None
-        return dq, dk, dv, dsinks, None, None
+            differentiate(first, k, v, *own_grads)
+            for this_round, block in traffic.blocks():
+                block_grads = list(map(Total, block))
+                differentiate(this_round.tiles, *block, *block_grads)
+                traffic.give_back(this_round, block_grads, own_grads)
+            differentiate(last, k, v, *own_grads)
+            last_shares = traffic.arrived_gradients()
+            dk, dv = (total.result(borrowed=shares) for total, shares in zip(own_grads, last_shares, strict=True))
+            return dq.result(), dk, dv
 
 
-def sink_gradient(grad: Tensor, out: Tensor, lse: Tensor, sinks: Tensor) -> Tensor:
-    """[heads]. A sink's only effect is to shrink the output by its share of the softmax."""
-    share = (sinks - lse).exp()  # [batch, tokens, heads]
-    grad_along_output = (grad.to(lse.dtype) * out).sum(-1)
-    return -(share * grad_along_output).sum((0, 1)).to(sinks.dtype)
+class _Calls:
+    """The kernel's launches in one forward or backward. The first layer works them out, and the others reuse them."""
 
+    def __init__(self, kernel: Kernel[Any], scoring: Scoring, q: Tensor, v: Tensor) -> None:
+        self._kernel, self._scoring, self._batch, self._device = kernel, scoring, len(q), q.device
+        self._numbers = count()
+        values_per_token = len(q) * max(q.stride(1), q.shape[2] * round_up(max(q.shape[3], v.shape[3]), 8))
+        self._most_tokens = 2 ** max(0, (MOST_VALUES // values_per_token).bit_length() - 1)
 
-def _split_block(block: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
-    """Views of a block's K and V, or of their gradients. V may have another dim than `k`."""
-    return block[..., : k.shape[-1]], block[..., k.shape[-1] :]
-
-
-def _add(total: Tensor, tokens: Selection, share: Tensor) -> None:
-    if isinstance(tokens, slice):
-        total[:, tokens].add_(share)
-    else:  # tokens may repeat: windowed tiles share keys
-        total.index_add_(1, tokens, share.to(total.dtype))
+    def of(self, all_tiles: Sequence[Tiles]) -> Iterator[tuple[Call, Scoring]]:
+        key = self._kernel.name, self._batch, self._device, self._most_tokens
+        for tiles in all_tiles:
+            if key not in tiles.calls:
+                parts = [part for part in tiles.at_most(self._most_tokens) if len(part.table)]
+                tiles.calls[key] = [
+                    call for part in parts for call in self._kernel.calls(part, self._batch, self._device)
+                ]
+            for call in tiles.calls[key]:
+                if self._scoring.dropout:  # every call has a draw of its own
+                    yield call, replace(self._scoring, seed=hash((self._scoring.seed, next(self._numbers))))
+                else:
+                    yield call, self._scoring
 
 
 def _no_autocast(like: Tensor) -> torch.autocast:

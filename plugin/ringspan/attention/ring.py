@@ -1,4 +1,4 @@
-"""Attention over a ring: head parallelism and the choice of kernel around the executor."""
+"""Attention over a ring: passes over the heads, head parallelism and the choice of kernel around the executor."""
 
 from dataclasses import replace
 from typing import Any
@@ -6,16 +6,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ringspan.attention.autograd import RingFunction, sink_gradient
 from ringspan.attention.cache import AttentionCache
 from ringspan.attention.executor import Executor
 from ringspan.comm.collectives import HeadExchange
+from ringspan.comm.host_memory import Offloader
 from ringspan.comm.transport import SubTransport, Transport
 from ringspan.kernels import choose_kernel
-from ringspan.kernels.base import Kernel, Scoring
+from ringspan.kernels.base import MOST_VALUES, Kernel, Scoring
 from ringspan.options import Options
-from ringspan.schedule.layout import Layout
+from ringspan.schedule.layout import Layout, runs_of
 from ringspan.schedule.mask import Mask
+from ringspan.schedule.pacing import make_timetable
 from ringspan.schedule.plan import make_plan
+
+# Bytes of a shard's queries. Above this, `offload` with `tile_kv_heads` also parks q, k, v and the output.
+MOST_KEPT_QUERIES = 2**32
 
 
 class RingAttention:
@@ -31,22 +37,30 @@ class RingAttention:
     """
 
     def __init__(
-        self, layout: Layout, mask: Mask, transport: Transport, options: Options, device: torch.device
+        self,
+        layout: Layout,
+        mask: Mask,
+        transport: Transport,
+        options: Options,
+        device: torch.device,
+        offloader: Offloader | None = None,
     ) -> None:
-        self.options = options
+        self.options, self._offloader = options, offloader
         self.kernel: Kernel[Any] | None = None  # that of the last call
+        self._kernels: dict[object, Kernel[Any]] = {}
         self.head_exchange = None
         if (degree := options.head_parallel) > 1:
             if layout.cp % degree:
                 raise ValueError(f"head_parallel={degree} must divide cp={layout.cp}.")
             place_in_group = transport.rank % degree
             group = range(transport.rank - place_in_group, transport.rank - place_in_group + degree)
-            tokens = [layout.indices(rank) for rank in group]
-            self.head_exchange = HeadExchange.among(SubTransport(transport, group), tokens, device)
+            runs = [runs_of(layout, rank) for rank in group]
+            self.head_exchange = HeadExchange.among(SubTransport(transport, group), runs, device)
             transport = SubTransport(transport, range(place_in_group, layout.cp, degree))
             layout = layout.merged(degree)
         self.transport = transport
         self.plan = make_plan(layout, mask, transport.rank, options.route)
+        self.timetable = make_timetable(self.plan, layout, mask)
 
     def __call__(
         self,
@@ -58,9 +72,45 @@ class RingAttention:
         cache: AttentionCache | None = None,
     ) -> Tensor:
         """q and the result are [batch, local tokens, heads, dim]; sinks are [heads]."""
-        # Fused kernels assume a stride of 1 along dim, and do not check it.
-        q, k, v = (x if x.stride(-1) == 1 else x.contiguous() for x in autocast_operands(q, k, v))
-        heads, kv_heads, degree = q.shape[2], k.shape[2], self.options.head_parallel
+        q, k, v = map(_as_kernels_need, autocast_operands(q, k, v))
+        passes = self._passes([q], [k, v], sinks)
+        offloader = self._offloader if len(passes) > 1 and q.nbytes > MOST_KEPT_QUERIES else None
+        outputs = []
+        for (q_part,), kv, own_sinks in passes:
+            operands = self._to_heads(q_part), *map(self._kv_to_heads, kv)
+            out = RingFunction.apply(*operands, own_sinks, self._executor(*operands, scoring), cache, offloader)
+            outputs.append(self._to_tokens(out))
+        return _joined(outputs)
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, sinks: Tensor | None) -> tuple[Tensor, Tensor]:
+        """The output and its log-sum-exp, with no autograd: for a caller that keeps them and calls `backward`."""
+        q, k, v = map(_as_kernels_need, (q, k, v))
+        results = []
+        for (q_part,), kv, own_sinks in self._passes([q], [k, v], sinks):
+            operands = self._to_heads(q_part), *map(self._kv_to_heads, kv)
+            results.append([*map(self._to_tokens, self._executor(*operands, scoring).forward(*operands, own_sinks))])
+        out, lse = map(_joined, zip(*results, strict=True))
+        return out, lse
+
+    def backward(
+        self, grad: Tensor, operands: list[Tensor], out: Tensor, lse: Tensor, scoring: Scoring
+    ) -> list[Tensor]:
+        """The gradients of the operands, which are q, k, v and any sinks."""
+        q, k, v, *sinks = map(_as_kernels_need, operands)
+        results = []
+        for by_query, kv, _ in self._passes([grad, q, out, lse], [k, v], None):
+            grad_part, q_part, out_part, lse_part = map(self._to_heads, by_query)
+            k_part, v_part = map(self._kv_to_heads, kv)
+            executor = self._executor(q_part, k_part, v_part, scoring)
+            dq, *dkv = map(self._to_tokens, executor.backward(grad_part, q_part, k_part, v_part, out_part, lse_part))
+            results.append([dq, *(_sum_of_copies(dx, kv[0].shape[2]) for dx in dkv)])
+        return [*map(_joined, zip(*results, strict=True)), *(sink_gradient(grad, out, lse, x) for x in sinks)]
+
+    def _passes(
+        self, by_query: list[Tensor], by_key: list[Tensor], sinks: Tensor | None
+    ) -> list[tuple[tuple[Tensor, ...], tuple[Tensor, ...], Tensor | None]]:
+        """For each pass of `tile_kv_heads`: its heads of these tensors, and this rank's sinks among them."""
+        heads, kv_heads, degree = by_query[0].shape[2], by_key[0].shape[2], self.options.head_parallel
         if heads % degree or (kv_heads % degree and degree % kv_heads):
             raise ValueError(
                 f"head_parallel={degree} cannot share out {heads} heads with {kv_heads} K/V heads. "
@@ -68,38 +118,39 @@ class RingAttention:
             )
         kv_heads_per_pass = self.options.tile_kv_heads * degree  # each rank of a group then gets `tile_kv_heads`
         if not 0 < kv_heads_per_pass < kv_heads:
-            return self._attend(q, k, v, scoring, sinks, cache)
-
+            return [(tuple(by_query), tuple(by_key), self._own_sinks(sinks))]
         heads_per_pass = kv_heads_per_pass * (heads // kv_heads)
-        q_parts = q.split(heads_per_pass, dim=2)
-        k_parts, v_parts = k.split(kv_heads_per_pass, dim=2), v.split(kv_heads_per_pass, dim=2)
-        sink_parts = [None] * len(q_parts) if sinks is None else sinks.split(heads_per_pass)
-        passes = zip(q_parts, k_parts, v_parts, sink_parts, strict=True)
-        return torch.cat([self._attend(q, k, v, scoring, sinks, cache) for q, k, v, sinks in passes], dim=2)
+        query_parts = list(zip(*(x.split(heads_per_pass, dim=2) for x in by_query), strict=True))
+        key_parts = zip(*(x.split(kv_heads_per_pass, dim=2) for x in by_key), strict=True)
+        sink_parts = [None] * len(query_parts) if sinks is None else sinks.split(heads_per_pass)
+        return list(zip(query_parts, key_parts, map(self._own_sinks, sink_parts), strict=True))
 
-    def _attend(
-        self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, sinks: Tensor | None, cache: AttentionCache | None
-    ) -> Tensor:
-        """The ring, inside the trade of tokens for heads if there is one."""
-        if self.head_exchange is None:
-            return self._run_ring(q, k, v, scoring, sinks, cache)
-        exchange, degree = self.head_exchange, self.options.head_parallel
-        if k.shape[2] < degree:  # every rank of the group needs a K/V head
-            k, v = (x.repeat_interleave(degree // k.shape[2], dim=2) for x in (k, v))
-        if sinks is not None:
-            sinks = sinks.chunk(degree)[exchange.transport.rank]
-        out = self._run_ring(exchange.to_heads(q), exchange.to_heads(k), exchange.to_heads(v), scoring, sinks, cache)
-        return exchange.to_tokens(out, q.shape[2])
+    def _own_sinks(self, sinks: Tensor | None) -> Tensor | None:
+        if sinks is None or self.head_exchange is None:
+            return sinks
+        return sinks.chunk(self.options.head_parallel)[self.head_exchange.transport.rank]
 
-    def _run_ring(
-        self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, sinks: Tensor | None, cache: AttentionCache | None
-    ) -> Tensor:
+    def _to_heads(self, x: Tensor) -> Tensor:
+        return self.head_exchange.to_heads(x) if self.head_exchange else x
+
+    def _kv_to_heads(self, x: Tensor) -> Tensor:
+        """Every rank of the group needs a K/V head."""
+        copies = self.options.head_parallel // x.shape[2]
+        return self._to_heads(x.repeat_interleave(copies, dim=2) if copies > 1 else x)
+
+    def _to_tokens(self, x: Tensor) -> Tensor:
+        return self.head_exchange.to_tokens(x, x.shape[2] * self.options.head_parallel) if self.head_exchange else x
+
+    def _executor(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Executor:
+        call = q.shape[2:], v.shape[2:], q.dtype, scoring, torch.are_deterministic_algorithms_enabled()
+        if call not in self._kernels:
+            self._kernels[call] = choose_kernel(q, v, scoring, self.options.kernel, self.plan.all_tiles)
+        self.kernel = self._kernels[call]
         if scoring.dropout:
             # The host's generator, because checkpointing restores it and no device has to be awaited.
             draw = int(torch.randint(2**62, (), device="cpu"))
             scoring = replace(scoring, seed=draw + self.transport.names[self.transport.rank])
-        self.kernel = choose_kernel(q, v, scoring, self.options.kernel, self.plan.all_tiles)
-        return Executor(self.plan, self.transport, self.kernel, scoring)(q, k, v, sinks, cache)
+        return Executor(self.timetable, self.transport, self.kernel, scoring)
 
 
 def autocast_operands(*tensors: Tensor) -> tuple[Tensor, ...]:
@@ -109,3 +160,17 @@ def autocast_operands(*tensors: Tensor) -> tuple[Tensor, ...]:
         return tensors
     dtype = torch.get_autocast_dtype(device)
     return tuple(x.to(dtype) if x.is_floating_point() and x.dtype != torch.float64 else x for x in tensors)
+
+
+def _as_kernels_need(x: Tensor) -> Tensor:
+    """They assume a stride of 1 along dim. A call on some tokens of a large tensor must also span little memory."""
+    spans_little = x.numel() <= MOST_VALUES or x.stride(1) > x.stride(2)
+    return x if x.stride(-1) == 1 and spans_little else x.contiguous()
+
+
+def _joined(passes: list[Tensor] | tuple[Tensor, ...]) -> Tensor:
+    return passes[0] if len(passes) == 1 else torch.cat(passes, dim=2)
+
+
+def _sum_of_copies(grad: Tensor, kv_heads: int) -> Tensor:
+    return grad if grad.shape[2] == kv_heads else grad.unflatten(2, (kv_heads, -1)).sum(3)

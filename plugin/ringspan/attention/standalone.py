@@ -92,7 +92,8 @@ def ring_attention(
         raise ValueError(problem)
     if is_first_use:
         intervals = mask.build(layout.doc_lengths)
-        intervals.check()
+        if rule := intervals.broken_rule():
+            raise ValueError(f"In a Mask, {rule}.")
         rings[key] = RingAttention(layout, intervals, transport, settings, q.device)
 
     scoring = Scoring(q.shape[-1] ** -0.5 if scale is None else scale)

@@ -2,15 +2,18 @@
 
 import zlib
 from collections.abc import Mapping
+from contextlib import nullcontext
+from functools import cache
 
 import torch
 from torch import Tensor
 
 from ringspan.comm.transport import Transport
 from ringspan.errors import RingError
+from ringspan.schedule.ranges import to_device
 
 _PRIME = 2**31 - 1
-_MULTIPLIER = 48271  # with that prime, the MINSTD random generator
+_BLOCK = 1024  # integers that are hashed side by side
 _SAMPLES = 32
 _FLOAT_TOLERANCE = 0.05  # relative: floats may come from a device's own arithmetic, so they need only be close
 
@@ -18,12 +21,15 @@ _FLOAT_TOLERANCE = 0.05  # relative: floats may come from a device's own arithme
 def require_agreement(values: Mapping[str, object], transport: Transport, device: torch.device, remedy: str) -> None:
     """Raise on every rank unless all hold equal `values`. The names must be the same on all ranks.
 
-    It costs one small collective and one wait for the device, so call it per batch, not per layer.
+    It costs one small collective, so call it per batch, not per layer. Only a value on the device makes the host
+    wait for the device.
     """
     if transport.size == 1 or device.type == "meta":
         return
-    fingerprints = torch.stack([_fingerprint(value, device) for value in values.values()])
-    everyone = transport.all_gather(fingerprints).cpu()  # [ranks, values, 1 + samples]
+    fingerprints = torch.zeros(len(values), 1 + _SAMPLES, dtype=torch.float64, device="cpu")
+    for fingerprint, value in zip(fingerprints, values.values(), strict=True):
+        _take_fingerprint(fingerprint, value)
+    everyone = gather_on_host(fingerprints, transport, device)  # [ranks, values, 1 + samples]
     hashes, samples = everyone[..., 0], everyone[..., 1:].nan_to_num()
     samples_differ = (samples - samples[0]).norm(dim=-1) > _FLOAT_TOLERANCE * samples[0].norm(dim=-1)
     if differences := ((hashes != hashes[0]) | samples_differ).nonzero().tolist():
@@ -34,26 +40,48 @@ def require_agreement(values: Mapping[str, object], transport: Transport, device
         )
 
 
-def _fingerprint(value: object, device: torch.device) -> Tensor:
+def gather_on_host(mine: Tensor, transport: Transport, device: torch.device) -> Tensor:
+    """[ranks, ...] from host to host, by way of `device`.
+
+    A GPU may still be busy with the last optimizer step. A stream of its own lets these few numbers pass that work.
+    """
+    with torch.cuda.stream(_express_stream(device)) if device.type == "cuda" else nullcontext():
+        return transport.all_gather(to_device(mine, device)).cpu()
+
+
+@cache
+def _express_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device, priority=-1)
+
+
+def outline(value: object) -> object:
+    """What the host knows of a value without asking the device."""
+    return (tuple(value.shape), value.dtype) if isinstance(value, Tensor) else value
+
+
+def _take_fingerprint(fingerprint: Tensor, value: object) -> None:
     """[1 + samples]: a hash of all that must be equal, then a sample of what must be close."""
-    label = (tuple(value.shape), value.dtype) if isinstance(value, Tensor) else value
-    result = torch.zeros(1 + _SAMPLES, dtype=torch.float64, device=device)
-    result[0] += zlib.crc32(repr(label).encode())
+    fingerprint[0] = zlib.crc32(repr(outline(value)).encode())
     if isinstance(value, Tensor) and value.numel():
         flat = value.detach().flatten()
         if flat.is_floating_point():
-            result[1:] = _evenly_spaced_sample(flat).to(device)
+            fingerprint[1:] = flat[torch.arange(_SAMPLES, device=flat.device) * (len(flat) - 1) // (_SAMPLES - 1)].cpu()
         else:
-            result[0] += _hash_integers(flat).to(device)
-    return result
-
-
-def _evenly_spaced_sample(flat: Tensor) -> Tensor:
-    return flat[torch.arange(_SAMPLES, device=flat.device) * (len(flat) - 1) // (_SAMPLES - 1)]
+            fingerprint[0] += int(_hash_integers(flat))
 
 
 def _hash_integers(flat: Tensor) -> Tensor:
-    """A weighted sum, on the tensor's own device. Each place has its own weight, so that the order counts."""
-    weights = torch.arange(1, len(flat) + 1, device=flat.device) * _MULTIPLIER % _PRIME
-    weights = weights * weights % _PRIME
-    return (flat.long() % _PRIME * weights % _PRIME).sum() % _PRIME
+    """Weighted sums, on the tensor's own device, that wrap round. Each place has its own weight, so the order counts."""
+    weights = _weights(flat.device)
+    while True:
+        whole_blocks = len(flat) // _BLOCK * _BLOCK
+        sums = (flat[:whole_blocks].reshape(-1, _BLOCK) * weights).sum(1)
+        rest = (flat[whole_blocks:] * weights[: len(flat) - whole_blocks]).sum()
+        flat = torch.cat([sums, rest[None]]) % _PRIME
+        if len(flat) == 1:
+            return flat[0]
+
+
+@cache
+def _weights(device: torch.device) -> Tensor:
+    return to_device(torch.randint(2**62, (_BLOCK,), generator=torch.Generator().manual_seed(0), device="cpu"), device)

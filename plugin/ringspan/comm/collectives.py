@@ -15,12 +15,13 @@ import torch
 from torch import Tensor
 
 from ringspan.comm.transport import Transport
+from ringspan.schedule.ranges import Ranges
 
 
 def _all_to_all(parts: Sequence[Tensor], shapes: Sequence[Sequence[int]], transport: Transport) -> list[Tensor]:
     """Send `parts[r]` to rank r, and receive a tensor of `shapes[r]` from it."""
     arrivals = [parts[0].new_empty(shape) for shape in shapes]
-    wait = transport.exchange(dict(enumerate(parts)), dict(enumerate(arrivals)))
+    wait = transport.exchange(list(enumerate(parts)), list(enumerate(arrivals)))
     wait()
     return arrivals
 
@@ -38,11 +39,13 @@ class _Unshard(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, local: Tensor, places: Sequence[Tensor], total: int, transport: Transport) -> Tensor:
         ctx.mine, ctx.cp = places[transport.rank], transport.size
-        shapes = [(len(place), *local.shape[1:]) for place in places]
-        parts = _all_to_all([local.contiguous()] * transport.size, shapes, transport)
+        # A collective takes parts of one size. Ranks hold nearly equal shares, so the padding is small.
+        padded = local.new_empty(max(1, *map(len, places)), *local.shape[1:])
+        padded[: len(local)] = local
+        parts = transport.all_gather(padded, "to gather a result")
         whole = local.new_zeros(total, *local.shape[1:])
         for place, part in zip(places, parts, strict=True):
-            whole[place] = part
+            whole[place] = part[: len(place)]
         return whole
 
     @staticmethod
@@ -96,10 +99,13 @@ class HeadExchange:
     inverse: Tensor  # undoes that sort
 
     @classmethod
-    def among(cls, transport: Transport, tokens: Sequence[Tensor], device: torch.device) -> "HeadExchange":
-        """`tokens[r]` are the places in the row of the tokens that rank r holds."""
-        order = torch.cat(list(tokens)).argsort()
-        return cls(transport, [len(held) for held in tokens], order.to(device), order.argsort().to(device))
+    def among(cls, transport: Transport, runs: Sequence[Ranges], device: torch.device) -> "HeadExchange":
+        """`runs[r]` are the ranges of the row that rank r holds."""
+        starts, sizes = torch.cat([held.starts for held in runs]), torch.cat([held.sizes for held in runs])
+        in_order = starts.argsort()
+        order = Ranges((sizes.cumsum(0) - sizes)[in_order], sizes[in_order]).expanded(device)
+        inverse = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=device))
+        return cls(transport, [len(held) for held in runs], order, inverse)
 
     def gather(self, x: Tensor) -> Tensor:
         """[batch, local tokens, ...] to [batch, all tokens, ...]. The ranks' gradients are summed."""

@@ -29,9 +29,9 @@ class _ThreadTransport(Transport):
         self._filled = 0
 
     def _post(self, sends: Messages, receives: Messages) -> Wait:
-        for peer, data in sends.items():
+        for peer, data in sends:
             self._mailboxes[self.rank, peer].put(data.detach().clone())
-        self._posted += receives.items()
+        self._posted += receives
         needed = self._filled + len(self._posted)
 
         def wait() -> None:

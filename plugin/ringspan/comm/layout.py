@@ -43,6 +43,6 @@ class Layout(layout.Layout):
             ValueError: `group` is not a process group that this rank is in.
             RingError: Another rank did not answer.
         """
-        places = [self.indices(rank).to(local.device) for rank in range(self.cp)]
+        places = [layout.runs_of(self, rank).expanded(local.device) for rank in range(self.cp)]
         whole = unshard(local.movedim(dim, 0), places, sum(self.doc_lengths), as_transport(group))
         return whole.movedim(0, dim)

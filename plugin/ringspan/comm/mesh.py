@@ -7,6 +7,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from ringspan.comm.topology import Topology
+from ringspan.comm.transport import ring_group_options
 
 AXES = ("pp", "dp", "cp", "tp")  # tp and cp talk the most, so they get neighbouring ranks
 REPLICA = "_ringspan_replica"  # the attribute in which a model on a mesh has its dp rank
@@ -66,7 +67,8 @@ def _mesh_with_own_groups(device: str, ranks: torch.Tensor, axes: tuple[str, ...
         return axis == "cp" or size == world > 1  # even a ring of one has its own group
 
     backends = tuple(
-        (backend if names_a_backend(axis, size) else None, None) for axis, size in zip(axes, ranks.shape, strict=True)
+        (backend if names_a_backend(axis, size) else None, ring_group_options() if axis == "cp" else None)
+        for axis, size in zip(axes, ranks.shape, strict=True)
     )
     return DeviceMesh(device, ranks, mesh_dim_names=axes, backend_override=backends)
 

@@ -3,10 +3,11 @@
 import atexit
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from functools import cache
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -14,7 +15,7 @@ from torch import Tensor
 
 from ringspan.errors import RingError
 
-Messages = Mapping[int, Tensor]  # by peer
+Messages = Sequence[tuple[int, Tensor]]  # each with its peer
 Wait = Callable[[], None]
 
 
@@ -30,17 +31,18 @@ class Transport(ABC):
 
     def exchange(self, sends: Messages, receives: Messages) -> Wait:
         """Post one batch. Call the result once, and leave the buffers alone until then."""
-        if self.rank in sends:  # process groups refuse a message to oneself
-            receives[self.rank].copy_(sends[self.rank])
+        to_myself, from_myself = ([data for peer, data in side if peer == self.rank] for side in (sends, receives))
+        for data, buffer in zip(to_myself, from_myself, strict=True):  # process groups refuse such a message
+            buffer.copy_(data)
         return self._post(
-            {peer: data.contiguous() for peer, data in sends.items() if peer != self.rank and data.numel()},
-            {peer: data for peer, data in receives.items() if peer != self.rank and data.numel()},
+            [(peer, data.contiguous()) for peer, data in sends if peer != self.rank and data.numel()],
+            [(peer, data) for peer, data in receives if peer != self.rank and data.numel()],
         )
 
-    def all_gather(self, tensor: Tensor) -> Tensor:
-        """[ranks, ...] from tensors of one shape."""
+    def all_gather(self, tensor: Tensor, moment: str = "to start a step") -> Tensor:
+        """[ranks, ...] from tensors of one shape. `moment` is for the error if a rank does not answer."""
         everyone = tensor.new_empty(self.size, *tensor.shape)
-        wait = self.exchange(dict.fromkeys(range(self.size), tensor), dict(enumerate(everyone)))
+        wait = self.exchange([(peer, tensor) for peer in range(self.size)], list(enumerate(everyone)))
         wait()
         return everyone
 
@@ -53,7 +55,7 @@ class Transport(ABC):
 
 
 class GroupTransport(Transport):
-    """A torch process group, used by NCCL's rules: no tags, one batch per ring step, exact sizes.
+    """A torch process group, used by NCCL's rules: no tags, one batch per round, exact sizes.
 
     NCCL also needs every rank in a group's first operation. That is the `all_gather` in which
     the ranks compare their inputs.
@@ -65,19 +67,20 @@ class GroupTransport(Transport):
         self.names = dist.get_process_group_ranks(group)
         _pause_at_exit()
 
-    def all_gather(self, tensor: Tensor) -> Tensor:
+    def all_gather(self, tensor: Tensor, moment: str = "to start a step") -> Tensor:
+        """A collective, because NCCL sets buffers aside for each peer that ever gets a message of its own."""
         everyone = tensor.new_empty(self.size, *tensor.shape)
-        with self._naming_silent_peers(range(self.size), "to start a step"):
-            dist.all_gather(list(everyone), tensor, self.group)
+        with self._naming_silent_peers(range(self.size), moment):
+            dist.all_gather(list(everyone), tensor.contiguous(), self.group)
         return everyone
 
     def _post(self, sends: Messages, receives: Messages) -> Wait:
         batch = [
             dist.P2POp(op, data, self.names[peer], self.group)
             for op, messages in ((dist.irecv, receives), (dist.isend, sends))
-            for peer, data in messages.items()
+            for peer, data in messages
         ]
-        peers = {*sends, *receives}
+        peers = {peer for peer, _ in (*sends, *receives)}
         with self._naming_silent_peers(peers, "in the middle of the ring"):
             works = dist.batch_isend_irecv(batch) if batch else []
 
@@ -109,6 +112,19 @@ class GroupTransport(Transport):
             ) from error
 
 
+def ring_group_options(timeout: timedelta | None = None) -> Any:
+    """For a new group that will carry a ring, or None where it has no NCCL.
+
+    A transfer is a kernel. Attention fills the GPU, so only a stream of high priority lets one run beside it.
+    """
+    if "nccl" not in dist.get_backend_config():
+        return None
+    options = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
+    if timeout:  # torch warns if the two differ
+        options._timeout = timeout
+    return options
+
+
 @cache
 def _pause_at_exit() -> None:
     """A gloo thread that frees its last tensors while Python shuts down aborts the process. The launcher
@@ -126,8 +142,8 @@ class SubTransport(Transport):
 
     def _post(self, sends: Messages, receives: Messages) -> Wait:
         return self._parent.exchange(
-            {self._members[peer]: data for peer, data in sends.items()},
-            {self._members[peer]: data for peer, data in receives.items()},
+            [(self._members[peer], data) for peer, data in sends],
+            [(self._members[peer], data) for peer, data in receives],
         )
 
 

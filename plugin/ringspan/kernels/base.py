@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -13,6 +13,8 @@ from ringspan.schedule.ranges import Selection
 from ringspan.schedule.tiles import Tile, Tiles
 
 HALF_PRECISION = torch.float16, torch.bfloat16
+# In a tensor of one call. Some kernels index in int32, and pad their workspace, so this is half of what that allows.
+MOST_VALUES = 2**30
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,17 @@ class TileCall(Call):
     @classmethod
     def of(cls, tile: Tile) -> "TileCall":
         return cls(slice(tile.q_start, tile.q_stop), slice(tile.k_start, tile.k_stop), tile)
+
+
+class Share(NamedTuple):
+    """What one call adds to the output or to a gradient."""
+
+    tokens: Selection
+    values: Tensor  # [batch, those tokens, heads, dim]
+    lse: Tensor | None = None  # [batch, those tokens, heads], for an output
+
+    def covers(self, whole: Tensor) -> bool:
+        return isinstance(self.tokens, slice) and self.values.shape[1] == whole.shape[1]
 
 
 CallType = TypeVar("CallType", bound=Call)

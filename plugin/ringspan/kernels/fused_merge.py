@@ -1,30 +1,65 @@
-"""The merge as one Triton kernel, which reads and writes the running output once. Import it on a GPU only."""
+"""The merge as one Triton kernel, which reads each share once and writes the result once. Import it on a GPU only."""
+
+from collections.abc import Sequence
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ringspan.schedule.ranges import Selection
+from ringspan.kernels.base import Share
 
 _VALUES_PER_PROGRAM = 4096
+# Triton compiles anew for an integer in a tuple that is 1, a multiple of 16, or neither. Those that change
+# from batch to batch are passed times 16, so that one kernel serves them all.
+_SCALE = tl.constexpr(16)
 
 
-def fused_merge(out: Tensor, lse: Tensor, queries: Selection, call_out: Tensor, call_lse: Tensor) -> None:
-    """`merge.plain_merge`, for a running result in fp32."""
-    if isinstance(queries, slice):
-        out, lse = out[:, queries], lse[:, queries]
-    batch, tokens, heads, dim = call_out.shape
-    width = triton.next_power_of_2(dim)
+def merge_consecutive(
+    total: Tensor | None, shares: Sequence[Share], result: Tensor, lse: Tensor | None, tokens: slice
+) -> None:
+    """`merge.merge` on some `tokens`, for a total in fp32 and shares whose tokens are slices."""
+    spans = [(share.tokens.start, share.tokens.stop) for share in shares if isinstance(share.tokens, slice)]
+    _launch(total, shares, spans, result, lse, tokens, None)
+
+
+def merge_scattered(total: Tensor, share: Share, lse: Tensor) -> None:
+    """In place, for one output whose tokens are an index with no repeats."""
+    assert isinstance(share.tokens, Tensor)
+    count = len(share.tokens)
+    _launch(total, [share], [(0, count)], total, lse, slice(0, count), share.tokens)
+
+
+def _launch(
+    total: Tensor | None,
+    shares: Sequence[Share],
+    spans: list[tuple[int, int]],
+    result: Tensor,
+    lse: Tensor | None,
+    tokens: slice,
+    places: Tensor | None,
+) -> None:
+    def with_strides(x: Tensor | None, scale: int = 1) -> tuple[Tensor, tuple[int, ...]] | None:
+        return None if x is None else (x, tuple(scale * stride for stride in x.stride()))
+
+    batch, _, heads, dim = result.shape
+    width, count, scale = triton.next_power_of_2(dim), tokens.stop - tokens.start, _SCALE.value
     lines = max(1, _VALUES_PER_PROGRAM // width)
-    tensors = out, lse, call_out, call_lse
-    with torch.cuda.device_of(out):
-        merge_kernel[(triton.cdiv(batch * tokens * heads, lines),)](
-            *tensors,
-            *(x.stride() for x in tensors),
-            queries if isinstance(queries, Tensor) else None,
+    if not count:
+        return
+    with torch.cuda.device_of(result):
+        merge_kernel[(triton.cdiv(batch * count * heads, lines),)](
+            with_strides(total),
+            with_strides(result),
+            with_strides(lse, scale),
+            tuple(with_strides(share.values) for share in shares),
+            tuple(with_strides(share.lse, scale) for share in shares if share.lse is not None),
+            tuple((scale * start, scale * stop) for start, stop in spans),
+            places,
             batch,
-            tokens,
+            tokens.start,
+            count,
+            len(shares),
             heads,
             dim,
             lines,
@@ -32,19 +67,33 @@ def fused_merge(out: Tensor, lse: Tensor, queries: Selection, call_out: Tensor, 
         )
 
 
-@triton.jit(do_not_specialize=["batch", "tokens"])
+@triton.jit
+def _lines(tensor: tl.tuple, b: tl.tensor, token: tl.tensor, head: tl.tensor, column: tl.tensor) -> tl.tensor:
+    """Pointers [lines, width] into a tensor [batch, tokens, heads, dim] that comes with its strides."""
+    strides = tensor[1]
+    return tensor[0] + (b * strides[0] + token * strides[1] + head * strides[2])[:, None] + column * strides[3]
+
+
+@triton.jit
+def _numbers(tensor: tl.tuple, b: tl.tensor, token: tl.tensor, head: tl.tensor) -> tl.tensor:
+    """Pointers [lines] into an lse [batch, tokens, heads] that comes with its scaled strides."""
+    strides = tensor[1]
+    return tensor[0] + (b * strides[0] + token * strides[1] + head * strides[2]) // _SCALE
+
+
+@triton.jit(do_not_specialize=["batch", "first", "count"])
 def merge_kernel(
-    out: tl.tensor,
-    lse: tl.tensor,
-    call_out: tl.tensor,
-    call_lse: tl.tensor,
-    out_strides: tl.tuple,
-    lse_strides: tl.tuple,
-    call_out_strides: tl.tuple,
-    call_lse_strides: tl.tuple,
-    queries: tl.tensor,
+    total: tl.tuple,
+    result: tl.tuple,
+    lse: tl.tuple,
+    values: tl.tuple,
+    lses: tl.tuple,
+    spans: tl.tuple,
+    places: tl.tensor,
     batch: tl.int32,
-    tokens: tl.int32,
+    first: tl.int32,
+    count: tl.int32,
+    SHARES: tl.constexpr,
     HEADS: tl.constexpr,
     DIM: tl.constexpr,
     LINES: tl.constexpr,
@@ -52,25 +101,31 @@ def merge_kernel(
 ) -> None:
     # A line is one head of one token. Offsets are int64, because a long row has over 2^31 values.
     line = tl.program_id(0).to(tl.int64) * LINES + tl.arange(0, LINES)
-    b, token, head = line // HEADS // tokens, line // HEADS % tokens, line % HEADS
-    live = b < batch
-    query = token if queries is None else tl.load(queries + token)  # the token's place in the running result
-
-    lse += b * lse_strides[0] + query * lse_strides[1] + head * lse_strides[2]
-    call_lse += b * call_lse_strides[0] + token * call_lse_strides[1] + head * call_lse_strides[2]
-    old, new = tl.load(lse, live, other=0), tl.load(call_lse, live, other=0)
-    # The two sides' shares of the softmax, scaled by the larger so that neither overflows.
-    top = tl.maximum(old, new)
-    old, new = tl.exp(old - top), tl.exp(new - top)
-
-    column = tl.arange(0, WIDTH)[None, :]
+    b, token, head = line // HEADS // count, first + line // HEADS % count, line % HEADS
+    place = token if places is None else tl.load(places + token)  # the token's place in the total
+    column, live = tl.arange(0, WIDTH)[None, :], b < batch
     inside = live[:, None] & (column < DIM)
-    out += (b * out_strides[0] + query * out_strides[1] + head * out_strides[2])[:, None] + column * out_strides[3]
-    call_out += (b * call_out_strides[0] + token * call_out_strides[1] + head * call_out_strides[2])[:, None]
-    running = tl.load(out, inside)
-    arriving = tl.load(call_out + column * call_out_strides[3], inside).to(tl.float32)
-    merged = running + (arriving - running) * (new / (old + new))[:, None]
+
+    merged = tl.zeros((LINES, WIDTH), tl.float32)
+    if total is not None:
+        merged += tl.load(_lines(total, b, place, head, column), inside, other=0)
+    if lse is not None:
+        so_far = tl.load(_numbers(lse, b, place, head), live, other=0)
+    for number in tl.static_range(SHARES):
+        start, stop = spans[number][0] // _SCALE, spans[number][1] // _SCALE
+        has_it = live & (token >= start) & (token < stop)
+        share = tl.load(_lines(values[number], b, token - start, head, column), inside & has_it[:, None], other=0)
+        if lse is None:
+            merged += share.to(tl.float32)
+        else:
+            arriving = tl.load(_numbers(lses[number], b, token - start, head), has_it, other=0)
+            # The two sides' parts of the softmax, scaled by the larger so that neither overflows.
+            top = tl.maximum(so_far, arriving)
+            old, new = tl.exp(so_far - top), tl.exp(arriving - top)
+            merged += (share.to(tl.float32) - merged) * tl.where(has_it, new / (old + new), 0)[:, None]
+            so_far = tl.where(has_it, top + tl.log(old + new), so_far)
 
     tl.debug_barrier()  # several threads may read one value, so none writes until all have read
-    tl.store(out, merged, inside)
-    tl.store(lse, top + tl.log(old + new), live)
+    tl.store(_lines(result, b, place, head, column), merged, inside)
+    if lse is not None:
+        tl.store(_numbers(lse, b, place, head), so_far, live)

@@ -101,7 +101,7 @@ def _lay_out(probe: list[_TileShape]) -> Tiles:
         high = k_stop - 1 - (q_stop - 1 if shape.cuts_high else q_start)
         tiles.append(Tile(q_start, q_stop, k_start, k_stop, low, high))
         q_start, k_start = q_stop, k_stop
-    return Tiles(torch.tensor(tiles, device="cpu"), owner=0)
+    return Tiles.of(tiles)
 
 
 def _attend(

@@ -2,21 +2,27 @@
 
 from contextlib import AbstractContextManager
 
-import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
-from ringspan.attention.cache import to_host
+from ringspan.comm.host_memory import Offloader, Parked
 
 
-def offloading(tokens: int) -> AbstractContextManager[None]:
+def offloading(offloader: Offloader, tokens: int) -> AbstractContextManager[None]:
     """Whatever does the checkpointing, it keeps each layer's input, [1, tokens, width], as a saved tensor."""
 
-    def pack(saved: Tensor) -> tuple[Tensor, torch.device]:
-        return to_host(saved) if saved.shape[:2] == (1, tokens) else saved.detach(), saved.device
+    def pack(saved: Tensor) -> Tensor | tuple[int, Parked]:
+        is_hidden_state = saved.ndim >= 3 and saved.shape[:2] == (1, tokens) and saved.shape[-1] > 1
+        if not is_hidden_state:
+            return saved.detach()
+        return offloader.begin_layer(), offloader.park(saved)
 
-    def unpack(packed: tuple[Tensor, torch.device]) -> Tensor:
-        saved, device = packed
-        return saved.to(device, non_blocking=True)
+    def unpack(packed: Tensor | tuple[int, Parked]) -> Tensor:
+        if isinstance(packed, Tensor):
+            return packed
+        layer, parked = packed
+        saved = parked.fetch()
+        offloader.prefetch(layer - 1)
+        return saved
 
     return saved_tensors_hooks(pack, unpack)

@@ -2,10 +2,13 @@
 
 Read the modules in this order:
 
-    layout   which rank holds each token
-    mask     which keys each query sees
-    tiles    the pieces of the attention matrix that a kernel can compute
-    plan     what one rank receives, computes and sends in each ring step
+    sub_rings   groups of neighbouring ranks, and the order in which ranks meet
+    placement   which sub-ring shares each document
+    layout      which rank holds each token
+    mask        which keys each query sees
+    tiles       the pieces of the attention matrix that a kernel can compute
+    plan        what one rank receives, computes and sends in each ring step
+    pacing      ring steps halved or joined, so that transfers hide behind the kernels
 
 A *row* is one sequence of the batch, which may be packed with several documents.
 """

@@ -1,7 +1,8 @@
 """Which tokens each rank holds.
 
 Under a causal mask, late tokens see more keys than early ones. Zigzag gives each rank an early and
-a late chunk of a document, so that all have the same work. Short documents stay whole on one rank:
+a late chunk of a document, so that all have the same work. `placement.py` chooses the ranks that share
+each document, and short ones stay whole on one rank:
 
     cp = 2    document   A A A A A A A A B B C C
               chunk      0 0 1 1 2 2 3 3
@@ -11,21 +12,19 @@ a late chunk of a document, so that all have the same work. Short documents stay
 A *run* is a stretch of consecutive tokens on one rank. A layout stores only its runs.
 """
 
-import heapq
 import operator
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from typing import Self
 
 import torch
 from torch import Tensor
 
-from ringspan.schedule.ranges import expand_ranges
+from ringspan.schedule.placement import SubRing, place
+from ringspan.schedule.ranges import Ranges
 
 MAX_TOKENS = 2**31 - 1  # fused kernels count tokens in int32
-_SPLIT = -1  # the home of a document that is spread over all ranks
-_TOLERATED_IMBALANCE = 1.02  # the busiest rank over the mean
-_LIMIT_DECAY = 0.8  # how fast the search lowers the length up to which documents stay whole
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,13 +40,13 @@ class Layout:
     def zigzag(cls, doc_lengths: Sequence[int], cp: int, *, split_all: bool = False) -> Self:
         """Cut a document into 2 x cp chunks, and give rank p chunks p and 2 x cp - 1 - p.
 
-        Short documents of a packed row need no transfer at all if they stay on one rank, so they
-        do, as far as tokens and work stay within 2% of even. No length needs padding.
+        In a packed row, each document is cut over only as many neighbouring ranks as it takes to keep tokens
+        and work within 2% of even. Short ones stay whole, and need no transfer at all. No length needs padding.
 
         Args:
             doc_lengths: The tokens in each document of the row, in order: [S] for one document.
             cp: The number of ranks in the ring.
-            split_all: Zigzag the short documents too.
+            split_all: Cut every document over all ranks.
 
         Returns:
             The layout, which is the same on every rank that passes the same arguments.
@@ -57,16 +56,8 @@ class Layout:
                 have from 1 to 2**31 - 1 tokens.
         """
         docs = _checked_lengths(doc_lengths, cp)
-        lengths = torch.tensor(docs, device="cpu")
-        homes = torch.tensor([_SPLIT] * len(docs) if split_all else _choose_homes(docs, cp), device="cpu")
-        is_split = homes == _SPLIT
-
-        # A whole document is one run. A split one makes room for its chunks, which are then filled in.
-        runs_per_document = torch.where(is_split, 2 * cp, 1)
-        sizes, owners = lengths.repeat_interleave(runs_per_document), homes.repeat_interleave(runs_per_document)
-        is_chunk = owners == _SPLIT
-        sizes[is_chunk], owners[is_chunk] = _zigzag_chunks(lengths[is_split], cp)
-        return cls._from_runs(docs, cp, sizes, owners)
+        homes = [SubRing(0, cp)] * len(docs) if split_all else place(docs, cp)
+        return cls._from_runs(docs, cp, *_zigzag_chunks(docs, homes))
 
     @classmethod
     def contiguous(cls, doc_lengths: Sequence[int], cp: int) -> Self:
@@ -117,10 +108,7 @@ class Layout:
         Raises:
             ValueError: The ring has no such rank.
         """
-        if not 0 <= rank < self.cp:
-            raise ValueError(f"A layout for cp={self.cp} has ranks 0 to {self.cp - 1}, not {rank}.")
-        mine = self.owners == rank
-        return expand_ranges(self.starts[mine], self.sizes[mine])
+        return runs_of(self, rank).expanded()
 
     def shard(self, whole: Tensor, rank: int, dim: int) -> Tensor:
         """Select a rank's tokens. This is differentiable, and does not communicate.
@@ -138,7 +126,7 @@ class Layout:
         """
         if whole.shape[dim] != sum(self.doc_lengths):
             raise ValueError(f"The layout has {sum(self.doc_lengths)} tokens, but axis {dim} has {whole.shape[dim]}.")
-        return whole.index_select(dim, self.indices(rank).to(whole.device))
+        return whole.index_select(dim, runs_of(self, rank).expanded(whole.device))
 
     def merged(self, ranks: int) -> Self:
         """The layout that the ring sees under head parallelism.
@@ -150,6 +138,20 @@ class Layout:
             A layout for cp / ranks, in which each rank holds the tokens of one such group.
         """
         return self._from_runs(self.doc_lengths, self.cp // ranks, self.sizes, self.owners // ranks)
+
+
+def zigzag_without_sub_rings(doc_lengths: Sequence[int], cp: int) -> Layout:
+    """Each document is whole on one rank, or cut over all."""
+    docs = _checked_lengths(doc_lengths, cp)
+    return Layout._from_runs(docs, cp, *_zigzag_chunks(docs, place(docs, cp, sub_rings=False)))
+
+
+def runs_of(layout: Layout, rank: int) -> Ranges:
+    """A rank's runs, as ranges of the row."""
+    if not 0 <= rank < layout.cp:
+        raise ValueError(f"A layout for cp={layout.cp} has ranks 0 to {layout.cp - 1}, not {rank}.")
+    mine = layout.owners == rank
+    return Ranges(layout.starts[mine], layout.sizes[mine])
 
 
 def _checked_lengths(doc_lengths: Sequence[int], cp: int) -> tuple[int, ...]:
@@ -164,64 +166,20 @@ def _checked_lengths(doc_lengths: Sequence[int], cp: int) -> tuple[int, ...]:
     return docs
 
 
-def _zigzag_chunks(lengths: Tensor, cp: int) -> tuple[Tensor, Tensor]:
-    """The size and the owner of each chunk of these documents, both [documents x 2 cp], in the row's order."""
-    chunks = 2 * cp
+def _zigzag_chunks(docs: Sequence[int], homes: Sequence[SubRing]) -> tuple[Tensor, Tensor]:
+    """The size and the owner of each chunk, in the row's order. A document on n ranks has 2 x n chunks."""
+    # Tokens left over by the division go to one turn after another. Each document carries on where the
+    # last one of its sub-ring stopped, so that no rank gets the spare tokens of them all.
+    placed: Counter[SubRing] = Counter()
+    tokens_before = []
+    for length, home in zip(docs, homes, strict=True):
+        tokens_before.append(placed[home])
+        placed[home] += length
+
+    table = torch.tensor([docs, tokens_before, *zip(*homes, strict=True)], device="cpu")  # [4, documents]
+    chunk = Ranges(torch.zeros_like(table[0]), 2 * table[3]).expanded()  # its number in its document
+    length, before, first_rank, ranks = table.repeat_interleave(2 * table[3], dim=1)  # each [chunks]
     # Turns go round the ranks twice: first for their early chunks, then for their late ones.
-    turns = torch.arange(chunks, device="cpu")
-    turn_of_chunk = torch.cat([turns[:cp], turns[cp:].flip(0)])
-
-    # Tokens left over by the division go to one turn after another. Each document carries on where
-    # the last one stopped, so that no rank gets the spare tokens of them all.
-    lengths = lengths[:, None]
-    tokens_before = lengths.cumsum(0) - lengths
-    place_in_queue = (turns - tokens_before) % chunks  # [documents, turns]
-    sizes = lengths // chunks + (place_in_queue < lengths % chunks)
-    return sizes[:, turn_of_chunk].flatten(), (turn_of_chunk % cp).repeat(len(lengths))
-
-
-def _choose_homes(lengths: Sequence[int], cp: int) -> list[int]:
-    """A rank for each document that stays whole, else `_SPLIT`. Split the longest until the rest deal out evenly."""
-    longest_first = sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True)
-    all_tokens, all_work = sum(lengths), sum(length * length for length in lengths)
-    homes = [_SPLIT] * len(lengths)
-    limit = all_tokens / cp
-    while whole := [doc for doc in longest_first if 0 < lengths[doc] <= limit]:
-        deal = _deal([lengths[doc] for doc in whole], cp)
-        if _is_even(deal.tokens, all_tokens) and _is_even(deal.work, all_work):
-            for doc, rank in zip(whole, deal.homes, strict=True):
-                homes[doc] = rank
-            break
-        limit = _LIMIT_DECAY * lengths[whole[0]]
-    return homes
-
-
-class _Deal(NamedTuple):
-    homes: list[int]  # by document
-    tokens: list[int]  # by rank
-    work: list[int]  # by rank: the sum of its documents' squared lengths
-
-
-def _deal(lengths: list[int], cp: int) -> _Deal:
-    """Give each document, longest first, to the idlest rank.
-
-    Long documents have most of the attention's work, so they even that out. Short ones then even out the tokens.
-    """
-    homes, tokens, work = [], [0] * cp, [0] * cp
-    typical_length = sum(length * length for length in lengths) / sum(lengths)  # of a random token's document
-    long_count = sum(length > typical_length / 2 for length in lengths)
-    for documents, load in (lengths[:long_count], work), (lengths[long_count:], tokens):
-        idlest_first = sorted((load[rank], rank) for rank in range(cp))  # a heap
-        for length in documents:
-            _, rank = idlest_first[0]
-            homes.append(rank)
-            tokens[rank] += length
-            work[rank] += length * length
-            heapq.heapreplace(idlest_first, (load[rank], rank))
-    return _Deal(homes, tokens, work)
-
-
-def _is_even(loads: list[int], total: int) -> bool:
-    """Whether the ranks are balanced, given their `loads` from whole documents and equal shares of the rest."""
-    from_split_documents = total - sum(loads)
-    return max(loads) * len(loads) + from_split_documents <= _TOLERATED_IMBALANCE * total
+    turn = torch.where(chunk < ranks, chunk, 3 * ranks - 1 - chunk)
+    gets_a_spare_token = (turn - before) % (2 * ranks) < length % (2 * ranks)
+    return length // (2 * ranks) + gets_a_spare_token, first_rank + turn % ranks

@@ -1,62 +1,108 @@
-"""Which keys each query sees: one interval for each query, so that a mask costs tokens and not tokens squared.
+"""Which keys each query sees: one interval for each query, listed only where the pattern changes.
 
-Two causal documents, of 4 tokens and 2, with a window of 3:
+Two causal documents, of 6 tokens and 2, with a window of 3:
 
-    key       0 1 2 3 4 5    start  stop
-    query 0   # . . . . .      0     1
-          1   # # . . . .      0     2
-          2   # # # . . .      0     3
-          3   . # # # . .      1     4
-          4   . . . . # .      4     5
-          5   . . . . # #      4     6
+    key       0 1 2 3 4 5 6 7    start  stop
+    query 0   # . . . . . . .      0     1
+          1   # # . . . . . .
+          2   # # # . . . . .      0     3
+          3   . # # # . . . .
+          4   . . # # # . . .
+          5   . . . # # # . .      3     6
+          6   . . . . . . # .      6     7
+          7   . . . . . . # #      6     8
+
+From one listed query to the next, each edge is flat or rises by one key with each query. Only between two
+neighbouring queries may it jump. So a mask costs documents, and not tokens.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 
 @dataclass(frozen=True, eq=False)
 class Mask:
-    """Query i sees the keys start[i] <= j < stop[i].
+    """Query i sees the keys start <= j < stop.
 
     Plans rely on two rules: every query sees itself, and neither `start` nor `stop` ever falls along the row.
     """
 
-    start: Tensor  # [tokens], int64 on the CPU
-    stop: Tensor  # [tokens]
+    queries: Tensor  # [listed], int64 on the CPU: rising, from the row's first token to its last
+    start: Tensor  # [listed]
+    stop: Tensor  # [listed]
 
     @classmethod
     def documents(cls, doc_lengths: Sequence[int], causal: bool = True, window: int | None = None) -> "Mask":
         """Each token sees its own document, less than `window` tokens away."""
         lengths = torch.tensor(doc_lengths, device="cpu")
+        lengths = lengths[lengths > 0]
         ends = lengths.cumsum(0)
-        next_token = torch.arange(1, int(ends[-1]) + 1, device="cpu")
-        # Each document's length goes where it ends, so the running sum is each token's document's first index.
-        start_moves = lengths.new_zeros(len(next_token) + 1).index_add_(0, ends, lengths)
-        mask = cls(start_moves.cumsum_(0)[:-1], next_token if causal else ends.repeat_interleave(lengths))
-        if window is None:
-            return mask
-        return mask & cls(next_token - window, next_token + (window - 1))
+        queries = torch.stack([ends - lengths, ends - 1], dim=1).flatten().unique_consecutive()
+        doc = torch.searchsorted(ends, queries, right=True)
+        mask = cls(queries, (ends - lengths)[doc], queries + 1 if causal else ends[doc])
+        return mask if window is None else mask & cls.band(int(ends[-1]), window - 1, window - 1)
 
-    def check(self) -> None:
-        """Raise if a rule is broken, which would otherwise give wrong results or hang the ring."""
-        query = torch.arange(len(self.start), device="cpu")
+    @classmethod
+    def band(cls, tokens: int, before: int, after: int) -> "Mask":
+        """Each token sees `before` earlier tokens and `after` later ones. Clip it to the documents with `&`."""
+        queries = torch.tensor([0, tokens - 1], device="cpu").unique()
+        return cls(queries, queries - min(before, tokens), queries + 1 + min(after, tokens))
+
+    @classmethod
+    def of_each_query(cls, start: Tensor, stop: Tensor) -> "Mask":
+        """From edges that are [tokens]. It is the easy way to write a mask, and costs a few passes over the row."""
+        slopes = torch.stack([start.diff(), stop.diff()])
+        goes_straight_on = ((slopes.diff() == 0) & (slopes[:, 1:] >= 0) & (slopes[:, 1:] <= 1)).all(0)
+        queries = pad(~goes_straight_on, (1, 1), value=True)[: len(start)].nonzero()[:, 0]
+        return cls(queries, start[queries], stop[queries])
+
+    def at(self, queries: Tensor) -> tuple[Tensor, Tensor]:
+        """`start` and `stop` of any queries."""
+        listed = torch.searchsorted(self.queries, queries, right=True) - 1
+        following, distance = (listed + 1).clamp_(max=len(self.queries) - 1), queries - self.queries[listed]
+        start, stop = (edge[listed] + distance * (edge[following] > edge[listed]) for edge in (self.start, self.stop))
+        return start, stop
+
+    def crossings(self, keys: Tensor) -> Tensor:
+        """Queries, in no order, among which is every one where a rising edge reaches one of these keys."""
+        found = []
+        for edge in self.start, self.stop:
+            listed = (torch.searchsorted(edge, keys) - 1).clamp_(min=0)  # the last one that is short of the key
+            following = (listed + 1).clamp_(max=len(edge) - 1)
+            found.append((self.queries[listed] + keys - edge[listed]).minimum(self.queries[following]))
+        return torch.cat(found)
+
+    def broken_rule(self) -> str | None:
+        """A mask that breaks one would give wrong results or hang the ring."""
         broken = {
-            "each query must see itself": (query < self.start) | (query >= self.stop),
+            "each query must see itself": (self.queries < self.start) | (self.queries >= self.stop),
             "start must never fall": self.start.diff(prepend=self.start[:1]) < 0,
             "stop must never fall": self.stop.diff(prepend=self.stop[:1]) < 0,
         }
         for rule, where in broken.items():
             if where.any():
-                raise ValueError(f"In a Mask, {rule}, but query {int(where.nonzero()[0])} breaks that rule.")
+                return f"{rule}, but query {int(self.queries[where][0])} breaks that rule"
+        return None
 
     def __and__(self, other: "Mask") -> "Mask":
         """The keys that both masks show."""
-        return Mask(self.start.maximum(other.start), self.stop.minimum(other.stop))
+        return self._combined(other, torch.maximum, torch.minimum)
 
     def __or__(self, other: "Mask") -> "Mask":
         """The keys that either mask shows. Both intervals hold the query, so their union has no gap."""
-        return Mask(self.start.minimum(other.start), self.stop.maximum(other.stop))
+        return self._combined(other, torch.minimum, torch.maximum)
+
+    def _combined(
+        self, other: "Mask", choose_start: Callable[..., Tensor], choose_stop: Callable[..., Tensor]
+    ) -> "Mask":
+        queries = torch.cat([self.queries, other.queries]).unique()
+        # Where a rising edge overtakes a flat one, the result bends, so that query must be listed too.
+        gaps = [(ours - theirs).abs() for ours, theirs in zip(self.at(queries), other.at(queries), strict=True)]
+        meetings = [(queries + gap)[:-1][gap[:-1] < queries.diff()] for gap in gaps]
+        queries = torch.cat([queries, *meetings]).unique()
+        (start, stop), (other_start, other_stop) = self.at(queries), other.at(queries)
+        return Mask(queries, choose_start(start, other_start), choose_stop(stop, other_stop))

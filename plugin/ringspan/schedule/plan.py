@@ -17,6 +17,7 @@ Rank 1 never receives chunk 5, because none of its queries sees it. Each rank wo
 from the layout and the mask, and the plans fit each other without any message.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -28,6 +29,7 @@ from ringspan.options import Route
 from ringspan.schedule.layout import Layout
 from ringspan.schedule.mask import Mask
 from ringspan.schedule.ranges import Ranges
+from ringspan.schedule.sub_rings import partner
 from ringspan.schedule.tiles import Tiles, cut_tiles
 
 _TOKEN_BITS = 32  # a token's place in the row fits in these, so a rank's number can go above them
@@ -55,7 +57,7 @@ class RingStep:
 @dataclass(frozen=True)
 class Plan:
     local: Tiles  # against the rank's own keys
-    steps: list[RingStep]  # on rank p, steps[t] works on the keys of rank p - 1 - t
+    steps: list[RingStep]  # one for each other rank
     relayed: bool  # whether blocks pass from neighbour to neighbour
 
     @property
@@ -67,18 +69,12 @@ class Plan:
 def make_plan(layout: Layout, mask: Mask, rank: int, route: Route = "direct") -> Plan:
     """The plan of `rank`. It serves the forward and the backward of every layer that has this mask."""
     runs = _Runs(layout.starts, layout.sizes, layout.owners, layout.cp)
-    my_tokens = layout.indices(rank)
-    relayed = route == "neighbour"
-    make_steps = _relayed_steps if relayed else _direct_steps
-    return Plan(_local_tiles(mask, rank, my_tokens), make_steps(runs, mask, rank, my_tokens), relayed)
-
-
-def _local_tiles(mask: Mask, rank: int, my_tokens: Tensor) -> Tiles:
-    # A shard keeps the row's order, so an interval of the row is an interval of the shard too.
-    start = torch.searchsorted(my_tokens, mask.start[my_tokens])
-    stop = torch.searchsorted(my_tokens, mask.stop[my_tokens])
-    (tiles,) = cut_tiles(torch.arange(len(my_tokens), device="cpu"), start[None], stop[None], first_owner=rank)
-    return tiles
+    queries = _listed_queries(runs, mask, rank)
+    if route == "neighbour":
+        steps = _relayed_steps(runs, mask, rank, queries)
+        return Plan(cut_tiles(*_intervals(queries, runs, [rank]))[0], steps, relayed=True)
+    tiles, steps = _direct_steps(runs, mask, rank, queries)
+    return Plan(tiles, steps, relayed=False)
 
 
 class _Runs:
@@ -104,51 +100,52 @@ class _Runs:
 
 
 class _Intervals(NamedTuple):
-    """What some local queries see of each rank's keys. These are the arguments of `cut_tiles`."""
+    """What some local queries see. These are the arguments of `cut_tiles`."""
 
-    queries: Tensor  # [listed]
-    start: Tensor  # [cp, listed]
-    stop: Tensor  # [cp, listed]
+    queries: Tensor  # [listed], numbered within the shard
+    start: Tensor  # [listed] in the row, or [ranks, listed] among each rank's keys
+    stop: Tensor
 
 
-def _remote_intervals(runs: _Runs, keys: _Runs, mask: Mask, rank: int, my_tokens: Tensor) -> _Intervals:
-    """The interval of each rank's `keys` that this rank's queries see.
+def _listed_queries(runs: _Runs, mask: Mask, rank: int) -> _Intervals:
+    """This rank's queries at which what they see of any run may change its course, with their neighbours.
 
-    No other rank has a key inside the query's own run, so most neighbours see the same remote
-    keys. Listing only the ends of such stretches makes a plan cost runs, not tokens.
+    Between them every edge goes straight on, so a plan costs runs and documents, and not tokens.
     """
-    my_runs = (runs.owners == rank).nonzero()[:, 0]
-    run_of_query = my_runs.repeat_interleave(runs.sizes[my_runs])
-    start = mask.start[my_tokens].minimum(runs.starts[run_of_query])
-    stop = mask.stop[my_tokens].maximum(runs.stops[run_of_query])
-
-    changes = (start.diff() != 0) | (stop.diff() != 0)
-    ends_a_stretch = pad(changes, (1, 0), value=True) | pad(changes, (0, 1), value=True)
-    queries = ends_a_stretch[: len(my_tokens)].nonzero()[:, 0]  # the slice is for a rank with no token
-    ranks = torch.arange(runs.cp, device="cpu")[:, None]
-    return _Intervals(queries, keys.held_before(ranks, start[queries]), keys.held_before(ranks, stop[queries]))
+    borders = pad(runs.stops, (1, 0))
+    turns = torch.cat([borders, mask.queries, mask.crossings(borders)])
+    tokens = torch.cat([turns - 1, turns, turns + 1]).clamp_(0, int(borders[-1]) - 1)
+    tokens = tokens[runs.owners[torch.searchsorted(runs.stops, tokens, right=True)] == rank].unique()
+    return _Intervals(runs.held_before(rank, tokens), *mask.at(tokens))
 
 
-def _direct_steps(runs: _Runs, mask: Mask, rank: int, my_tokens: Tensor) -> list[RingStep]:
-    """Each owner sends a rank just the keys that it sees, and gets their gradients straight back."""
-    seen = _without_unseen_keys(_remote_intervals(runs, runs, mask, rank, my_tokens))
+def _intervals(seen: _Intervals, keys: _Runs, ranks: Sequence[int]) -> _Intervals:
+    """The same among the `keys` of each of these ranks. A shard keeps the row's order, so an interval stays one."""
+    owners = torch.tensor(ranks, device="cpu")[:, None]
+    return _Intervals(seen.queries, keys.held_before(owners, seen.start), keys.held_before(owners, seen.stop))
+
+
+def _direct_steps(runs: _Runs, mask: Mask, rank: int, queries: _Intervals) -> tuple[Tiles, list[RingStep]]:
+    """The local tiles and the steps. Each owner sends a rank just the keys that it sees, and gets their gradients back."""
+    seen = _without_unseen_keys(_intervals(queries, runs, range(runs.cp)))
     tiles = cut_tiles(*seen)
     block_sizes = seen.stop[:, -1].tolist() if len(seen.queries) else [0] * runs.cp
     wanted = _keys_wanted_from(rank, runs, mask)
 
     steps = []
-    for distance in range(1, runs.cp):
-        owner, reader = (rank - distance) % runs.cp, (rank + distance) % runs.cp
+    for step in range(1, runs.cp):
+        owner, reader = partner(rank, step, runs.cp, -1), partner(rank, step, runs.cp, 1)
         fetch = Transfer(target=reader, source=owner, incoming=block_sizes[owner], own_keys=wanted[reader])
         give_back = Transfer(target=owner, source=reader, incoming=len(wanted[reader]), own_keys=wanted[reader])
         steps.append(RingStep(fetch, tiles[owner], give_back))
-    return steps
+    return tiles[rank], steps
 
 
 def _without_unseen_keys(seen: _Intervals) -> _Intervals:
     """Keys that no query sees are not sent, so number the others as they lie in the block that arrives."""
     previous_stop = pad(seen.stop, (1, 0))[:, :-1]
-    unseen_before = (seen.start - previous_stop).clamp_(min=0).cumsum(1)
+    follows_directly = seen.queries.diff(prepend=seen.queries[:1]) <= 1  # else those left out see the keys between
+    unseen_before = ((seen.start - previous_stop).clamp_(min=0) * follows_directly).cumsum(1)
     return _Intervals(seen.queries, seen.start - unseen_before, seen.stop - unseen_before)
 
 
@@ -156,8 +153,8 @@ def _keys_wanted_from(rank: int, runs: _Runs, mask: Mask) -> list[Ranges]:
     """For each rank of the ring, the local keys of `rank` that its queries see."""
     readers = runs.owners[runs.by_owner]
     # A run sees from its first query's start to its last query's stop.
-    start = runs.held_before(rank, mask.start[runs.starts])[runs.by_owner]
-    stop = runs.held_before(rank, mask.stop[runs.stops - 1])[runs.by_owner]
+    start = runs.held_before(rank, mask.at(runs.starts)[0])[runs.by_owner]
+    stop = runs.held_before(rank, mask.at(runs.stops - 1)[1])[runs.by_owner]
     # No key is sent twice, so leave out what the same reader's previous run has asked for.
     same_reader = readers.diff() == 0
     start = start.maximum(pad(stop[:-1] * same_reader, (1, 0)))
@@ -165,10 +162,10 @@ def _keys_wanted_from(rank: int, runs: _Runs, mask: Mask) -> list[Ranges]:
     return list(map(Ranges, start.split(runs_per_reader), (stop - start).split(runs_per_reader)))
 
 
-def _relayed_steps(runs: _Runs, mask: Mask, rank: int, my_tokens: Tensor) -> list[RingStep]:
+def _relayed_steps(runs: _Runs, mask: Mask, rank: int, queries: _Intervals) -> list[RingStep]:
     """Keys that any other rank sees go round from p to p + 1, and their gradients follow them home."""
     shared = _keys_that_others_see(runs, mask)
-    tiles = cut_tiles(*_remote_intervals(runs, shared, mask, rank, my_tokens))
+    tiles = cut_tiles(*_intervals(queries, shared, range(runs.cp)))
     block_sizes = shared.sizes.new_zeros(runs.cp).index_add_(0, shared.owners, shared.sizes).tolist()
     is_mine = shared.owners == rank
     own_keys = Ranges(runs.held_before(rank, shared.starts[is_mine]), shared.sizes[is_mine])
@@ -190,8 +187,10 @@ def _keys_that_others_see(runs: _Runs, mask: Mask) -> _Runs:
 
     Those two belong to other ranks. The mask's edges never fall, so no run further away sees more.
     """
-    head_stop = pad(mask.stop[runs.stops[:-1] - 1], (1, 0)).minimum(runs.stops)
-    tail_start = torch.cat([mask.start[runs.starts[1:]], runs.stops[-1:]]).maximum(head_stop)
+    first_key_seen, _ = mask.at(runs.starts[1:])
+    _, last_stop_seen = mask.at(runs.stops[:-1] - 1)
+    head_stop = pad(last_stop_seen, (1, 0)).minimum(runs.stops)
+    tail_start = torch.cat([first_key_seen, runs.stops[-1:]]).maximum(head_stop)
     starts = torch.stack([runs.starts, tail_start], dim=1).flatten()
     stops = torch.stack([head_stop, runs.stops], dim=1).flatten()
     return _Runs(starts, stops - starts, runs.owners.repeat_interleave(2), runs.cp)

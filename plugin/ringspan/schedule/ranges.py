@@ -1,26 +1,19 @@
 """Sets of tokens, described as ranges so that their cost does not grow with the row."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
 Selection = slice | Tensor  # what to index a token axis with
-
-
-def expand_ranges(starts: Tensor, sizes: Tensor) -> Tensor:
-    """The integers of each range, one range after another: starts [2, 7] and sizes [3, 2] give [2, 3, 4, 7, 8]."""
-    # The result is a running sum of ones, with a jump added where each range begins.
-    first_places = sizes.cumsum(0) - sizes
-    jumps = (starts - first_places).diff(prepend=starts.new_ones(1))
-    increments = starts.new_ones(int(sizes.sum()) + 1).index_add_(0, first_places, jumps)
-    return increments.cumsum_(0)[:-1]
+_HOST = torch.device("cpu")
 
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
     """Copy from the host without making it wait for the device."""
-    pinned = tensor.pin_memory() if device.type == "cuda" else tensor
-    return pinned.to(device, non_blocking=True)
+    pinned = tensor.pin_memory() if device.type == "cuda" and tensor.is_cpu else tensor
+    return pinned.to(device, non_blocking=device.type != "cpu")
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,7 +26,15 @@ class Ranges:
 
     def __len__(self) -> int:
         """The number of tokens."""
-        return int(self.sizes.sum())
+        return self._count
+
+    def expanded(self, device: torch.device = _HOST) -> Tensor:
+        """The integers of each range, made on `device`: starts [2, 7] and sizes [3, 2] give [2, 3, 4, 7, 8]."""
+        # The result is a running sum of ones, with a jump added where each range begins.
+        first_places = self.sizes.cumsum(0) - self.sizes
+        jumps = (self.starts - first_places).diff(prepend=self.starts.new_ones(1))
+        first_places, jumps = to_device(torch.stack([first_places, jumps]), device)
+        return jumps.new_ones(len(self) + 1).index_add_(0, first_places, jumps).cumsum_(0)[:-1]
 
     def on(self, device: torch.device) -> Selection:
         """What to index a tensor on `device` with. It is made once, and serves all layers."""
@@ -41,11 +42,21 @@ class Ranges:
             self._selections[device] = self._select(device)
         return self._selections[device]
 
+    def part(self, start: int, stop: int) -> "Ranges":
+        """The tokens from the `start`-th up to the `stop`-th."""
+        ends = self.sizes.cumsum(0)
+        skipped = (start - (ends - self.sizes)).clamp(min=0)
+        return Ranges(self.starts + skipped, (self.sizes - skipped - (ends - stop).clamp(min=0)).clamp(min=0))
+
+    @cached_property
+    def _count(self) -> int:
+        return int(self.sizes.sum())
+
     def _select(self, device: torch.device) -> Selection:
+        if not len(self):
+            return slice(0, 0)
         has_tokens = self.sizes > 0
         starts, sizes = self.starts[has_tokens], self.sizes[has_tokens]
-        stops = starts + sizes
-        if torch.equal(starts[1:], stops[:-1]):  # the ranges touch, and a slice copies nothing
-            first = int(starts[0]) if len(starts) else 0
-            return slice(first, first + len(self))
-        return to_device(expand_ranges(starts, sizes), device)
+        if torch.equal(starts[1:], (starts + sizes)[:-1]):  # the ranges touch, and a slice copies nothing
+            return slice(int(starts[0]), int(starts[0]) + len(self))
+        return self.expanded(device)

@@ -17,15 +17,18 @@ and a second one, make three tiles:
 Queries are numbered within this rank's shard, and keys within the block of K/V that it has in hand.
 """
 
-from collections.abc import Iterator
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 _NO_SLOPE = -1
+Count = TypeVar("Count", int, Tensor)
 
 
 class Tile(NamedTuple):
@@ -59,6 +62,11 @@ class Tile(NamedTuple):
         """Whether the first query misses the last key, as under a causal mask."""
         return self.high < (self.k_stop - 1) - self.q_start
 
+    @property
+    def work(self) -> int:
+        """How many query-key pairs are inside the band."""
+        return _pairs(*self)
+
     def crop(self, q_start: int, q_stop: int, k_start: int, k_stop: int) -> Iterator["Tile"]:
         """The part of this tile inside the given ranges, if there is one."""
         k_start, k_stop = max(k_start, self.k_start), min(k_stop, self.k_stop)
@@ -85,11 +93,15 @@ class Tile(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Tiles:
-    """The tiles of this rank's queries against one block of keys. No two share a query."""
+    """The tiles of this rank's queries against one block of keys, in the queries' order. No two share a query."""
 
     table: Tensor  # [tiles, 6], the fields of Tile
-    owner: int  # the rank that the keys come from
+    leaves_room: bool = False  # transfers run beside these tiles, and need a part of the device
     calls: dict[Any, Any] = field(default_factory=dict, repr=False)  # the kernels' launches, kept for the next layer
+
+    @classmethod
+    def of(cls, tiles: Iterable[Tile], leaves_room: bool = False) -> "Tiles":
+        return cls(torch.tensor(list(tiles), dtype=torch.int64, device="cpu").view(-1, 6), leaves_room)
 
     def __iter__(self) -> Iterator[Tile]:
         return map(Tile._make, self.table.tolist())
@@ -97,30 +109,85 @@ class Tiles:
     @property
     def work(self) -> int:
         """How many query-key pairs are inside the bands."""
-        q_start, q_stop, k_start, k_stop, low, high = self.table.T
-        rectangles = (q_stop - q_start) * (k_stop - k_start)
-        corner_sides = torch.stack([low - k_start + q_stop - 1, k_stop - 1 - q_start - high])
-        corners = corner_sides * (corner_sides + 1) // 2  # the two triangles that the diagonals cut off
-        return int(rectangles.sum() - corners.sum())
+        return int(_pairs(*self.table.T).sum())
+
+    @property
+    def query_stop(self) -> int:
+        return int(self.table[-1, 1]) if len(self.table) else 0
+
+    def queries_with_work(self, work: int) -> int:
+        """How many queries, from the first on, have this much work."""
+        for tile in self:
+            if work <= tile.work:
+                return tile.q_start + bisect_left(range(tile.query_count), work, key=partial(_work_of_first, tile))
+            work -= tile.work
+        return self.query_stop
+
+    def of_queries(self, start: int, stop: int) -> "Tiles":
+        parts = (part for tile in self for part in tile.crop(start, stop, tile.k_start, tile.k_stop))
+        return Tiles.of(parts, self.leaves_room)
+
+    def of_keys(self, start: int, stop: int) -> "Tiles":
+        # Queries that see past `stop` get a tile of their own, so that a high diagonal still ends in its tile's
+        # last corner, as FlashAttention needs.
+        parts = (
+            part
+            for tile in self
+            for bend in [stop - tile.high if tile.cuts_high and stop < tile.k_stop else tile.q_stop]
+            for queries in ((tile.q_start, bend), (bend, tile.q_stop))
+            for part in tile.crop(*queries, start, stop)
+        )
+        return Tiles.of(parts, self.leaves_room)
+
+    def at_most(self, side: int) -> list["Tiles"]:
+        """The same work in squares of the attention matrix, none of which spans more than `side` tokens."""
+        if not len(self.table) or (span := int(self.table[:, :4].max())) <= side:
+            return [self]
+        strips = [self.of_queries(start, start + side) for start in range(0, span, side)]
+        return [strip.of_keys(start, start + side) for strip in strips for start in range(0, span, side)]
+
+    def shifted(self, keys: int) -> "Tiles":
+        """For a block in which the same keys lie this much further on."""
+        return Tiles(self.table + self.table.new_tensor([0, 0, keys, keys, keys, keys]), self.leaves_room)
+
+    def joined(self, following: "Tiles") -> list["Tiles"]:
+        """One wide rectangle if both are full rectangles that lie side by side. Otherwise both as they are."""
+        if len(self.table) == len(following.table) == 1:
+            (left,), (right,) = self, following
+            touch = (left.q_start, left.q_stop, left.k_stop) == (right.q_start, right.q_stop, right.k_start)
+            if touch and not any(tile.cuts_low or tile.cuts_high for tile in (left, right)):
+                return [Tiles.of([left._replace(k_stop=right.k_stop, high=right.high)], self.leaves_room)]
+        return [self, following]
 
 
-def cut_tiles(queries: Tensor, start: Tensor, stop: Tensor, first_owner: int = 0) -> list[Tiles]:
-    """Cover the queries' key intervals with tiles, for the blocks of several consecutive ranks at once.
+def _pairs(q_start: Count, q_stop: Count, k_start: Count, k_stop: Count, low: Count, high: Count) -> Count:
+    """The rectangle, less the two triangles that the diagonals cut off."""
+    pairs = (q_stop - q_start) * (k_stop - k_start)
+    for side in low - k_start + q_stop - 1, k_stop - 1 - q_start - high:
+        pairs = pairs - (side > 0) * side * (side + 1) // 2
+    return pairs
 
-    `queries` [listed] are rising local queries, and `start` and `stop` [blocks, listed] what they see in
-    each block. A query that is left out must see the same as the listed ones on both sides of it.
+
+def _work_of_first(tile: Tile, queries: int) -> int:
+    return sum(part.work for part in tile.crop(tile.q_start, tile.q_start + queries, tile.k_start, tile.k_stop))
+
+
+def cut_tiles(queries: Tensor, start: Tensor, stop: Tensor) -> list[Tiles]:
+    """Cover the queries' key intervals with tiles, for the blocks of several ranks at once.
+
+    `queries` [listed] are rising local queries, and `start` and `stop` [blocks, listed] what they see in each block.
+    Queries may be left out where both edges go straight on as they did between the two listed queries before.
     """
     blocks, listed = start.shape
     if listed == 0:
-        return [Tiles(start.new_zeros(0, 6), first_owner + block) for block in range(blocks)]
-    cuts, sees_keys = _cuts_between(start, stop), start < stop
+        return [Tiles.of([])] * blocks
+    cuts, sees_keys = _cuts_between(queries, start, stop), start < stop
     opens_tile = pad(cuts, (1, 0), value=True) & sees_keys
     closes_tile = pad(cuts, (0, 1), value=True) & sees_keys
     block, first = opens_tile.nonzero().T  # each [tiles]
     last = closes_tile.nonzero()[:, 1]
 
-    # A tile begins just after the previous listed query, so that it takes in those left out.
-    q_start, q_stop = pad(queries + 1, (1, 0))[first], queries[last] + 1
+    q_start, q_stop = queries[first], queries[last] + 1
     k_start, k_stop = start[block, first], stop[block, last]
     # An edge that moves is a diagonal. For one that does not, the band reaches the rectangle's corner.
     start_moves, stop_moves = start[block, last] > k_start, stop[block, first] < k_stop
@@ -128,18 +195,18 @@ def cut_tiles(queries: Tensor, start: Tensor, stop: Tensor, first_owner: int = 0
     high = torch.where(stop_moves, k_stop - q_stop, (k_stop - 1) - q_start)
 
     table = torch.stack([q_start, q_stop, k_start, k_stop, low, high], dim=1)
-    tables = table.split(block.bincount(minlength=blocks).tolist())
-    return [Tiles(part, owner) for owner, part in enumerate(tables, first_owner)]
+    return list(map(Tiles, table.split(block.bincount(minlength=blocks).tolist())))
 
 
-def _cuts_between(start: Tensor, stop: Tensor) -> Tensor:
-    """[blocks, listed - 1]: true between two neighbouring queries that cannot be in one tile.
+def _cuts_between(queries: Tensor, start: Tensor, stop: Tensor) -> Tensor:
+    """[blocks, listed - 1]: true between two listed queries that cannot be in one tile.
 
     A tile goes on for as long as each edge of the interval keeps one slope: flat or diagonal.
     """
-    start_slope, stop_slope = start.diff(), stop.diff()
-    share_a_key = (start[:, 1:] < stop[:, :-1]) & (start[:, :-1] < stop[:, :-1])
-    may_join = (start_slope <= 1) & (stop_slope <= 1) & share_a_key
+    distance = queries.diff()
+    start_slope, stop_slope = start.diff() // distance, stop.diff() // distance
+    share_a_key = (start[:, 1:] < stop[:, :-1]) | (distance > 1)
+    may_join = (start_slope <= 1) & (stop_slope <= 1) & share_a_key & (start[:, :-1] < stop[:, :-1])
     slopes = torch.where(may_join, 2 * start_slope + stop_slope, _NO_SLOPE)  # both, as the bits of one number
     previous_slopes = pad(slopes, (1, 0), value=_NO_SLOPE)[:, :-1]
     bends = (previous_slopes != _NO_SLOPE) & (slopes != previous_slopes)

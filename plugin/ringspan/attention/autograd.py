@@ -1,0 +1,58 @@
+"""The executor as one node of the autograd graph."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from ringspan.attention.cache import AttentionCache
+from ringspan.attention.executor import Executor
+from ringspan.attention.tickets import redeem, ticket_for
+from ringspan.comm.host_memory import Offloader, Parked
+
+
+class RingFunction(torch.autograd.Function):
+    """It saves only this rank's own tensors. The backward fetches the other ranks' K/V again.
+
+    With an `offloader`, a checkpoint's recompute parks them on the host, where they wait out the MLP's backward.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        sinks: Tensor | None,
+        executor: Executor,
+        cache: AttentionCache | None,
+        offloader: Offloader | None,
+    ) -> Tensor:
+        run_ring = partial(executor.forward, q, k, v, sinks)
+        out, lse = cache.recall_or(run_ring) if cache else run_ring()
+        ctx.executor, saved = executor, [q, k, v, out]
+        if offloader:
+            # A ticket both times, because a checkpoint insists that its recompute saves what the forward did.
+            saved = [ticket_for([offloader.park_now(x) if offloader.is_finished else x.detach() for x in saved])]
+        ctx.save_for_backward(lse, sinks, *saved)
+        return out
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        lse, sinks, *saved = ctx.saved_tensors
+        if len(saved) == 1:
+            saved = [x.fetch() if isinstance(x, Parked) else x for x in redeem(saved[0])]
+        q, k, v, out = saved
+        dq, dk, dv = ctx.executor.backward(grad, q, k, v, out, lse)
+        dsinks = sink_gradient(grad, out, lse, sinks) if ctx.needs_input_grad[3] else None
+        return dq, dk, dv, dsinks, None, None, None
+
+
+def sink_gradient(grad: Tensor, out: Tensor, lse: Tensor, sinks: Tensor) -> Tensor:
+    """[heads]. A sink's only effect is to shrink the output by its share of the softmax."""
+    share = (sinks - lse).exp()  # [batch, tokens, heads]
+    grad_along_output = (grad.to(lse.dtype) * out).sum(-1)
+    return -(share * grad_along_output).sum((0, 1)).to(sinks.dtype)
