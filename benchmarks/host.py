@@ -24,8 +24,8 @@ def planning(quick: bool) -> list[Result]:
     for docs in [tokens], packed:
         for cp in 8, 64:
             slowest = max(_median_seconds(docs, rank, cp, 1 if quick else 7) for rank in (0, cp // 2))
-            measure = f"Milliseconds on the host before the first attention: {tokens:,} tokens, {len(docs):,} documents, cp {cp}"
-            results.append(Result(measure, {"ringspan": 1000 * slowest}))
+            setting = f"{tokens:,} tokens, {len(docs):,} document(s), cp {cp}"
+            results.append(Result(f"Host ms before the first attention: {setting}", {"ringspan": 1000 * slowest}))
     return results
 
 

@@ -19,6 +19,7 @@ from torch.utils._pytree import tree_leaves
 from transformers import AutoModelForCausalLM
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from ringspan.comm.host_memory import arena_of
 from ringspan.comm.transport import GroupTransport
 from ringspan.kernels.cpu import CpuKernel
 from ringspan.nn.fsdp import shard_weights
@@ -61,12 +62,13 @@ def trace(
     config: Any, tokens: int, world: int, cp: int, options: Options, dtype: torch.dtype | None = torch.bfloat16
 ) -> Peak:
     """In bf16, attention runs FlashAttention 2. With `dtype=None` it runs in fp32, as on a CPU."""
+    arena_of.cache_clear()  # its slabs are never touched, so they take no real memory
     with _fake_world(world), _Tracker() as tracker:
         training = Training(config, cp, options, dtype, "meta")
         training.step(4 * cp)  # makes the optimizer's state
-        tracker.peak = dict(tracker.now)
+        tracker.peak = tracker.now
         training.step(tokens)
-    return Peak(tracker.peak["meta"], tracker.peak["cpu"])
+    return Peak(tracker.peak, arena_of(torch.device("meta")).nbytes)
 
 
 @contextmanager
@@ -88,11 +90,11 @@ def _fake_world(size: int) -> Iterator[None]:
 
 
 class _Tracker(TorchDispatchMode):
-    """Counts the bytes of live storages: all on "meta", and those on "cpu" that were offloaded."""
+    """Counts the bytes of live meta storages."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.now, self.peak = {"meta": 0, "cpu": 0}, {"meta": 0, "cpu": 0}
+        self.now = self.peak = 0
         self._sizes: dict[int, int] = {}
         self._results: dict[object, tuple[Any, ...]] = {}
         plain = torch.UntypedStorage.resize_
@@ -115,16 +117,14 @@ class _Tracker(TorchDispatchMode):
         kwargs = kwargs or {}
         if DTensor in types:
             return NotImplemented  # it comes back as operations on the local shards
-        if op is aten._to_copy.default and args[0].is_meta and kwargs.get("device") == torch.device("cpu"):
-            result = torch.empty_like(args[0], device="cpu")  # never touched, so it takes no real memory
-            self._note(result.untyped_storage())
-            return result
+        if op is aten.copy_.default and args[0].device != args[1].device:  # to or from the host
+            return args[0]
         result = self._run(op, args, kwargs)
         for tensor in tree_leaves(result):
             if isinstance(tensor, Tensor) and tensor.is_meta and not isinstance(tensor, FakeTensor):
                 self._note(tensor.untyped_storage())
         if op is aten._flash_attention_backward.default:
-            self.peak["meta"] = max(self.peak["meta"], self.now["meta"] + _flash_workspace(*args[:5]))
+            self.peak = max(self.peak, self.now + _flash_workspace(*args[:5]))
         return result
 
     def _run(self, op: Any, args: Any, kwargs: Any) -> Any:
@@ -141,15 +141,15 @@ class _Tracker(TorchDispatchMode):
         return result
 
     def _note(self, storage: torch.UntypedStorage) -> None:
-        key, place = id(storage), storage.device.type
+        key = id(storage)
         if key not in self._sizes:
-            weakref.finalize(storage, self._free, key, place)
-        self.now[place] += storage.nbytes() - self._sizes.get(key, 0)
+            weakref.finalize(storage, self._free, key)
+        self.now += storage.nbytes() - self._sizes.get(key, 0)
         self._sizes[key] = storage.nbytes()
-        self.peak[place] = max(self.peak[place], self.now[place])
+        self.peak = max(self.peak, self.now)
 
-    def _free(self, key: int, place: str) -> None:
-        self.now[place] -= self._sizes.pop(key)
+    def _free(self, key: int) -> None:
+        self.now -= self._sizes.pop(key)
 
 
 def _flash_workspace(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor) -> int:

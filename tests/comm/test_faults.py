@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 import ringspan
 from ringspan import RingError
-from ringspan.attention import custom_op
+from ringspan.attention import tickets
 from ringspan.kernels.cpu import CpuKernel
 from tests.support.breadth import slow
 from tests.support.files import free_port, run_python
@@ -99,7 +99,7 @@ def train_on_new_packings(steps):
         step(model, packed_batch([rng.randint(2, 60) for _ in range(rng.randint(1, 6))], number))
         if number in (steps // 5, steps):
             tensors = sum(issubclass(type(thing), torch.Tensor) for thing in gc.get_objects())
-            alive.append((tensors, len(custom_op._held), psutil.Process().memory_info().rss))
+            alive.append((tensors, len(tickets._held), psutil.Process().memory_info().rss))
     return alive
 
 

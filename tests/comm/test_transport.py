@@ -2,7 +2,6 @@
 
 import threading
 import time
-import weakref
 from datetime import timedelta
 
 import pytest
@@ -95,29 +94,30 @@ def test_a_missing_rank_is_named_and_the_checker_sees_it(ranks):
 
 
 def watch(cp, route, monkeypatch):
-    """Rank 0's most buffers alive, and for each kernel call the number of transfers in flight."""
-    layout, buffers, state = Layout.zigzag([8 * cp], cp), [], {"flying": 0, "alive": 0}
-    overlapped = []
+    """Rank 0's number of different buffers, and of batches in flight: at each post, and at each kernel call."""
+    layout, buffers, flying, at_posts, at_calls, threads = Layout.zigzag([8 * cp], cp), [], [], [], [], []
 
     def play(transport):
         *leaves, grad = local_inputs(layout, transport.rank)
         if transport.rank == 0:
-            state["thread"], exchange = threading.get_ident(), transport.exchange
+            threads.append(threading.get_ident())
+            exchange = transport.exchange
 
             def counted(sends, receives):
                 wait = exchange(sends, receives)
-                buffers.extend(weakref.ref(x) for x in [*sends.values(), *receives.values()] if x.ndim == 4)
-                state["alive"] = max(state["alive"], sum(buffer() is not None for buffer in buffers))
-                state["flying"] += 1
-                return lambda: (wait(), state.update(flying=state["flying"] - 1))
+                if messages := [x for _, x in (*sends, *receives) if x.ndim == 4]:
+                    buffers.extend(messages)  # kept alive, so that no address is given out twice
+                    flying.append(wait)
+                    at_posts.append(len(flying))
+                return lambda: (wait(), messages and flying.remove(wait))
 
             transport.exchange = counted
         ring_attention(*leaves, layout, transport, route=route).backward(grad)
 
     def noting(method):
         def noted(*args):
-            if threading.get_ident() == state.get("thread"):
-                overlapped.append(state["flying"])
+            if threading.get_ident() in threads:
+                at_calls.append(len(flying))
             return method(*args)
 
         return noted
@@ -126,14 +126,15 @@ def watch(cp, route, monkeypatch):
         for name in "forward", "backward":
             patch.setattr(CpuKernel, name, noting(getattr(CpuKernel, name)))
         play_ring(cp, play)
-    return state["alive"], overlapped
+    return len({x.untyped_storage().data_ptr() for x in buffers}), at_posts, at_calls
 
 
 @pytest.mark.parametrize("route", ["direct", "neighbour"])
-def test_transfers_overlap_compute_in_bounded_buffers(route, monkeypatch):
-    alive, overlapped = watch(5, route, monkeypatch)
-    assert overlapped.count(0) == 1  # the forward's last block has nothing left to fetch
-    assert watch(16, route, monkeypatch)[0] == alive
+def test_transfers_overlap_compute_in_one_batch_a_round_and_a_fixed_pool(route, monkeypatch):
+    buffers, at_posts, at_calls = watch(5, route, monkeypatch)
+    assert at_calls.count(0) == 1  # the forward's last block has nothing left to fetch
+    assert sum(count > 1 for count in at_posts) <= 2  # only the second fetch of each direction leaves early
+    assert watch(16, route, monkeypatch)[0] == buffers
 
 
 def send(peer, size=4):

@@ -7,9 +7,13 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from ringspan.kernels import self_check
-from ringspan.kernels.merge import gpu_merge, plain_merge
+from ringspan import Layout
+from ringspan.attention import totals
+from ringspan.kernels import merge, self_check
+from ringspan.kernels.base import Share
+from ringspan.kernels.merge import fused_merge_works, fused_where_possible
 from tests.support.breadth import slow
+from tests.support.dense import dense, errors, random_inputs, ring
 
 triton = pytest.importorskip("triton")
 
@@ -23,7 +27,8 @@ CPU = torch.device("cpu")
 
 @pytest.fixture
 def interpreted(monkeypatch):
-    monkeypatch.setattr(fused_merge, "merge_kernel", InterpretedFunction(fused_merge.merge_kernel.fn))
+    for name in "merge_kernel", "_lines", "_numbers":
+        monkeypatch.setattr(fused_merge, name, InterpretedFunction(getattr(fused_merge, name).fn))
     monkeypatch.setattr(self_check, "_verdicts", {})
 
 
@@ -34,27 +39,48 @@ def test_merged_blocks_equal_one_softmax(interpreted, dtype, dim, queries):
     torch.manual_seed(0)
     block_outs = torch.randn(3, 2, 2, 23, dim + 4).to(dtype).transpose(2, 3)[..., :dim]  # as kernels return them
     block_lses = (100 + 3 * torch.randn(3, 2, 2, 23)).mT  # a plain exp would overflow
-    out, lse = torch.zeros(2, 50, 5, dim), torch.full((2, 50, 5), -torch.inf)
-    exact_out, exact_lse = out.double(), lse.double()
-    exact_out[:, queries, 1:3] = (block_lses.double().softmax(0)[..., None] * block_outs).sum(0)
-    exact_lse[:, queries, 1:3] = block_lses.double().logsumexp(0)
-    for block in zip(block_outs, block_lses, strict=True):
-        fused_merge.fused_merge(out[:, :, 1:3], lse[:, :, 1:3], queries, *block)
+    out, lse = torch.full((2, 50, 2, dim), torch.nan), torch.full((2, 50, 2), -torch.inf)
+    exact_out, exact_lse = torch.zeros_like(out).double(), lse.double()
+    exact_out[:, queries] = (block_lses.double().softmax(0)[..., None] * block_outs).sum(0)
+    exact_lse[:, queries] = block_lses.double().logsumexp(0)
+    shares = [Share(queries, *block) for block in zip(block_outs, block_lses, strict=True)]
+    fused_where_possible(None, shares[:2], out, lse)
+    fused_where_possible(out, shares[2:], out, lse)
     torch.testing.assert_close(out, exact_out.float())
     torch.testing.assert_close(lse, exact_lse.float())
 
 
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize(
+    ("docs", "cp", "settings"),
+    [
+        ([48], 4, {}),
+        ([37, 2, 22], 3, {"window": 9, "sinks": torch.linspace(-1, 2, 4)}),
+        slow([90], 9, {"route": "neighbour"}),
+    ],
+)
+def test_a_ring_whose_results_wait_as_on_a_gpu_is_exact(interpreted, monkeypatch, docs, cp, settings, fused):
+    monkeypatch.setattr(totals, "_lets_results_wait", lambda device: True)
+    monkeypatch.setattr(totals, "MOST_WAITING", 3)
+    if fused:
+        monkeypatch.setattr(merge, "chosen_merge", lambda *_: fused_where_possible)
+    inputs, attention = random_inputs(sum(docs), batch=2, dtype=torch.float32), settings.copy()
+    attention.pop("route", None)
+    assert errors(ring(inputs, Layout.zigzag(docs, cp), **settings), dense(inputs, docs, **attention)).max() < 1e-6
+
+
 def test_the_self_check_accepts_it(interpreted):
-    assert gpu_merge.__wrapped__(CPU, torch.float16, 24) is fused_merge.fused_merge
+    assert fused_merge_works(CPU, torch.float16, 24)
 
 
-def test_a_wrong_or_missing_kernel_gives_way_to_the_plain_merge(interpreted, monkeypatch):
-    monkeypatch.setattr(fused_merge, "fused_merge", lambda *operands: plain_merge(*operands[:4], 1.01 * operands[4]))
+def test_a_wrong_or_missing_kernel_fails_the_self_check(interpreted, monkeypatch):
+    right = fused_merge.merge_consecutive
+    monkeypatch.setattr(fused_merge, "merge_consecutive", lambda total, shares, *rest: right(total, shares[:1], *rest))
     with pytest.warns(UserWarning, match="skips the fused merge.*is off by"):
-        assert gpu_merge.__wrapped__(CPU, torch.float16, 24) is plain_merge
+        assert not fused_merge_works(CPU, torch.float16, 24)
     monkeypatch.setitem(sys.modules, fused_merge.__name__, None)
     with pytest.warns(UserWarning, match="skips the fused merge.*ModuleNotFoundError"):
-        assert gpu_merge.__wrapped__(CPU, torch.float16, 32) is plain_merge
+        assert not fused_merge_works(CPU, torch.float16, 32)
 
 
 @pytest.mark.parametrize("capability", [slow(80), 90, slow(100)])
@@ -70,9 +96,20 @@ def test_the_launches_compile(capability, tmp_path, monkeypatch):
     compile_only = partial(kernel.run, warmup=True)
     monkeypatch.setattr(kernel, "run", lambda *args, grid, warmup: binaries.append(compile_only(*args, grid=grid)))
 
-    out, lse = torch.zeros(1, 16, 32, 128), torch.zeros(1, 16, 32)
-    for queries in slice(8), torch.arange(8):
-        fused_merge.fused_merge(out, lse, queries, out[:, :8].bfloat16(), torch.zeros(1, 32, 8).mT)
-    for binary in binaries[0], binaries[1]:
+    def merge_outputs(tokens, first):
+        out, lse = torch.zeros(1, tokens, 32, 128).bfloat16(), torch.zeros(1, 32, tokens).mT
+        late = Share(slice(first, tokens), out[:, first:].clone(), torch.zeros(1, 32, tokens - first).mT)
+        fused_where_possible(None, [Share(slice(0, tokens), out.clone(), lse.clone()), late], out, lse)
+
+    merge_outputs(32, 16)
+    merge_outputs(19, 1)
+    assert binaries[0] is binaries[1]  # other lengths need no other kernel
+    total = torch.zeros(1, 16, 32, 128)
+    fused_merge.merge_scattered(
+        total, Share(torch.arange(8), total[:, :8].bfloat16(), total[:, :8, :, 0]), total[..., 0]
+    )
+    fused_where_possible(total, [Share(slice(0, 8), total[:, :8].bfloat16())], total, None)
+    assert len(binaries) == 4
+    for binary in binaries:
         assert f".target sm_{capability}" in binary.asm["ptx"] and binary.asm["cubin"]
         assert "st.global.v4" in binary.asm["ptx"]  # 16 bytes a store, or it would not reach the memory's rate

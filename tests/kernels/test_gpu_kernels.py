@@ -3,10 +3,15 @@
 import pytest
 import torch
 
-from ringspan import Layout, ring_attention
+from ringspan import Layout, kernels, ring_attention
+from ringspan.attention import executor
 from ringspan.comm.in_process import play_ring
+from ringspan.kernels import KERNELS
+from ringspan.kernels.base import TileCall
+from ringspan.kernels.cudnn import CudnnKernel
 from ringspan.kernels.flash import FlashKernel
 from ringspan.schedule.mask import Mask
+from ringspan.schedule.pacing import make_timetable
 from ringspan.schedule.plan import make_plan
 from tests.support.breadth import slow
 from tests.support.dense import dense, errors, random_inputs, ring
@@ -44,6 +49,42 @@ def test_the_packages_apply_a_softcap(kernel):
 @pytest.mark.parametrize("shape", [{}, {"batch": 2, "dim": 12, "v_dim": 4}])
 def test_cudnn_is_exact(causal, shape):
     assert_exact("cudnn", [512], 2, shape, causal=causal, scale=0.2)
+
+
+@pytest.mark.parametrize(("tokens", "cp", "causal"), [(1111, 2, True), slow(1111, 2, False), (2200, 4, True)])
+def test_cudnn_takes_the_cores_of_a_row_of_any_length(tokens, cp, causal):
+    assert_exact("cudnn", [tokens], cp, {"heads": 2, "kv_heads": 1}, causal=causal)
+
+
+def test_cudnn_keeps_most_of_the_work_and_few_shapes():
+    shapes = set()
+    for tokens in range(131001, 131070, 3):
+        layout, mask = Layout.zigzag([tokens], 8), Mask.documents([tokens])
+        timetable = make_timetable(make_plan(layout, mask, 3), layout, mask)
+        all_tiles = [timetable.local, *(tiles for each in timetable.rounds for tiles in each.tiles)]
+        calls = [call for tiles in all_tiles for call in CudnnKernel().calls(tiles, 1, torch.device("cpu"))]
+        cores = [call.tile for call in calls if isinstance(call, TileCall)]
+        assert sum(core.work for core in cores) >= 0.9 * sum(tiles.work for tiles in all_tiles)
+        shapes |= {(core.query_count, core.key_count) for core in cores}
+    assert len(shapes) <= 10
+
+
+@pytest.mark.parametrize("kernel", ["flash", "efficient"])
+@pytest.mark.parametrize("mask", MASKS)
+def test_no_call_exceeds_the_limit_on_values(kernel, mask, monkeypatch):
+    limit, spans = 4 * 8 * 40, []
+    monkeypatch.setattr(executor, "MOST_VALUES", limit)
+    kernel_class = type(next(each for each in KERNELS if each.name == kernel))
+    backward = kernel_class.backward
+
+    def measured(self, call, *operands):
+        spans.extend(x.shape[1] * x.stride(1) for x in operands[:5])
+        return backward(self, call, *operands)
+
+    monkeypatch.setattr(kernels, "agrees_with_tiled", lambda *_: True)
+    monkeypatch.setattr(kernel_class, "backward", measured)
+    assert_exact(kernel, [150, 9, 41], 2, {}, torch.bfloat16, **mask)
+    assert 0 < max(spans) <= 2 * limit  # windowed tiles may repeat keys
 
 
 @pytest.mark.parametrize("window", [None, 300])

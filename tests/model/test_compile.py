@@ -1,15 +1,24 @@
 """Compiled decoder layers."""
 
 import copy
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import ringspan
-from ringspan.attention import custom_op
+from ringspan import Layout
+from ringspan.attention import tickets
+from ringspan.attention.custom_op import attention_op
 from ringspan.attention.executor import Executor
+from ringspan.attention.ring import RingAttention
+from ringspan.comm.in_process import play_ring
+from ringspan.kernels.base import Scoring
+from ringspan.options import Options
+from ringspan.schedule.mask import Mask
 from tests.support.breadth import slow
+from tests.support.dense import assert_equal, dense, random_inputs
 from tests.support.models import assert_same, packed_batch, plain_batch, step, tiny_model
 
 LAYERS = 4
@@ -28,15 +37,15 @@ def check_compiled(backend, checkpointing, data_parallel="ddp", **options):
     forward = Executor.forward
     Executor.forward = lambda *args: forwards.append(1) or forward(*args)
 
-    counts, tickets = [], []
+    counts, held = [], []
     for batch in plain_batch(1, 40), packed_batch([7, 33]), packed_batch([21, 2, 9, 25]), plain_batch(1, 27):
         assert_same(step(model, batch), step(plain, batch))
         counts.append(compiler.frame_count)
-        tickets.append(len(custom_op._held))
+        held.append(len(tickets._held))
     assert 0 < counts[0] == counts[-1], counts
     assert counts[0] < LAYERS or (data_parallel == "fsdp" and torch.__version__ < "2.13"), counts  # layers share graphs
     assert len(forwards) == 4 * LAYERS
-    assert tickets[1] == tickets[-1], tickets
+    assert held[1] == held[-1], held
 
 
 @pytest.mark.parametrize(
@@ -53,18 +62,25 @@ def test_inductor(fresh_ranks, checkpointing):
     fresh_ranks(2, check_compiled, "inductor", checkpointing, timeout=580)
 
 
-def test_the_compiler_may_reuse_the_operands_memory():
-    def attend(layer, settings, q, k, v, sinks):
-        return torch.einsum("bqhd,bkgd,bkge,h->bqhe", q, k, v, sinks)
+@pytest.mark.parametrize("options", [{}, {"head_parallel": 2}, {"head_parallel": 4}, {"tile_kv_heads": 1}], ids=str)
+def test_the_operator_is_exact_and_copies_no_operand(options):
+    docs = [21, 2, 9]
+    layout, inputs, sinks = Layout.zigzag(docs, 4), random_inputs(sum(docs), v_dim=4), torch.linspace(-1, 2, 4).double()
 
-    torch.manual_seed(0)
-    leaves = [torch.randn(shape, requires_grad=True) for shape in ((1, 5, 4, 8), (1, 5, 2, 8), (1, 5, 2, 3), (4,))]
-    expected = torch.autograd.grad(attend(0, [], *leaves).sum(), leaves)
-    compiled = torch.compile(custom_op.attention_op, backend="aot_eager", fullgraph=True)
-    out = compiled(custom_op.ticket_for(attend), torch.tensor(0), [1.0], *leaves)
-    for operand in leaves[:3]:
-        operand.data.fill_(torch.nan)
-    torch.testing.assert_close(torch.autograd.grad(out.sum(), leaves), expected)
+    def play(transport):
+        ring = RingAttention(layout, Mask.documents(docs), transport, Options(**options), sinks.device)
+        *leaves, grad = (layout.shard(x, transport.rank, 1) for x in inputs)
+        leaves = [x.requires_grad_() for x in (*leaves, sinks.clone())]
+        attention = SimpleNamespace(
+            forward=lambda _, operands, scoring: ring.forward(*operands[:3], scoring, operands[3]),
+            backward=lambda _, *arguments: ring.backward(*arguments),
+        )
+        out = attention_op(tickets.ticket_for(attention), torch.tensor(0), Scoring(0.3), leaves)
+        assert {x.data_ptr() for x in (out, *leaves)} <= {x.data_ptr() for x in out.grad_fn.saved_tensors}
+        *grads, dsinks = torch.autograd.grad(out, leaves, grad)
+        return [*(layout.unshard(x, transport, 1) for x in (out.detach(), *grads)), transport.all_gather(dsinks).sum(0)]
+
+    assert_equal(play_ring(4, play)[0], dense(inputs, docs, scale=0.3, sinks=sinks))
 
 
 def check_whole_model():

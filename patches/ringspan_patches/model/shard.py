@@ -184,5 +184,5 @@ class Shard(DecoderRun):
 
 
 def _lay_out(doc_lengths: list[int], cp: int, options: Options) -> Layout:
-    """A relay takes every block round the whole ring, so there a sub-ring would save nothing, and unbalance the steps."""
+    """A relay takes every block round the whole ring, so sub-rings would only unbalance its steps."""
     return zigzag_without_sub_rings(doc_lengths, cp) if options.route == "neighbour" else Layout.zigzag(doc_lengths, cp)

@@ -28,6 +28,12 @@ def has_users_hook(*tables: Mapping[int, Any]) -> bool:
     return any(next(authors(hook)).partition(".")[0] not in _LIBRARIES for hook in hooks)
 
 
+def _has_any_hook(module: nn.Module) -> bool:
+    return bool(
+        module._forward_pre_hooks or module._forward_hooks or module._backward_pre_hooks or module._backward_hooks
+    )
+
+
 class LayerNames(dict[nn.Module, str]):
     def __missing__(self, module: nn.Module) -> str:
         return type(module).__name__
@@ -46,7 +52,7 @@ class Survey:
 
     @cached_property
     def text_configs(self) -> list[Any]:
-        configs = (vars(module).get("config") for module in self.decoder_modules)
+        configs = (vars(module)["config"] for module in self.decoder_modules if "config" in vars(module))
         return list({id(config): config for config in configs if isinstance(config, PreTrainedConfig)}.values())
 
     @property
@@ -69,7 +75,7 @@ class Survey:
 
     def warn_of_hooks(self) -> None:
         """A hook inside the decoder is the one way to see tokens in a shard's order."""
-        for module in self.in_decoder:
+        for module in filter(_has_any_hook, self.in_decoder):
             if has_users_hook(module._forward_pre_hooks, module._forward_hooks):
                 message = _FORWARD_HOOK
             elif has_users_hook(module._backward_pre_hooks, module._backward_hooks):

@@ -15,6 +15,11 @@ from ringspan.kernels.merge import merge
 MOST_WAITING, MOST_WAITING_BYTES = 6, 2**29
 
 
+def _lets_results_wait(device: torch.device) -> bool:
+    """On a CPU, a result is best merged while it is still in the cache."""
+    return device.type != "cpu"
+
+
 class Total:
     """The sum of gradients [batch, tokens, heads, dim], kept in fp32 or wider until it is asked for."""
 
@@ -31,9 +36,8 @@ class Total:
         if len(self._waiting) == MOST_WAITING:
             self.add_now([])
         self._waiting.append(share)
-        # On a CPU, a result is best merged while it is still in the cache.
-        is_full = self._like.is_cpu or sum(each.values.nbytes for each in self._waiting) > MOST_WAITING_BYTES
-        if is_full and self._lone_share() is None:
+        has_room = sum(each.values.nbytes for each in self._waiting) <= MOST_WAITING_BYTES
+        if not (has_room and _lets_results_wait(self._like.device)) and self._lone_share() is None:
             self.add_now([])
 
     def add_now(self, borrowed: Sequence[Share]) -> None:

@@ -71,7 +71,7 @@ def _take_fingerprint(fingerprint: Tensor, value: object) -> None:
 
 
 def _hash_integers(flat: Tensor) -> Tensor:
-    """Weighted sums, on the tensor's own device, that wrap round. Each place has its own weight, so the order counts."""
+    """Weighted sums that wrap round, on the tensor's device. Each place has its own weight, so the order counts."""
     weights = _weights(flat.device)
     while True:
         whole_blocks = len(flat) // _BLOCK * _BLOCK

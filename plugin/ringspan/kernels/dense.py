@@ -15,10 +15,10 @@ class DenseKernel(Kernel[TileCall]):
     """Each call is a full rectangle, a triangle from the top left, or a small piece for which `needs_mask` holds."""
 
     def calls(self, tiles: Tiles, batch: int, device: torch.device) -> Iterator[TileCall]:
-        return (TileCall.of(piece) for tile in tiles for piece in _pieces(tile))
+        return (TileCall.of(piece) for tile in tiles for piece in pieces(tile))
 
 
-def _pieces(tile: Tile) -> Iterator[Tile]:
+def pieces(tile: Tile) -> Iterator[Tile]:
     """Cut a tile into what the ops know. Under a window, each strip of queries falls into three pieces:
 
     m m m # # # c . . .     m  the window's far edge, which needs a mask and so is kept small

@@ -106,7 +106,7 @@ def merge_kernel(
     column, live = tl.arange(0, WIDTH)[None, :], b < batch
     inside = live[:, None] & (column < DIM)
 
-    merged = tl.zeros((LINES, WIDTH), tl.float32)
+    merged = tl.full((LINES, WIDTH), 0, tl.float32)
     if total is not None:
         merged += tl.load(_lines(total, b, place, head, column), inside, other=0)
     if lse is not None:

@@ -31,7 +31,7 @@ class _TileShape(NamedTuple):
 # Each probe is the tiles of one ring step: causal, full, packed documents, and windows.
 _PROBES = [
     [_TileShape(256, 256, cuts_high=True)],
-    [_TileShape(128, 256)],
+    [_TileShape(131, 300)],
     [_TileShape(37, 37, cuts_high=True), _TileShape(9, 14, cuts_high=True), _TileShape(1, 70), _TileShape(60, 1)],
     [_TileShape(150, 159, cuts_low=True, cuts_high=True), _TileShape(20, 29, cuts_low=True), _TileShape(1, 3)],
 ]

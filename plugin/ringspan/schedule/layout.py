@@ -13,7 +13,7 @@ A *run* is a stretch of consecutive tokens on one rank. A layout stores only its
 """
 
 import operator
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
@@ -170,13 +170,14 @@ def _zigzag_chunks(docs: Sequence[int], homes: Sequence[SubRing]) -> tuple[Tenso
     """The size and the owner of each chunk, in the row's order. A document on n ranks has 2 x n chunks."""
     # Tokens left over by the division go to one turn after another. Each document carries on where the
     # last one of its sub-ring stopped, so that no rank gets the spare tokens of them all.
-    placed: Counter[SubRing] = Counter()
+    placed: defaultdict[SubRing, int] = defaultdict(int)
     tokens_before = []
     for length, home in zip(docs, homes, strict=True):
         tokens_before.append(placed[home])
         placed[home] += length
 
-    table = torch.tensor([docs, tokens_before, *zip(*homes, strict=True)], device="cpu")  # [4, documents]
+    columns = docs, tokens_before, *zip(*homes, strict=True)
+    table = torch.tensor(columns, dtype=torch.int64, device="cpu")  # [4, documents]
     chunk = Ranges(torch.zeros_like(table[0]), 2 * table[3]).expanded()  # its number in its document
     length, before, first_rank, ranks = table.repeat_interleave(2 * table[3], dim=1)  # each [chunks]
     # Turns go round the ranks twice: first for their early chunks, then for their late ones.

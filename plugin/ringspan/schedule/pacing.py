@@ -40,7 +40,7 @@ class Timetable:
     """A plan as the executor runs it."""
 
     local: Tiles
-    # The backward does the local work in two parts. They hide its first K/V coming in, and its last gradients going home.
+    # The backward's local work, in two parts that hide its first K/V coming in and its last gradients going home.
     local_first: Tiles
     local_last: Tiles
     rounds: list[Round]

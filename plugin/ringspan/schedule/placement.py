@@ -11,14 +11,16 @@ the fewest of the longest that let the rest come out even, in both tokens and at
 """
 
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
 from ringspan.schedule.sub_rings import branching
 
 _TOLERATED_IMBALANCE = 0.02  # the busiest rank over the mean
-_LOTS_PER_PART = 4  # short documents are dealt in lots, so small that what is left makes this many for each part
+# Dealing thousands of short documents one by one would be slow. So they go in lots, of a size
+# that what is left would make this many for each part.
+_LOTS_PER_PART = 4
 
 
 class SubRing(NamedTuple):
@@ -60,59 +62,47 @@ def place(lengths: Sequence[int], cp: int, sub_rings: bool = True) -> list[SubRi
     return homes
 
 
-class _Documents:
-    """Lengths, longest first, with running sums that give the load of any slice at once."""
-
-    def __init__(self, lengths: list[int]) -> None:
-        self.count = len(lengths)
-        self._tokens = [0, *accumulate(lengths)]
-        self._work = [0, *accumulate([length * length for length in lengths])]
-
-    def load(self, start: int, stop: int) -> tuple[int, int]:
-        return self._tokens[stop] - self._tokens[start], self._work[stop] - self._work[start]
-
-    def lots(self, start: int, fraction: int) -> Iterator[slice]:
-        """Those from `start` on, in lots of up to 1 / `fraction` of what is left. One by one would be slow."""
-        tokens, work = self._tokens, self._work
-        while start < self.count:
-            by_tokens = bisect_right(tokens, tokens[start] + (tokens[-1] - tokens[start]) // fraction, start)
-            by_work = bisect_right(work, work[start] + (work[-1] - work[start]) // fraction, start)
-            stop = max(start + 1, min(by_tokens, by_work) - 1)
-            yield slice(start, stop)
-            start = stop
-
-
 def _keep_and_deal(lengths: list[int], ranks: int, parts: int, room: _Load) -> tuple[int, list[list[slice]], _Load]:
     """How many documents a sub-ring keeps, what each of its parts gets, and the room that a rank then has for that."""
-    documents, kept = _Documents(lengths), 0
+    tokens_before = [0, *accumulate(lengths)]
+    work_before = [0, *accumulate([length * length for length in lengths])]
+    kept = 0
     while True:
-        tokens, work = documents.load(0, kept)
-        left = _Load(room.tokens - tokens / ranks, room.work - work / ranks)
-        hands = _deal(documents, kept, parts, _Load(left.tokens * ranks / parts, left.work * ranks / parts))
+        left = _Load(room.tokens - tokens_before[kept] / ranks, room.work - work_before[kept] / ranks)
+        room_of_a_part = _Load(left.tokens * ranks / parts, left.work * ranks / parts)
+        hands = _deal(tokens_before, work_before, kept, parts, room_of_a_part)
         if hands is not None:  # at the latest, when nothing is left to deal
             return kept, hands, left
-        kept = min(documents.count, kept + 1 + kept // (2 * parts))
+        kept = min(len(lengths), kept + 1 + kept // (2 * parts))
 
 
-def _deal(documents: _Documents, start: int, parts: int, room: _Load) -> list[list[slice]] | None:
-    """Give each lot to the part that is furthest behind. None if that overfills a part's `room`.
+def _deal(
+    tokens_before: list[int], work_before: list[int], start: int, parts: int, room: _Load
+) -> list[list[slice]] | None:
+    """Give the documents from `start` on, lot by lot, to the part that is furthest behind. None if one overflows.
 
     A lag counts for more the less is left to make up for it. So long documents, which have most of the work, even
     that out, and short ones even out the tokens.
     """
     hands: list[list[slice]] = [[] for _ in range(parts)]
     tokens, work = [0] * parts, [0] * parts
-    tokens_left, work_left = documents.load(start, documents.count)
-    spare_tokens, spare_work = _TOLERATED_IMBALANCE * room.tokens, _TOLERATED_IMBALANCE * room.work
-    for lot in documents.lots(start, _LOTS_PER_PART * parts):
-        lot_tokens, lot_work = documents.load(lot.start, lot.stop)
-        per_token, per_work = lot_tokens / (tokens_left + spare_tokens) ** 2, lot_work / (work_left + spare_work) ** 2
-        fullness = [per_token * held + per_work * busy for held, busy in zip(tokens, work, strict=True)]
-        part = fullness.index(min(fullness))
-        hands[part].append(lot)
+    all_tokens, all_work, most_tokens, most_work = tokens_before[-1], work_before[-1], *room
+    while work_left := all_work - work_before[start]:
+        lot_ends_by = work_before[start] + work_left // (_LOTS_PER_PART * parts)
+        stop = bisect_right(work_before, lot_ends_by, start + 2) - 1  # at least one document
+        lot_tokens, lot_work = tokens_before[stop] - tokens_before[start], work_before[stop] - work_before[start]
+
+        per_token = lot_tokens / (all_tokens - tokens_before[start] + _TOLERATED_IMBALANCE * most_tokens) ** 2
+        per_work = lot_work / (work_left + _TOLERATED_IMBALANCE * most_work) ** 2
+        part = 0
+        for other in range(1, parts):
+            if per_token * (tokens[other] - tokens[part]) + per_work * (work[other] - work[part]) < 0:
+                part = other
+
+        hands[part].append(slice(start, stop))
         tokens[part] += lot_tokens
         work[part] += lot_work
-        if tokens[part] > room.tokens or work[part] > room.work:
+        if tokens[part] > most_tokens or work[part] > most_work:
             return None
-        tokens_left, work_left = tokens_left - lot_tokens, work_left - lot_work
+        start = stop
     return hands

@@ -126,7 +126,7 @@ def _intervals(seen: _Intervals, keys: _Runs, ranks: Sequence[int]) -> _Interval
 
 
 def _direct_steps(runs: _Runs, mask: Mask, rank: int, queries: _Intervals) -> tuple[Tiles, list[RingStep]]:
-    """The local tiles and the steps. Each owner sends a rank just the keys that it sees, and gets their gradients back."""
+    """Local tiles, and steps in which an owner sends just the keys that are seen, and gets their gradients back."""
     seen = _without_unseen_keys(_intervals(queries, runs, range(runs.cp)))
     tiles = cut_tiles(*seen)
     block_sizes = seen.stop[:, -1].tolist() if len(seen.queries) else [0] * runs.cp
