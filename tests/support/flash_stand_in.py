@@ -108,12 +108,20 @@ def _flash2_backward(dout, q, k, v, out, softmax_lse, dq, dk, dv, *, dropout_p, 
     _backward(dout, q, k, v, out, softmax_lse, dq, dk, dv, _package_call(shared.pop("causal"), **shared))
 
 
-def _flash3_forward(q, k, v, *, is_causal=False, num_splits=0, **shared):
+def _check_margin(sm_margin):
+    assert type(sm_margin) is int and 0 <= sm_margin < 78, "it must leave the smallest Hopper an SM"
+
+
+def _flash3_forward(q, k, v, *, is_causal=False, num_splits=0, sm_margin=0, **shared):
+    _check_margin(sm_margin)
     assert num_splits == 1, "0 may split the keys, as for decoding"
     return *_forward(q, k, v, _package_call(is_causal, **shared)), None, None
 
 
-def _flash3_backward(dout, q, k, v, out, softmax_lse, dq, dk, dv, *, is_causal=False, deterministic=False, **shared):
+def _flash3_backward(
+    dout, q, k, v, out, softmax_lse, dq, dk, dv, *, is_causal=False, deterministic=False, sm_margin=0, **shared
+):
+    _check_margin(sm_margin)
     _backward(dout, q, k, v, out, softmax_lse, dq, dk, dv, _package_call(is_causal, **shared))
 
 

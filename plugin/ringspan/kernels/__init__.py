@@ -14,7 +14,8 @@ from ringspan.kernels.cpu import CpuKernel
 from ringspan.kernels.cudnn import CudnnKernel
 from ringspan.kernels.efficient import EfficientKernel
 from ringspan.kernels.flash import FlashKernel
-from ringspan.kernels.flash_packages import FLASH_2, FLASH_3, FLASH_4
+from ringspan.kernels.flash3 import FLASH_3
+from ringspan.kernels.flash_packages import FLASH_2, FLASH_4
 from ringspan.kernels.self_check import agrees_with_tiled
 from ringspan.kernels.tiled import TiledKernel
 from ringspan.schedule.tiles import Tiles

@@ -1,13 +1,13 @@
 """The FlashAttention 2, 3 and 4 packages. They differ in little but names, so one adapter serves them.
 
 Their public functions hide the backward, and the ring has to give it the final output and log-sum-exp.
+`flash3.py` adds what only FlashAttention 3 has.
 """
 
 from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from importlib import import_module, metadata
-from operator import attrgetter
 from typing import Any
 
 import torch
@@ -23,7 +23,7 @@ class FlashPackage(VarlenKernel):
     generations: Container[int]
     distribution: str  # its name for pip
     module: str
-    forward_name: str  # an attribute of the module, which may be dotted
+    forward_name: str  # a function of `library()`
     backward_name: str
     forward_extras: dict[str, Any]  # the keywords that only this package needs
     backward_extras: dict[str, Any]
@@ -36,15 +36,22 @@ class FlashPackage(VarlenKernel):
         """Without importing it: that is slow, and the self-check reports a build that fails to load."""
         return any(metadata.distributions(name=self.distribution))
 
+    def is_available(self) -> bool:
+        return self.installed
+
+    def library(self) -> Any:
+        """What holds the forward and the backward."""
+        return import_module(self.module)
+
     def supports(self, q: Tensor, v: Tensor, scoring: Scoring) -> bool:
-        return self.installed and not q.is_meta and super().supports(q, v, scoring)
+        return self.is_available() and not q.is_meta and super().supports(q, v, scoring)
 
     def flat_forward(self, call: VarlenCall, operands: list[Tensor], scoring: Scoring) -> Sequence[Tensor]:
-        forward = attrgetter(self.forward_name)(import_module(self.module))
+        forward = getattr(self.library(), self.forward_name)
         return forward(*operands, **self._arguments(call, scoring), **self.forward_extras)
 
     def flat_backward(self, call: VarlenCall, operands: list[Tensor], scoring: Scoring) -> Sequence[Tensor]:
-        backward = attrgetter(self.backward_name)(import_module(self.module))
+        backward = getattr(self.library(), self.backward_name)
         grad, q, k, v, out, lse = operands
         dq, dk, dv = (x.new_empty(x.shape) for x in (q, k, v))
         backward(
@@ -79,19 +86,6 @@ FLASH_2 = FlashPackage(
     backward_name="_flash_attn_varlen_backward",
     forward_extras={"dropout_p": 0.0},
     backward_extras={"dropout_p": 0.0, "alibi_slopes": None},
-)
-
-# The ops that the module registers, because its Python wrappers have changed their keywords.
-FLASH_3 = FlashPackage(
-    name="flash3",
-    generations=(9,),
-    distribution="flash-attn-3",
-    module="flash_attn_interface",
-    forward_name="torch.ops.flash_attn_3.fwd",
-    backward_name="torch.ops.flash_attn_3.bwd",
-    forward_extras={"num_splits": 1},
-    backward_extras={},
-    causal_keyword="is_causal",
 )
 
 FLASH_4 = FlashPackage(

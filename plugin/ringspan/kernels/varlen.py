@@ -28,6 +28,7 @@ class VarlenCall(Call):
     cu_keys: Tensor
     max_queries: int
     max_keys: int
+    leaves_room: bool  # for transfers, as its tiles ask
 
 
 class VarlenKernel(Kernel[VarlenCall]):
@@ -89,7 +90,7 @@ def _calls(tiles: Tiles, batch: int, device: torch.device) -> Iterator[VarlenCal
         cu_queries, cu_keys = (to_device(side, device) for side in edges)
         max_queries, max_keys = sizes.amax(1).tolist()
         max_queries = max(max_queries, 2)  # 1 selects a decoding path that reshapes the heads
-        yield VarlenCall(queries, keys, window, cu_queries, cu_keys, max_queries, max_keys)
+        yield VarlenCall(queries, keys, window, cu_queries, cu_keys, max_queries, max_keys, tiles.leaves_room)
 
 
 def _tiles_by_window(tiles: Tiles) -> dict[Window, list[int]]:
