@@ -5,11 +5,19 @@ import torch
 
 from ringspan import kernels
 from ringspan.kernels import FLASH_2, FLASH_3, FLASH_4, self_check
-from tests.support import dense_stand_in, flash_stand_in
+from tests.support import dense_stand_in, flash_stand_in, hub_stand_in
 
 
 @pytest.fixture
-def pretend_gpu(monkeypatch):
+def hub(monkeypatch):
+    """Takes the place of the `kernels` package, so that no test downloads anything. It has loaded nothing yet."""
+    monkeypatch.setitem(sys.modules, "kernels", package := hub_stand_in.KernelsPackage())
+    monkeypatch.setattr(FLASH_3, "hub_build", None)
+    return package
+
+
+@pytest.fixture
+def pretend_gpu(monkeypatch, hub):
     """`pretend_gpu(9, ["flash3"])` makes the CPU a Hopper with that package, on which nothing is checked yet."""
 
     def pretend(generation, packages=()):

@@ -37,6 +37,8 @@ def choose_kernel(
     q: Tensor, v: Tensor, scoring: Scoring, name: str = "auto", tiles: Sequence[Tiles] = ()
 ) -> Kernel[Any]:
     """The fastest kernel, or the named one, that is right on q's device. `tiles` are all of a plan's."""
+    if name == FLASH_3.name and generation(q.device) in FLASH_3.generations:
+        FLASH_3.fetch_if_needed(q, v, scoring)
     able = able_kernels(q, v, scoring, tiles)
     for kernel in able:
         if name not in ("auto", kernel.name):
