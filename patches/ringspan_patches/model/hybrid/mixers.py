@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial, wraps
 from typing import Any, Literal
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -19,10 +20,12 @@ from ringspan.errors import UnsupportedError
 from ringspan.nn.intercept import Arguments, Method, intercept, interceptors
 from ringspan_patches.model.attention import NAME, RingMask, current_run, make_mask
 from ringspan_patches.model.hybrid.recurrences import STAND_INS, Scan
+from ringspan_patches.model.hybrid.spans import Spans
 from ringspan_patches.model.provenance import TRANSFORMERS
 from ringspan_patches.model.shard import Shard
 
 _inside: ContextVar[Scan | Literal["whole rows"] | None] = ContextVar("ringspan_mixer", default=None)
+_scans: WeakKeyDictionary[Shard, Scan] = WeakKeyDictionary()
 
 
 @contextmanager
@@ -67,7 +70,7 @@ class Mixer:
             )
         inputs, call = arguments.named | dict.fromkeys(masks), partial(arguments.call, forward)
         if not isinstance(run, Shard):
-            with _mixing("whole rows" if self.gathered else Scan(None)):
+            with _mixing("whole rows" if self.gathered else Scan()):
                 return self._without_mixing(layer, call, inputs, len(run.columns)) if self.gathered else call(**inputs)
         if run.batch.packed_by_positions_alone:
             warnings.warn(
@@ -78,7 +81,7 @@ class Mixer:
         if self.gathered or _padding_matters(layer, run):
             self._check_gathering(run.names[layer], run, has_mask=bool(masks))
             return _on_gathered_rows(layer, call, run, inputs, list(masks))
-        with _mixing(Scan(run.head_exchange, run.batch.spans)):
+        with _mixing(_scan_of(run)):
             return call(**inputs)
 
     def _without_mixing(self, layer: nn.Module, call: Method, inputs: dict[str, Any], length: int) -> Any:
@@ -119,6 +122,13 @@ class Mixer:
             raise UnsupportedError(f"{name} would read the padding, which is not computed. Pass rows without padding.")
         if (batch.padded_in_front or batch.padded_inside) and not has_mask:
             raise UnsupportedError(f"{name} would read the padding before a token. Pad on the right.")
+
+
+def _scan_of(shard: Shard) -> Scan:
+    """One for each batch, so that all layers and their recomputes share the tensors that mark its spans."""
+    if shard not in _scans:
+        _scans[shard] = Scan(shard.head_exchange, Spans(shard.batch.spans, shard.device))
+    return _scans[shard]
 
 
 def _padding_matters(layer: nn.Module, shard: Shard) -> bool:

@@ -2,6 +2,7 @@
 
 A rank then has whole rows, in order, of its share of the heads or channels, which are independent.
 Each function here takes the kernel that it stands in for, a `Scan`, and the kernel's own arguments.
+A kernel that is sure to keep documents apart gets them all in one call. Any other is called for each in turn.
 """
 
 import math
@@ -14,34 +15,48 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ringspan.comm.collectives import HeadExchange
+from ringspan.kernels.base import round_up
+from ringspan_patches.model.hybrid.dispatch import honours
+from ringspan_patches.model.hybrid.spans import Pack, Spans
 
 Kernel = Callable[..., Any]
 
 
 @dataclass(frozen=True)
 class Scan:
-    exchange: HeadExchange | None  # None in a probe, where the kernel is skipped
-    spans: Sequence[int] = ()  # the lengths of the stretches that each start from an empty state
+    exchange: HeadExchange | None = None  # both are None in a probe, where the kernel is skipped
+    spans: Spans | None = None
 
-    def __call__(self, kernel: Kernel, streams: Sequence[Tensor], weights: Sequence[Tensor | None] = ()) -> Tensor:
-        """`kernel(*streams, *weights)`, for streams [1, local tokens, heads, ...] and weights [heads, ...].
+    def __call__(
+        self, kernel: Kernel, streams: Sequence[Tensor], weights: Sequence[Tensor | None] = (), *, together: bool
+    ) -> Tensor:
+        """`kernel(pack, *streams, *weights)`, for streams [1, local tokens, heads, ...] and weights [heads, ...].
 
-        The result has the first stream's shape.
+        A pack has several spans only if `together` is set. The result has the first stream's shape.
         """
-        if self.exchange is None:
+        if self.exchange is None or self.spans is None:
             return streams[0]
         rank, ranks = self.exchange.transport.rank, self.exchange.transport.size
         (_, tokens, heads, *_), count = streams[0].shape, self.exchange.counts[rank]
         streams = [self.exchange.to_heads(_grouped(x[:, :count], heads, ranks)) for x in streams]
         weights = [None if x is None else x.tensor_split(ranks)[rank] for x in weights]
         if streams[0].numel():
-            stretches = zip(*(x.split(list(self.spans), dim=1) for x in streams), strict=True)
-            out = torch.cat([kernel(*stretch, *weights) for stretch in stretches], dim=1)
-            out = out.to(streams[0].dtype)  # all ranks must send one dtype
+            values_per_token = max(math.prod(x.shape[2:]) for x in streams)
+            packs = self.spans.together(values_per_token) if together else self.spans.one_by_one()
+            out = _run_packs(kernel, packs, streams, weights).to(streams[0].dtype)  # all ranks must send one dtype
         else:  # no head for this rank, but the others wait for it in the backward too
             out = streams[0] + sum(x.sum().to(streams[0].dtype) for x in (*streams, *weights) if x is not None)
         out = self.exchange.to_tokens(out, heads)
         return out if tokens == count else pad(out, (0, 0) * (out.ndim - 2) + (0, tokens - count))
+
+
+def _run_packs(
+    kernel: Kernel, packs: Sequence[Pack], streams: Sequence[Tensor], weights: Sequence[Tensor | None]
+) -> Tensor:
+    if len(packs) == 1:  # splitting and joining would copy the result, and each stream's gradient
+        return kernel(packs[0], *streams, *weights)
+    parts = (x.split([pack.tokens for pack in packs], dim=1) for x in streams)
+    return torch.cat([kernel(pack, *part, *weights) for pack, *part in zip(packs, *parts, strict=True)], dim=1)
 
 
 def _grouped(x: Tensor, heads: int, ranks: int) -> Tensor:
@@ -54,19 +69,33 @@ def _grouped(x: Tensor, heads: int, ranks: int) -> Tensor:
 def convolution(
     kernel: Kernel, scan: Scan, x: Tensor, weight: Tensor, bias: Tensor | None = None, **rest: Any
 ) -> Tensor:
-    def on_channels(x: Tensor, *weights: Tensor | None) -> Tensor:
-        return kernel(x.mT.contiguous(), *weights, **rest).mT
+    def on_channels(pack: Pack, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """x and the result are [1, tokens, channels]. The kernel takes and gives [1, channels, tokens]."""
+        if not pack.has_boundaries:
+            return kernel(x.mT.clone(memory_format=torch.contiguous_format), weight, bias, **rest).mT
+        # causal_conv1d takes seq_idx only if channels come last in memory, and then only a multiple of 8 of them.
+        channels = x.shape[2]
+        if extra := round_up(channels, 8) - channels:
+            x, weight = pad(x, (0, extra)), pad(weight, (0, 0, 0, extra))
+            bias = None if bias is None else pad(bias, (0, extra))
+        return kernel(x.contiguous().mT, weight, bias, **rest | {"seq_idx": pack.seq_idx}).mT[..., :channels]
 
-    return scan(on_channels, [x.mT], [weight, bias]).mT
+    return scan(on_channels, [x.mT], [weight, bias], together=honours(kernel, "seq_idx", x.device, rest)).mT
 
 
 def delta_rule(
     kernel: Kernel, scan: Scan, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, **rest: Any
 ) -> tuple[Tensor, None]:
-    def on_heads(v: Tensor, q: Tensor, k: Tensor, g: Tensor, beta: Tensor) -> Tensor:
-        return kernel(q, k, v, g=g, beta=beta, **rest)[0]
+    def on_heads(pack: Pack, v: Tensor, q: Tensor, k: Tensor, g: Tensor, beta: Tensor) -> Tensor:
+        keywords = dict(rest)
+        if pack.has_boundaries:
+            # flash-linear-attention cuts the spans into chunks on the host, and would fetch them from the device
+            # if it had no copy. It keeps the result for as long as it is given these very tensors.
+            keywords |= {"cu_seqlens": pack.cu_seqlens, "cu_seqlens_cpu": pack.cu_seqlens_cpu}
+            keywords.pop("cu_seq_lens_q", None)  # the hub's layer would prefer it, even if it is None
+        return kernel(q, k, v, g=g, beta=beta, **keywords)[0]
 
-    return scan(on_heads, [v, q, k, g, beta]), None
+    return scan(on_heads, [v, q, k, g, beta], together=honours(kernel, "cu_seqlens", q.device, rest)), None
 
 
 def mamba2(
@@ -81,10 +110,13 @@ def mamba2(
     dt_bias: Tensor | None = None,
     **rest: Any,
 ) -> Tensor:
-    def on_heads(x: Tensor, dt: Tensor, B: Tensor, C: Tensor, A: Tensor, D: Tensor, dt_bias: Tensor) -> Tensor:
-        return kernel(x, dt, A, B, C, D=D, dt_bias=dt_bias, **rest)
+    def on_heads(
+        pack: Pack, x: Tensor, dt: Tensor, B: Tensor, C: Tensor, A: Tensor, D: Tensor, dt_bias: Tensor
+    ) -> Tensor:
+        boundaries = {"seq_idx": pack.seq_idx} if pack.has_boundaries else {}
+        return kernel(x, dt, A, B, C, D=D, dt_bias=dt_bias, **rest | boundaries)
 
-    return scan(on_heads, [x, dt, B, C], [A, D, dt_bias])
+    return scan(on_heads, [x, dt, B, C], [A, D, dt_bias], together=honours(kernel, "seq_idx", x.device, rest))
 
 
 def decline(*_: Any, **__: Any) -> None:

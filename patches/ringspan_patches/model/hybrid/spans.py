@@ -1,0 +1,89 @@
+"""Where a recurrence restarts, in the forms that its kernels take.
+
+A *span* is a stretch of tokens that starts from an empty state: a row, or a document that cu_seq_lens_q marks.
+A *pack* is the consecutive spans that one call of a kernel gets.
+
+    tokens       a a a b b c c c c
+    lengths      3     2   4
+    cu_seqlens   0     3   5       9
+    seq_idx      0 0 0 1 1 2 2 2 2
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from ringspan.schedule.ranges import to_device
+
+# A pack ends early rather than break a kernel that could run its spans one by one.
+MAX_VALUES = 2**30  # in one input. Mamba-2 indexes in int32, and its states can be twice as large as its input.
+# Two axes of a CUDA grid end at 65,535.
+MAX_TOKENS = 2**21  # causal_conv1d has one entry there for every 64 tokens
+MAX_SPANS = 500  # older versions of flash-linear-attention have one for each span and head, of up to 128 heads
+
+
+@dataclass(frozen=True, eq=False)
+class Pack:
+    """Each tensor is made at its first use, without a wait for the device, and then serves all layers."""
+
+    lengths: Sequence[int]
+    device: torch.device
+
+    @property
+    def has_boundaries(self) -> bool:
+        return len(self.lengths) > 1
+
+    @cached_property
+    def tokens(self) -> int:
+        return sum(self.lengths)
+
+    @cached_property
+    def cu_seqlens_cpu(self) -> Tensor:
+        """int64 [spans + 1]."""
+        return torch.tensor([0, *accumulate(self.lengths)], device="cpu")
+
+    @cached_property
+    def cu_seqlens(self) -> Tensor:
+        return to_device(self.cu_seqlens_cpu, self.device)
+
+    @cached_property
+    def seq_idx(self) -> Tensor:
+        """int32 [1, tokens]. Without `output_size`, torch would read the lengths back from the device."""
+        return torch.repeat_interleave(self.cu_seqlens.diff().int(), output_size=self.tokens)[None]
+
+
+class Spans:
+    """All the spans of one batch."""
+
+    def __init__(self, lengths: Sequence[int], device: torch.device) -> None:
+        self._lengths, self._device = lengths, device
+        self._packs: dict[int, list[Pack]] = {}  # by their limit of tokens
+
+    def one_by_one(self) -> list[Pack]:
+        return self._packs_within(0)
+
+    def together(self, values_per_token: int) -> list[Pack]:
+        """As few packs as the kernels' limits allow, which is usually one."""
+        return self._packs_within(min(MAX_VALUES // values_per_token, MAX_TOKENS))
+
+    def _packs_within(self, max_tokens: int) -> list[Pack]:
+        if max_tokens not in self._packs:
+            self._packs[max_tokens] = [Pack(lengths, self._device) for lengths in _fill(self._lengths, max_tokens)]
+        return self._packs[max_tokens]
+
+
+def _fill(lengths: Sequence[int], max_tokens: int) -> Iterator[list[int]]:
+    """Fill one pack after another. A span that is over the limit by itself gets a pack of its own."""
+    pack: list[int] = []
+    tokens = 0
+    for length in lengths:
+        if pack and (tokens + length > max_tokens or len(pack) == MAX_SPANS):
+            yield pack
+            pack, tokens = [], 0
+        pack.append(length)
+        tokens += length
+    yield pack
