@@ -23,7 +23,7 @@ UPSTREAM, FORK = "kernels-community/flash-attn3", "kernels-community/vllm-flash-
 
 
 def forward_and_backward(kernel, leaves_room):
-    tiles = Tiles(torch.tensor([Tile(0, 8, 0, 8, -7, 0)]), owner=0, leaves_room=leaves_room)
+    tiles = Tiles.of([Tile(0, 8, 0, 8, -7, 0)], leaves_room)
     (call,) = kernel.calls(tiles, 1, Q.device)
     kernel.backward(call, Q, Q, Q, Q, *kernel.forward(call, Q, Q, Q, SCORING), SCORING)
 

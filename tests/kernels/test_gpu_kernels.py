@@ -6,7 +6,7 @@ import torch
 from ringspan import Layout, kernels, ring_attention
 from ringspan.attention import executor
 from ringspan.comm.in_process import play_ring
-from ringspan.kernels import KERNELS
+from ringspan.kernels import KERNELS, varlen
 from ringspan.kernels.base import TileCall
 from ringspan.kernels.cudnn import CudnnKernel
 from ringspan.kernels.flash import FlashKernel
@@ -110,6 +110,15 @@ def test_a_packed_ring_step_is_one_call(causal):
         plan = make_plan(Layout.zigzag(DOCS, 4, split_all=True), Mask.documents(DOCS, causal), rank)
         for tiles in plan.all_tiles:
             assert len(FlashKernel().calls(tiles, 1, torch.device("cpu"))) == 1
+
+
+def test_long_documents_of_a_packed_row_are_never_copied(monkeypatch):
+    docs = [20000, 900, 17000, 700, 40, 30000]
+    for tiles in make_plan(Layout.zigzag(docs, 2, split_all=True), Mask.documents(docs), 0).all_tiles:
+        calls = FlashKernel().calls(tiles, 1, torch.device("cpu"))
+        assert sum(len(call.queries) for call in calls if not isinstance(call.queries, slice)) < 1000
+    monkeypatch.setattr(varlen, "_ENOUGH_QUERIES", 15)
+    assert_exact("flash", DOCS, 2, {}, window=20)
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,8 @@ import torch
 import transformers
 from peft import LoraConfig, get_peft_model
 
+from ringspan.attention import ring
+from ringspan.comm.host_memory import Offloader
 from tests.support.breadth import slow
 from tests.support.models import TINY, assert_exact, assert_same, on_ring, packed_batch, plain_batch, step, tiny_model
 from tests.support.watching import tokens_in_linear_layers
@@ -52,6 +54,22 @@ def test_options_are_exact(options, reentrant):
 @pytest.mark.filterwarnings("error:tile_tokens leaves")
 def test_families_are_exact_without_checkpointing(kind, changes):
     assert_exact(tiny_model(kind, **changes), plain_batch(1, 30), cp=2, tile_tokens=4, tile_kv_heads=1)
+
+
+@pytest.mark.parametrize("keep_attention", [False, True])
+@pytest.mark.parametrize("checkpoints", ["all", "reentrant", "every other layer"])
+def test_attention_parks_its_operands_on_a_very_long_shard(checkpoints, keep_attention, monkeypatch):
+    parked, park_now = [], Offloader.park_now
+    monkeypatch.setattr(ring, "MOST_KEPT_QUERIES", 0)
+    monkeypatch.setattr(Offloader, "park_now", lambda *args: parked.append(1) or park_now(*args))
+    model = checkpointed(tiny_model(), reentrant=checkpoints == "reentrant")
+    model.model.layers[0].gradient_checkpointing = checkpoints != "every other layer"
+    assert_exact(model, packed_batch([29, 1, 9]), cp=2, keep_attention=keep_attention, **LEAN)
+    assert parked
+
+
+def test_offload_on_a_rank_with_no_token():
+    assert_exact(checkpointed(tiny_model()), plain_batch(1, 3), cp=4, **LEAN)
 
 
 def test_lora_is_exact():

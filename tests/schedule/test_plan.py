@@ -123,6 +123,16 @@ def test_the_ranks_of_each_sub_ring_meet_first(cp, sizes):
             assert sorted(readers[:size]) == [other for other in range(cp) if other // size == rank // size]
 
 
+def test_short_blocks_come_in_pairs_that_make_one_call_and_leave_room_for_transfers():
+    for timetable in timetables(Layout.zigzag([8 * 8192], 8)):
+        assert [len(each.fetches) for each in timetable.rounds] == [1, 2, 2, 2]
+        assert all(
+            len(tiles.table) == 1 and tiles.leaves_room for each in timetable.rounds for (tiles,) in [each.tiles]
+        )
+    for timetable in timetables(Layout.zigzag([8 * 65536], 8)):
+        assert len(timetable.rounds) == 7 and not timetable.local.leaves_room
+
+
 def test_a_plan_costs_documents_and_not_tokens():
     docs = [2**30, 2**29, 77]  # one int64 for each token would take 12 GiB
     layout = Layout.zigzag(docs, 8)

@@ -138,8 +138,9 @@ class Ring:
         """The one line that shows that the ring is on, with what the first forward really did."""
         if dist.get_rank() == 0 and not self._announced:
             self._announced, counts = True, shard.layout.counts
+            kernels = " + ".join(sorted(shard.attention.kernel_names))
             print(
-                f"ringspan: dp={self.dp} cp={self.cp} tp={self.tp}, kernel {' + '.join(sorted(shard.kernel_names))}, "
+                f"ringspan: dp={self.dp} cp={self.cp} tp={self.tp}, kernel {kernels}, "
                 f"{max(counts):,} tokens per rank of the first batch's {sum(counts):,}",
                 file=sys.stderr,
                 flush=True,

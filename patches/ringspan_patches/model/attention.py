@@ -59,17 +59,8 @@ class DecoderRun(ABC):
         self.columns = columns  # [local tokens], each one's place in its row
 
     @abstractmethod
-    def attend(
-        self,
-        module: nn.Module,
-        mask: MaskFunction,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        scoring: Scoring,
-        sinks: Tensor | None,
-    ) -> Tensor:
-        """q and the result are [1, local tokens, heads, dim]."""
+    def attend(self, module: nn.Module, mask: MaskFunction, operands: list[Tensor], scoring: Scoring) -> Tensor:
+        """The operands are q, k, v and any sinks. q and the result are [1, local tokens, heads, dim]."""
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -148,10 +139,11 @@ def attend(
     scoring = Scoring(query.shape[-1] ** -0.5 if scaling is None else scaling, softcap, dropout)
     q, k, v = (x.transpose(1, 2) for x in (query, key, value))
     q = families.correct_queries(module, q, run.columns)
+    sinks = [] if s_aux is None else [s_aux]
     # A compiled recompute would not repeat the dropout's draw, so that takes a graph break instead.
     if not torch.compiler.is_compiling() or dropout:
-        return _attend_eagerly(attention_mask, module, q, k, v, scoring, s_aux), None
-    operands = [*autocast_operands(q, k, v), *([] if s_aux is None else [s_aux])]
+        return _attend_eagerly(attention_mask, module, [q, k, v, *sinks], scoring), None
+    operands = [*autocast_operands(q, k, v), *sinks]
     return attention_op(attention_mask.ticket, module.config.ringspan_layer, scoring, operands), None
 
 
@@ -168,10 +160,10 @@ class _CompiledAttention:
     mask: MaskFunction
 
     def forward(self, layer: int, *arguments: Any) -> tuple[Tensor, Tensor]:
-        return self.shard.attention_forward(self.shard.modules[layer], self.mask, *arguments)
+        return self.shard.attention.forward(self.shard.modules[layer], self.mask, *arguments)
 
     def backward(self, layer: int, *arguments: Any) -> list[Tensor]:
-        return self.shard.attention_backward(self.shard.modules[layer], self.mask, *arguments)
+        return self.shard.attention.backward(self.shard.modules[layer], self.mask, *arguments)
 
 
 AttentionInterface.register(NAME, attend)

@@ -1,13 +1,10 @@
 """One rank's part of one batch."""
 
-from collections import Counter, defaultdict
-from functools import cached_property, partial
+from functools import cached_property
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import pad
 
-from ringspan.attention.cache import AttentionCache
 from ringspan.attention.ring import RingAttention
 from ringspan.comm.collectives import HeadExchange, unshard, with_whole_gradient
 from ringspan.comm.host_memory import Offloader
@@ -19,6 +16,7 @@ from ringspan.schedule.ranges import Ranges, to_device
 from ringspan_patches.model.attention import DecoderRun
 from ringspan_patches.model.batch import Batch
 from ringspan_patches.model.masks import MaskFunction, read_mask
+from ringspan_patches.model.shard_attention import ShardAttention
 from ringspan_patches.model.survey import Survey
 
 
@@ -43,7 +41,7 @@ class Shard(DecoderRun):
         offloader: Offloader | None,
     ) -> None:
         self.batch, self.transport, self.options, self.device = batch, transport, options, device
-        self.offloader, self._survey = offloader, survey
+        self.offloader = offloader
         self.layout = _lay_out(batch.doc_lengths, transport.size, options)
         self.slots = batch.slots_of(runs_of(self.layout, transport.rank)).expanded()
         self.count = len(self.slots)
@@ -51,10 +49,15 @@ class Shard(DecoderRun):
             self.slots = torch.cat([self.slots, batch.positions.argmax()[None] % (batch.rows * batch.length)])
         self._taken = to_device(self.slots, device)
         super().__init__(survey.names, self._taken % batch.length)
-        self._rings: dict[MaskFunction, RingAttention] = {}
-        self._keep = options.keep_attention and torch.is_grad_enabled()
-        self._caches: dict[nn.Module, AttentionCache] = defaultdict(partial(AttentionCache, offloader))
-        self._calls: Counter[nn.Module] = Counter()
+
+        layout = self.layout  # the plans must not refer to the shard, or only the cycle collector could free both
+
+        def plan(layer: nn.Module, mask: MaskFunction) -> RingAttention:
+            seen = read_mask(mask, batch, survey.names[layer])
+            return RingAttention(layout, seen, transport, options, device, offloader)
+
+        has_spare = len(self.slots) > self.count
+        self.attention = ShardAttention(plan, has_spare, options.keep_attention, survey.checkpoints, offloader)
 
     def take(self, whole: Tensor) -> Tensor:
         """[rows, length, ...] to [1, local tokens, ...], on the model's device."""
@@ -64,11 +67,7 @@ class Shard(DecoderRun):
     @property
     def positions(self) -> Tensor:
         """[1, local tokens], or [axes, 1, local tokens] beside images."""
-        whole = self.batch.positions
-        is_one_row = self.batch.rows == 1 or whole.stride(-2) == 0  # or the same for all rows
-        local = (
-            whole[..., 0, :][..., self.slots % self.batch.length] if is_one_row else whole.flatten(-2)[..., self.slots]
-        )
+        local = self.batch.positions[..., self.slots // self.batch.length, self.slots % self.batch.length]
         return to_device(local[..., None, :], self.device)
 
     def with_whole_gradient(self, whole: Tensor) -> Tensor:
@@ -88,10 +87,6 @@ class Shard(DecoderRun):
         tokens = self.head_exchange.gather(local[:, : self.count])[0]
         whole = tokens.new_zeros(self.batch.rows * self.batch.length, *tokens.shape[1:])
         return whole.index_copy(0, self._real_slots, tokens).unflatten(0, self.batch.real.shape)
-
-    @property
-    def kernel_names(self) -> set[str]:
-        return {ring.kernel.name for ring in self._rings.values() if ring.kernel}
 
     @cached_property
     def real(self) -> Tensor:
@@ -113,72 +108,12 @@ class Shard(DecoderRun):
         runs = [runs_of(self.layout, rank) for rank in range(self.transport.size)]
         return HeadExchange.among(self.transport, runs, self.device)
 
-    def attend(
-        self,
-        module: nn.Module,
-        mask: MaskFunction,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        scoring: Scoring,
-        sinks: Tensor | None,
-    ) -> Tensor:
-        ring, cache = self._ring(module, mask), self._cache(module)
-        return self._with_spare(ring(*map(self._without_spare, (q, k, v)), scoring, sinks, cache))
-
-    def attention_forward(
-        self, module: nn.Module, mask: MaskFunction, operands: list[Tensor], scoring: Scoring
-    ) -> tuple[Tensor, Tensor]:
-        """`attend` for a compiled layer, with the log-sum-exp. The operands are q, k, v and any sinks."""
-        q, k, v, sinks, *_ = *map(self._without_spare, operands), None
-        run_ring = partial(self._ring(module, mask).forward, q, k, v, scoring, sinks)
-        cache = self._cache(module) if self._survey.checkpoints else None
-        out, lse = cache.recall_or(run_ring) if cache else run_ring()
-        if cache and cache.recording:  # the compiler may write over what it gets, while a kept result must last
-            out, lse = out.clone(), lse.clone()
-        return self._with_spare(out), self._with_spare(lse)
-
-    def attention_backward(
-        self,
-        module: nn.Module,
-        mask: MaskFunction,
-        grad: Tensor,
-        operands: list[Tensor],
-        out: Tensor,
-        lse: Tensor,
-        scoring: Scoring,
-    ) -> list[Tensor]:
-        grad, out, lse, *operands = map(self._without_spare, (grad, out, lse, *operands))
-        return list(map(self._with_spare, self._ring(module, mask).backward(grad, operands, out, lse, scoring)))
-
-    def _ring(self, module: nn.Module, mask: MaskFunction) -> RingAttention:
-        if mask not in self._rings:
-            seen = read_mask(mask, self.batch, self.names[module])
-            self._rings[mask] = RingAttention(
-                self.layout, seen, self.transport, self.options, self.device, self.offloader
-            )
-        return self._rings[mask]
-
-    def _cache(self, module: nn.Module) -> AttentionCache | None:
-        if not self._keep:
-            return self._caches.get(module)
-        self._calls[module] += 1
-        return self._caches[module]
-
-    def _without_spare(self, x: Tensor) -> Tensor:
-        """Of [1, local tokens, ...]. Sinks have no tokens."""
-        return x if self.count == len(self.slots) or x.ndim == 1 else x[:, : self.count]
-
-    def _with_spare(self, x: Tensor) -> Tensor:
-        return x if self.count == len(self.slots) or x.ndim == 1 else pad(x, (0, 0) * (x.ndim - 2) + (0, 1))
+    def attend(self, module: nn.Module, mask: MaskFunction, operands: list[Tensor], scoring: Scoring) -> Tensor:
+        return self.attention(module, mask, operands, scoring)
 
     def finish(self) -> None:
-        """The forward is over. Any later attention is a checkpoint's recompute."""
-        self._keep = False
-        # A layer that ran twice could not tell which of its results a recompute wants.
-        self._caches = {module: cache for module, cache in self._caches.items() if self._calls[module] == 1}
-        for cache in self._caches.values():
-            cache.recording = False
+        """The forward is over."""
+        self.attention.finish()
         if self.offloader:
             self.offloader.finish()
 

@@ -22,7 +22,7 @@ import torch
 from torch import Tensor
 
 from ringspan.attention.totals import OutputTotal, Total
-from ringspan.attention.transfers import Traffic
+from ringspan.attention.transfers import Pair, Traffic
 from ringspan.comm.transport import Transport
 from ringspan.kernels.base import MOST_VALUES, Call, Kernel, Scoring, Share, round_up
 from ringspan.schedule.pacing import Timetable
@@ -60,24 +60,25 @@ class Executor:
         calls, dq, own_grads = _Calls(self.kernel, self.scoring, q, v), Total(q), [Total(k), Total(v)]
         grad = grad.contiguous()
 
-        def differentiate(tiles: Sequence[Tiles], k: Tensor, v: Tensor, dk: Total, dv: Total) -> None:
+        def differentiate(tiles: Sequence[Tiles], kv: Pair, kv_grads: list[Total]) -> None:
+            k, v = kv
             for call, scoring in calls.of(tiles):
                 queries, keys = call.queries, call.keys
                 operands = grad[:, queries], q[:, queries], k[:, keys], v[:, keys], out[:, queries], lse[:, queries]
                 shares = list(map(Share, (queries, keys, keys), self.kernel.backward(call, *operands, scoring)))
-                for total in dq, dk, dv:
-                    total.add(shares.pop(0))
+                for total in dq, *kv_grads:
+                    total.add(shares.pop(0))  # no name holds on to it, so a merge frees it
 
         first, last = [self.timetable.local_first], [self.timetable.local_last]
         if self.scoring.dropout:  # it is drawn call by call, so the backward must make the forward's calls
             first, last = [self.timetable.local], []
         with _no_autocast(q):
-            differentiate(first, k, v, *own_grads)
+            differentiate(first, [k, v], own_grads)
             for this_round, block in traffic.blocks():
                 block_grads = list(map(Total, block))
-                differentiate(this_round.tiles, *block, *block_grads)
+                differentiate(this_round.tiles, block, block_grads)
                 traffic.give_back(this_round, block_grads, own_grads)
-            differentiate(last, k, v, *own_grads)
+            differentiate(last, [k, v], own_grads)
             last_shares = traffic.arrived_gradients()
             dk, dv = (total.result(borrowed=shares) for total, shares in zip(own_grads, last_shares, strict=True))
             return dq.result(), dk, dv

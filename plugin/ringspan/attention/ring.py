@@ -47,7 +47,6 @@ class RingAttention:
     ) -> None:
         self.options, self._offloader = options, offloader
         self.kernel: Kernel[Any] | None = None  # that of the last call
-        self._kernels: dict[object, Kernel[Any]] = {}
         self.head_exchange = None
         if (degree := options.head_parallel) > 1:
             if layout.cp % degree:
@@ -77,8 +76,9 @@ class RingAttention:
         offloader = self._offloader if len(passes) > 1 and q.nbytes > MOST_KEPT_QUERIES else None
         outputs = []
         for (q_part,), kv, own_sinks in passes:
-            operands = self._to_heads(q_part), *map(self._kv_to_heads, kv)
-            out = RingFunction.apply(*operands, own_sinks, self._executor(*operands, scoring), cache, offloader)
+            q_part, (k_part, v_part) = self._to_heads(q_part), map(self._kv_to_heads, kv)
+            executor = self._executor(q_part, v_part, scoring)
+            out = RingFunction.apply(q_part, k_part, v_part, own_sinks, executor, cache, offloader)
             outputs.append(self._to_tokens(out))
         return _joined(outputs)
 
@@ -87,8 +87,9 @@ class RingAttention:
         q, k, v = map(_as_kernels_need, (q, k, v))
         results = []
         for (q_part,), kv, own_sinks in self._passes([q], [k, v], sinks):
-            operands = self._to_heads(q_part), *map(self._kv_to_heads, kv)
-            results.append([*map(self._to_tokens, self._executor(*operands, scoring).forward(*operands, own_sinks))])
+            q_part, (k_part, v_part) = self._to_heads(q_part), map(self._kv_to_heads, kv)
+            out, lse = self._executor(q_part, v_part, scoring).forward(q_part, k_part, v_part, own_sinks)
+            results.append([self._to_tokens(out), self._to_tokens(lse)])
         out, lse = map(_joined, zip(*results, strict=True))
         return out, lse
 
@@ -101,7 +102,7 @@ class RingAttention:
         for by_query, kv, _ in self._passes([grad, q, out, lse], [k, v], None):
             grad_part, q_part, out_part, lse_part = map(self._to_heads, by_query)
             k_part, v_part = map(self._kv_to_heads, kv)
-            executor = self._executor(q_part, k_part, v_part, scoring)
+            executor = self._executor(q_part, v_part, scoring)
             dq, *dkv = map(self._to_tokens, executor.backward(grad_part, q_part, k_part, v_part, out_part, lse_part))
             results.append([dq, *(_sum_of_copies(dx, kv[0].shape[2]) for dx in dkv)])
         return [*map(_joined, zip(*results, strict=True)), *(sink_gradient(grad, out, lse, x) for x in sinks)]
@@ -141,11 +142,8 @@ class RingAttention:
     def _to_tokens(self, x: Tensor) -> Tensor:
         return self.head_exchange.to_tokens(x, x.shape[2] * self.options.head_parallel) if self.head_exchange else x
 
-    def _executor(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Executor:
-        call = q.shape[2:], v.shape[2:], q.dtype, scoring, torch.are_deterministic_algorithms_enabled()
-        if call not in self._kernels:
-            self._kernels[call] = choose_kernel(q, v, scoring, self.options.kernel, self.plan.all_tiles)
-        self.kernel = self._kernels[call]
+    def _executor(self, q: Tensor, v: Tensor, scoring: Scoring) -> Executor:
+        self.kernel = choose_kernel(q, v, scoring, self.options.kernel, self.plan.all_tiles)
         if scoring.dropout:
             # The host's generator, because checkpointing restores it and no device has to be awaited.
             draw = int(torch.randint(2**62, (), device="cpu"))

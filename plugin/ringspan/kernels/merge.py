@@ -26,9 +26,8 @@ def merge(total: Tensor | None, shares: Sequence[Share], result: Tensor, lse: Te
     `total` is in fp32 or wider and may be overwritten; `result` may be the same tensor, or a narrower one.
     Outputs come with `lse` [batch, tokens, heads], which is updated in place.
     """
-    chosen_merge(result.device, shares[0].values.dtype if shares else result.dtype, result.shape[-1])(
-        total, shares, result, lse
-    )
+    chosen = chosen_merge(result.device, shares[0].values.dtype, result.shape[-1]) if shares else plain_merge
+    chosen(total, shares, result, lse)
 
 
 @cache
@@ -44,10 +43,10 @@ def plain_merge(total: Tensor | None, shares: Sequence[Share], result: Tensor, l
     weights: list[Tensor | None] = [None] * len(shares)
     if lse is not None:
         before = lse.clone()
-        for share in shares:
-            assert share.lse is not None
-            lse[:, share.tokens] = torch.logaddexp(lse[:, share.tokens], share.lse)
-        weights = [(share.lse - lse[:, share.tokens]).exp_()[..., None] for share in shares]
+        lses = [(share.tokens, share.lse) for share in shares if share.lse is not None]
+        for tokens, share_lse in lses:
+            lse[:, tokens] = torch.logaddexp(lse[:, tokens], share_lse)
+        weights = [(share_lse - lse[:, tokens]).exp_()[..., None] for tokens, share_lse in lses]
         if total is not None:  # a query that has seen no key yet has an lse of -inf on both sides
             reach = _reach(shares, lse.shape[1])
             total[:, reach].mul_((before[:, reach] - lse[:, reach]).exp_().nan_to_num_(0)[..., None])
@@ -61,7 +60,10 @@ def plain_merge(total: Tensor | None, shares: Sequence[Share], result: Tensor, l
             total.zero_()
         else:  # which saves a pass of zeros
             share, weight = weighted.pop(whole)
-            total.copy_(share.values) if weight is None else torch.mul(share.values, weight, out=total)
+            if weight is None:
+                total.copy_(share.values)
+            else:
+                torch.mul(share.values, weight, out=total)
     for share, weight in weighted:
         _add(total, share, weight)
     if result is not total:
@@ -90,7 +92,10 @@ def fused_where_possible(total: Tensor | None, shares: Sequence[Share], result: 
     for share in shares:
         if isinstance(share.tokens, Tensor):
             total = torch.zeros_like(result, dtype=torch.float32) if total is None else total
-            fused.merge_scattered(total, share, lse) if lse is not None else _add(total, share, None)
+            if lse is None:
+                _add(total, share, None)
+            else:
+                fused.merge_scattered(total, share, lse)
     tokens = _reach(consecutive, result.shape[1]) if total is result else slice(0, result.shape[1])
     fused.merge_consecutive(total, consecutive, result, lse, tokens)
 

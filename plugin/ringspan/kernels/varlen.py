@@ -4,6 +4,7 @@ from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -11,12 +12,13 @@ from torch.nn.functional import pad
 
 from ringspan.kernels.base import HALF_PRECISION, Call, Kernel, Scoring, widen
 from ringspan.schedule.ranges import Ranges, to_device
-from ringspan.schedule.tiles import Tiles
+from ringspan.schedule.tiles import Tile, Tiles
 
 Window = tuple[int, int]  # keys seen left and right of the bottom-right diagonal
 NO_LIMIT = -1
 FULL: Window = (NO_LIMIT, NO_LIMIT)
 CAUSAL: Window = (NO_LIMIT, 0)
+_ENOUGH_QUERIES = 2048  # to fill a GPU, with a few dozen heads
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,30 +81,46 @@ def _is_aligned(x: Tensor) -> bool:
 
 
 def _calls(tiles: Tiles, batch: int, device: torch.device) -> Iterator[VarlenCall]:
-    """One call for each kind of window: just one under a causal or bidirectional mask."""
-    q_start, q_stop, k_start, k_stop, _, _ = tiles.table.T
-    ranges = torch.stack([q_start, k_start, q_stop - q_start, k_stop - k_start])
-    groups = _tiles_by_window(tiles)
-    for window, group in groups.items():
-        starts, sizes = (ranges if len(groups) == 1 else ranges[:, group]).chunk(2)  # each [queries and keys, tiles]
-        queries, keys = (side.on(device) for side in map(Ranges, starts, sizes))
-        edges = pad(sizes.repeat(1, batch).cumsum(1, dtype=torch.int32), (1, 0))
-        cu_queries, cu_keys = (to_device(side, device) for side in edges)
-        max_queries, max_keys = sizes.amax(1).tolist()
-        max_queries = max(max_queries, 2)  # 1 selects a decoding path that reshapes the heads
-        yield VarlenCall(queries, keys, window, cu_queries, cu_keys, max_queries, max_keys, tiles.leaves_room)
+    """Calls for each kind of window, of which a causal or bidirectional mask has just one."""
+    for window, same_window in _tiles_by_window(tiles).items():
+        for group in _groups_that_copy_little(same_window):
+            ranges = [(tile.q_start, tile.k_start, tile.query_count, tile.key_count) for tile in group]
+            starts, sizes = torch.tensor(ranges, device="cpu").T.chunk(2)  # each [queries and keys, tiles]
+            queries, keys = (side.on(device) for side in map(Ranges, starts, sizes))
+            edges = pad(sizes.repeat(1, batch).cumsum(1, dtype=torch.int32), (1, 0))
+            cu_queries, cu_keys = (to_device(side, device) for side in edges)
+            max_queries, max_keys = sizes.amax(1).tolist()
+            max_queries = max(max_queries, 2)  # 1 selects a decoding path that reshapes the heads
+            yield VarlenCall(queries, keys, window, cu_queries, cu_keys, max_queries, max_keys, tiles.leaves_room)
 
 
-def _tiles_by_window(tiles: Tiles) -> dict[Window, list[int]]:
+def _groups_that_copy_little(tiles: list[Tile]) -> list[list[Tile]]:
+    """Tiles that follow each other without a gap need no copy of their operands, so many such make a call.
+
+    All others are gathered into one call, which costs less than a launch for each.
+    """
+    stretches = [tiles[:1]]
+    for last, tile in pairwise(tiles):
+        if (tile.q_start, tile.k_start) != (last.q_stop, last.k_stop):
+            stretches.append([])
+        stretches[-1].append(tile)
+    groups, scattered = [], []
+    for stretch in stretches:
+        if stretch[-1].q_stop - stretch[0].q_start >= _ENOUGH_QUERIES:
+            groups.append(stretch)
+        else:
+            scattered += stretch
+    return [*groups, scattered] if scattered else groups
+
+
+def _tiles_by_window(tiles: Tiles) -> dict[Window, list[Tile]]:
     """Each tile's band, as FlashAttention states it: counted from the diagonal through the bottom right corner."""
-    q_start, q_stop, k_start, k_stop, low, high = tiles.table.T
-    q_sizes, k_sizes, diagonal = q_stop - q_start, k_stop - k_start, k_stop - q_stop
-    left, right = diagonal - low, high - diagonal
-    left = torch.where(left < k_sizes - 1, left, NO_LIMIT)  # a side that cuts nothing off is no limit
-    right = torch.where(right < q_sizes - 1, right, NO_LIMIT)
-    groups: dict[Window, list[int]] = defaultdict(list)
-    for tile, window in enumerate(zip(left.tolist(), right.tolist(), strict=True)):
-        groups[window].append(tile)
-    if CAUSAL in groups and FULL in groups and q_sizes[groups[FULL]].max() == 1:
+    groups: dict[Window, list[Tile]] = defaultdict(list)
+    for tile in tiles:
+        diagonal = tile.k_stop - tile.q_stop
+        left = diagonal - tile.low if tile.cuts_low else NO_LIMIT
+        right = tile.high - diagonal if tile.cuts_high else NO_LIMIT
+        groups[left, right].append(tile)
+    if CAUSAL in groups and FULL in groups and all(tile.query_count == 1 for tile in groups[FULL]):
         groups[CAUSAL] = sorted(groups[CAUSAL] + groups.pop(FULL))  # a lone query sees all either way
     return groups

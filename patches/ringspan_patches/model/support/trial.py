@@ -36,16 +36,8 @@ class Trial(DecoderRun):
         self.masks: list[MaskFunction] = []
         self.results: list[Any] = []
 
-    def attend(
-        self,
-        module: nn.Module,
-        mask: MaskFunction,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        scoring: Scoring,
-        sinks: Tensor | None,
-    ) -> Tensor:
+    def attend(self, module: nn.Module, mask: MaskFunction, operands: list[Tensor], scoring: Scoring) -> Tensor:
+        q, k, v, *_sinks = operands
         self.attention_layers.append(module)
         self.masks.append(mask)
         self.results += [self.measure(x[0].flatten(1)) for x in (q, k, v)]
