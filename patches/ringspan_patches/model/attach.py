@@ -10,7 +10,8 @@ from ringspan.errors import UnsupportedError
 from ringspan.nn.intercept import intercept
 from ringspan.options import Options
 from ringspan_patches.model import families
-from ringspan_patches.model.decoder import DecoderForward, EntranceForward, Generate
+from ringspan_patches.model.decoder import DecoderForward, Generate
+from ringspan_patches.model.entrance import EntranceForward
 from ringspan_patches.model.experts import attend_to_experts
 from ringspan_patches.model.head.forward import ModelForward
 from ringspan_patches.model.on_ring import ModelOnRing, ring_of

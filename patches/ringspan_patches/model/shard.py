@@ -74,12 +74,12 @@ class Shard(DecoderRun):
         """For a caller's own input, whose gradient neither DDP nor FSDP will average over the ring."""
         if not (whole.requires_grad and torch.is_grad_enabled()):
             return whole
-        return with_whole_gradient(whole.flatten(0, 1), self._places, self.transport).view(whole.shape)
+        return with_whole_gradient(whole.flatten(0, 1), self.places, self.transport).view(whole.shape)
 
     def restore(self, local: Tensor) -> Tensor:
         """[1, local tokens, ...] to [rows, length, ...] on every rank, with zeros at padding."""
         shape = self.batch.rows, self.batch.length
-        whole = unshard(local[0, : self.count], self._places, shape[0] * shape[1], self.transport)
+        whole = unshard(local[0, : self.count], self.places, shape[0] * shape[1], self.transport)
         return whole.unflatten(0, shape)
 
     def gather(self, local: Tensor) -> Tensor:
@@ -97,8 +97,8 @@ class Shard(DecoderRun):
         return self.batch.stretches.expanded(self.device)
 
     @cached_property
-    def _places(self) -> tuple[Tensor, ...]:
-        """The slots of each rank's tokens."""
+    def places(self) -> tuple[Tensor, ...]:
+        """The slots of each rank's tokens, on the device."""
         by_rank = self.layout.owners.argsort(stable=True)
         runs = Ranges(self.layout.starts[by_rank], self.layout.sizes[by_rank])
         return self.batch.slots_of(runs).expanded(self.device).split(self.layout.counts)

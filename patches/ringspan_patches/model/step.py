@@ -40,6 +40,7 @@ class Step:
     uses_flash_attention: bool  # in one process
     # Code of the user's own runs around the decoder. It may call the decoder with anything, and read any output.
     runs_own_code: bool = False
+    shards_outputs: bool = False  # the decoder returns tensors that act whole, and hold only this rank's tokens
     # Whoever works on this rank's last hidden states sets this. The model's own head then gets a single token.
     receive_hidden: Callable[[Shard, Tensor], None] | None = None
     single_token: Tensor | None = None
