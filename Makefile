@@ -38,9 +38,9 @@ bench: $(VENV)/installed
 	$(BIN)/python -m benchmarks.bench
 	$(BIN)/python -m benchmarks.memory
 
-# On a GPU machine's own torch and transformers: nothing is installed.
+# On a GPU machine's own torch and transformers: nothing is installed. ARGS may name parts and flags.
 gpu-check:
-	PYTHONPATH=plugin:patches $(PYTHON) -m benchmarks.gpu_check
+	PYTHONPATH=plugin:patches $(PYTHON) -m ringspan check --report outputs/ringspan-check.json $(ARGS)
 
 # torch comes first, because DeepSpeed's build looks for it.
 $(VENV)/installed: setup.py $(CONSTRAINTS)

@@ -7,6 +7,7 @@ from importlib import import_module
 _COMMANDS = {
     "verify": "check that a model trains on the ring exactly as it does in one process",
     "plan": "work out memory, balance and a mesh before renting GPUs",
+    "check": "check results and speed on this machine's GPUs before a long job",
     "run": "run a script as if it began with ringspan.enable()",
 }
 
