@@ -19,6 +19,7 @@ BENCHMARKS = {
     "sub_rings": "plans",
     "device_traffic": "device_traffic",
     "training": "training",
+    "own_losses": "outputs",
     "planning": "host",
 }
 NEED_PRIVATE_LINK = "wire_bytes", "slow_link"

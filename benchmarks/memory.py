@@ -1,13 +1,10 @@
 """Peak memory, measured on CPU ranks or computed by a trace, and what the tiled loss costs."""
 
 import argparse
-import ctypes
-import re
 import statistics
 import time
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,6 +15,7 @@ import ringspan
 from benchmarks.harness import run_ranks
 from benchmarks.memory_trace import Peak, Training, trace
 from benchmarks.report import HEADER, Result
+from benchmarks.resident import peak_bytes, resident_bytes
 from ringspan.options import Options
 from ringspan.planner.hardware import GIB, GPUS, Hardware
 from ringspan.planner.search import Search
@@ -70,8 +68,8 @@ def loss_cost() -> list[Result]:
 
 def long_rows() -> list[Result]:
     """With the options that the planner recommends for 8 H100s."""
-    search, results = Search(read_shape(llama_3_8b()), Hardware(GPUS["h100"], host_memory=192), gpus=8), []
-    for tokens in 2**20, 2**22:
+    search, results = Search(read_shape(llama_3_8b()), Hardware(GPUS["h100"], host_memory=224), gpus=8), []
+    for tokens in 2**20, 2**22, 6 * 2**20:
         setup = search.best(tokens)
         peak, row = _trace_apart(llama_3_8b(), tokens, 8, setup.cp, Options(**setup.options)), format_length(tokens)
         name = f"Computed: GiB per device, Llama-3-8B, {row} tokens, 8 devices, {setup.options}"
@@ -96,23 +94,15 @@ def method() -> list[Result]:
 
 
 def measure(config: Any, tokens: int, options: Options) -> dict[str, int]:
-    """The fullest rank's peak of resident bytes: over those before the step, and before the model. Needs glibc."""
-    libc, cp = ctypes.CDLL("libc.so.6"), dist.get_world_size()
-    libc.mallopt(-3, 16384)  # M_MMAP_THRESHOLD: a freed tensor goes straight back to the system
-
-    def resident(field: str) -> int:
-        libc.malloc_trim(0)
-        return 1024 * int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0])
-
+    """The fullest rank's peak of resident bytes: over those before the step, and before the model."""
+    cp = dist.get_world_size()
     rehearsal = Training(config, cp, options, None, "cpu")  # loads the code and the libraries' own buffers
     rehearsal.step(512 * cp)
-    before_model = resident("VmRSS")
+    before_model = resident_bytes()
     training = Training(config, cp, options, None, "cpu")
     training.step(4 * cp)
-    before_step = resident("VmRSS")
-    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    training.step(tokens)
-    peaks = resident("VmHWM") - torch.tensor([before_step, before_model])
+    before_step = resident_bytes()
+    peaks = peak_bytes(lambda: training.step(tokens)) - torch.tensor([before_step, before_model])
     dist.all_reduce(peaks, dist.ReduceOp.MAX)
     return dict(zip(("step", "all"), peaks.tolist(), strict=True))
 

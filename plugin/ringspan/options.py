@@ -6,6 +6,7 @@ from difflib import get_close_matches
 from typing import Any, Literal, TypedDict
 
 Route = Literal["direct", "neighbour"]
+Outputs = Literal["auto", "whole", "sharded"]
 
 
 class OptionArguments(TypedDict, total=False):
@@ -25,6 +26,10 @@ class OptionArguments(TypedDict, total=False):
         tile_kv_heads: Run attention on this many K/V heads at a time. The default, 0, is all at once.
         offload: Keep gradient checkpoints, and attention's kept outputs, in host memory until the
             backward. The default is False.
+        outputs: "sharded" returns logits and hidden states that have their whole shape and behave as whole
+            tensors, while each rank holds only its own tokens. All ranks of a ring must then use them alike.
+            "whole" returns plain tensors. The default, "auto", shards them only under a stock Trainer, and
+            where whole logits cannot fit the device.
         timeout: Seconds that a rank waits for another before it ends the job. The default is 600.
     """
 
@@ -35,6 +40,7 @@ class OptionArguments(TypedDict, total=False):
     tile_tokens: int
     tile_kv_heads: int
     offload: bool
+    outputs: Outputs
     timeout: int
 
 
@@ -50,6 +56,7 @@ class Options:
     tile_kv_heads: int = 0
     offload: bool = False
     timeout: int = 600
+    outputs: Outputs = "auto"
 
     def __post_init__(self) -> None:
         for field in fields(self):
@@ -60,6 +67,8 @@ class Options:
                 raise ValueError(f"{field.name} must be at least {least}, not {value}.")
         if self.route not in ("direct", "neighbour"):
             raise ValueError(f'route must be "direct" or "neighbour", not {self.route!r}.')
+        if self.outputs not in ("auto", "whole", "sharded"):
+            raise ValueError(f'outputs must be "auto", "whole" or "sharded", not {self.outputs!r}.')
 
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> "Options":

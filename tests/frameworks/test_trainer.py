@@ -1,6 +1,8 @@
 """The stock Trainer with a flag, against the same script without it."""
 
 import multiprocessing
+import warnings
+from contextlib import nullcontext
 
 import deepspeed
 import numpy as np
@@ -78,8 +80,9 @@ def train(folder, backend="ddp", cp=1, variant="", **changes):
         model_init=(lambda: load_model(folder)) if variant == "init" else None,
     )
     seen = [] if variant == "moe" else watch_tokens(model)
-    trainer.train()
-    return outcome(trainer) | {"tokens": seen}
+    with tokens_in_linear_layers() if variant in ("loss", "init") else nullcontext([]) as in_the_head:
+        trainer.train()
+    return outcome(trainer) | {"tokens": seen, "in the head": max(in_the_head, default=0)}
 
 
 @pytest.mark.parametrize(("world", "backend"), cases([2, 4], BACKENDS, quick=[(2, "ddp"), (4, "fsdp"), (2, "zero3")]))
@@ -112,6 +115,12 @@ def test_a_ring_of_four_equals_one_process(job, reference):
 def test_training_equals_the_same_dp_without_cp(job, reference, backend, variant, changes):
     result, expected = job(4, train, backend, 2, variant, **changes), reference(2, train, "ddp", 1, variant, **changes)
     assert_same_outcome(result, expected)
+    assert result["in the head"] <= 0.55 * expected["in the head"]
+
+
+@pytest.mark.parametrize("backend", [slow("zero2"), "zero3"])
+def test_a_loss_function_on_sharded_logits_under_zero(job, reference, backend):
+    assert_same_outcome(job(2, train, backend, 2, "loss"), reference(1, train, variant="loss"), FLOPS)
 
 
 def test_zero3_with_checkpointing_and_a_short_last_batch(job, reference):
@@ -220,6 +229,28 @@ def test_evaluation_and_prediction(job, reference, world, backend):
     assert all(part < 0.55 * whole for part, whole in zip(tokens, all_tokens, strict=True))
     assert predictions.shape == (5, 30, VOCABULARY)
     assert np.linalg.norm(predictions - wanted) < 1e-5 * np.linalg.norm(wanted)
+
+
+def evaluate_with_reduced_logits(folder, cp=1):
+    """The replicas' batches have unequal lengths, so Trainer pads the logits first."""
+    kinds = []
+
+    def best_and_its_score(logits, labels):
+        kinds.append(type(logits).__name__)
+        return torch.stack([logits.argmax(-1), logits.log_softmax(-1).amax(-1) * (labels != -100)], dim=-1)
+
+    args = TrainingArguments(**trainer_arguments(folder, "ddp", cp, per_device_eval_batch_size=1))
+    trainer = Trainer(load_model(folder), args, collate, preprocess_logits_for_metrics=best_and_its_score)
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        result = trainer.predict(samples(5, seed=1))
+    return result.predictions, result.metrics["test_loss"], set(kinds)
+
+
+def test_logits_are_preprocessed_for_metrics_on_each_ranks_tokens(job, reference):
+    predictions, loss, kinds = job(4, evaluate_with_reduced_logits, 2)
+    wanted, expected_loss, _ = reference(2, evaluate_with_reduced_logits)
+    np.testing.assert_allclose(predictions, wanted, atol=1e-4)
+    assert loss == pytest.approx(expected_loss, rel=1e-5) and kinds == {"ShardedTensor"}
 
 
 def train_and_save(folder, backend="ddp", cp=1, resume=None):

@@ -17,8 +17,8 @@ from tests.support.files import run_python, save_tiny_model
 
 def run_command(*arguments, fault=1.0):
     """In a worker, whose forks stand for the spawned ranks: they skip the slow imports, and inherit the fault."""
-    add = executor._add
-    executor._add = lambda total, rows, share: add(total, rows, share * fault)
+    backward = executor.Executor.backward
+    executor.Executor.backward = lambda *arguments: [grad * fault for grad in backward(*arguments)]
     verify.spawn = partial(start_processes, start_method="fork")
     sys.argv = ["ringspan", "verify", *map(str, arguments)]
     dist.destroy_process_group()  # the command's ranks make their own

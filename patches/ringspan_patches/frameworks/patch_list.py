@@ -6,7 +6,7 @@ The wrappers' modules import those libraries only inside functions, so reading t
 from ringspan_patches.frameworks.for_accelerate import prepare, replicas, state, tensor_parallel
 from ringspan_patches.frameworks.for_accelerate.replicas import call_without_cp
 from ringspan_patches.frameworks.for_deepspeed import engine
-from ringspan_patches.frameworks.for_trainer import arguments, trainer
+from ringspan_patches.frameworks.for_trainer import arguments, outputs, trainer
 from ringspan_patches.frameworks.for_trl import trainers as trl_trainers
 from ringspan_patches.frameworks.patching import Patch
 
@@ -121,6 +121,12 @@ PATCHES = [
         "Every gather of objects ends here, and must hold each ring's value once.",
     ),
     Patch(
+        "accelerate:Accelerator.pad_across_processes",
+        replicas.pad_across_processes,
+        "It would copy sharded logits into a whole tensor.",
+        parameters=("tensor", "dim", "pad_index", "pad_first"),
+    ),
+    Patch(
         "accelerate:Accelerator.reduce",
         replicas.reduce,
         "A sum must count each ring once.",
@@ -193,9 +199,15 @@ PATCHES = [
     ),
     Patch(
         "transformers.trainer:Trainer.prediction_step",
-        trainer.leave_out_unused_logits,
-        "An evaluation that wants only the loss need not build whole logits.",
+        outputs.evaluate_without_whole_logits,
+        "An evaluation that wants only the loss, or reduces the logits at once, need not build whole ones.",
         parameters=("model", "inputs", "prediction_loss_only"),
+    ),
+    Patch(
+        "transformers.trainer:Trainer.compute_loss",
+        outputs.compute_loss_on_sharded_outputs,
+        "Label smoothing and compute_loss_func need no whole logits.",
+        parameters=("model", "inputs", "return_outputs"),
     ),
     Patch(
         "transformers.trainer:Trainer.store_flos",

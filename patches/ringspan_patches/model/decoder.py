@@ -14,6 +14,7 @@ from ringspan.errors import UnsupportedError
 from ringspan.nn.intercept import Arguments, Method
 from ringspan.nn.offload import offloading
 from ringspan.nn.randomness import own_random_stream
+from ringspan.nn.sharded import FEW_NUMBERS, ShardedTensor, all_plain
 from ringspan_patches.model import families
 from ringspan_patches.model.on_ring import HeadAlone, ModelOnRing
 from ringspan_patches.model.shard import Shard
@@ -34,6 +35,8 @@ class DecoderForward:
         if isinstance(ring.running, HeadAlone):
             return ring.running.outputs
         inputs = Arguments(decoder, args, kwargs).named
+        if isinstance(inputs.get("inputs_embeds"), ShardedTensor):  # it is laid out anew
+            inputs["inputs_embeds"] = all_plain(inputs["inputs_embeds"])
         with ring.joined(inputs) as step:
             if step is None:
                 return forward(*args, **kwargs)
@@ -85,11 +88,18 @@ def _whole(step: Step, shard: Shard, name: str, value: Any) -> Any:
         return _whole(step, shard, name, value[None]).flatten(0, 1)
     if not isinstance(value, Tensor) or value.shape[:2] != (1, len(shard.slots)):
         raise UnsupportedError(f"The model returns {name}, which ringspan cannot put back in the row's order.")
-    whole = shard.restore(value)
+    if step.shards_outputs:
+        # A router's loss sums over the tokens, so however few its numbers are, they need never be gathered.
+        whole: Tensor = shard.as_whole(
+            value, few=0 if name == "router_logits" else min(FEW_NUMBERS, value.shape[-1] // 2)
+        )
+    else:
+        whole = shard.restore(value)
     if whole.requires_grad and shard.batch.padded:
         padding = ~shard.real.view(*shard.real.shape, *[1] * (whole.ndim - 2))
         if name == "router_logits":  # uneven, because a loss on the softmax has no gradient where all are equal
-            whole = whole + padding * torch.linspace(0.5, 1, whole.shape[-1], dtype=whole.dtype, device=whole.device)
+            uneven = torch.linspace(0.5, 1, whole.shape[-1], dtype=whole.dtype, device=whole.device)
+            whole = whole.addcmul(padding.to(whole.dtype), uneven)
         elif step.runs_own_code:
             whole = whole + padding.to(whole.dtype) * _FAINT
         whole.register_hook(partial(_refuse_padding, shard.real))

@@ -14,6 +14,7 @@ from ringspan.comm.transport import Transport
 from ringspan.errors import UnsupportedError
 from ringspan.nn.averaging import Averaging
 from ringspan.nn.intercept import plain_method, swapped
+from ringspan.nn.sharded import ShardedTensor
 from ringspan.options import Options
 from ringspan_patches.model.attention import NAME, RingConfig
 from ringspan_patches.model.keywords import REFUSALS
@@ -57,6 +58,7 @@ class ModelOnRing:
         self.checks: list[Callable[[Step], None]] = []  # at the start of each step
         self.after_forward: Callable[[Shard], None] | None = None
         self.equip: Callable[[ModelOnRing], None] | None = None  # gives new modules their interceptors
+        self.only_a_trainer_reads = False  # the outputs of the next forward
         self._findings = FindingsCache()
 
     @contextmanager
@@ -144,6 +146,7 @@ class ModelOnRing:
             check_attention_function(self.decoder.config, survey.in_decoder)
             flash = "flash" in str(self.decoder.config._attn_implementation)
         step = Step(inputs, self.decoder, survey, self.transport, self.options, device, flash)
+        step.shards_outputs = self.options.outputs == "sharded" and self.transport.size > 1
         for check in self.checks:
             check(step)
         is_text_model = self.model.config is self.decoder.config and forward_author(self.model) is not None
@@ -157,6 +160,8 @@ class ModelOnRing:
         self, inputs: Mapping[str, Any], device: torch.device, only_outlines: Iterable[str] = ()
     ) -> None:
         def comparable(value: Any) -> object:
+            if isinstance(value, ShardedTensor):  # such as a teacher's logits: no two ranks hold the same values
+                return outline(value)
             return value if isinstance(value, Tensor | int | float | None) else type(value).__name__
 
         values = {name: comparable(inputs.get(name)) for name in _COMPARED}
@@ -168,7 +173,9 @@ class ModelOnRing:
         values["training mode or torch.no_grad"] = self.decoder.training, torch.is_grad_enabled()
         require_agreement(values, self.transport, device, _SAME_BATCH)
         # Now all ranks are known to have the same further tensors, such as pixels or the targets of an own head.
-        if others := {name: x for name, x in given.items() if isinstance(x, Tensor) and x.ndim and name not in values}:
+        if others := {
+            name: comparable(x) for name, x in given.items() if isinstance(x, Tensor) and x.ndim and name not in values
+        }:
             require_agreement(others, self.transport, device, _SAME_BATCH)
 
 

@@ -25,10 +25,15 @@ _WRAPPERS = (
 )
 # torch's convolutions and batch norms are left out, because they mix tokens.
 _TORCH_LAYERS = ("linear", "activation", "normalization", "dropout", "sparse", "container", "module")
+_TORCH_AUTHORS = *(f"torch.nn.modules.{name}" for name in _TORCH_LAYERS), "torch.nn.functional", "torch._C._nn"
 _LAYER_AUTHORS = (
-    *(TRANSFORMERS, LIGER, "peft.", "bitsandbytes.nn.", "deepspeed.module_inject.", "kernels."),
-    *(f"torch.nn.modules.{name}" for name in _TORCH_LAYERS),
-    *("torch.nn.functional", "torch._C._nn"),
+    TRANSFORMERS,
+    LIGER,
+    "peft.",
+    "bitsandbytes.nn.",
+    "deepspeed.module_inject.",
+    "kernels.",
+    *_TORCH_AUTHORS,
 )
 # Their hooks split weights, record outputs for `output_hidden_states`, or measure.
 _HOOK_AUTHORS = (
@@ -70,6 +75,12 @@ def unknown_module(modules: Iterable[nn.Module]) -> nn.Module | None:
     """The first one that runs other code than a library's own layers. transformers picks a hub kernel itself."""
     unknown = (each for each in modules if "_kernel_repo" not in vars(each) and not _runs_only(each, _LAYER_AUTHORS))
     return next(unknown, None)
+
+
+def is_plain_torch(modules: Iterable[nn.Module]) -> bool:
+    """Whether they run torch's operators alone, and no kernel of their own, which would need a tensor's memory."""
+    libraries = TRANSFORMERS, "peft.", *_TORCH_AUTHORS
+    return all("_kernel_repo" not in vars(each) and _runs_only(each, libraries) for each in modules)
 
 
 def hooked_module(modules: Iterable[nn.Module]) -> nn.Module | None:

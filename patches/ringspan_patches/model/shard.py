@@ -6,10 +6,11 @@ import torch
 from torch import Tensor, nn
 
 from ringspan.attention.ring import RingAttention
-from ringspan.comm.collectives import HeadExchange, unshard, with_whole_gradient
+from ringspan.comm.collectives import HeadExchange, leaving_the_shard, unshard, with_whole_gradient
 from ringspan.comm.host_memory import Offloader
 from ringspan.comm.transport import Transport
 from ringspan.kernels.base import Scoring
+from ringspan.nn.sharded import Form, Ring, ShardedTensor, Spread, wrap
 from ringspan.options import Options
 from ringspan.schedule.layout import Layout, runs_of, zigzag_without_sub_rings
 from ringspan.schedule.ranges import Ranges, to_device
@@ -42,6 +43,7 @@ class Shard(DecoderRun):
     ) -> None:
         self.batch, self.transport, self.options, self.device = batch, transport, options, device
         self.offloader = offloader
+        self._spreads: dict[int, Spread] = {}
         self.layout = _lay_out(batch.doc_lengths, transport.size, options)
         self.slots = batch.slots_of(runs_of(self.layout, transport.rank)).expanded()
         self.count = len(self.slots)
@@ -81,6 +83,27 @@ class Shard(DecoderRun):
         shape = self.batch.rows, self.batch.length
         whole = unshard(local[0, : self.count], self.places, shape[0] * shape[1], self.transport)
         return whole.unflatten(0, shape)
+
+    def as_whole(self, local: Tensor, few: int) -> ShardedTensor:
+        """Like `restore`, but nothing is sent. A result is gathered once it has `few` numbers for each token."""
+        if few not in self._spreads:
+            self._spreads[few] = Spread(Ring(self.transport, self.device, self.batch.rows, few), self._owners)
+        spread, part = self._spreads[few], leaving_the_shard(local[0, : self.count], self.transport)
+        if self.batch.padded:
+            real = to_device(torch.searchsorted(spread.mine, self.slots[: self.count]), part.device)
+            part = part.new_zeros(len(spread.mine), *part.shape[1:]).index_copy(0, real, part)
+        return wrap(part, Form.of((self.batch.rows, self.batch.length, *part.shape[1:]), (0, 1), spread))
+
+    @cached_property
+    def _owners(self) -> Tensor:
+        """[slots]: the rank that holds each. The padding is dealt out evenly."""
+        owners = self.layout.owners.repeat_interleave(self.layout.sizes)
+        if not self.batch.padded:
+            return owners
+        real = self.batch.real.flatten()
+        padding = len(real) - len(owners)
+        of_padding = torch.arange(padding, device="cpu") * self.transport.size // padding
+        return owners.new_empty(len(real)).masked_scatter_(real, owners).masked_scatter_(~real, of_padding)
 
     def gather(self, local: Tensor) -> Tensor:
         """Like `restore`, for a layer from whose result each rank goes on with its own tokens only."""

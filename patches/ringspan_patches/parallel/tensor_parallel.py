@@ -13,10 +13,12 @@ from torch.distributed.tensor import DTensor, Partial, Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, RowwiseParallel, parallelize_module
 
 from ringspan.comm.agreement import require_agreement
+from ringspan.comm.collectives import entering_the_shard, leaving_the_shard
 from ringspan.comm.mesh import device_of
 from ringspan.comm.transport import GroupTransport
 from ringspan.errors import UnsupportedError
 from ringspan.nn.intercept import Method, intercept, swapped
+from ringspan.nn.sharded import Form, ShardedTensor, all_plain, unwrap, wrap
 from ringspan.nn.weights import holders, keeping_ties
 from ringspan_patches.model.on_ring import ModelOnRing
 from ringspan_patches.model.step import Step
@@ -93,10 +95,13 @@ def apply_plan(ring: ModelOnRing, plan: dict[nn.Module, str], mesh: DeviceMesh) 
     """Attention then sees this rank's heads only, and the ring needs to know no more."""
     model, ring.tensor_parallel = ring.model, GroupTransport(mesh.get_group())
     ring.checks.append(_SameWork(ring.tensor_parallel, device_of(mesh), model, plan))
+    in_decoder = set(ring.decoder.modules())
     with keeping_ties(model):
         for module in list(model.modules()):
             if (style := plan.get(module)) in _SPLITS:
                 parallelize_module(module, mesh, _SPLITS[style][1]())
+                if module not in in_decoder:
+                    _OnOwnTokens(module)
             elif style == _SHARED_WEIGHTS:
                 intercept(module, _SharedByHeads(mesh))
             elif style == _SHARED_KEY:
@@ -106,6 +111,27 @@ def apply_plan(ring: ModelOnRing, plan: dict[nn.Module, str], mesh: DeviceMesh) 
         if not isinstance(weight, DTensor) and not weight.is_meta:
             dist.broadcast(copy := weight.detach().to(device_of(mesh)), group=mesh.get_group(), group_src=0)
             weight.detach().copy_(copy)
+
+
+class _OnOwnTokens:
+    """A split head takes DTensors, which cannot be made of sharded outputs. So it gets this rank's tokens."""
+
+    def __init__(self, layer: nn.Module) -> None:
+        self._form: Form | None = None  # of the input of the call that is running
+        layer.register_forward_pre_hook(self._unwrap, prepend=True)
+        layer.register_forward_hook(self._wrap)
+
+    def _unwrap(self, layer: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        x, self._form = args[0], None
+        if not isinstance(x, ShardedTensor) or x.ndim - 1 in x.form.token_axes:
+            return all_plain(args)
+        self._form = x.form
+        return (entering_the_shard(unwrap(x), x.form.spread.ring.transport),)
+
+    def _wrap(self, layer: nn.Module, args: object, part: Tensor) -> Tensor:
+        if (form := self._form) is None:
+            return part
+        return wrap(leaving_the_shard(part, form.spread.ring.transport), form.with_features(part.shape[1:]))
 
 
 def _summing_gradient(x: Tensor, mesh: DeviceMesh) -> Tensor:

@@ -14,8 +14,12 @@ from ringspan.schedule.ranges import to_device
 
 _PRIME = 2**31 - 1
 _BLOCK = 1024  # integers that are hashed side by side
-_SAMPLES = 32
+_ROWS, _SAMPLES = 15, 32  # values in one message, and numbers from each
 _FLOAT_TOLERANCE = 0.05  # relative: floats may come from a device's own arithmetic, so they need only be close
+_ONLY_SOME = (
+    "If only some ranks read a sharded output, as in `if rank == 0: print(logits)`, they ask for a gather that the "
+    'others never join. Read it on every rank of the ring, or set outputs="whole".'
+)
 
 
 def require_agreement(values: Mapping[str, object], transport: Transport, device: torch.device, remedy: str) -> None:
@@ -24,20 +28,40 @@ def require_agreement(values: Mapping[str, object], transport: Transport, device
     It costs one small collective, so call it per batch, not per layer. Only a value on the device makes the host
     wait for the device.
     """
+    names = list(values)
+    for first in range(0, len(names), _ROWS):
+        table = _exchange("start a step", [values[name] for name in names[first : first + _ROWS]], transport, device)
+        hashes, samples = table[..., 0], table[..., 1:].nan_to_num()  # [ranks, values, ...]
+        samples_differ = (samples - samples[0]).norm(dim=-1) > _FLOAT_TOLERANCE * samples[0].norm(dim=-1)
+        if differences := ((hashes != hashes[0]) | samples_differ).nonzero().tolist():
+            rank, value = differences[0]
+            raise RingError(
+                f"Ranks {transport.names[0]} and {transport.names[rank]} are in one ring, "
+                f"but differ in {names[first + value]}. {remedy}"
+            )
+
+
+def meet(purpose: object, transport: Transport, device: torch.device) -> None:
+    """Raise on every rank unless all have come for the same purpose. For collectives that users set off."""
+    try:
+        _exchange(purpose, [], transport, device)
+    except RingError as error:
+        raise error if _ONLY_SOME in str(error) else RingError(f"{_ONLY_SOME} {error}") from error.__cause__
+
+
+def _exchange(purpose: object, values: list[object], transport: Transport, device: torch.device) -> Tensor:
+    """[ranks, rows, 1 + samples]. It always has one size, so ranks that are out of step still hear each other."""
+    table = torch.zeros(1 + _ROWS, 1 + _SAMPLES, dtype=torch.float64, device="cpu")
     if transport.size == 1 or device.type == "meta":
-        return
-    fingerprints = torch.zeros(len(values), 1 + _SAMPLES, dtype=torch.float64, device="cpu")
-    for fingerprint, value in zip(fingerprints, values.values(), strict=True):
+        return table[None, 1:]
+    for fingerprint, value in zip(table, [purpose, *values], strict=False):
         _take_fingerprint(fingerprint, value)
-    everyone = gather_on_host(fingerprints, transport, device)  # [ranks, values, 1 + samples]
-    hashes, samples = everyone[..., 0], everyone[..., 1:].nan_to_num()
-    samples_differ = (samples - samples[0]).norm(dim=-1) > _FLOAT_TOLERANCE * samples[0].norm(dim=-1)
-    if differences := ((hashes != hashes[0]) | samples_differ).nonzero().tolist():
-        rank, value = differences[0]
+    everyone = gather_on_host(table, transport, device)
+    if elsewhere := (everyone[:, 0, 0] != everyone[0, 0, 0]).nonzero().tolist():
         raise RingError(
-            f"Ranks {transport.names[0]} and {transport.names[rank]} are in one ring, "
-            f"but differ in {list(values)[value]}. {remedy}"
+            f"Ranks {transport.names[0]} and {transport.names[elsewhere[0][0]]} have parted ways. {_ONLY_SOME}"
         )
+    return everyone[:, 1:]
 
 
 def gather_on_host(mine: Tensor, transport: Transport, device: torch.device) -> Tensor:

@@ -18,12 +18,45 @@ from ringspan.comm.transport import Transport
 from ringspan.schedule.ranges import Ranges
 
 
-def _all_to_all(parts: Sequence[Tensor], shapes: Sequence[Sequence[int]], transport: Transport) -> list[Tensor]:
+def all_to_all(parts: Sequence[Tensor], shapes: Sequence[Sequence[int]], transport: Transport) -> list[Tensor]:
     """Send `parts[r]` to rank r, and receive a tensor of `shapes[r]` from it."""
     arrivals = [parts[0].new_empty(shape) for shape in shapes]
     wait = transport.exchange(list(enumerate(parts)), list(enumerate(arrivals)))
     wait()
     return arrivals
+
+
+def gather_tokens(local: Tensor, places: Sequence[Tensor], total: int, transport: Transport) -> Tensor:
+    """[total, ...] with rank r's tokens at `places[r]` and zeros elsewhere. It has no backward."""
+    # A collective takes parts of one size. Ranks hold nearly equal shares, so the padding is small.
+    padded = local.new_empty(max(1, *map(len, places)), *local.shape[1:])
+    padded[: len(local)] = local
+    parts = transport.all_gather(padded, "to gather a result")
+    whole = local.new_zeros(total, *local.shape[1:])
+    for place, part in zip(places, parts, strict=True):
+        whole[place] = part[: len(place)]
+    return whole
+
+
+def leaving_the_shard(local: Tensor, transport: Transport) -> Tensor:
+    """`local` unchanged, for tokens that go on without `unshard`, and will bring back one process's gradient."""
+    return _ScaledGradient.apply(local, transport.size)
+
+
+def entering_the_shard(local: Tensor, transport: Transport) -> Tensor:
+    """The opposite, for tokens that go back into a layer whose weights' gradients will be averaged."""
+    return _ScaledGradient.apply(local, 1 / transport.size)
+
+
+class _ScaledGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, factor: float) -> Tensor:
+        ctx.factor = factor
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad * ctx.factor, None
 
 
 def unshard(local: Tensor, places: Sequence[Tensor], total: int, transport: Transport) -> Tensor:
@@ -39,14 +72,7 @@ class _Unshard(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, local: Tensor, places: Sequence[Tensor], total: int, transport: Transport) -> Tensor:
         ctx.mine, ctx.cp = places[transport.rank], transport.size
-        # A collective takes parts of one size. Ranks hold nearly equal shares, so the padding is small.
-        padded = local.new_empty(max(1, *map(len, places)), *local.shape[1:])
-        padded[: len(local)] = local
-        parts = transport.all_gather(padded, "to gather a result")
-        whole = local.new_zeros(total, *local.shape[1:])
-        for place, part in zip(places, parts, strict=True):
-            whole[place] = part[: len(place)]
-        return whole
+        return gather_tokens(local, places, total, transport)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
@@ -82,11 +108,11 @@ class _AllToAll(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, transport: Transport, shapes: list[tuple[int, ...]], *parts: Tensor) -> tuple[Tensor, ...]:
         ctx.transport, ctx.shapes = transport, [part.shape for part in parts]
-        return tuple(_all_to_all(parts, shapes, transport))
+        return tuple(all_to_all(parts, shapes, transport))
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, *_all_to_all(grads, ctx.shapes, ctx.transport)
+        return None, None, *all_to_all(grads, ctx.shapes, ctx.transport)
 
 
 @dataclass(frozen=True, eq=False)

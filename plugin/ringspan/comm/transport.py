@@ -46,6 +46,10 @@ class Transport(ABC):
         wait()
         return everyone
 
+    def all_reduce(self, share: Tensor) -> Tensor:
+        """The sum over the ranks, which is the same on all. It may write over `share`."""
+        return self.all_gather(share, "to sum a result").sum(0, dtype=share.dtype)
+
     @abstractmethod
     def _post(self, sends: Messages, receives: Messages) -> Wait:
         """Start the messages. None of them is empty, or to or from this rank."""
@@ -73,6 +77,11 @@ class GroupTransport(Transport):
         with self._naming_silent_peers(range(self.size), moment):
             dist.all_gather(list(everyone), tensor.contiguous(), self.group)
         return everyone
+
+    def all_reduce(self, share: Tensor) -> Tensor:
+        with self._naming_silent_peers(range(self.size), "to sum a result"):
+            dist.all_reduce(total := share.contiguous(), dist.ReduceOp.SUM, self.group)
+        return total
 
     def _post(self, sends: Messages, receives: Messages) -> Wait:
         batch = [

@@ -154,7 +154,7 @@ def check_merge(name: str, job: Job) -> Iterator[Result]:
         yield Result(name, "skipped", "it does not run on this device")
         return
     with warnings.catch_warnings(record=True) as warned:
-        is_fused = merge.gpu_merge(job.device, torch.bfloat16, job.sizes.head_dim) is not merge.plain_merge
+        is_fused = merge.chosen_merge(job.device, torch.bfloat16, job.sizes.head_dim) is not merge.plain_merge
     yield Result(name, "ok", "it passed its self-check") if is_fused else _refused(name, warned)
 
 

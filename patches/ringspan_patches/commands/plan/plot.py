@@ -18,7 +18,8 @@ def draw(report: dict[str, Any], docs: list[int], mask: Mask, file: Path) -> Non
     cp, length = report["mesh"]["cp"], sum(docs)
     colours = colormaps["tab10"](range(cp)) if cp <= 10 else colormaps["viridis"].resampled(cp)(range(cp))
     tokens = (2 * torch.arange(_PIXELS) + 1) * length // (2 * _PIXELS)
-    seen = (mask.start[tokens, None] <= tokens) & (tokens < mask.stop[tokens, None])
+    start, stop = mask.at(tokens)
+    seen = (start[:, None] <= tokens) & (tokens < stop[:, None])
     tallest = max(work["busiest_over_mean"] for work in report["layouts"].values())
 
     figure = Figure(figsize=(12, 3.5), layout="constrained")

@@ -13,7 +13,9 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.nn.functional import pad
 
+from ringspan.nn.sharded import ShardedTensor, all_plain
 from ringspan_patches.frameworks.patching import Function
 from ringspan_patches.frameworks.ring import Ring
 
@@ -86,14 +88,35 @@ def process_index(plain: Function, accelerator: Any) -> int:
 
 
 def gather(plain: Function, tensor: Any) -> Any:
+    from accelerate.utils import recursively_apply
+
+    tensor = recursively_apply(all_plain, tensor) if current_ring() else tensor
     if (ring := _hidden_ring()) is None:
         return plain(tensor)
-    from accelerate.utils import recursively_apply
 
     def gather_one(x: torch.Tensor) -> torch.Tensor:
         return ring.peers.all_gather(torch.atleast_1d(x.detach()).contiguous()).flatten(0, 1)
 
     return recursively_apply(gather_one, tensor, error_on_other_type=True)
+
+
+def pad_across_processes(
+    plain: Function, accelerator: Any, tensor: Any, dim: int = 0, pad_index: int = 0, pad_first: bool = False
+) -> Any:
+    from accelerate.utils import recursively_apply
+
+    def pad_one(x: torch.Tensor) -> torch.Tensor:
+        if not isinstance(x, ShardedTensor) or not -x.ndim <= dim < x.ndim:
+            return plain(accelerator, x, dim, pad_index, pad_first)
+        # Another replica may hold a plain tensor here, so this stand-in has as many axes.
+        outline = x.new_zeros([size if axis == dim % x.ndim else 1 for axis, size in enumerate(x.shape)])
+        missing = plain(accelerator, outline, dim).shape[dim] - x.shape[dim]
+        sides = (missing, 0) if pad_first else (0, missing)
+        return pad(x, (0, 0) * (x.ndim - 1 - dim % x.ndim) + sides, value=pad_index) if missing else x
+
+    if current_ring() is None:
+        return plain(accelerator, tensor, dim, pad_index, pad_first)
+    return recursively_apply(pad_one, tensor, error_on_other_type=True)
 
 
 def gather_object(plain: Function, items: Any) -> list[Any]:

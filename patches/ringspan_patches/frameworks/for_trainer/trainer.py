@@ -51,18 +51,6 @@ def seed_and_sample_by_replica(plain: Function, trainer: Any, *args: Any, **kwar
         return plain(trainer, *args, **kwargs)
 
 
-def leave_out_unused_logits(
-    plain: Function, trainer: Any, model: Any, inputs: Any, prediction_loss_only: bool, *args: Any, **kwargs: Any
-) -> Any:
-    """Only the stock loss is known not to read them, and only the model itself is sure to get the keyword."""
-    from transformers import Trainer
-
-    stock = type(trainer).compute_loss is Trainer.compute_loss
-    if current_ring() and prediction_loss_only and stock and hasattr(trainer.model, "_ringspan"):
-        inputs = {**inputs, "output_logits": False}
-    return plain(trainer, model, inputs, prediction_loss_only, *args, **kwargs)
-
-
 def count_work_once(plain: Function, trainer: Any) -> None:
     if ring := current_ring():
         trainer.current_flos /= ring.cp

@@ -47,7 +47,12 @@ def _on_local_tokens(model: Any, step: Step, trls_forward: Method, inputs: dict[
     targets = step.targets(inputs, warn=False)
 
     received: list[tuple[Shard, Tensor]] = []
-    with swapped(step, "receive_hidden", lambda *hidden: received.append(hidden)):
+    # The router logits go only into TRL's own balance loss.
+    shards = step.options.outputs != "whole" and step.transport.size > 1
+    with (
+        swapped(step, "receive_hidden", lambda *hidden: received.append(hidden)),
+        swapped(step, "shards_outputs", shards),
+    ):
         outputs = model.base_model(**{name: x for name, x in inputs.items() if name not in _FOR_THE_HEAD})
     ((shard, outputs.last_hidden_state),) = received
 

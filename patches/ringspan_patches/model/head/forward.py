@@ -1,7 +1,7 @@
 """The model's own forward, which begins each step.
 
-By default it runs unchanged, on the decoder's whole output. Where a call proves that the result is the same, a
-language model's loss comes from each rank's own tokens instead, in tiles.
+By default it runs unchanged, on a decoder's output that is whole or acts so. Where a call proves that the result
+is the same, a language model's loss comes from each rank's own tokens instead, in tiles.
 """
 
 from contextlib import AbstractContextManager, nullcontext
@@ -14,9 +14,11 @@ from transformers.loss.loss_utils import ForCausalLMLoss
 from ringspan.errors import UnsupportedError
 from ringspan.nn.intercept import Arguments, Method, swapped
 from ringspan.nn.loss import IGNORED
+from ringspan.nn.sharded import all_plain
 from ringspan_patches.model.head.alone import Head
 from ringspan_patches.model.head.local import LocalHead
 from ringspan_patches.model.head.logprobs import forward_logprobs
+from ringspan_patches.model.head.outputs import choose_outputs, whole_logits_cannot_fit
 from ringspan_patches.model.head.rehearsal import Rehearsals, fused_keywords
 from ringspan_patches.model.head.shortcut import head_may_be_local
 from ringspan_patches.model.on_ring import ModelOnRing
@@ -52,15 +54,19 @@ class ModelForward:
                 return forward(*args, **kwargs)
             if _wanted == "logprobs":
                 return forward_logprobs(step, self._head(forward), forward, arguments.named)
-            inputs = self._checked(arguments.named, author)
+            inputs, head = self._checked(arguments.named, author), self._head(forward)
+            choice = choose_outputs(step, self.ring, head, inputs)
+            step.shards_outputs = choice != "whole"
             if self._wants_only_the_loss(inputs, author, output_logits):
-                head = self._head(forward)
                 if head and head_may_be_local(step, head, inputs, self._rehearsals):
                     return self._without_logits(step, head, forward, inputs, fused=author == LIGER)
                 step.cleanup.enter_context(self._zero_without_targets(inputs))
             elif output_logits and author == LIGER:
                 inputs |= dict.fromkeys(fused_keywords(model), False)
-            return arguments.call(forward, **inputs)
+            if head and not inputs.get("fused_lm_head"):
+                step.shards_outputs = step.shards_outputs or whole_logits_cannot_fit(step, head, inputs)
+            outputs = arguments.call(forward, **inputs)
+            return all_plain(outputs) if choice == "sharded inside" else outputs
 
     def _head(self, forward: Method) -> Head | None:
         """None for a bare decoder, and for a classifier, whose logits are small."""

@@ -78,9 +78,10 @@ def _hook(step: Step, ring: ModelOnRing, head: list[Any]) -> str | None:
 def _is_clear(step: Step, ring: ModelOnRing, obstacle: str | None) -> bool:
     if obstacle:
         step.runs_own_code = True
+    if obstacle and not step.shards_outputs:
         warnings.warn(
             f"{type(ring.model).__name__} {obstacle}. The result is exact, but every rank runs the head on the whole "
-            "batch, which costs time and memory.",
+            'batch, which costs time and memory. With outputs="sharded", each runs it on its own tokens.',
             stacklevel=1,
         )
     return obstacle is None

@@ -1,0 +1,19 @@
+"""A process's resident memory, with freed tensors given back to the system at once. It needs Linux and glibc."""
+
+import ctypes
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+
+def resident_bytes(field: str = "VmRSS") -> int:
+    libc = ctypes.CDLL("libc.so.6")
+    libc.mallopt(-3, 16384)  # M_MMAP_THRESHOLD
+    libc.malloc_trim(0)
+    return 1024 * int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0])
+
+
+def peak_bytes(work: Callable[[], object]) -> int:
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    work()
+    return resident_bytes("VmHWM")

@@ -1,0 +1,23 @@
+"""Tensors that have the whole batch's shape and behave as whole ones, while each rank holds only its own tokens.
+
+Read the modules in this order:
+
+    spread      which rank holds each token, and the exchanges between the ranks
+    form        which axes of a shape are tokens, and what a rank's part looks like
+    tensor      `ShardedTensor`: autograd, views and edits in place
+    dispatch    from a torch function to its rule, or else to a gather
+    views       rules that reshape and transpose
+    indexing    rules that slice, index and join
+    per_token   rules for work on each token alone
+    sums        rules that reduce over tokens, such as losses
+
+torch's DTensor cannot do this, because it deals a shard's tokens evenly and in order along a single axis.
+"""
+
+from ringspan.nn.sharded import indexing, per_token, sums, views  # noqa: F401  (they register their rules)
+from ringspan.nn.sharded.dispatch import FEW_NUMBERS
+from ringspan.nn.sharded.form import Form
+from ringspan.nn.sharded.spread import Ring, Spread
+from ringspan.nn.sharded.tensor import ShardedTensor, all_plain, unwrap, wrap
+
+__all__ = ["FEW_NUMBERS", "Form", "Ring", "ShardedTensor", "Spread", "all_plain", "unwrap", "wrap"]

@@ -1,0 +1,96 @@
+"""Which axes of a sharded tensor are tokens, and what a rank's part of it looks like.
+
+All other axes are *features*. A rank's part has its tokens along one axis in front, and then the features in order:
+
+    whole shape            token axes    a rank's part
+    [rows, length, V]      0, 1          [local tokens, V]
+    [rows, V, length]      0, 2          [local tokens, V]
+    [1, length, V]         1             [local tokens, 1, V]      an axis of size 1 always counts as a feature
+"""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from ringspan.nn.sharded.spread import Spread
+from ringspan.schedule.ranges import to_device
+
+
+@dataclass(frozen=True, eq=False)
+class Form:
+    shape: tuple[int, ...]
+    token_axes: tuple[int, ...]  # rising. Tokens are numbered along them, the last one fastest.
+    spread: Spread
+
+    @classmethod
+    def of(cls, shape: Sequence[int], token_axes: Iterable[int], spread: Spread) -> Self:
+        return cls(tuple(shape), tuple(axis for axis in token_axes if shape[axis] != 1), spread)
+
+    @property
+    def feature_axes(self) -> tuple[int, ...]:
+        return tuple(axis for axis in range(len(self.shape)) if axis not in self.token_axes)
+
+    @property
+    def token_shape(self) -> tuple[int, ...]:
+        return tuple(self.shape[axis] for axis in self.token_axes)
+
+    @property
+    def feature_shape(self) -> tuple[int, ...]:
+        return tuple(self.shape[axis] for axis in self.feature_axes)
+
+    @property
+    def tokens(self) -> int:
+        return math.prod(self.token_shape)
+
+    @property
+    def features(self) -> int:
+        return math.prod(self.feature_shape)
+
+    def local_axis(self, axis: int) -> int:
+        """Where a feature axis is in a rank's part."""
+        return 1 + self.feature_axes.index(axis)
+
+    def with_ndim(self, ndim: int) -> "Form":
+        """With axes of size 1 in front, as broadcasting adds them."""
+        added = ndim - len(self.shape)
+        return Form((1,) * added + self.shape, tuple(axis + added for axis in self.token_axes), self.spread)
+
+    def with_features(self, feature_shape: Sequence[int]) -> "Form":
+        """The same tokens, with feature axes of other sizes."""
+        sizes = dict(zip(self.feature_axes, feature_shape, strict=True))
+        return Form(tuple(sizes.get(axis, size) for axis, size in enumerate(self.shape)), self.token_axes, self.spread)
+
+    def without(self, feature_axes: Sequence[int]) -> "Form":
+        kept = [axis for axis in range(len(self.shape)) if axis not in feature_axes]
+        return Form(tuple(self.shape[axis] for axis in kept), tuple(map(kept.index, self.token_axes)), self.spread)
+
+    def numbered(self) -> Tensor:
+        """Each token's number, in the whole shape but with every feature axis of size 1."""
+        shape = [size if axis in self.token_axes else 1 for axis, size in enumerate(self.shape)]
+        return torch.arange(self.tokens, device="cpu").view(shape)
+
+    def coordinates(self) -> list[Tensor]:
+        """For each token axis, [local tokens]: where along it this rank's tokens are."""
+        sizes = self.token_shape
+        return [self.spread.mine // max(1, math.prod(sizes[i + 1 :])) % max(1, size) for i, size in enumerate(sizes)]
+
+    def unfolded(self, by_token: Tensor) -> Tensor:
+        """From [tokens, features...] to the whole shape."""
+        in_front = by_token.view(self.token_shape + self.feature_shape)
+        return in_front.movedim(tuple(range(len(self.token_axes))), self.token_axes)
+
+    def cut(self, plain: Tensor) -> Tensor:
+        """[local tokens, features...] of a plain tensor that broadcasts along the token axes."""
+        plain = self.spread.ring.use(plain)[(None,) * (len(self.shape) - plain.ndim)]
+        plain = plain.movedim(self.token_axes, tuple(range(len(self.token_axes))))
+        sizes, features = plain.shape[: len(self.token_axes)], plain.shape[len(self.token_axes) :]
+        if all(size == 1 for size in sizes):
+            return plain.reshape(1, *features).expand(len(self.spread.mine), *features)
+        index = (
+            0 if size == 1 else to_device(at, plain.device) for size, at in zip(sizes, self.coordinates(), strict=True)
+        )
+        return plain[tuple(index)]

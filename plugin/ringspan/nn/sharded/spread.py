@@ -1,0 +1,139 @@
+"""Which rank holds each token of a sharded tensor, and the differentiable exchanges between the ranks.
+
+Gradients here are those of one process: a rank has its own tokens' part of a sharded tensor's gradient, and the whole
+gradient of a plain one. So each exchange is linear, and its backward is the opposite exchange:
+
+    gather the tokens   <->  keep this rank's
+    sum over the ring   <->  use a plain tensor, such as a weight, on this rank's tokens
+    move tokens         <->  move them back
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ringspan.comm.agreement import meet
+from ringspan.comm.collectives import all_to_all, gather_tokens
+from ringspan.comm.transport import Transport
+from ringspan.schedule.ranges import Selection, to_device
+
+Exchange = Callable[[Tensor], Tensor]
+
+
+@dataclass(frozen=True, eq=False)
+class Ring:
+    """What all tensors that derive from one forward share."""
+
+    transport: Transport
+    device: torch.device  # the one that messages travel on
+    rows: int  # of the batch. A result with no more tokens than this becomes plain,
+    few: int  # and so does one with no more numbers than this for each token
+
+    def is_same(self, other: "Ring") -> bool:
+        return list(self.transport.names) == list(other.transport.names)
+
+    def sum(self, share: Tensor) -> Tensor:
+        """The sum of all ranks' shares, as a plain tensor."""
+        self.meet("a sum", share.shape)
+        return _Linear.apply(share, self, self._sum, _unchanged)
+
+    def use(self, plain: Tensor) -> Tensor:
+        """A tensor that all ranks have, for work on this rank's tokens."""
+        return _Linear.apply(plain, self, _unchanged, self._sum) if plain.requires_grad else plain
+
+    def meet(self, *purpose: object) -> None:
+        meet(purpose, self.transport, self.device)
+
+    def _sum(self, share: Tensor) -> Tensor:
+        wide = torch.promote_types(share.dtype, torch.float32) if share.is_floating_point() else share.dtype
+        return self.transport.all_reduce(share.to(self.device, wide, copy=True)).to(share)
+
+
+@dataclass(frozen=True, eq=False)
+class Spread:
+    """A rank holds its tokens in their order, along the first axis of its part."""
+
+    ring: Ring
+    owners: Tensor  # [tokens], on the host
+    _finer: dict[int, "Spread"] = field(default_factory=dict, repr=False)
+
+    @classmethod
+    def even(cls, ring: Ring, tokens: int) -> "Spread":
+        return cls(ring, torch.arange(tokens, device="cpu") * ring.transport.size // max(1, tokens))
+
+    @cached_property
+    def mine(self) -> Tensor:
+        """[local tokens], on the host."""
+        return (self.owners == self.ring.transport.rank).nonzero()[:, 0]
+
+    def select(self, tokens: Tensor) -> tuple["Spread", Selection]:
+        """The spread of some tokens, in any order, and where in its part this rank has those that it holds."""
+        spread = Spread(self.ring, self.owners[tokens])
+        places = torch.searchsorted(self.mine, tokens[spread.mine])
+        if (places.diff() == 1).all():
+            first = int(places[0]) if len(places) else 0
+            return spread, slice(first, first + len(places))
+        return spread, places
+
+    def finer(self, pieces: int) -> "Spread":
+        """With each token in pieces that count as tokens. Every layer's router asks for the same one."""
+        if pieces > 1 and pieces not in self._finer:
+            self._finer[pieces] = Spread(self.ring, self.owners.repeat_interleave(pieces))
+        return self._finer.get(pieces, self)
+
+    def one_for_each_holder(self) -> "Spread":
+        """One token on each rank that has any."""
+        return Spread(self.ring, self._counts.nonzero()[:, 0])
+
+    @cached_property
+    def _counts(self) -> Tensor:
+        return self.owners.bincount(minlength=self.ring.transport.size)
+
+    def gather(self, part: Tensor) -> Tensor:
+        """From [local tokens, ...] to [tokens, ...]."""
+        self.ring.meet("a gather", len(self.owners), part.shape[1:], part.dtype)
+        return _Linear.apply(part, self.ring, self._gather, self._keep_mine)
+
+    def move(self, part: Tensor, to: "Spread") -> Tensor:
+        """This rank's part of the same tensor under another spread."""
+        if to is self or torch.equal(to.owners, self.owners):
+            return part
+        self.ring.meet("a move", len(self.owners), part.shape[1:], part.dtype)
+        return _Linear.apply(part, self.ring, partial(self._move, to), partial(to._move, self))
+
+    def _gather(self, part: Tensor) -> Tensor:
+        ring = self.ring
+        places = to_device(self.owners.argsort(stable=True), ring.device).split(self._counts.tolist())
+        return gather_tokens(part.to(ring.device), places, len(self.owners), ring.transport).to(part.device)
+
+    def _keep_mine(self, whole: Tensor) -> Tensor:
+        return whole[to_device(self.mine, whole.device)]
+
+    def _move(self, to: "Spread", part: Tensor) -> Tensor:
+        ring, targets, sources = self.ring, to.owners[self.mine], self.owners[to.mine]
+        leaving, arriving = (ranks.bincount(minlength=ring.transport.size).tolist() for ranks in (targets, sources))
+        by_target = part.to(ring.device)[to_device(targets.argsort(stable=True), ring.device)]
+        shapes = [(count, *part.shape[1:]) for count in arriving]
+        by_source = torch.cat(all_to_all(by_target.split(leaving), shapes, ring.transport))
+        return by_source[to_device(sources.argsort(stable=True).argsort(), ring.device)].to(part.device)
+
+
+def _unchanged(x: Tensor) -> Tensor:
+    return x.detach()
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, ring: Ring, there: Exchange, back: Exchange) -> Tensor:
+        ctx.opposite = ring, back, there
+        return there(x)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+        # Even where nothing is sent: a rank that waits in a gather of its own must hear that the others have moved on.
+        ctx.opposite[0].meet("a backward")
+        return _Linear.apply(grad, *ctx.opposite), None, None, None

@@ -1,0 +1,161 @@
+"""Rules that reduce over tokens: sums, losses and counts. Each rank reduces its own, and little is sent."""
+
+import inspect
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ringspan.nn.sharded.dispatch import Function, rule_for
+from ringspan.nn.sharded.form import Form
+from ringspan.nn.sharded.per_token import along_features, axes_of, elementwise, lead_of
+from ringspan.nn.sharded.tensor import NotLocal, ShardedTensor, part_of, unwrap, wrap
+from ringspan.schedule.ranges import to_device
+
+
+@rule_for("sum mean")
+def _sum(
+    function: Function, x: ShardedTensor, dim: Any = None, keepdim: bool = False, dtype: Any = None, **others: Any
+) -> Tensor:
+    form, dim = x.form, others.pop("axis", dim)
+    axes = list(range(x.ndim)) if dim is None else axes_of(dim, x.ndim)
+    if others or not axes or not (x.is_floating_point() or function.__name__ == "sum"):
+        raise NotLocal
+    if not set(axes) & set(form.token_axes):
+        return along_features(1)(function, x, axes, keepdim, dtype=dtype)
+
+    dtype = dtype or (x.dtype if x.is_floating_point() else torch.int64)
+    wide = torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else dtype
+    part, local_axes = unwrap(x), [form.local_axis(axis) for axis in axes if axis in form.feature_axes]
+    summed = Form(
+        tuple(1 if axis in axes else size for axis, size in enumerate(form.shape)), form.token_axes, form.spread
+    )
+    if summed.tokens == 1:
+        share = part.sum([0, *local_axes], keepdim=True, dtype=wide)
+    else:  # as for the mean of each row
+        part = part.sum(local_axes, keepdim=True, dtype=wide) if local_axes else part.to(wide)
+        groups = summed.numbered().expand_as(form.numbered()).flatten()[form.spread.mine]
+        share = part.new_zeros(summed.tokens, *part.shape[1:]).index_add(0, to_device(groups, part.device), part)
+    total = summed.unfolded(form.spread.ring.sum(share))
+    if function.__name__ == "mean":
+        total = total / math.prod(form.shape[axis] for axis in axes)
+    return (total if keepdim else total.squeeze(axes)).to(dtype, copy=True)
+
+
+@rule_for("max min amax amin any all logsumexp norm vector_norm")
+def _in_two_steps(function: Function, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Over features it is local. Over everything, each rank gives one number, and those are reduced again."""
+    name = function.__name__.removeprefix("special_").removeprefix("linalg_")
+    if name in ("max", "min") and any(isinstance(each, Tensor) for each in (*args, *kwargs.values())):
+        return elementwise(function, x, *args, **kwargs)
+    place = 2 if name.endswith("norm") else 1
+    dim = args[place - 1] if len(args) >= place else kwargs.get("dim", kwargs.get("axis"))
+    if not isinstance(x, ShardedTensor) or (
+        name == "norm" and function is torch.linalg.norm and not isinstance(dim, int)
+    ):
+        raise NotLocal
+    if dim is not None:
+        return along_features(place)(function, x, *args, **kwargs)
+
+    order = (*args, kwargs.get("p", kwargs.get("ord", 2)))[0]
+    shares_its_gradient_among_ties = name.endswith(("max", "min")) and x.requires_grad and torch.is_grad_enabled()
+    if shares_its_gradient_among_ties or not x.numel() or not x.ndim or (place == 2 and order not in (1, 2, "fro")):
+        raise NotLocal
+    part = unwrap(x)
+    mine = (
+        function(part, *args, **kwargs).flatten()
+        if len(part)
+        else function(part.new_ones(1), *args, **kwargs).flatten()
+    )
+    mine = mine if len(part) else mine[:0] + part.flatten().to(mine.dtype)  # a rank with no token stays in the graph
+    each_rank = x.form.spread.one_for_each_holder().gather(mine)
+    return function(each_rank.view(-1, *[1] * (x.ndim - 1)), *args, **kwargs)
+
+
+def _arguments(function: Function, args: Any, kwargs: Any) -> dict[str, Any]:
+    """Those of a loss in `torch.nn.functional`, by name."""
+    if not inspect.isfunction(function):  # `torch.kl_div` and its like, which take other arguments
+        raise NotLocal
+    bound = inspect.signature(function).bind(*args, **kwargs)
+    bound.apply_defaults()
+    given = bound.arguments
+    if given.pop("size_average", None) is not None or given.pop("reduce", None) is not None:
+        raise NotLocal
+    return given
+
+
+@rule_for("cross_entropy nll_loss")
+def _class_loss(function: Function, *args: Any, **kwargs: Any) -> Tensor:
+    given = _arguments(function, args, kwargs)
+    scores, target, reduction, weight = given.pop("input"), given.pop("target"), given.pop("reduction"), given["weight"]
+    if not isinstance(scores, ShardedTensor) or scores.ndim < 2 or reduction not in ("none", "sum", "mean"):
+        raise NotLocal
+    form, classes, is_distribution = scores.form, scores.shape[1], target.is_floating_point()
+    each_token = form.without([1])
+    if (
+        1 in form.token_axes
+        or form.features != classes
+        or target.shape != (form if is_distribution else each_token).shape
+    ):
+        raise NotLocal
+    count: Tensor | int = form.tokens
+    if is_distribution:
+        local_target = part_of(target, form).reshape(len(form.spread.mine), classes)
+    else:
+        target = target.full_tensor() if isinstance(target, ShardedTensor) else target
+        is_scored = target != given["ignore_index"]
+        if (outside := is_scored & ((target < 0) | (target >= classes))).any():  # on every rank, not just its own
+            raise IndexError(f"Target {int(target[outside][0])} is out of bounds.")
+        count = is_scored.sum() if weight is None else (weight[target * is_scored] * is_scored).sum()
+        local_target = each_token.cut(target).flatten()
+
+    given["weight"] = None if weight is None else form.spread.ring.use(weight)
+    losses = function(unwrap(scores).reshape(len(local_target), classes), local_target, **given, reduction="none")
+    if reduction == "none":
+        return wrap(losses, each_token).full_tensor()
+    total = form.spread.ring.sum(losses.sum(dtype=torch.promote_types(losses.dtype, torch.float32)))
+    return (total / count if reduction == "mean" else total).to(losses.dtype)
+
+
+@rule_for("kl_div mse_loss l1_loss smooth_l1_loss huber_loss binary_cross_entropy_with_logits")
+def _elementwise_loss(function: Function, *args: Any, **kwargs: Any) -> Tensor:
+    given = _arguments(function, args, kwargs)
+    reduction, reductions = (
+        given.pop("reduction"),
+        ["none", "sum", "mean", *["batchmean"] * (function.__name__ == "kl_div")],
+    )
+    is_weighted_mean = given.get("weight") is not None and function.__name__ in ("mse_loss", "l1_loss")
+    if reduction not in reductions or is_weighted_mean or given["input"].shape != given["target"].shape:
+        raise NotLocal
+    losses = elementwise(function, **given, reduction="none")
+    if reduction == "none":
+        return losses
+    total = _sum(torch.mean if reduction == "mean" else torch.sum, losses)
+    return total / len(losses) if reduction == "batchmean" else total
+
+
+@rule_for("histc")
+def _histogram(function: Function, x: ShardedTensor, bins: int = 100, min: float = 0, max: float = 0) -> Tensor:
+    if min == max:  # the range would be that of this rank's values
+        raise NotLocal
+    return x.form.spread.ring.sum(function(unwrap(x), bins, min, max))
+
+
+@rule_for("bincount")
+def _count(function: Function, x: ShardedTensor, weights: Tensor | None = None, minlength: int = 0) -> Tensor:
+    if weights is not None or x.ndim != 1 or not x.numel() or int(x.min()) < 0:
+        raise NotLocal
+    return x.form.spread.ring.sum(function(unwrap(x).flatten(), minlength=max(minlength, int(x.max()) + 1)))
+
+
+@rule_for("scatter_add_", edits=True)
+def _add_up(function: Function, totals: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
+    """Into a plain vector, as a router's loss counts each expert's tokens."""
+    if totals.ndim != 1 or index.shape != src.shape or index.ndim != 1 or not index.numel():
+        raise NotLocal
+    if not 0 <= int(index.min()) <= int(index.max()) < len(totals):
+        raise NotLocal
+    form = lead_of(index, src).form
+    share = torch.zeros_like(totals).scatter_add(dim, part_of(index, form).flatten(), part_of(src, form).flatten())
+    return totals.add_(form.spread.ring.sum(share))
