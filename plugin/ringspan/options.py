@@ -55,8 +55,8 @@ class Options:
     tile_tokens: int = 0
     tile_kv_heads: int = 0
     offload: bool = False
-    timeout: int = 600
     outputs: Outputs = "auto"
+    timeout: int = 600
 
     def __post_init__(self) -> None:
         for field in fields(self):

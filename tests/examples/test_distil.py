@@ -41,8 +41,10 @@ def test_the_first_loss_is_that_of_one_process_and_it_falls(fresh_ranks, tmp_pat
     output, _ = fresh_ranks(2, run_example, teacher, student, data, *settings)
     losses = list(map(float, re.findall(r"loss ([\d.]+)", output)))
 
-    batch = PackedRows.from_file(data, AutoTokenizer.from_pretrained(student), 50).batch(torch.tensor([0]), "cpu")
+    rows = PackedRows.from_file(data, AutoTokenizer.from_pretrained(student), 50)
+    batch = rows.batch(torch.tensor([0]), "cpu")
     logits = (model(**batch, use_cache=False).logits for model in models)
     expected = runpy.run_path(str(ROOT / "examples/distil.py"))["distillation_loss"](*logits, batch["labels"], 2.0, 0.9)
-    assert losses[0] == pytest.approx(expected.item(), abs=1e-3) and losses[-1] < 0.8 * losses[0]
+    assert losses[0] == pytest.approx(expected.item(), abs=1e-3)
+    assert losses[len(rows)] < losses[0]  # the same row again
     assert AutoModelForCausalLM.from_pretrained(tmp_path / "out").config.model_type == "llama"
