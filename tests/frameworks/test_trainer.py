@@ -57,6 +57,21 @@ def with_a_penalty(outputs, labels, num_items_in_batch):
     return total / num_items_in_batch + 0.1 * outputs.logits[:, :10].square().mean()
 
 
+def logging_on_one_rank(outputs, labels, num_items_in_batch):
+    outputs.logits /= 2  # a second try must not do this twice
+    if torch.distributed.get_rank() == 0:
+        print(outputs.logits.argmax(-1).tolist())
+    return with_a_penalty(outputs, labels, num_items_in_batch)
+
+
+def with_a_kernel(outputs, labels, num_items_in_batch):
+    assert outputs.logits.data_ptr()
+    return with_a_penalty(outputs, labels, num_items_in_batch)
+
+
+LOSSES = {"loss": with_a_penalty, "one rank": logging_on_one_rank, "kernel": with_a_kernel}
+
+
 class OwnScale(Trainer):
     def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
         outputs = model(**inputs, **{"output_logits": True} if self.accelerator.parallelism_config else {})
@@ -76,7 +91,7 @@ def train(folder, backend="ddp", cp=1, variant="", **changes):
         args,
         crop_at_random if variant == "crop" else collate,
         Stream() if variant == "stream" else samples(22 if variant == "short" else 24),
-        compute_loss_func=with_a_penalty if variant == "loss" else None,
+        compute_loss_func=LOSSES.get(variant),
         model_init=(lambda: load_model(folder)) if variant == "init" else None,
     )
     seen = [] if variant == "moe" else watch_tokens(model)
@@ -116,6 +131,11 @@ def test_training_equals_the_same_dp_without_cp(job, reference, backend, variant
     result, expected = job(4, train, backend, 2, variant, **changes), reference(2, train, "ddp", 1, variant, **changes)
     assert_same_outcome(result, expected)
     assert result["in the head"] <= 0.55 * expected["in the head"]
+
+
+@pytest.mark.parametrize("variant", ["one rank", slow("kernel")])
+def test_a_loss_function_that_needs_plain_logits_gets_them(job, reference, variant):
+    assert_same_outcome(job(2, train, "ddp", 2, variant), reference(1, train, variant=variant), FLOPS)
 
 
 @pytest.mark.parametrize("backend", [slow("zero2"), "zero3"])

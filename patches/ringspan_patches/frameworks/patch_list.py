@@ -210,6 +210,11 @@ PATCHES = [
         parameters=("model", "inputs", "return_outputs"),
     ),
     Patch(
+        "transformers.trainer:Trainer.evaluation_loop",
+        outputs.preprocess_sharded_logits,
+        "A preprocess_logits_for_metrics that cannot take sharded logits must get whole ones.",
+    ),
+    Patch(
         "transformers.trainer:Trainer.store_flos",
         trainer.count_work_once,
         "Every rank of a ring counts the FLOPs of the whole batch.",

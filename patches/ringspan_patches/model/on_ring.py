@@ -59,6 +59,7 @@ class ModelOnRing:
         self.after_forward: Callable[[Shard], None] | None = None
         self.equip: Callable[[ModelOnRing], None] | None = None  # gives new modules their interceptors
         self.only_a_trainer_reads = False  # the outputs of the next forward
+        self.trainer_needs_whole_outputs = False  # a function of the user's that it calls has shown that
         self._findings = FindingsCache()
 
     @contextmanager

@@ -22,6 +22,10 @@ _ONLY_SOME = (
 )
 
 
+class PartedWays(RingError):
+    """The ranks have come to one exchange for different purposes. All of them raise it, so the ring can go on."""
+
+
 def require_agreement(values: Mapping[str, object], transport: Transport, device: torch.device, remedy: str) -> None:
     """Raise on every rank unless all hold equal `values`. The names must be the same on all ranks.
 
@@ -45,8 +49,10 @@ def meet(purpose: object, transport: Transport, device: torch.device) -> None:
     """Raise on every rank unless all have come for the same purpose. For collectives that users set off."""
     try:
         _exchange(purpose, [], transport, device)
-    except RingError as error:
-        raise error if _ONLY_SOME in str(error) else RingError(f"{_ONLY_SOME} {error}") from error.__cause__
+    except PartedWays:
+        raise
+    except RingError as error:  # the others may be waiting somewhere else
+        raise RingError(f"{_ONLY_SOME} {error}") from error.__cause__
 
 
 def _exchange(purpose: object, values: list[object], transport: Transport, device: torch.device) -> Tensor:
@@ -57,9 +63,9 @@ def _exchange(purpose: object, values: list[object], transport: Transport, devic
     for fingerprint, value in zip(table, [purpose, *values], strict=False):
         _take_fingerprint(fingerprint, value)
     everyone = gather_on_host(table, transport, device)
-    if elsewhere := (everyone[:, 0, 0] != everyone[0, 0, 0]).nonzero().tolist():
-        raise RingError(
-            f"Ranks {transport.names[0]} and {transport.names[elsewhere[0][0]]} have parted ways. {_ONLY_SOME}"
+    if elsewhere := (everyone[:, 0, 0] != everyone[0, 0, 0]).nonzero()[:, 0].tolist():
+        raise PartedWays(
+            f"Ranks {transport.names[0]} and {transport.names[elsewhere[0]]} are out of step. {_ONLY_SOME}"
         )
     return everyone[:, 1:]
 

@@ -6,15 +6,20 @@ Read the modules in this order:
     form        which axes of a shape are tokens, and what a rank's part looks like
     tensor      `ShardedTensor`: autograd, views and edits in place
     dispatch    from a torch function to its rule, or else to a gather
-    views       rules that reshape and transpose
-    indexing    rules that slice, index and join
-    per_token   rules for work on each token alone
-    sums        rules that reduce over tokens, such as losses
+
+The other modules hold the rules:
+
+    views       reshaping and transposing
+    indexing    slices, masks and indices, which `index` reads
+    joining     cat, stack and pad
+    per_token   elementwise functions, and anything along the features
+    products    linear layers, norms, matmul and einsum
+    sums        all that reduces over the tokens, such as losses
 
 torch's DTensor cannot do this, because it deals a shard's tokens evenly and in order along a single axis.
 """
 
-from ringspan.nn.sharded import indexing, per_token, sums, views  # noqa: F401  (they register their rules)
+from ringspan.nn.sharded import indexing, joining, per_token, products, sums, views  # noqa: F401  (they register their rules)
 from ringspan.nn.sharded.dispatch import FEW_NUMBERS
 from ringspan.nn.sharded.form import Form
 from ringspan.nn.sharded.spread import Ring, Spread

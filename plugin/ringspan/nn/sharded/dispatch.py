@@ -67,7 +67,7 @@ def call(function: Function, args: Any, kwargs: dict[str, Any]) -> Any:
     try:
         return _by_rule(name, function, args, kwargs, gathers_small_results=True)
     except RingError as error:
-        raise RingError(f"{name} ({_caller()[0]}) needs the other ranks' tokens. {error}") from error
+        raise type(error)(f"{name} ({_caller()[0]}) needs the other ranks' tokens. {error}") from error
 
 
 def call_below_autograd(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -1,4 +1,4 @@
-"""Rules that select tokens or features of a sharded tensor, and that join tensors. No token changes its rank.
+"""Rules that select tokens or features of a sharded tensor. No token changes its rank.
 
 The index is applied to the tokens' numbers, so torch itself works out which tokens end up where:
 
@@ -12,159 +12,109 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from ringspan.nn.sharded.dispatch import Function, rule_for
 from ringspan.nn.sharded.form import Form
-from ringspan.nn.sharded.spread import Spread
-from ringspan.nn.sharded.tensor import ALL_TOKENS, NotLocal, ShardedTensor, View, part_of, unwrap, wrap
+from ringspan.nn.sharded.index import EVERYTHING, Entry, read_index
+from ringspan.nn.sharded.tensor import ALL_TOKENS, NotLocal, ShardedTensor, View, unwrap, wrap
 from ringspan.nn.sharded.views import as_features, on_meta, rearranged
 from ringspan.schedule.ranges import Selection, to_device
-
-EVERYTHING = slice(None)
-Entries = list[tuple[int | None, Any]]  # an index, one entry at a time, with the axis that each acts on
 
 
 @rule_for("__getitem__")
 def _getitem(function: Function, x: Tensor, index: Any) -> Tensor:
     if not isinstance(x, ShardedTensor):
         raise NotLocal
-    old, entries = x.form, _entries(x, index)
-    result, twin = on_meta(Tensor.__getitem__, x, tuple(entry for _, entry in entries))
-    listed = [axis for axis, entry in entries if isinstance(entry, Tensor)]
-    # In `x[tokens, labels]`, each token has its own feature.
-    paired = [axis for axis in listed if axis in old.feature_axes] if len(listed) > 1 else []
-    if len(paired) == len(listed) > 0 or not result.numel():
+    old, entries = x.form, read_index(index, x.shape)
+    result, twin = on_meta(Tensor.__getitem__, x, tuple(entry.value for entry in entries))
+    # Several tensors in one index go in step. So in `x[tokens, labels]`, each token has a feature of its own.
+    with_tensors = [axis for axis, value in entries if isinstance(value, Tensor)]
+    paired = [axis for axis in with_tensors if axis in old.feature_axes] if len(with_tensors) > 1 else []
+    if len(paired) == len(with_tensors) > 0 or not result.numel():
         raise NotLocal
 
-    def on_numbers(axis: int | None, entry: Any) -> Any:
-        if axis not in old.feature_axes or axis in paired:
-            return entry
-        return (
-            entry.new_zeros((1,) * entry.ndim)
-            if isinstance(entry, Tensor)
-            else 0
-            if isinstance(entry, int)
-            else EVERYTHING
-        )
-
+    token_index = tuple(_for_the_numbers(entry, old, paired) for entry in entries)
     numbers = old.numbered()
     numbers = numbers.expand([old.shape[axis] if axis in paired else size for axis, size in enumerate(numbers.shape)])
-    token_index = tuple(on_numbers(*entry) for entry in entries)
-    sources = numbers[token_index]
+    sources = numbers[token_index]  # shaped like the result, but for the features
     spread = old.spread
     tokens: Selection = ALL_TOKENS
-    if any(axis in old.token_axes and not _keeps_all(entry, old.shape[axis or 0]) for axis, entry in entries):
+    if any(axis in old.token_axes and not _keeps_all(value, old.shape[axis]) for axis, value in entries):
         spread, tokens = old.spread.select(sources.flatten())
     form = Form.of(result.shape, (axis for axis, size in enumerate(sources.shape) if size != 1), spread)
-    features = {axis: entry for axis, entry in entries if axis in old.feature_axes}
+    feature_index = EVERYTHING, *(value for axis, value in entries if axis in old.feature_axes and axis not in paired)
+    if not paired:
+        return rearranged(View(x, tokens, lambda part: as_features(form)(part[feature_index])), form, result, twin)
 
-    if paired:
-        part = unwrap(x).movedim([old.local_axis(axis) for axis in paired], list(range(1, len(paired) + 1)))
-        picks = [torch.arange(len(part), device="cpu")[tokens]]
-        for axis in paired:
-            along = torch.arange(old.shape[axis], device="cpu").view([-1 if i == axis else 1 for i in range(x.ndim)])
-            picks.append(along.expand_as(numbers)[token_index].flatten()[spread.mine])
-            del features[axis]
-        part = part[tuple(to_device(pick, part.device) for pick in picks)]
-        return wrap(part[EVERYTHING, *features.values()], form)
-    view = View(x, tokens, lambda part: as_features(form)(part[EVERYTHING, *features.values()]))
-    return rearranged(view, form, result, twin)
+    part = unwrap(x).movedim([old.local_axis(axis) for axis in paired], list(range(1, len(paired) + 1)))
+    picks = [torch.arange(len(part), device="cpu")[tokens]]
+    for axis in paired:
+        picks.append(_indices_along(axis, old.shape, "cpu").expand_as(numbers)[token_index].flatten()[spread.mine])
+    return wrap(part[tuple(to_device(pick, part.device) for pick in picks)][feature_index], form)
 
 
-def _keeps_all(entry: Any, size: int) -> bool:
-    return isinstance(entry, slice) and entry.indices(size) == (0, size, 1)
+def _for_the_numbers(entry: Entry, form: Form, paired: list[int]) -> Any:
+    """The tokens' numbers have feature axes of size 1. There, an entry need only leave as many axes as it would."""
+    if entry.axis not in form.feature_axes or entry.axis in paired:
+        return entry.value
+    if isinstance(entry.value, Tensor):
+        return entry.value.new_zeros((1,) * entry.value.ndim)
+    return 0 if isinstance(entry.value, int) else EVERYTHING
 
 
-def _entries(x: ShardedTensor, index: Any) -> Entries:
-    """With an entry for every axis, and with lists and masks as int64 tensors on the host."""
-    flat: list[Any] = []
-    for entry in index if isinstance(index, tuple) else (index,):
-        if isinstance(entry, ShardedTensor) and entry.is_small:
-            entry = entry.full_tensor()
-        if isinstance(entry, list | range) and all(isinstance(each, int) for each in entry) and len(entry):
-            entry = torch.tensor(entry, device="cpu")
-        if isinstance(entry, ShardedTensor | bool) or not isinstance(entry, Tensor | int | slice | type(...) | None):
-            raise NotLocal
-        flat.append(entry)
-
-    def axes_of(entry: Any) -> int:
-        return 0 if entry is None or entry is ... else entry.ndim if _is_mask(entry) else 1
-
-    unnamed, axis = x.ndim - sum(map(axes_of, flat)), 0
-    if unnamed < 0 or sum(entry is ... for entry in flat) > 1:
-        raise NotLocal
-    entries: Entries = []
-    for entry in flat if any(entry is ... for entry in flat) else [*flat, ...]:
-        if entry is None:
-            entries.append((None, None))
-            continue
-        for each in [EVERYTHING] * unnamed if entry is ... else _on_the_host(entry, x.shape[axis:]):
-            entries.append((axis, each))
-            axis += 1
-    return entries
+def _keeps_all(value: Any, size: int) -> bool:
+    return isinstance(value, slice) and value.indices(size) == (0, size, 1)
 
 
-def _is_mask(entry: Any) -> bool:
-    return isinstance(entry, Tensor) and entry.dtype in (torch.bool, torch.uint8)
+def _indices_along(axis: int, shape: Sequence[int], device: torch.device | str) -> Tensor:
+    """0, 1, 2... along one axis, with all other axes of size 1."""
+    return torch.arange(shape[axis], device=device).view([-1 if each == axis else 1 for each in range(len(shape))])
 
 
-def _on_the_host(entry: Any, sizes: Sequence[int]) -> list[Any]:
-    """An index that is out of range must fail on all ranks, so it goes the general way."""
-    if not isinstance(entry, Tensor):
-        return [entry]
-    if _is_mask(entry):
-        if not entry.ndim or entry.shape != sizes[: entry.ndim]:
-            raise NotLocal
-        return list(entry.cpu().nonzero().T)
-    entry = entry.cpu()
-    if entry.is_floating_point() or ((entry < -sizes[0]) | (entry >= sizes[0])).any():
-        raise NotLocal
-    return [entry.long() if entry.ndim else int(entry)]
-
-
-def along(x: Tensor, axis: int, entry: Any) -> Tensor:
-    return _getitem(Tensor.__getitem__, x, (EVERYTHING,) * (axis % x.ndim) + (entry,))
+def along(x: Tensor, axis: int, value: Any) -> Tensor:
+    """`x` indexed along one axis."""
+    return _getitem(Tensor.__getitem__, x, (EVERYTHING,) * (axis % x.ndim) + (value,))
 
 
 @rule_for("__setitem__", edits=True)
-def _setitem(function: Function, x: Tensor, index: Any, value: Any) -> None:
+def _setitem(function: Function, x: Tensor, index: Any, new: Any) -> None:
     if not isinstance(x, ShardedTensor):
         raise NotLocal
-    listed = [(axis, entry) for axis, entry in _entries(x, index) if isinstance(entry, Tensor)]
-    if not listed:
-        view = _getitem(Tensor.__getitem__, x, index)
-        view.copy_(value if isinstance(value, Tensor) else x.new_tensor(value))
+    entries = read_index(index, x.shape)
+    tensors = {axis: value for axis, value in entries if isinstance(value, Tensor)}
+    if not tensors:
+        _getitem(Tensor.__getitem__, x, index).copy_(new if isinstance(new, Tensor) else x.new_tensor(new))
         return
-    # One number for some whole tokens, or for some features of all tokens: a mask of that size will do.
-    others = [entry for _, entry in _entries(x, index) if not isinstance(entry, Tensor)]
-    if isinstance(value, Tensor) or any(entry != EVERYTHING for entry in others):
-        raise NotLocal
-    axes = {axis for axis, _ in listed if axis is not None}
-    if axes & set(x.form.token_axes) and any(x.shape[axis] > 1 for axis in axes & set(x.form.feature_axes)):
-        raise NotLocal
-    mask = torch.zeros(
-        [size if axis in axes else 1 for axis, size in enumerate(x.shape)], dtype=torch.bool, device=x.device
+    # One number for some whole tokens, or for some features of all tokens: a mask of just those axes will do.
+    is_masked_fill = not isinstance(new, Tensor) and all(
+        axis in tensors or value == EVERYTHING for axis, value in entries
     )
-    mask[tuple(dict(listed).get(axis, EVERYTHING) for axis in range(x.ndim))] = True
-    x.masked_fill_(mask, value)
+    kinds_of_axes = {axis in x.form.token_axes for axis in tensors if x.shape[axis] > 1}
+    if not is_masked_fill or len(kinds_of_axes) > 1:
+        raise NotLocal
+    mask = x.new_zeros([size if axis in tensors else 1 for axis, size in enumerate(x.shape)], dtype=torch.bool)
+    mask[tuple(tensors.get(axis, EVERYTHING) for axis in range(x.ndim))] = True
+    x.masked_fill_(mask, new)
 
 
 @rule_for("narrow select index_select flip roll")
 def _select(function: Function, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    """Each acts along one axis, so it is tried on that axis's indices."""
-    place, keyword = (
-        (1, "dims") if function.__name__ == "roll" else (0, "dims" if function.__name__ == "flip" else "dim")
-    )
-    axes = args[place] if len(args) > place else kwargs.get(keyword)
-    axes = list(axes) if isinstance(axes, Sequence) else [axes]
-    too_many = function.__name__ == "flip" and len(args) > 1
-    if not isinstance(x, ShardedTensor) or too_many or len(axes) != 1 or not isinstance(axis := axes[0], int):
+    """Along a single axis. The function itself is run on that axis's indices."""
+    name = function.__name__
+    if name == "flip":
+        axes = args or [kwargs.get("dims")]
+    else:
+        place, keyword = (1, "dims") if name == "roll" else (0, "dim")
+        axes = args[place : place + 1] or [kwargs.get(keyword)]
+    axes = tree_leaves(axes)
+    if not isinstance(x, ShardedTensor) or len(axes) != 1 or not isinstance(axes[0], int):
         raise NotLocal
-    shape = [-1 if each == axis % x.ndim else 1 for each in range(x.ndim)]
-    indices = function(torch.arange(x.shape[axis], device=x.device).view(shape), *args, **kwargs).flatten()
-    if function.__name__ == "select":
+    axis = axes[0] % x.ndim
+    indices = function(_indices_along(axis, x.shape, x.device), *args, **kwargs).flatten()
+    if name == "select":
         return along(x, axis, int(indices))
-    if function.__name__ == "narrow" and len(indices):
+    if name == "narrow" and len(indices):
         return along(x, axis, slice(int(indices[0]), int(indices[-1]) + 1))
     return along(x, axis, indices)
 
@@ -179,50 +129,3 @@ def _split(function: Function, x: ShardedTensor, *args: Any, **kwargs: Any) -> t
     if edges[-1] != x.shape[axis]:  # pieces that overlap
         raise NotLocal
     return tuple(along(x, axis, slice(*span)) for span in pairwise(edges))
-
-
-@rule_for("stack")
-def _stack(function: Function, tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
-    return _cat(torch.cat, [x.unsqueeze(dim) for x in tensors], dim)
-
-
-@rule_for("cat concat concatenate")
-def _cat(function: Function, tensors: Sequence[Tensor], dim: int = 0, **others: Any) -> Tensor:
-    lead = max((x for x in tensors if isinstance(x, ShardedTensor)), key=lambda x: x.form.tokens)
-    if others or any(x.ndim != lead.ndim or not x.numel() for x in tensors):
-        raise NotLocal
-    shape = torch.cat([torch.empty(x.shape, device="meta") for x in tensors], dim).shape
-    form, axis = lead.form, dim % lead.ndim
-    if axis in form.feature_axes:
-        joined = torch.cat([part_of(x, form) for x in tensors], form.local_axis(axis))
-        return wrap(joined, form.with_features(joined.shape[1:]))
-
-    forms = [_form_beside(x, form) for x in tensors]
-    firsts = accumulate((each.tokens for each in forms), initial=0)
-    numbers = torch.cat([each.numbered() + first for each, first in zip(forms, firsts, strict=False)], axis)
-    end_to_end = Spread(form.spread.ring, torch.cat([each.spread.owners for each in forms]))
-    spread, order = end_to_end.select(numbers.flatten())
-    parts = torch.cat([as_features(form)(part_of(x, each)) for x, each in zip(tensors, forms, strict=True)])
-    index: Selection = order if isinstance(order, slice) else to_device(order, parts.device)
-    return wrap(parts[index], Form.of(shape, form.token_axes, spread))
-
-
-def _form_beside(x: Tensor, lead: Form) -> Form:
-    """With the token axes of `lead`. A plain tensor's tokens are dealt out evenly."""
-    form = Form.of(x.shape, lead.token_axes, lead.spread)
-    if isinstance(x, ShardedTensor) and x.form.token_axes == form.token_axes:
-        return x.form
-    return Form(form.shape, form.token_axes, Spread.even(lead.spread.ring, form.tokens))
-
-
-@rule_for("pad")
-def _pad(
-    function: Function, x: Tensor, pad: Sequence[int], mode: str = "constant", value: float | None = None
-) -> Tensor:
-    if mode != "constant" or min(pad, default=0) < 0 or len(pad) % 2 or len(pad) > 2 * x.ndim:
-        raise NotLocal
-    filling = x.new_full((), value or 0)
-    for axis, sides in zip(range(x.ndim - 1, -1, -1), zip(pad[::2], pad[1::2], strict=True), strict=False):
-        before, after = (filling.expand(*x.shape[:axis], size, *x.shape[axis + 1 :]) for size in sides)
-        x = _cat(torch.cat, [piece for piece in (before, x, after) if piece is x or piece.numel()], axis)
-    return x

@@ -1,6 +1,5 @@
-"""Rules for work on each token alone: elementwise functions, anything along a feature axis, and linear layers."""
+"""Rules for work on each token alone: elementwise functions, and anything along a feature axis."""
 
-import string
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -144,78 +143,3 @@ def _by_index(function: Function, x: Tensor, *args: Any, **kwargs: Any) -> Tenso
     if any(each.ndim != x.ndim or each.shape[a] != x.shape[a] for each in tensors for a in lead_of(x).form.token_axes):
         raise NotLocal
     return along_features(1 + names.index("dim"))(function, x, *args, **kwargs)
-
-
-@rule_for("linear layer_norm rms_norm")
-def on_last_axes(function: Function, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    """A layer whose other tensors are weights."""
-    others = [each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
-    if not isinstance(x, ShardedTensor) or any(isinstance(each, ShardedTensor) for each in others):
-        raise NotLocal
-    is_norm = function.__name__.endswith("norm")
-    read = len(args[0] if args else kwargs["normalized_shape"]) if is_norm else 1
-    if read > x.ndim or any(axis >= x.ndim - read for axis in x.form.token_axes):
-        raise NotLocal
-    args, kwargs = tree_map_only(Tensor, x.form.spread.ring.use, (args, kwargs))
-    part = function(unwrap(x), *args, **kwargs)
-    form = x.form if part.ndim > len(x.form.feature_axes) else x.form.without([x.ndim - 1])  # a vector for a weight
-    return wrap(part, form.with_features(part.shape[1:]))
-
-
-@rule_for("matmul __matmul__ mm bmm")
-def _matmul(function: Function, left: Tensor, right: Tensor) -> Tensor:
-    right_is_a_weight = not isinstance(right, ShardedTensor) and right.ndim <= 2
-    if right_is_a_weight and isinstance(left, ShardedTensor) and left.ndim - 1 not in left.form.token_axes:
-        return on_last_axes(torch.matmul, left, right)
-    if left.ndim != right.ndim or left.ndim < 2:
-        raise NotLocal
-    return _einsum(torch.einsum, "...ij,...jk->...ik", left, right)
-
-
-@rule_for("addmm")
-def _addmm(function: Function, bias: Tensor, left: Tensor, right: Tensor, **scales: Any) -> Tensor:
-    if scales or bias.ndim != 1 or isinstance(bias, ShardedTensor):
-        raise NotLocal
-    return on_last_axes(torch.nn.functional.linear, left, right.T, bias)
-
-
-@rule_for("einsum")
-def _einsum(function: Function, equation: Any, *operands: Any) -> Tensor:
-    """The letters of the tokens become one. If the result lacks them, it is summed over the ring."""
-    if not isinstance(equation, str) or "->" not in equation or not all(isinstance(x, Tensor) for x in operands):
-        raise NotLocal
-    token, *unused = (letter for letter in string.ascii_letters if letter not in equation)
-    inputs, output = equation.replace(" ", "").split("->")
-    terms = inputs.split(",")
-    dots = [x.ndim - len(term) + 3 if "..." in term else 0 for term, x in zip(terms, operands, strict=True)]
-    for_dots = "".join(unused[: max(dots)])
-    terms = [term.replace("...", for_dots[len(for_dots) - count :]) for term, count in zip(terms, dots, strict=True)]
-    output = output.replace("...", for_dots)
-
-    lead = lead_of(operands)
-    lead_term = next(term for term, x in zip(terms, operands, strict=True) if x is lead)
-    letters = "".join(lead_term[axis] for axis in lead.form.token_axes)
-    kept = "".join(letter for letter in output if letter in letters)
-    if not letters or kept not in (letters, "") or any(len(set(term)) < len(term) for term in terms):
-        raise NotLocal
-
-    def rest(term: str) -> str:
-        return "".join(letter for letter in term if letter not in letters)
-
-    parts, local_terms = [], []
-    for term, x in zip(terms, operands, strict=True):
-        if rest(term) == term and not isinstance(x, ShardedTensor):
-            parts.append(lead.form.spread.ring.use(x))
-            local_terms.append(term)
-            continue
-        # Its token letters go in front, with an axis of size 1 for any that it lacks.
-        in_front = x.permute([term.index(letter) for letter in letters + rest(term) if letter in term])
-        in_front = in_front[tuple(slice(None) if letter in term else None for letter in letters)]
-        shape = lead.form.token_shape + in_front.shape[len(letters) :]
-        parts.append(part_of(in_front, Form.of(shape, range(len(letters)), lead.form.spread)))
-        local_terms.append(token + rest(term))
-    part = torch.einsum(f"{','.join(local_terms)}->{token * bool(kept)}{rest(output)}", *parts)
-    if not kept:
-        return lead.form.spread.ring.sum(part)
-    sizes = dict(zip(letters + rest(output), lead.form.token_shape + part.shape[1:], strict=True))
-    return wrap(part, Form.of([sizes[letter] for letter in output], map(output.index, letters), lead.form.spread))
