@@ -16,6 +16,7 @@ from ringspan.attention.totals import Total
 from ringspan.comm.transport import Transport, Wait
 from ringspan.kernels.base import Share, at_least_fp32
 from ringspan.schedule.pacing import Round, Timetable
+from ringspan.schedule.ranges import Ranges, Selection
 
 Pair = list[Tensor]  # K and V, or their gradients
 
@@ -23,7 +24,7 @@ Pair = list[Tensor]  # K and V, or their gradients
 class _Returning(NamedTuple):
     """Gradients of K/V that another rank is sending here."""
 
-    keys: slice | Tensor
+    keys: Selection
     grads: Pair
 
 
@@ -49,6 +50,8 @@ class Traffic:
         if timetable.most_sent:
             self._own = [x.contiguous() for x in self._own]
         self._pool = _Pool(self._own)
+        # A relay's running sum must stay wide. A single share is no more exact than its kernel anyway.
+        self._gradient_dtype = at_least_fp32(k.dtype) if timetable.relayed else k.dtype
         self._blocks: list[Pair] = []  # by round; each is overwritten two rounds later
         self._sends: list[tuple[int, Tensor]] = []  # the next batch
         self._receives: list[tuple[int, Tensor]] = []
@@ -70,29 +73,15 @@ class Traffic:
 
     def give_back(self, this_round: Round, block_grads: list[Total], own_grads: list[Total]) -> None:
         """Put a round's dK and dV into the next batch, and add up those that the last batch has brought."""
-        relayed, timetable = self._timetable.relayed, self._timetable
         arrived = self.arrived_gradients()
-        if not relayed and any(arrived):
+        if self._timetable.relayed:  # there, gradients follow their block round the ring
+            self._add_leaving(this_round, block_grads, arrived)
+        else:
             for total, shares in zip(own_grads, arrived, strict=True):
-                total.add_now(shares)
-        # A running sum must stay wide. A single share is no more exact than its kernel anyway.
-        dtype = at_least_fp32(self._own[0].dtype) if relayed else None
-        if size := this_round.block_size:
-            message = self._pool.get("leaving gradients", timetable.largest_block, size, dtype)
-            for total, into, shares in zip(block_grads, _batch_first(message), arrived, strict=True):
-                total.result(into, shares if relayed else [])  # in a relay, gradients follow their block
-            parts = _split(message, [fetch.incoming for fetch in this_round.fetches])
-            for transfer, part in zip(this_round.give_backs, parts, strict=True):
-                self._sends += [(transfer.target, x) for x in part]
-
-        if sum(sizes := [transfer.incoming for transfer in this_round.give_backs]):
-            buffer = self._pool.get("arriving gradients", timetable.most_sent, sum(sizes), dtype)
-            for transfer, part in zip(this_round.give_backs, _split(buffer, sizes), strict=True):
-                keys = (
-                    slice(0, transfer.incoming) if transfer.own_keys is None else transfer.own_keys.on(part[0].device)
-                )
-                self._receives += [(transfer.source, x) for x in part]
-                self._returning += [_Returning(keys, _batch_first(part))] if transfer.incoming else []
+                if shares:
+                    total.add_now(shares)
+            self._add_leaving(this_round, block_grads, [[], []])
+        self._add_arriving(this_round)
 
     def arrived_gradients(self) -> list[list[Share]]:
         """Wait for all that is posted. The shares of dK and of dV that it brought last until the next batch leaves."""
@@ -114,23 +103,44 @@ class Traffic:
 
     def _add_fetches(self, number: int) -> None:
         """Each receive is paired with a send: of this rank's own K/V, or in a relay of the block in hand."""
-        timetable, this_round = self._timetable, self._timetable.rounds[number]
-        block = self._pool.get(("block", number % 2), timetable.largest_block, this_round.block_size)
-        parts, gathered = _split(block, [fetch.incoming for fetch in this_round.fetches]), 0
-        for fetch, part in zip(this_round.fetches, parts, strict=True):
-            if fetch.own_keys is None:
-                message = self._blocks[number - 1]
-            elif isinstance(keys := fetch.own_keys.on(block[0].device), slice):
-                message = [x[keys] for x in self._own]
-            else:
-                room = self._pool.get(("gathered keys", number % 2), timetable.most_sent, gathered + len(keys))
-                message = [
-                    torch.index_select(x, 0, keys, out=into[gathered:]) for x, into in zip(self._own, room, strict=True)
-                ]
-                gathered += len(keys)
+        fetches = self._timetable.rounds[number].fetches
+        sizes = [fetch.incoming for fetch in fetches]
+        block = self._pool.get(("block", number % 2), self._timetable.largest_block, sum(sizes))
+        for place, (fetch, part) in enumerate(zip(fetches, _split(block, sizes), strict=True)):
+            own_keys = fetch.own_keys
+            message = self._blocks[number - 1] if own_keys is None else self._select(own_keys, (number % 2, place))
             self._sends += [(fetch.target, x) for x in message]
             self._receives += [(fetch.source, x) for x in part]
         self._blocks.append(block)
+
+    def _select(self, own_keys: Ranges, slot: object) -> Pair:
+        keys = own_keys.on(self._own[0].device)
+        if isinstance(keys, slice):
+            return [x[keys] for x in self._own]
+        buffers = self._pool.get(("scattered keys", slot), self._timetable.most_sent, len(keys))
+        return [torch.index_select(x, 0, keys, out=into) for x, into in zip(self._own, buffers, strict=True)]
+
+    def _add_leaving(self, this_round: Round, block_grads: list[Total], more_shares: list[list[Share]]) -> None:
+        if not this_round.block_size:
+            return
+        capacity = self._timetable.largest_block
+        message = self._pool.get("leaving gradients", capacity, this_round.block_size, self._gradient_dtype)
+        for total, into, shares in zip(block_grads, _batch_first(message), more_shares, strict=True):
+            total.result(into, shares)
+        parts = _split(message, [fetch.incoming for fetch in this_round.fetches])
+        for transfer, part in zip(this_round.give_backs, parts, strict=True):
+            self._sends += [(transfer.target, x) for x in part]
+
+    def _add_arriving(self, this_round: Round) -> None:
+        transfers = [transfer for transfer in this_round.give_backs if transfer.incoming]
+        if not transfers:
+            return
+        sizes = [transfer.incoming for transfer in transfers]
+        buffer = self._pool.get("arriving gradients", self._timetable.most_sent, sum(sizes), self._gradient_dtype)
+        for transfer, part in zip(transfers, _split(buffer, sizes), strict=True):
+            keys = slice(0, transfer.incoming) if transfer.own_keys is None else transfer.own_keys.on(part[0].device)
+            self._receives += [(transfer.source, x) for x in part]
+            self._returning.append(_Returning(keys, _batch_first(part)))
 
 
 def _batch_first(pair: Pair) -> Pair:

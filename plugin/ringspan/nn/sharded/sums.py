@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from ringspan.nn.sharded.dispatch import Function, rule_for
 from ringspan.nn.sharded.form import Form
@@ -49,26 +50,22 @@ def _in_two_steps(function: Function, x: Tensor, *args: Any, **kwargs: Any) -> A
     name = function.__name__.removeprefix("special_").removeprefix("linalg_")
     if name in ("max", "min") and any(isinstance(each, Tensor) for each in (*args, *kwargs.values())):
         return elementwise(function, x, *args, **kwargs)
-    place = 2 if name.endswith("norm") else 1
+    is_norm = name.endswith("norm")
+    place = 2 if is_norm else 1  # of the argument `dim`
     dim = args[place - 1] if len(args) >= place else kwargs.get("dim", kwargs.get("axis"))
-    if not isinstance(x, ShardedTensor) or (
-        name == "norm" and function is torch.linalg.norm and not isinstance(dim, int)
-    ):
+    may_be_a_matrix_norm = function is torch.linalg.norm and not isinstance(dim, int)
+    if not isinstance(x, ShardedTensor) or may_be_a_matrix_norm:
         raise NotLocal
     if dim is not None:
         return along_features(place)(function, x, *args, **kwargs)
 
-    order = (*args, kwargs.get("p", kwargs.get("ord", 2)))[0]
+    is_unusual_norm = is_norm and (args[0] if args else kwargs.get("p", kwargs.get("ord", 2))) not in (1, 2, "fro")
     shares_its_gradient_among_ties = name.endswith(("max", "min")) and x.requires_grad and torch.is_grad_enabled()
-    if shares_its_gradient_among_ties or not x.numel() or not x.ndim or (place == 2 and order not in (1, 2, "fro")):
+    if is_unusual_norm or shares_its_gradient_among_ties or not x.numel() or not x.ndim:
         raise NotLocal
-    part = unwrap(x)
-    mine = (
-        function(part, *args, **kwargs).flatten()
-        if len(part)
-        else function(part.new_ones(1), *args, **kwargs).flatten()
-    )
-    mine = mine if len(part) else mine[:0] + part.flatten().to(mine.dtype)  # a rank with no token stays in the graph
+    part = unwrap(x).flatten()
+    # A rank with no token reduces a dummy and drops the result, which keeps it in the graph.
+    mine = function(part if len(part) else pad(part, (0, 1)), *args, **kwargs).flatten()[: len(part)]
     each_rank = x.form.spread.one_for_each_holder().gather(mine)
     return function(each_rank.view(-1, *[1] * (x.ndim - 1)), *args, **kwargs)
 
