@@ -18,7 +18,7 @@ from ringspan.comm.transport import Transport
 from ringspan.schedule.ranges import Ranges
 
 
-def all_to_all(parts: Sequence[Tensor], shapes: Sequence[Sequence[int]], transport: Transport) -> list[Tensor]:
+def _all_to_all(parts: Sequence[Tensor], shapes: Sequence[Sequence[int]], transport: Transport) -> list[Tensor]:
     """Send `parts[r]` to rank r, and receive a tensor of `shapes[r]` from it."""
     arrivals = [parts[0].new_empty(shape) for shape in shapes]
     wait = transport.exchange(list(enumerate(parts)), list(enumerate(arrivals)))
@@ -108,11 +108,11 @@ class _AllToAll(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, transport: Transport, shapes: list[tuple[int, ...]], *parts: Tensor) -> tuple[Tensor, ...]:
         ctx.transport, ctx.shapes = transport, [part.shape for part in parts]
-        return tuple(all_to_all(parts, shapes, transport))
+        return tuple(_all_to_all(parts, shapes, transport))
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, *all_to_all(grads, ctx.shapes, ctx.transport)
+        return None, None, *_all_to_all(grads, ctx.shapes, ctx.transport)
 
 
 @dataclass(frozen=True, eq=False)
