@@ -104,6 +104,11 @@ class _WholeGradient(torch.autograd.Function):
         return unshard(local, ctx.places, len(grad), ctx.transport).to(grad.device) / ctx.transport.size, None, None
 
 
+def all_to_all(parts: Sequence[Tensor], shapes: list[tuple[int, ...]], transport: Transport) -> tuple[Tensor, ...]:
+    """Send `parts[r]` to rank r, and receive a tensor of `shapes[r]` from it. Gradients go back unscaled."""
+    return _AllToAll.apply(transport, shapes, *parts)
+
+
 class _AllToAll(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, transport: Transport, shapes: list[tuple[int, ...]], *parts: Tensor) -> tuple[Tensor, ...]:
