@@ -1,16 +1,19 @@
-"""Vision-language models that get text alone."""
+"""Vision-language models whose ranks and replicas get different media, or text alone."""
 
 import copy
+import warnings
 
 import deepspeed
 import pytest
 import torch
 import torch.distributed as dist
+from peft import LoraConfig, get_peft_model
 
 import ringspan
 from tests.frameworks.common import BACKENDS, weights, zero_config
 from tests.support.breadth import cases, slow
-from tests.support.models import assert_same
+from tests.support.media import media_batch, media_model
+from tests.support.models import assert_same, switch_modes
 from tests.sweep.checks import family_model
 
 ADAMW = {"lr": 0.01, "weight_decay": 0.5, "eps": 1.0}  # a large eps, or Adam would hide a gradient's scale
@@ -83,3 +86,65 @@ def test_a_tower_that_is_never_used_stays_still_beside_one_that_is(job, backend)
     if "image" not in family_model("video_llava")[1]:
         pytest.skip("this version's tiny Video-LLaVA takes no made-up image")
     job(2, check_training, backend, "video_llava", [("plain", "plain"), ("image", "plain")])
+
+
+MEDIA = {
+    "text": {},
+    "one image": {"images": [2]},
+    "images": {"images": [1, 3, 2]},
+    "video": {"videos": [3]},
+    "both": {"images": [2], "videos": [2, 2], "rows": 2},
+}
+TURNS = [("both", "text"), ("one image", "video"), ("text", "text"), ("text", "images")]
+
+
+def held_as(model, way):
+    if way == "frozen":
+        for name, weight in model.named_parameters():
+            weight.requires_grad_(not is_tower(name))
+    if way == "lora":
+        torch.manual_seed(0)
+        model = get_peft_model(model, LoraConfig(r=2, target_modules=["q_proj", "qkv"], init_lora_weights=False))
+    if way != "plain":
+        model.gradient_checkpointing_enable({"use_reentrant": way == "reentrant"})
+    return model
+
+
+def check_mixed_media(folder, backend, kind, way, cp=2):
+    replicas, replica = dist.get_world_size() // cp, dist.get_rank() // cp
+    plain = media_model(kind)
+    batches = {name: media_batch(plain, **media) for name, media in MEDIA.items()}
+    plain = held_as(plain, way)
+    model = copy.deepcopy(plain)
+    if way == "hooked" and dist.get_rank() == 0:  # its ring runs whole, beside one that could deal
+        model.get_input_embeddings().register_forward_hook(lambda *_: None)
+    plain_step, ring_step = stepper(plain, "", 1), stepper(model, backend, cp)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore" if way == "hooked" else "error", ".*every rank runs the towers")
+        for names in TURNS:
+            plain_step(*(batches[name] for name in names[:replicas]))
+            ring_step(batches[names[replica]])
+            switch_modes(model)
+        with torch.no_grad():
+            losses = [each.eval()(**batches[TURNS[0][replica]]).loss for each in (model, plain)]
+    torch.testing.assert_close(*losses)
+    assert_same(weights(model), weights(plain))
+
+
+@pytest.mark.parametrize(
+    ("backend", "way"),
+    cases(
+        ["ddp", "fsdp", "zero2", "zero3"],
+        ["plain", "checkpointed", "reentrant", "frozen", "lora", "hooked"],
+        quick=[("fsdp", "checkpointed")],
+    ),
+)
+def test_any_mix_of_media_across_ranks_and_replicas(job, backend, way):
+    job(4, check_mixed_media, backend, "qwen3_vl", way)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["fsdp", "zero3"])
+@pytest.mark.parametrize(("world", "kind"), [(2, "qwen3_vl"), (4, "llava_onevision"), (2, "llava_onevision")])
+def test_any_mix_of_media_on_one_ring_and_with_other_towers(job, backend, world, kind):
+    job(world, check_mixed_media, backend, kind, "checkpointed")

@@ -8,7 +8,10 @@ from torch import Tensor
 
 from ringspan.errors import UnsupportedError
 from ringspan.nn.intercept import Arguments, Method
-from ringspan_patches.model.media.towers import enter_towers, towers_of
+from ringspan_patches.model.media.merging import Merging
+from ringspan_patches.model.media.outputs import without_addresses
+from ringspan_patches.model.media.shortcut import pieces_to_deal
+from ringspan_patches.model.media.towers import enter_towers, towers_of, with_whole_gradients
 from ringspan_patches.model.on_ring import HeadAlone, ModelOnRing
 from ringspan_patches.model.step import Step
 
@@ -24,15 +27,18 @@ class EntranceForward:
         ring = self.ring
         if isinstance(ring.running, HeadAlone):
             return ring.running.outputs if self.is_trunk else forward(*args, **kwargs)
-        inputs = Arguments(module, args, kwargs).named
-        with ring.joined(inputs) as step:
+        arguments = Arguments(module, args, kwargs)
+        with ring.joined(arguments.named) as step:
             if step is None or module.config is ring.decoder.config:
                 return forward(*args, **kwargs)
-            self._enter_towers(module, step, inputs)
+            self._enter_towers(module, step, arguments.named)
             # The outermost model leaves the masks to one inside it, if there is one. Its own code may run a teacher.
             makes_masks = module is not ring.model or ring.path[1].config is ring.decoder.config
             with ring.naming_the_ring(step) if makes_masks else nullcontext():
-                outputs = forward(*args, **kwargs)
+                if self._merges_media(module):
+                    outputs = self._merge(module, step, arguments, forward)
+                else:
+                    outputs = forward(*args, **kwargs)
             if self.is_trunk and step.single_token is not None and not _same_memory(outputs[0], step.single_token):
                 raise UnsupportedError(
                     f"{type(module).__name__} changes its decoder's output, so the loss cannot run in tiles. "
@@ -48,6 +54,20 @@ class EntranceForward:
         towers = towers_of(module, ring.path, ring.model.get_output_embeddings())
         if call := enter_towers(module, towers, inputs, ring.replicas, ring.averaging, step.device):
             step.towers.append(step.cleanup.enter_context(call))
+
+    def _merges_media(self, module: Any) -> bool:
+        """The innermost model that is more than a text model puts its towers' features among the text."""
+        return module is [each for each in self.ring.path if each.config is not self.ring.decoder.config][-1]
+
+    def _merge(self, module: Any, step: Step, arguments: Arguments, forward: Method) -> Any:
+        """On addresses where this call allows it, and else on the whole batch's vectors."""
+        pieces = pieces_to_deal(self.ring, step, module, arguments.named)
+        media = with_whole_gradients(arguments.named, step.transport, step.device)
+        if pieces is None:
+            return arguments.call(forward, **media)
+        with Merging(step, module, pieces) as merging:
+            outputs = arguments.call(forward, **media)
+        return without_addresses(outputs, merging.book, on_demand=step.shards_outputs)
 
 
 def _same_memory(a: Tensor, b: Tensor) -> bool:

@@ -22,6 +22,7 @@ from ringspan_patches.model.attention import RingMask
 from ringspan_patches.model.batch import check_ids, read_batch, tokens_of
 from ringspan_patches.model.documents import PlainModel, keeps_cache
 from ringspan_patches.model.keywords import REFUSALS, ROLES, Role, is_on
+from ringspan_patches.model.media.addresses import AddressBook
 from ringspan_patches.model.media.deepstack import local_deepstack
 from ringspan_patches.model.shard import Shard
 from ringspan_patches.model.support.probe import Findings
@@ -45,6 +46,9 @@ class Step:
     receive_hidden: Callable[[Shard, Tensor], None] | None = None
     single_token: Tensor | None = None
     towers: list[OptionalCall] = field(default_factory=list)  # those that have yet to hand over to the decoder
+    # Where the towers were dealt, the decoder is called with token IDs, and these wait to take their place.
+    addresses: dict[str, Tensor] = field(default_factory=dict)  # by the decoder's argument, [rows, length, 1]
+    book: AddressBook | None = None
     summing_layers: Sequence[nn.Module] = ()  # those in which the probe has seen a sum over tokens
     # Checks of values on the device. Before the layers, they would leave it idle while the host plans.
     late_checks: list[Callable[[], None]] = field(default_factory=list)
@@ -123,7 +127,11 @@ class Step:
             for name, value in inputs.items()
             if ROLES.get(name) not in (Role.BOUNDARY, Role.FOR_THE_LOSS)
         }
-        local |= local_deepstack(shard, inputs)
+        if self.book:
+            self.run_late_checks()  # a bad ID must not reach a table on one rank alone
+            del local["input_ids"]
+            local |= {name: self.book.local(shard, addresses, name) for name, addresses in self.addresses.items()}
+        local |= local_deepstack(shard, inputs, self.book)
         while self.towers:
             embeddings = local.get("inputs_embeds")
             joined = self.towers.pop().finish_before(torch.zeros(()) if embeddings is None else embeddings)

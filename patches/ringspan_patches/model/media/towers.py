@@ -17,17 +17,35 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
+from ringspan.comm.collectives import with_whole_gradient
 from ringspan.comm.transport import Transport
 from ringspan.nn.averaging import Averaging, OptionalCall
 from ringspan.nn.gathering import any_gathers, without_gathering
 from ringspan.nn.intercept import swapped
 from ringspan_patches.model.keywords import ROLES
 
+DATA = {"image": "pixel_values", "video": "pixel_values_videos", "audio": "input_features"}
+
 
 def towers_of(module: nn.Module, path: Sequence[nn.Module], head: nn.Module | None) -> list[nn.Module]:
     """All modules in the towers that `module` holds itself. `path` leads from the model down to its decoder."""
     trees = (list(child.modules()) for child in module.children() if child not in path)
     return [each for tree in trees if head not in tree for each in tree]
+
+
+def has_media(inputs: Mapping[str, Any]) -> bool:
+    own_keywords = [value for name, value in inputs.items() if name not in ROLES]
+    return any(isinstance(value, Tensor) for value in tree_leaves(own_keywords))
+
+
+def with_whole_gradients(inputs: Mapping[str, Any], ring: Transport, device: torch.device) -> dict[str, Tensor]:
+    """Pixels or sound that ask for a gradient. Each rank finds a part of it, and no DDP or FSDP will add those up."""
+    asking = {name: x for name in DATA.values() if isinstance(x := inputs.get(name), Tensor) and x.requires_grad}
+    if not (asking and torch.is_grad_enabled()):
+        return {}
+    places = torch.arange(ring.size, device=device).split(1)  # each rank uses its own view
+    views = {name: x.expand(ring.size, *x.shape) for name, x in asking.items()}
+    return {name: with_whole_gradient(x, places, ring)[ring.rank] for name, x in views.items()}
 
 
 def enter_towers(
@@ -45,9 +63,7 @@ def enter_towers(
     if not any_gathers(towers) and not (trains and averaging.brings_zeros_in_the_graph):
         return OptionalCall([], holders, averaging, device) if trains else None
 
-    own_keywords = [value for name, value in inputs.items() if name not in ROLES]
-    has_media = any(isinstance(value, Tensor) for value in tree_leaves(own_keywords))
-    if not replicas.all_gather(torch.tensor(int(has_media), device=device)).any():
+    if not replicas.all_gather(torch.tensor(int(has_media(inputs)), device=device)).any():
         return None
     call = OptionalCall(towers, holders, averaging, device)
     for layer in towers:

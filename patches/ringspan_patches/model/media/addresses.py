@@ -1,0 +1,136 @@
+"""Addresses: one integer in place of each vector, so that a model can merge text and images without having them.
+
+A model embeds the text, runs its towers, and scatters their features over the placeholders, all before its decoder
+tells which rank gets which token. That code only moves vectors about, so it works as well on vectors of width 1:
+
+    embeddings   0 1 2 3 4 5 6 7       [rows, length, 1]
+    features     8 9 10                [features, 1]
+    merged       0 1 8 9 10 5 6 7      by the model's own masked_scatter, after its own count of the placeholders
+    rank 1       . . 8 9 10 5 . .      it embeds token 5, and gets three features from the ranks that made them
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from ringspan.comm.collectives import all_to_all, unshard
+from ringspan.comm.transport import Transport
+from ringspan.schedule.ranges import to_device
+from ringspan_patches.model.shard import Shard
+
+# So high that a sum of two addresses, or any other integer in a model's outputs, is not taken for one.
+_FIRST = 2**40
+NOWHERE = 0
+
+
+@dataclass(frozen=True, eq=False)
+class Lookup:
+    """Vectors that any rank can make from token IDs."""
+
+    ids: Tensor  # [vectors]
+    embed: Callable[[Tensor], Tensor]  # [1, tokens] to [1, tokens, ...]
+    argument: str  # the decoder's argument that they go into
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+
+@dataclass(frozen=True, eq=False)
+class Features:
+    """One output of a tower, of which each rank has made some vectors."""
+
+    local: Tensor  # [this rank's vectors, width]
+    owners: Tensor  # [vectors], on the host: the rank that has each. A rank keeps its own in this order.
+
+    def __len__(self) -> int:
+        return len(self.owners)
+
+    def fetch(self, wanted: Sequence[Tensor], transport: Transport) -> Tensor:
+        """[len(wanted[rank]), width], where `wanted[r]` numbers the vectors that rank r needs."""
+        is_mine = self.owners == transport.rank
+        local_row = is_mine.cumsum(0) - 1
+        rows = [local_row[numbers[is_mine[numbers]]] for numbers in wanted]
+        parts = self.local[to_device(torch.cat(rows), self.local.device)].split(list(map(len, rows)))
+        senders = self.owners[wanted[transport.rank]]
+        shapes = [(count, self.local.shape[1]) for count in senders.bincount(minlength=transport.size).tolist()]
+        by_sender = torch.cat(all_to_all(parts, shapes, transport))
+        return by_sender[to_device(senders.argsort(stable=True).argsort(), self.local.device)]
+
+    def whole(self, transport: Transport) -> Tensor:
+        """[vectors, width] on every rank."""
+        counts = self.owners.bincount(minlength=transport.size).tolist()
+        places = to_device(self.owners.argsort(stable=True), self.local.device).split(counts)
+        return unshard(self.local, places, len(self), transport)
+
+
+class AddressBook:
+    """What the addresses of one forward stand for. All ranks of a ring issue the same ones."""
+
+    def __init__(self, transport: Transport) -> None:
+        self.transport = transport
+        self._firsts: dict[Lookup | Features, int] = {}
+        self._next = _FIRST
+
+    def issue(self, source: Lookup | Features, device: torch.device) -> Tensor:
+        """[vectors, 1]"""
+        self._firsts[source] = first = self._next
+        self._next += len(source)
+        return torch.arange(first, self._next, device=device)[:, None]
+
+    def issued(self, value: object) -> bool:
+        """Whether `value` is a tensor of addresses, and of nothing else."""
+        if not (isinstance(value, Tensor) and value.dtype == torch.long and value.shape[-1:] == (1,) and value.numel()):
+            return False
+        return bool(((value >= _FIRST) & (value < self._next)).all())
+
+    def local(self, shard: Shard, addresses: Tensor, argument: str) -> Tensor:
+        """The vectors for this rank's tokens, [1, local tokens, ...], from the addresses of all slots."""
+        held = addresses.flatten()[torch.cat(shard.places)].cpu()
+        by_rank = held.split(shard.layout.counts)
+        mine = pad(by_rank[self.transport.rank], (0, len(shard.slots) - shard.count), value=NOWHERE)
+        vectors = self._looked_up(mine, argument, shard.device)
+        for features in self._features_at(held):
+            wanted = [self._numbers(features, theirs)[1] for theirs in by_rank]
+            arrived = features.fetch(wanted, self.transport)
+            if vectors is None:
+                vectors = arrived.new_zeros(len(mine), arrived.shape[1])
+            places = to_device(self._numbers(features, mine)[0], shard.device)
+            vectors = vectors.index_copy(0, places, arrived.to(vectors.dtype))
+        return torch.zeros(1, len(mine), 1, device=shard.device) if vectors is None else vectors[None]
+
+    def whole(self, addresses: Tensor, gathered: dict[Features, Tensor]) -> Tensor:
+        """The features at [..., 1] addresses as [..., width], on every rank. Calls may share what was `gathered`."""
+        flat = addresses.flatten().cpu()
+        (features,) = self._features_at(flat)
+        if features not in gathered:
+            gathered[features] = features.whole(self.transport)
+        numbers = flat - self._firsts[features]
+        is_run = bool((numbers.diff() == 1).all())  # then a view will do
+        selection = slice(int(numbers[0]), int(numbers[-1]) + 1) if is_run else to_device(numbers, addresses.device)
+        return gathered[features][selection].view(*addresses.shape[:-1], -1)
+
+    def _looked_up(self, addresses: Tensor, argument: str, device: torch.device) -> Tensor | None:
+        """Each table gets all local tokens, also those that are another's, so that every rank calls it alike."""
+        vectors = None
+        for lookup in self._firsts:
+            if isinstance(lookup, Lookup) and lookup.argument == argument:
+                places, numbers = self._numbers(lookup, addresses)
+                numbers = torch.zeros_like(addresses).index_copy_(0, places, numbers)
+                found = lookup.embed(lookup.ids[to_device(numbers, lookup.ids.device)][None])[0]
+                places = to_device(places, device)
+                vectors = found if vectors is None else vectors.index_copy(0, places, found[places].to(vectors.dtype))
+        return vectors
+
+    def _features_at(self, addresses: Tensor) -> Iterator[Features]:
+        for source in self._firsts:
+            if isinstance(source, Features) and len(self._numbers(source, addresses)[0]):
+                yield source
+
+    def _numbers(self, source: Lookup | Features, addresses: Tensor) -> tuple[Tensor, Tensor]:
+        """Which of the addresses are the source's, and the vectors of it that they name."""
+        numbers = addresses - self._firsts[source]
+        places = ((numbers >= 0) & (numbers < len(source))).nonzero()[:, 0]
+        return places, numbers[places]

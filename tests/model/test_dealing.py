@@ -1,0 +1,261 @@
+"""Towers that are dealt over a ring, against the untouched model."""
+
+import warnings
+from types import MethodType
+
+import pytest
+import torch
+from torch import nn
+from torch.utils._pytree import keystr, tree_leaves_with_path
+
+from ringspan_patches.model.on_ring import ring_of
+from tests.support.breadth import cases, slow
+from tests.support.media import Sizes, media_batch, media_model
+from tests.support.models import assert_same, mean, on_ring, step
+
+pytestmark = pytest.mark.filterwarnings("error:.*every rank runs the towers")
+
+IMAGES = {"images": [1, 3, 2, 1, 2]}
+BOTH = IMAGES | {"videos": [4, 4]}
+FAMILIES = {
+    **dict.fromkeys(["qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"], BOTH),
+    **dict.fromkeys(["gemma3", "llava", "pixtral", "llava_next", "mistral3", "internvl"], IMAGES),
+    **dict.fromkeys(["llava_next_video", "llava_onevision", "video_llava"], BOTH),
+    "gemma4": BOTH | {"clips": [20, 9, 14, 20]},
+}
+ILL_CONDITIONED = "gemma4", "qwen3_5", "qwen3_5_moe"  # one process alone is that far from fp64
+
+
+def tower_outputs(outputs):
+    """Every tensor that a model returns from its towers, by its place."""
+    returned = {name: x for name, x in outputs.items() if name.startswith(("image", "video", "audio"))}
+    return {keystr(path): x for path, x in tree_leaves_with_path(returned) if x is not None}
+
+
+def assert_exact(model, batch, cp, tolerance=1e-5, loss=None):
+    """The loss, every gradient, and the towers' own outputs on every rank."""
+
+    def play(model):
+        seen = {}
+
+        def forward(model):
+            outputs = model(**batch)
+            seen.update(tower_outputs(outputs))
+            return loss(outputs) if loss else outputs.loss
+
+        return step(model, forward), seen
+
+    results, (expected, expected_outputs) = on_ring(model, cp, play), play(model)
+    assert_same(mean([result for result, _ in results]), expected, tolerance)
+    for _, outputs in results:
+        assert {name: (x.shape, x.dtype) for name, x in outputs.items()} == {
+            name: (x.shape, x.dtype) for name, x in expected_outputs.items()
+        }
+        for name, x in expected_outputs.items():
+            assert (outputs[name].float() - x.float()).norm() <= tolerance * x.float().norm(), name
+
+
+@pytest.mark.parametrize(("kind", "rows"), cases(FAMILIES, [1, 2], quick=[("qwen3_vl", 2), ("llava_onevision", 1)]))
+def test_a_family_with_all_its_media(kind, rows):
+    model = media_model(kind)
+    assert_exact(model, media_batch(model, **FAMILIES[kind], rows=rows), 3, 2e-4 if kind in ILL_CONDITIONED else 1e-5)
+
+
+@pytest.mark.parametrize("kind", ["llava", slow("qwen3_vl"), slow("mistral3"), slow("llava_next")])
+def test_fewer_images_than_ranks(kind):
+    model = media_model(kind)
+    assert_exact(model, media_batch(model, images=[2]), 3)
+
+
+@pytest.mark.slow
+def test_onevision_crops_only_an_image_that_is_alone_in_its_sample():
+    model, counts = media_model("llava_onevision"), torch.tensor([5, 1, 2])
+    assert_exact(model, media_batch(model, images=[1, 2, 1, 2, 1, 2, 1, 2], batch_num_images=counts), 3)
+
+
+@pytest.mark.slow
+def test_crops_that_come_as_one_stack():
+    model = media_model("llava_next")
+    batch = media_batch(model, **IMAGES)
+    assert_exact(model, batch | {"pixel_values": batch["pixel_values"].flatten(0, 1)}, 2)
+
+
+@pytest.mark.slow
+def test_gemma_3n_with_sound():
+    model = media_model("gemma3n")
+    batch = media_batch(model, clips=[40, 17, 64])
+    batch["input_ids"][0, [3, 5]] = torch.tensor([112, 123])  # from the projectors' own tables
+    assert_exact(model, batch, 2, 2e-4)
+
+
+def shard_outputs(model):
+    ring_of(model).checks.append(lambda step: setattr(step, "shards_outputs", True))
+    return model
+
+
+def sizes_of(model, batch):
+    with torch.no_grad():
+        model(**batch)  # the probe
+    with Sizes(model) as sizes:
+        model(**batch).loss.backward()
+    return sizes
+
+
+@pytest.mark.parametrize(
+    ("kind", "media"),
+    [
+        ("qwen3_vl", {"videos": [13]}),
+        slow("qwen2_5_vl", {"images": [3] * 4 + [1] * 12}),
+        slow("llava_onevision", {"videos": [13]}),
+        slow("gemma3", {"images": [1] * 13}),
+    ],
+)
+def test_a_rank_encodes_its_share_and_holds_its_own_tokens(kind, media):
+    model, cp = media_model(kind), 4
+    batch = media_batch(model, **media)
+    ranks = on_ring(model, cp, lambda model: sizes_of(shard_outputs(model), batch))
+    plain, tokens = sizes_of(model, batch), batch["input_ids"].numel()
+    assert sum(rank.pixels for rank in ranks) == plain.pixels
+    assert max(rank.pixels for rank in ranks) <= 1.3 / cp * plain.pixels
+    assert sum(rank.embedded for rank in ranks) == tokens
+    whole = {tokens, int((batch["labels"] == -100).sum())}  # all embeddings, and all features
+    assert whole <= plain.vectors
+    assert not any(whole & rank.vectors for rank in ranks)
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+def test_a_loss_on_the_towers_outputs(sharded):
+    def loss(model):
+        outputs = (shard_outputs(model) if sharded and ring_of(model) else model)(**batch)
+        return outputs.loss + sum(x.square().mean() for x in outputs.image_hidden_states)
+
+    model = media_model("llava")
+    batch = media_batch(model, **IMAGES)
+    assert_same(mean(on_ring(model, 2, lambda model: step(model, loss))), step(model, loss))
+
+
+def test_what_one_rank_may_do_alone():
+    def features(model):
+        return torch.cat(list(model.get_image_features(batch["pixel_values"], return_dict=True).pooler_output))
+
+    def play(model):
+        outputs = model.eval()(**batch)
+        if not ring_of(model) or ring_of(model).transport.rank == 0:
+            generated = model.generate(**{**batch, "labels": None}, max_new_tokens=2, do_sample=False)
+            return outputs.logits, outputs.image_hidden_states, features(model), generated
+
+    model = media_model("llava")
+    batch = media_batch(model, **IMAGES)
+    torch.testing.assert_close(on_ring(model, 2, play)[0], play(model), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.slow
+def test_outputs_as_a_tuple():
+    def play(model):
+        with torch.no_grad():
+            return model.eval()(**batch, return_dict=False, use_cache=False)
+
+    model = media_model("qwen3_vl")
+    batch = media_batch(model, **IMAGES)
+    for result in on_ring(model, 2, play) + on_ring(model, 2, lambda model: play(shard_outputs(model))):
+        torch.testing.assert_close(result, play(model), rtol=1e-4, atol=1e-4)
+
+
+def test_the_pixels_own_gradient():
+    def play(model):
+        pixels = batch["pixel_values"].clone().requires_grad_()
+        model(**batch | {"pixel_values": pixels}).loss.backward()
+        return {"pixels": pixels.grad}
+
+    model = media_model("llava")
+    batch = media_batch(model, **IMAGES)
+    for result in on_ring(model, 2, play):
+        assert_same(result, play(model))
+
+
+@pytest.mark.parametrize("kind", ["llava", slow("qwen3_vl"), slow("gemma4")])
+def test_too_few_placeholders_are_the_models_own_error_on_every_rank(kind):
+    def message(model):
+        with pytest.raises(ValueError, match="do not match") as error:
+            model(**batch)
+        assert not {"language_model", "get_image_features"} & vars(model.model).keys()
+        return str(error.value).rpartition(": ")[0]  # in place of the features, LLaVA counts their numbers
+
+    model = media_model(kind)
+    batch = media_batch(model, **IMAGES)
+    batch["input_ids"][0, 9] = 5
+    assert on_ring(model, 2, message) == [message(model)] * 2
+
+
+def test_a_bad_id_is_an_error_on_every_rank():
+    def play(model):
+        with pytest.raises(ValueError, match="outside the vocabulary"):
+            model(**batch)
+
+    model = media_model("llava")
+    batch = media_batch(model, **IMAGES)
+    batch["input_ids"][0, 0] = 1000
+    on_ring(model, 2, play)
+
+
+def test_dropout_in_a_tower_leaves_the_ranks_random_state_equal():
+    model = media_model("llava")
+    model.model.multi_modal_projector.act = nn.Dropout(0.5)
+    batch = media_batch(model, images=[1, 1, 1])
+    (first, one), (second, other) = on_ring(model, 2, lambda model: (model(**batch).loss, torch.rand(())))
+    assert (first, one) == (second, other)
+
+
+def centred(features):
+    return features - features.mean(0)
+
+
+def with_a_hook(model, batch):
+    model.model.multi_modal_projector.register_forward_hook(lambda module, args, output: centred(output))
+
+
+def with_a_hook_on_one_rank(model, batch):
+    if ring_of(model) and ring_of(model).transport.rank == 1:
+        model.get_input_embeddings().register_forward_hook(lambda *_: None)
+
+
+def with_a_batch_norm(model, batch):
+    model.model.multi_modal_projector.act = nn.BatchNorm1d(16)
+
+
+def with_its_own_method(model, batch):
+    def get_image_features(self, pixel_values, **kwargs):
+        return type(self).get_image_features(self, centred(pixel_values), **kwargs)
+
+    model.model.get_image_features = MethodType(get_image_features, model.model)
+
+
+def with_embeddings(model, batch):
+    batch["inputs_embeds"] = model.get_input_embeddings()(batch.pop("input_ids")).detach()
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (with_a_hook, "has a hook on model.multi_modal_projector"),
+        slow(with_a_hook_on_one_rank, "has a hook"),
+        (with_a_batch_norm, "a BatchNorm1d, which may mix"),
+        (with_its_own_method, "runs code of its own"),
+        slow(with_embeddings, "is given 'inputs_embeds'"),
+    ],
+)
+def test_a_tower_that_cannot_be_split_runs_whole(change, cause):
+    def play(model):
+        inputs = dict(batch)
+        change(model, inputs)
+        return step(model, inputs)
+
+    model = media_model("llava")
+    batch = media_batch(model, **IMAGES)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        results = on_ring(model, 2, play)
+    said = [str(each.message) for each in caught if "runs the towers" in str(each.message)]
+    assert len(said) == 2  # once on each rank
+    assert all(cause in message for message in said)
+    assert_same(mean(results), play(model))
