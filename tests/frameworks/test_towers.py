@@ -95,7 +95,7 @@ MEDIA = {
     "video": {"videos": [3]},
     "both": {"images": [2], "videos": [2, 2], "rows": 2},
 }
-TURNS = [("both", "text"), ("one image", "video"), ("text", "text"), ("text", "images")]
+TURNS = [("both", "text"), ("one image", "video"), ("text", "images"), ("text", "text")]
 
 
 def held_as(model, way):

@@ -1,14 +1,21 @@
 """Towers that are dealt over a ring, against the untouched model."""
 
+import inspect
 import warnings
+from contextlib import nullcontext
 from types import MethodType
 
 import pytest
 import torch
+from accelerate.utils import convert_to_fp32
 from torch import nn
 from torch.utils._pytree import keystr, tree_leaves_with_path
+from transformers.trainer_pt_utils import nested_concat, nested_detach
 
+import ringspan
+from benchmarks.towers import towers
 from ringspan_patches.model.on_ring import ring_of
+from ringspan_patches.verify.compare import NoFloat32, to_float64
 from tests.support.breadth import cases, slow
 from tests.support.media import Sizes, media_batch, media_model
 from tests.support.models import assert_same, mean, on_ring, step
@@ -23,7 +30,8 @@ FAMILIES = {
     **dict.fromkeys(["llava_next_video", "llava_onevision", "video_llava"], BOTH),
     "gemma4": BOTH | {"clips": [20, 9, 14, 20]},
 }
-ILL_CONDITIONED = "gemma4", "qwen3_5", "qwen3_5_moe"  # one process alone is that far from fp64
+WHOLE_IN_OLD_VERSIONS = {"gemma4": "videos", "llava_onevision": "videos", "video_llava": "images"}
+ILL_CONDITIONED = "gemma3n", "gemma4", "qwen3_5", "qwen3_5_moe"  # in fp32, one process alone is off by 1e-4
 
 
 def tower_outputs(outputs):
@@ -32,8 +40,11 @@ def tower_outputs(outputs):
     return {keystr(path): x for path, x in tree_leaves_with_path(returned) if x is not None}
 
 
-def assert_exact(model, batch, cp, tolerance=1e-5, loss=None):
+def assert_exact(model, batch, cp):
     """The loss, every gradient, and the towers' own outputs on every rank."""
+    if in_float64 := model.config.model_type in ILL_CONDITIONED:
+        to_float64(model)
+        batch = {name: x.double() if x.is_floating_point() else x for name, x in batch.items()}
 
     def play(model):
         seen = {}
@@ -41,24 +52,27 @@ def assert_exact(model, batch, cp, tolerance=1e-5, loss=None):
         def forward(model):
             outputs = model(**batch)
             seen.update(tower_outputs(outputs))
-            return loss(outputs) if loss else outputs.loss
+            return outputs.loss
 
-        return step(model, forward), seen
+        with NoFloat32() if in_float64 else nullcontext():
+            return step(model, forward), seen
 
     results, (expected, expected_outputs) = on_ring(model, cp, play), play(model)
-    assert_same(mean([result for result, _ in results]), expected, tolerance)
+    assert_same(mean([result for result, _ in results]), expected)
     for _, outputs in results:
         assert {name: (x.shape, x.dtype) for name, x in outputs.items()} == {
             name: (x.shape, x.dtype) for name, x in expected_outputs.items()
         }
         for name, x in expected_outputs.items():
-            assert (outputs[name].float() - x.float()).norm() <= tolerance * x.float().norm(), name
+            assert (outputs[name].float() - x.float()).norm() <= 1e-5 * x.float().norm(), name
 
 
 @pytest.mark.parametrize(("kind", "rows"), cases(FAMILIES, [1, 2], quick=[("qwen3_vl", 2), ("llava_onevision", 1)]))
 def test_a_family_with_all_its_media(kind, rows):
-    model = media_model(kind)
-    assert_exact(model, media_batch(model, **FAMILIES[kind], rows=rows), 3, 2e-4 if kind in ILL_CONDITIONED else 1e-5)
+    model, media = media_model(kind), dict(FAMILIES[kind])
+    if "mm_encoder_outputs" not in inspect.signature(model.forward).parameters:
+        media.pop(WHOLE_IN_OLD_VERSIONS.get(kind), None)
+    assert_exact(model, media_batch(model, **media, rows=rows), 3)
 
 
 @pytest.mark.parametrize("kind", ["llava", slow("qwen3_vl"), slow("mistral3"), slow("llava_next")])
@@ -85,7 +99,7 @@ def test_gemma_3n_with_sound():
     model = media_model("gemma3n")
     batch = media_batch(model, clips=[40, 17, 64])
     batch["input_ids"][0, [3, 5]] = torch.tensor([112, 123])  # from the projectors' own tables
-    assert_exact(model, batch, 2, 2e-4)
+    assert_exact(model, batch, 2)
 
 
 def shard_outputs(model):
@@ -105,8 +119,8 @@ def sizes_of(model, batch):
     ("kind", "media"),
     [
         ("qwen3_vl", {"videos": [13]}),
-        slow("qwen2_5_vl", {"images": [3] * 4 + [1] * 12}),
-        slow("llava_onevision", {"videos": [13]}),
+        slow("qwen2_5_vl", {"images": [3] * 4 + [1] * 13}),
+        slow("llava_onevision", {"videos": [19]}),
         slow("gemma3", {"images": [1] * 13}),
     ],
 )
@@ -134,6 +148,25 @@ def test_a_loss_on_the_towers_outputs(sharded):
     assert_same(mean(on_ring(model, 2, lambda model: step(model, loss))), step(model, loss))
 
 
+def test_libraries_that_walk_sharded_outputs_gather_nothing():
+    def play(model):
+        outputs = shard_outputs(model)(**batch)
+        if ring_of(model).transport.rank == 0 and "image_outputs" in outputs:
+            copied = nested_detach(convert_to_fp32(outputs).image_outputs)
+            assert nested_concat(copied, copied) == {}
+            with pytest.raises(ValueError, match="this copy of them cannot gather"):
+                copied.pooler_output  # noqa: B018
+
+    model = media_model("llava")
+    batch = media_batch(model, **IMAGES)
+    on_ring(model, 2, play)
+
+
+def test_a_rank_without_a_token():
+    ids = torch.tensor([[5, 6]])
+    assert_exact(media_model("llava"), {"input_ids": ids, "labels": ids}, 3)
+
+
 def test_what_one_rank_may_do_alone():
     def features(model):
         return torch.cat(list(model.get_image_features(batch["pixel_values"], return_dict=True).pooler_output))
@@ -157,8 +190,7 @@ def test_outputs_as_a_tuple():
 
     model = media_model("qwen3_vl")
     batch = media_batch(model, **IMAGES)
-    for result in on_ring(model, 2, play) + on_ring(model, 2, lambda model: play(shard_outputs(model))):
-        torch.testing.assert_close(result, play(model), rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(on_ring(model, 2, play), [play(model)] * 2, rtol=1e-4, atol=1e-4)
 
 
 def test_the_pixels_own_gradient():
@@ -259,3 +291,38 @@ def test_a_tower_that_cannot_be_split_runs_whole(change, cause):
     assert len(said) == 2  # once on each rank
     assert all(cause in message for message in said)
     assert_same(mean(results), play(model))
+
+
+def check_compiled():
+    plain = media_model("qwen3_vl")
+    model = ringspan.parallelize(media_model("qwen3_vl"), ringspan.init_mesh(cp=2), "ddp")
+    compiled = torch.compile(model, backend="eager")
+    for media in BOTH, IMAGES:
+        batch = media_batch(plain, **media)
+        assert_same(step(model, lambda _, batch=batch: compiled(**batch).loss), step(plain, batch))
+
+
+@pytest.mark.slow
+def test_a_compiled_model(fresh_ranks):
+    fresh_ranks(2, check_compiled)
+
+
+@pytest.mark.slow
+def test_the_benchmark_finds_even_shares():
+    assert all(1 <= result.values["ringspan"] <= 1.3 for result in towers(quick=True))
+
+
+def check_other_settings(setting):
+    plain = media_model("qwen3_vl")
+    batch, in_bf16 = media_batch(plain, **BOTH), setting == "bf16"
+    mesh = ringspan.init_mesh(cp=2, tp=1 if in_bf16 else 2)
+    model = ringspan.parallelize(media_model("qwen3_vl"), mesh, compute_dtype=torch.bfloat16 if in_bf16 else None)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*every rank runs the towers")
+        assert_same(step(model, batch), step(plain, batch), 0.1 if in_bf16 else 1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("world", "setting"), [(2, "bf16"), (4, "tp")])
+def test_in_half_precision_and_with_split_weights(ranks, world, setting):
+    ranks(world, check_other_settings, setting)

@@ -18,12 +18,14 @@ from torch.nn.functional import pad
 
 from ringspan.comm.collectives import all_to_all, unshard
 from ringspan.comm.transport import Transport
+from ringspan.errors import UnsupportedError
 from ringspan.schedule.ranges import to_device
 from ringspan_patches.model.shard import Shard
 
 # So high that a sum of two addresses, or any other integer in a model's outputs, is not taken for one.
 _FIRST = 2**40
 NOWHERE = 0
+REMEDY = "ringspan does not expect that of this version of transformers. Pass inputs_embeds in place of input_ids."
 
 
 @dataclass(frozen=True, eq=False)
@@ -104,7 +106,10 @@ class AddressBook:
     def whole(self, addresses: Tensor, gathered: dict[Features, Tensor]) -> Tensor:
         """The features at [..., 1] addresses as [..., width], on every rank. Calls may share what was `gathered`."""
         flat = addresses.flatten().cpu()
-        (features,) = self._features_at(flat)
+        lowest, highest = torch.stack(flat.aminmax()).tolist()
+        features = next(source for source, first in reversed(self._firsts.items()) if first <= lowest)
+        if not isinstance(features, Features) or highest >= self._firsts[features] + len(features):
+            raise UnsupportedError(f"The model returns a tower's features mixed with other vectors. {REMEDY}")
         if features not in gathered:
             gathered[features] = features.whole(self.transport)
         numbers = flat - self._firsts[features]

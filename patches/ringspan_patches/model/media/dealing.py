@@ -53,8 +53,8 @@ class Share:
         given |= self.pieces.arguments(given, self.chosen) | {names[0]: data}
         with own_random_stream(self.transport.rank, data.device):
             outputs = method(*[given.pop(name) for name in names[: len(args)]], **given)
-        for name, value in list(outputs.items()):
-            outputs[name] = self._addressed(name, value)
+        for name in dict.fromkeys([*outputs, "pooler_output"]):  # some versions set that one as a bare attribute
+            setattr(outputs, name, self._addressed(name, getattr(outputs, name)))
         return outputs
 
     def _addressed(self, name: str, value: Any) -> Any:

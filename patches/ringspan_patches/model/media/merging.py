@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ringspan.errors import UnsupportedError
 from ringspan.nn.intercept import Method, swapped
-from ringspan_patches.model.media.addresses import AddressBook, Lookup
+from ringspan_patches.model.media.addresses import REMEDY, AddressBook, Lookup
 from ringspan_patches.model.media.dealing import Share
 from ringspan_patches.model.media.pieces import Pieces
 from ringspan_patches.model.step import Step
@@ -37,7 +37,7 @@ class Merging(ExitStack):
         replacements: dict[str, Any] = {"get_input_embeddings": lambda: self._embed_text}
         replacements["language_model"] = _Replaced(self._decoder, self._enter_decoder)
         if per_layer := getattr(self._decoder, "get_per_layer_inputs", None):
-            replacements["language_model"].get_per_layer_inputs = partial(self._look_up, per_layer, _PER_LAYER)
+            replacements["language_model"].get_per_layer_inputs = partial(self._embed_per_layer, per_layer)
         for kind in pieces:
             name = f"get_{kind}_features"
             replacements[name] = partial(self._encode, getattr(model, name), pieces[kind])
@@ -51,6 +51,11 @@ class Merging(ExitStack):
         self._ids = ids
         return self._look_up(self._table, _EMBEDDINGS, ids)
 
+    def _embed_per_layer(self, method: Method, ids: Tensor, *embeddings: object) -> Tensor:
+        """Gemma's second table. Gemma 4 also passes embeddings, which are not read where there are IDs."""
+        unread = [None] * len(embeddings)
+        return self._look_up(lambda local_ids: method(local_ids, *unread), _PER_LAYER, ids)
+
     def _embed_marks(self, embedder: Any, **inputs: Any) -> Tensor:
         """Gemma 3n's projectors also hold the embeddings of tokens such as the end of an image."""
         if self._in_tower:
@@ -58,7 +63,7 @@ class Merging(ExitStack):
         return self._look_up(embedder, _EMBEDDINGS, inputs["input_ids"])
 
     @torch.compiler.disable
-    def _look_up(self, embed: Callable[[Tensor], Tensor], argument: str, ids: Tensor, *_: None) -> Tensor:
+    def _look_up(self, embed: Callable[[Tensor], Tensor], argument: str, ids: Tensor) -> Tensor:
         return self.book.issue(Lookup(ids.flatten(), embed, argument), ids.device).view(*ids.shape, 1)
 
     @torch.compiler.disable
@@ -78,10 +83,7 @@ class Merging(ExitStack):
     @torch.compiler.disable
     def _check(self, merged: list[Tensor]) -> None:
         if not merged or not all(map(self.book.issued, merged)):
-            raise UnsupportedError(
-                f"In this version of transformers, {type(self._model).__name__} computes with its embeddings before "
-                "its decoder, which ringspan does not expect. Pass inputs_embeds in place of input_ids."
-            )
+            raise UnsupportedError(f"{type(self._model).__name__} computes with its input embeddings. {REMEDY}")
 
 
 class _Replaced:

@@ -10,6 +10,11 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from ringspan.errors import UnsupportedError
 from ringspan_patches.model.media.addresses import AddressBook, Features
 
+_FIELDS = (
+    *("last_hidden_state", "pooler_output", "hidden_states", "attentions"),
+    *("deepstack_features", "attention_mask", "audio_mel_mask"),
+)
+
 
 @torch.compiler.disable
 def without_addresses(outputs: Any, book: AddressBook, on_demand: bool) -> Any:
@@ -39,7 +44,7 @@ class TowerOutputs(dict[str, Any]):
         self._addressed, self._book = addressed, book
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or not name.endswith(("_output", "_state", "_states", "_features", "_mask")):
+        if name not in _FIELDS:
             raise AttributeError(name)
         return _gathered(getattr(self._addressed, name, None), self._open_book())
 
@@ -47,9 +52,9 @@ class TowerOutputs(dict[str, Any]):
         book = self._open_book()
         return _gathered(self._addressed[key], book)
 
-    def to_tuple(self) -> tuple[Any, ...]:
-        book = self._open_book()
-        return _gathered(self._addressed.to_tuple(), book)
+    def to_tuple(self) -> "TowerOutputs":
+        """Every `outputs[0]` in a model calls this, so it must not gather. The fields can be read by number too."""
+        return self
 
     def _open_book(self) -> AddressBook:
         if self._book is None:

@@ -3,6 +3,7 @@
 Each class knows the arguments of one kind of `get_image_features`, `get_video_features` or `get_audio_features`.
 """
 
+import inspect
 from collections.abc import Mapping
 from typing import Any
 
@@ -57,6 +58,11 @@ class Clips(Pieces):
 
     towers = "gemma3n_audio|gemma4_audio"
     beside = ("input_features_mask",)
+
+    def read(self, model: Any, data: Tensor, inputs: Inputs) -> None:
+        # Older versions of Gemma 3n return the features with embeddings of padding among them.
+        is_old = "mm_encoder_outputs" not in inspect.signature(model.forward).parameters
+        _expect(not (is_old and model.config.model_type == "gemma3n"))
 
 
 class QwenImages(Pieces):

@@ -39,7 +39,12 @@ _FAMILIES: dict[str, dict[str, Cut]] = {
     "Mistral3Model": {"image": forms.PixtralImages},
     "InternVLModel": {"image": Pieces},
 }
-_READY_MADE = "inputs_embeds", "per_layer_inputs", "mm_encoder_outputs"  # whole vectors, which addresses cannot join
+# What may come with the media. Ready-made vectors, such as `inputs_embeds`, could not be merged with addresses.
+_DESCRIPTIONS = (
+    *("image_grid_thw", "video_grid_thw", "second_per_grid_ts", "image_sizes", "image_sizes_videos"),
+    *("batch_num_images", "image_position_ids", "video_position_ids", "num_frames_per_video", "input_features_mask"),
+    *("vision_feature_layer", "vision_feature_select_strategy", "vision_aspect_ratio"),
+)
 _WITHIN_A_PIECE = "torch.nn.modules.conv", "torch.nn.modules.pooling"
 
 
@@ -122,7 +127,8 @@ def _arguments(model: nn.Module) -> list[str]:
 def _check_keywords(model: nn.Module, inputs: Mapping[str, Any]) -> None:
     """A switch means the same for any share. Another keyword may describe all pieces, as `image_cu_seqlens` does."""
     given = {name for name, value in inputs.items() if value is not None and not isinstance(value, bool)}
-    if unknown := given - ({*ROLES, *_arguments(model)} - set(_READY_MADE)):
+    known = ROLES.keys() - {"inputs_embeds"} | {*DATA.values(), *_DESCRIPTIONS}.intersection(_arguments(model))
+    if unknown := given - known:
         raise _ObstacleError(f"is given {min(unknown)!r}, which ringspan cannot split along with the towers")
     if "input_ids" not in given or inputs.get("output_attentions"):
         raise _ObstacleError("is given no input_ids, or is asked for attention weights")
