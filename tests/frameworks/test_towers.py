@@ -114,6 +114,8 @@ def check_mixed_media(folder, backend, kind, way, cp=2):
     replicas, replica = dist.get_world_size() // cp, dist.get_rank() // cp
     plain = media_model(kind)
     batches = {name: media_batch(plain, **media) for name, media in MEDIA.items()}
+    if kind == "gemma4":
+        batches["both"] = media_batch(plain, **MEDIA["both"], clips=[20, 9, 14])
     plain = held_as(plain, way)
     model = copy.deepcopy(plain)
     if way == "hooked" and dist.get_rank() == 0:  # its ring runs whole, beside one that could deal
@@ -145,6 +147,15 @@ def test_any_mix_of_media_across_ranks_and_replicas(job, backend, way):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("backend", ["fsdp", "zero3"])
-@pytest.mark.parametrize(("world", "kind"), [(2, "qwen3_vl"), (4, "llava_onevision"), (2, "llava_onevision")])
-def test_any_mix_of_media_on_one_ring_and_with_other_towers(job, backend, world, kind):
-    job(world, check_mixed_media, backend, kind, "checkpointed")
+@pytest.mark.parametrize(
+    ("world", "kind", "way"),
+    [
+        (2, "qwen3_vl", "checkpointed"),
+        (2, "llava_onevision", "plain"),
+        (4, "llava_onevision", "checkpointed"),
+        (4, "llava_onevision", "frozen"),
+        (4, "gemma4", "plain"),
+    ],
+)
+def test_one_ring_and_other_towers(job, backend, world, kind, way):
+    job(world, check_mixed_media, backend, kind, way)

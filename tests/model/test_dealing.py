@@ -3,21 +3,17 @@
 import inspect
 import warnings
 from contextlib import nullcontext
-from types import MethodType
 
 import pytest
 import torch
-from accelerate.utils import convert_to_fp32
 from torch import nn
 from torch.utils._pytree import keystr, tree_leaves_with_path
-from transformers.trainer_pt_utils import nested_concat, nested_detach
 
 import ringspan
 from benchmarks.towers import towers
-from ringspan_patches.model.on_ring import ring_of
 from ringspan_patches.verify.compare import NoFloat32, to_float64
 from tests.support.breadth import cases, slow
-from tests.support.media import Sizes, media_batch, media_model
+from tests.support.media import Sizes, media_batch, media_model, shard_outputs
 from tests.support.models import assert_same, mean, on_ring, step
 
 pytestmark = pytest.mark.filterwarnings("error:.*every rank runs the towers")
@@ -102,11 +98,6 @@ def test_gemma_3n_with_sound():
     assert_exact(model, batch, 2)
 
 
-def shard_outputs(model):
-    ring_of(model).checks.append(lambda step: setattr(step, "shards_outputs", True))
-    return model
-
-
 def sizes_of(model, batch):
     with torch.no_grad():
         model(**batch)  # the probe
@@ -137,60 +128,9 @@ def test_a_rank_encodes_its_share_and_holds_its_own_tokens(kind, media):
     assert not any(whole & rank.vectors for rank in ranks)
 
 
-@pytest.mark.parametrize("sharded", [False, True])
-def test_a_loss_on_the_towers_outputs(sharded):
-    def loss(model):
-        outputs = (shard_outputs(model) if sharded and ring_of(model) else model)(**batch)
-        return outputs.loss + sum(x.square().mean() for x in outputs.image_hidden_states)
-
-    model = media_model("llava")
-    batch = media_batch(model, **IMAGES)
-    assert_same(mean(on_ring(model, 2, lambda model: step(model, loss))), step(model, loss))
-
-
-def test_libraries_that_walk_sharded_outputs_gather_nothing():
-    def play(model):
-        outputs = shard_outputs(model)(**batch)
-        if ring_of(model).transport.rank == 0 and "image_outputs" in outputs:
-            copied = nested_detach(convert_to_fp32(outputs).image_outputs)
-            assert nested_concat(copied, copied) == {}
-            with pytest.raises(ValueError, match="this copy of them cannot gather"):
-                copied.pooler_output  # noqa: B018
-
-    model = media_model("llava")
-    batch = media_batch(model, **IMAGES)
-    on_ring(model, 2, play)
-
-
 def test_a_rank_without_a_token():
     ids = torch.tensor([[5, 6]])
     assert_exact(media_model("llava"), {"input_ids": ids, "labels": ids}, 3)
-
-
-def test_what_one_rank_may_do_alone():
-    def features(model):
-        return torch.cat(list(model.get_image_features(batch["pixel_values"], return_dict=True).pooler_output))
-
-    def play(model):
-        outputs = model.eval()(**batch)
-        if not ring_of(model) or ring_of(model).transport.rank == 0:
-            generated = model.generate(**{**batch, "labels": None}, max_new_tokens=2, do_sample=False)
-            return outputs.logits, outputs.image_hidden_states, features(model), generated
-
-    model = media_model("llava")
-    batch = media_batch(model, **IMAGES)
-    torch.testing.assert_close(on_ring(model, 2, play)[0], play(model), rtol=1e-4, atol=1e-4)
-
-
-@pytest.mark.slow
-def test_outputs_as_a_tuple():
-    def play(model):
-        with torch.no_grad():
-            return model.eval()(**batch, return_dict=False, use_cache=False)
-
-    model = media_model("qwen3_vl")
-    batch = media_batch(model, **IMAGES)
-    torch.testing.assert_close(on_ring(model, 2, play), [play(model)] * 2, rtol=1e-4, atol=1e-4)
 
 
 def test_the_pixels_own_gradient():
@@ -236,61 +176,6 @@ def test_dropout_in_a_tower_leaves_the_ranks_random_state_equal():
     batch = media_batch(model, images=[1, 1, 1])
     (first, one), (second, other) = on_ring(model, 2, lambda model: (model(**batch).loss, torch.rand(())))
     assert (first, one) == (second, other)
-
-
-def centred(features):
-    return features - features.mean(0)
-
-
-def with_a_hook(model, batch):
-    model.model.multi_modal_projector.register_forward_hook(lambda module, args, output: centred(output))
-
-
-def with_a_hook_on_one_rank(model, batch):
-    if ring_of(model) and ring_of(model).transport.rank == 1:
-        model.get_input_embeddings().register_forward_hook(lambda *_: None)
-
-
-def with_a_batch_norm(model, batch):
-    model.model.multi_modal_projector.act = nn.BatchNorm1d(16)
-
-
-def with_its_own_method(model, batch):
-    def get_image_features(self, pixel_values, **kwargs):
-        return type(self).get_image_features(self, centred(pixel_values), **kwargs)
-
-    model.model.get_image_features = MethodType(get_image_features, model.model)
-
-
-def with_embeddings(model, batch):
-    batch["inputs_embeds"] = model.get_input_embeddings()(batch.pop("input_ids")).detach()
-
-
-@pytest.mark.parametrize(
-    ("change", "cause"),
-    [
-        (with_a_hook, "has a hook on model.multi_modal_projector"),
-        slow(with_a_hook_on_one_rank, "has a hook"),
-        (with_a_batch_norm, "a BatchNorm1d, which may mix"),
-        (with_its_own_method, "runs code of its own"),
-        slow(with_embeddings, "is given 'inputs_embeds'"),
-    ],
-)
-def test_a_tower_that_cannot_be_split_runs_whole(change, cause):
-    def play(model):
-        inputs = dict(batch)
-        change(model, inputs)
-        return step(model, inputs)
-
-    model = media_model("llava")
-    batch = media_batch(model, **IMAGES)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        results = on_ring(model, 2, play)
-    said = [str(each.message) for each in caught if "runs the towers" in str(each.message)]
-    assert len(said) == 2  # once on each rank
-    assert all(cause in message for message in said)
-    assert_same(mean(results), play(model))
 
 
 def check_compiled():

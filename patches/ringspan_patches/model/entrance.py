@@ -52,7 +52,7 @@ class EntranceForward:
         if ring.replicas is None:  # the ranks of one ring all have the same images
             return
         towers = towers_of(module, ring.path, ring.model.get_output_embeddings())
-        if call := enter_towers(module, towers, inputs, ring.replicas, ring.averaging, step.device):
+        if call := enter_towers(module, towers, inputs, ring.replicas, ring.averaging, step.device, self.is_trunk):
             step.towers.append(step.cleanup.enter_context(call))
 
     def _merges_media(self, module: Any) -> bool:

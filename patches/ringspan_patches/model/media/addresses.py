@@ -57,7 +57,8 @@ class Features:
         rows = [local_row[numbers[is_mine[numbers]]] for numbers in wanted]
         parts = self.local[to_device(torch.cat(rows), self.local.device)].split(list(map(len, rows)))
         senders = self.owners[wanted[transport.rank]]
-        shapes = [(count, self.local.shape[1]) for count in senders.bincount(minlength=transport.size).tolist()]
+        counts = senders.bincount(minlength=transport.size).tolist()
+        shapes = [(count, *self.local.shape[1:]) for count in counts]
         by_sender = torch.cat(all_to_all(parts, shapes, transport))
         return by_sender[to_device(senders.argsort(stable=True).argsort(), self.local.device)]
 

@@ -16,7 +16,7 @@ from ringspan.nn.intercept import plain_method
 from ringspan_patches.model.keywords import ROLES
 from ringspan_patches.model.media import pieces as forms
 from ringspan_patches.model.media.pieces import Pieces, UnknownFormError
-from ringspan_patches.model.media.towers import DATA, has_media
+from ringspan_patches.model.media.towers import DATA, has_media, only_asks_for_gradients
 from ringspan_patches.model.on_ring import ModelOnRing
 from ringspan_patches.model.provenance import TRANSFORMERS, forward_author, hooked_module, unknown_module, written_by
 from ringspan_patches.model.step import Step
@@ -151,15 +151,9 @@ def _check_layers(step: Step, root: nn.Module) -> None:
 
 
 def _check_hooks(step: Step, modules: list[nn.Module]) -> None:
-    with without_hooks(modules, _only_asks_for_gradients):
+    with without_hooks(modules, only_asks_for_gradients):
         if hooked := hooked_module(modules):
             raise _ObstacleError(f"has a hook on {step.survey.names[hooked]}")
-
-
-def _only_asks_for_gradients(hook: Any) -> bool:
-    """Gradient checkpointing puts this one on every input embedding."""
-    is_named = getattr(hook, "__name__", "") == "make_inputs_require_grads"
-    return is_named and written_by(hook, TRANSFORMERS, "peft.", "trl.")
 
 
 def _check_tower(root: nn.Module, pieces: Pieces) -> None:

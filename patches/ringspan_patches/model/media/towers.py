@@ -23,6 +23,7 @@ from ringspan.nn.averaging import Averaging, OptionalCall
 from ringspan.nn.gathering import any_gathers, without_gathering
 from ringspan.nn.intercept import swapped
 from ringspan_patches.model.keywords import ROLES
+from ringspan_patches.model.provenance import TRANSFORMERS, written_by
 
 DATA = {"image": "pixel_values", "video": "pixel_values_videos", "audio": "input_features"}
 
@@ -40,7 +41,7 @@ def has_media(inputs: Mapping[str, Any]) -> bool:
 
 def with_whole_gradients(inputs: Mapping[str, Any], ring: Transport, device: torch.device) -> dict[str, Tensor]:
     """Pixels or sound that ask for a gradient. Each rank finds a part of it, and no DDP or FSDP will add those up."""
-    asking = {name: x for name in DATA.values() if isinstance(x := inputs.get(name), Tensor) and x.requires_grad}
+    asking = _asking_for_gradients(inputs)
     if not (asking and torch.is_grad_enabled()):
         return {}
     places = torch.arange(ring.size, device=device).split(1)  # each rank uses its own view
@@ -55,6 +56,7 @@ def enter_towers(
     replicas: Transport,
     averaging: Averaging,
     device: torch.device,
+    is_trunk: bool,
 ) -> OptionalCall | None:
     """Begin that call, unless no replica could be kept waiting."""
     holders = [module, *towers]
@@ -63,15 +65,36 @@ def enter_towers(
     if not any_gathers(towers) and not (trains and averaging.brings_zeros_in_the_graph):
         return OptionalCall([], holders, averaging, device) if trains else None
 
-    if not replicas.all_gather(torch.tensor(int(has_media(inputs)), device=device)).any():
+    here = torch.tensor([has_media(inputs), _passes_gradient(towers, inputs)], dtype=torch.uint8, device=device)
+    any_media, passes_gradient = map(bool, replicas.all_gather(here).any(0).tolist())
+    if not any_media:
         return None
-    call = OptionalCall(towers, holders, averaging, device)
+    # ZeRO-3 would gather a trunk's own weights, such as LLaVA's newline, when its output gets a gradient. A loss in
+    # tiles goes round that output.
+    zero_3_trunk = is_trunk and any(hasattr(weight, "ds_id") for weight in module.parameters(recurse=False))
+    call = OptionalCall(holders if zero_3_trunk else towers, holders, averaging, device, passes_gradient)
     for layer in towers:
         if "_gradient_checkpointing_func" in vars(layer):
             # A recompute must not gather by itself, and a reentrant one would hand in its gradients early.
             quietly = partial(checkpoint, use_reentrant=False, context_fn=partial(_recompute_contexts, layer))
             call.enter_context(swapped(layer, "_gradient_checkpointing_func", quietly))
     return call
+
+
+def only_asks_for_gradients(hook: Any) -> bool:
+    """Gradient checkpointing puts this hook on every input embedding, also a tower's."""
+    is_named = getattr(hook, "__name__", "") == "make_inputs_require_grads"
+    return is_named and written_by(hook, TRANSFORMERS, "peft.", "trl.")
+
+
+def _passes_gradient(towers: list[nn.Module], inputs: Mapping[str, Any]) -> bool:
+    """Whether the backward will go through the towers even if they are frozen."""
+    hooks = (hook for module in towers for hook in module._forward_hooks.values())
+    return any(map(only_asks_for_gradients, hooks)) or bool(_asking_for_gradients(inputs))
+
+
+def _asking_for_gradients(inputs: Mapping[str, Any]) -> dict[str, Tensor]:
+    return {name: x for name in DATA.values() if isinstance(x := inputs.get(name), Tensor) and x.requires_grad}
 
 
 def _recompute_contexts(layer: nn.Module) -> tuple[Any, Any]:
