@@ -142,6 +142,8 @@ def check_mixed_media(folder, backend, kind, way, cp=2):
     ),
 )
 def test_any_mix_of_media_across_ranks_and_replicas(job, backend, way):
+    if (backend, way) == ("ddp", "reentrant"):
+        pytest.skip("with or without a ring, DDP refuses a tower that reentrant checkpointing runs twice")
     job(4, check_mixed_media, backend, "qwen3_vl", way)
 
 
