@@ -20,6 +20,7 @@ BENCHMARKS = {
     "device_traffic": "device_traffic",
     "training": "training",
     "own_losses": "outputs",
+    "towers": "towers",
     "planning": "host",
 }
 NEED_PRIVATE_LINK = "wire_bytes", "slow_link"

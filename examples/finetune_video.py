@@ -77,7 +77,9 @@ def main(args: argparse.Namespace) -> None:
         args.model, dtype=torch.float32, use_safetensors=True, trust_remote_code=False
     )
     model.gradient_checkpointing_enable()
-    model = ringspan.parallelize(model, mesh, compute_dtype=torch.bfloat16 if device == "cuda" else None).train()
+    dtype = torch.bfloat16 if device == "cuda" else None
+    # The model also returns its tower's features. Sharded, they stay on the ranks that made them.
+    model = ringspan.parallelize(model, mesh, compute_dtype=dtype, outputs="sharded").train()
     optimizer = torch.optim.AdamW(model.parameters(), lr=args.lr, weight_decay=0, fused=True)
 
     progress = Progress(args.steps)

@@ -13,7 +13,7 @@ import ringspan
 from benchmarks.towers import towers
 from ringspan_patches.verify.compare import NoFloat32, to_float64
 from tests.support.breadth import cases, slow
-from tests.support.media import Sizes, media_batch, media_model, shard_outputs
+from tests.support.media import Sizes, media_batch, media_model
 from tests.support.models import assert_same, mean, on_ring, step
 
 pytestmark = pytest.mark.filterwarnings("error:.*every rank runs the towers")
@@ -118,7 +118,7 @@ def sizes_of(model, batch):
 def test_a_rank_encodes_its_share_and_holds_its_own_tokens(kind, media):
     model, cp = media_model(kind), 4
     batch = media_batch(model, **media)
-    ranks = on_ring(model, cp, lambda model: sizes_of(shard_outputs(model), batch))
+    ranks = on_ring(model, cp, lambda model: sizes_of(model, batch), outputs="sharded")
     plain, tokens = sizes_of(model, batch), batch["input_ids"].numel()
     assert sum(rank.pixels for rank in ranks) == plain.pixels
     assert max(rank.pixels for rank in ranks) <= 1.3 / cp * plain.pixels

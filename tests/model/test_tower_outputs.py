@@ -3,10 +3,12 @@
 import pytest
 import torch
 from accelerate.utils import convert_to_fp32
-from transformers.trainer_pt_utils import nested_concat, nested_detach
+from torch.utils._pytree import tree_leaves
 
+from ringspan.nn.sharded import ShardedTensor
 from ringspan_patches.model.on_ring import ring_of
-from tests.support.media import media_batch, media_model, shard_outputs
+from tests.support.breadth import slow
+from tests.support.media import media_batch, media_model
 from tests.support.models import assert_same, mean, on_ring, step
 
 pytestmark = pytest.mark.filterwarnings("error:.*every rank runs the towers")
@@ -14,29 +16,20 @@ pytestmark = pytest.mark.filterwarnings("error:.*every rank runs the towers")
 IMAGES = {"images": [1, 3, 2, 1, 2]}
 
 
-@pytest.mark.parametrize("sharded", [False, True])
-def test_a_loss_on_the_towers_outputs(sharded):
+@pytest.mark.parametrize("outputs", ["whole", "sharded"])
+@pytest.mark.parametrize("family", ["llava", slow("qwen3_vl"), slow("gemma3"), slow("mistral3")])
+@pytest.mark.filterwarnings("error:.*cannot run on a rank's own tokens")
+def test_a_loss_on_the_towers_outputs(family, outputs):
     def loss(model):
-        outputs = (shard_outputs(model) if sharded and ring_of(model) else model)(**batch)
-        return outputs.loss + sum(x.square().mean() for x in outputs.image_hidden_states)
+        result = convert_to_fp32(model(**batch))  # as accelerate's mixed precision copies it
+        of_the_tower = result.get("image_outputs", result.get("image_hidden_states"))
+        tensors = [x for x in tree_leaves(of_the_tower) if x.is_floating_point()]
+        assert all(isinstance(x, ShardedTensor) == (outputs == "sharded" and bool(ring_of(model))) for x in tensors)
+        return result.loss + sum(x.square().mean() for x in tensors)
 
-    model = media_model("llava")
+    model = media_model(family)
     batch = media_batch(model, **IMAGES)
-    assert_same(mean(on_ring(model, 2, lambda model: step(model, loss))), step(model, loss))
-
-
-def test_libraries_that_walk_sharded_outputs_gather_nothing():
-    def play(model):
-        outputs = shard_outputs(model)(**batch)
-        if ring_of(model).transport.rank == 0 and "image_outputs" in outputs:
-            copied = nested_detach(convert_to_fp32(outputs).image_outputs)
-            assert nested_concat(copied, copied) == {}
-            with pytest.raises(ValueError, match="this copy of them cannot gather"):
-                copied.pooler_output  # noqa: B018
-
-    model = media_model("llava")
-    batch = media_batch(model, **IMAGES)
-    on_ring(model, 2, play)
+    assert_same(mean(on_ring(model, 2, lambda model: step(model, loss), outputs=outputs)), step(model, loss))
 
 
 def test_what_one_rank_may_do_alone():

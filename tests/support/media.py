@@ -10,7 +10,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from transformers import AutoConfig, AutoModel, AutoModelForImageTextToText
 
-from ringspan_patches.model.on_ring import ring_of
 from ringspan_patches.verify.shrink import shrink, without_randomness
 from tests.support.models import saved_and_loaded
 
@@ -143,11 +142,6 @@ def feature_counts(method, inputs):
     with torch.no_grad():
         features = method(*list(inputs.values())[:1], **dict(list(inputs.items())[1:]), return_dict=True).pooler_output
     return [item.shape[:-1].numel() for item in features]
-
-
-def shard_outputs(model):
-    ring_of(model).checks.append(lambda step: setattr(step, "shards_outputs", True))
-    return model
 
 
 class Sizes(TorchDispatchMode):

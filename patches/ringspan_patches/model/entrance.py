@@ -67,7 +67,7 @@ class EntranceForward:
             return arguments.call(forward, **media)
         with Merging(step, module, pieces) as merging:
             outputs = arguments.call(forward, **media)
-        return without_addresses(outputs, merging.book, on_demand=step.shards_outputs)
+        return without_addresses(outputs, merging.book, sharded=step.shards_outputs)
 
 
 def _same_memory(a: Tensor, b: Tensor) -> bool:

@@ -16,9 +16,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ringspan.comm.collectives import all_to_all, unshard
+from ringspan.comm.collectives import all_to_all, leaving_the_shard, unshard
 from ringspan.comm.transport import Transport
 from ringspan.errors import UnsupportedError
+from ringspan.nn.sharded import Form, Ring, Spread, wrap
 from ringspan.schedule.ranges import to_device
 from ringspan_patches.model.shard import Shard
 
@@ -68,6 +69,11 @@ class Features:
         places = to_device(self.owners.argsort(stable=True), self.local.device).split(counts)
         return unshard(self.local, places, len(self), transport)
 
+    def as_whole(self, transport: Transport) -> Tensor:
+        """The same as a sharded tensor, for which nothing is sent."""
+        spread = Spread(Ring(transport, self.local.device, rows=1, few=0), self.owners)
+        return wrap(leaving_the_shard(self.local, transport), Form.of((len(self), *self.local.shape[1:]), [0], spread))
+
 
 class AddressBook:
     """What the addresses of one forward stand for. All ranks of a ring issue the same ones."""
@@ -104,19 +110,19 @@ class AddressBook:
             vectors = vectors.index_copy(0, places, arrived.to(vectors.dtype))
         return torch.zeros(1, len(mine), 1, device=shard.device) if vectors is None else vectors[None]
 
-    def whole(self, addresses: Tensor, gathered: dict[Features, Tensor]) -> Tensor:
-        """The features at [..., 1] addresses as [..., width], on every rank. Calls may share what was `gathered`."""
+    def whole(self, addresses: Tensor, made: dict[Features, Tensor], sharded: bool) -> Tensor:
+        """The features at [..., 1] addresses as [..., width], on every rank. Calls may share what was `made`."""
         flat = addresses.flatten().cpu()
         lowest, highest = torch.stack(flat.aminmax()).tolist()
         features = next(source for source, first in reversed(self._firsts.items()) if first <= lowest)
         if not isinstance(features, Features) or highest >= self._firsts[features] + len(features):
             raise UnsupportedError(f"The model returns a tower's features mixed with other vectors. {REMEDY}")
-        if features not in gathered:
-            gathered[features] = features.whole(self.transport)
+        if features not in made:
+            made[features] = features.as_whole(self.transport) if sharded else features.whole(self.transport)
         numbers = flat - self._firsts[features]
         is_run = bool((numbers.diff() == 1).all())  # then a view will do
         selection = slice(int(numbers[0]), int(numbers[-1]) + 1) if is_run else to_device(numbers, addresses.device)
-        return gathered[features][selection].view(*addresses.shape[:-1], -1)
+        return made[features][selection].view(*addresses.shape[:-1], -1)
 
     def _looked_up(self, addresses: Tensor, argument: str, device: torch.device) -> Tensor | None:
         """Each table gets all local tokens, also those that are another's, so that every rank calls it alike."""
