@@ -3,12 +3,12 @@
 import random
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import torch
 
 from benchmarks.report import Result
 from ringspan import Layout
-from ringspan.schedule.layout import zigzag_without_sub_rings
 from ringspan.schedule.mask import Mask
 from ringspan.schedule.pacing import Timetable, make_timetable
 from ringspan.schedule.plan import make_plan
@@ -64,7 +64,7 @@ def sub_rings(quick: bool) -> list[Result]:
     for name, length in LONG_TAILS.items():
         rows = [packed_row(16384 * cp, seed, length) for seed in range(1 if quick else 8)]
         sent, slowest = {}, {}
-        for rival, lay_out in ("ringspan", Layout.zigzag), (WHOLE_OR_ALL, zigzag_without_sub_rings):
+        for rival, lay_out in ("ringspan", Layout.zigzag), (WHOLE_OR_ALL, partial(Layout.zigzag, sub_rings=False)):
             rings = [timetables(lay_out(docs, cp)) for docs in rows]
             sent[rival] = sum(map(keys_sent, rings)) / sum(map(sum, rows))
             slowest[rival] = max(map(time_over_ideal, rings))

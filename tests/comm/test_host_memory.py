@@ -83,6 +83,12 @@ def test_tensors_of_any_size_come_back_and_the_arena_stays_as_small_as_the_large
     assert arena.nbytes <= largest + 2048
 
 
+def test_a_tensor_comes_back_with_its_strides(arena):
+    tensor = torch.randn(2, 3, 4, 5).permute(2, 0, 3, 1)
+    (parked := Parked(tensor)).let_go()
+    assert torch.equal(back := parked.fetch(), tensor) and back.stride() == tensor.stride()
+
+
 def test_a_model_is_exact_and_each_copy_has_a_layer_to_hide_behind(arena, monkeypatch):
     log, attend = arena._side_stream.log, Executor.forward
     monkeypatch.setattr(Executor, "forward", lambda *args: log.append("layer") or attend(*args))

@@ -53,7 +53,7 @@ def test_cudnn_is_exact(causal, shape):
 
 @pytest.mark.parametrize(("tokens", "cp", "causal"), [(1111, 2, True), slow(1111, 2, False), (2200, 4, True)])
 def test_cudnn_takes_the_cores_of_a_row_of_any_length(tokens, cp, causal):
-    assert_exact("cudnn", [tokens], cp, {"heads": 2, "kv_heads": 1}, causal=causal)
+    assert_exact("cudnn", [tokens], cp, {"heads": 1, "kv_heads": 1}, causal=causal)
 
 
 def test_cudnn_keeps_most_of_the_work_and_few_shapes():

@@ -14,12 +14,14 @@ from transformers import (
     AutoModelForQuestionAnswering,
     AutoModelForSequenceClassification,
     AutoModelForTokenClassification,
+    LlamaForCausalLM,
 )
+from transformers.modeling_outputs import CausalLMOutput
 
 import ringspan
 from ringspan import RingError, UnsupportedError
 from ringspan.comm import collectives
-from ringspan.nn.sharded import ShardedTensor, spread
+from ringspan.nn.sharded import ShardedTensor, all_plain, spread
 from ringspan_patches.model.head import outputs
 from tests.model.test_own_code import Distilled, WithLaterTerms, WithValueHead, subclassed
 from tests.support.breadth import slow
@@ -104,6 +106,37 @@ def test_a_teacher_with_a_longer_prompt_and_one_in_a_keyword(widest_gather):
 
     assert_exact(subclassed(Distilled), loss, 3, outputs="sharded")
     assert widest_gather() == 0
+
+
+class ThinksTwice(LlamaForCausalLM):
+    def __init__(self, config):
+        super().__init__(config)
+        self.bridge = torch.nn.Linear(config.hidden_size, config.hidden_size)
+
+    def forward(self, input_ids, labels, attention_mask=None):
+        thoughts = self.model(input_ids, attention_mask).last_hidden_state
+        logits = self.lm_head(self.model(None, attention_mask, inputs_embeds=self.bridge(thoughts)).last_hidden_state)
+        return CausalLMOutput(cross_entropy(logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten()))
+
+
+@pytest.mark.parametrize(
+    ("outputs", "batch"), [("whole", "one row"), ("sharded", "padded"), slow("sharded", "one row")]
+)
+@pytest.mark.filterwarnings("ignore:.*runs the head on the whole")
+def test_a_second_pass_through_the_decoder(outputs, batch, widest_gather):
+    assert_exact(subclassed(ThinksTwice), BATCHES[batch], 3, outputs=outputs)
+    assert widest_gather() == (0 if outputs == "sharded" else TINY["hidden_size"])
+
+
+@pytest.mark.parametrize("outputs", ["whole", "sharded"])
+def test_the_last_hidden_states_are_on_the_way_to_the_logits(outputs):
+    def gradient(model):
+        result = model(
+            **plain_batch(), output_hidden_states=True, **{"output_logits": True} if hasattr(model, "_ringspan") else {}
+        )
+        return all_plain(torch.autograd.grad(result.loss, result.hidden_states[-1]))
+
+    torch.testing.assert_close(on_ring(tiny_model(), 2, gradient, outputs=outputs), [gradient(tiny_model())] * 2)
 
 
 def test_a_loss_on_the_padding_is_refused():

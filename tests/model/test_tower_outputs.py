@@ -23,7 +23,7 @@ def test_a_loss_on_the_towers_outputs(family, outputs):
     def loss(model):
         result = convert_to_fp32(model(**batch))  # as accelerate's mixed precision copies it
         of_the_tower = result.get("image_outputs", result.get("image_hidden_states"))
-        tensors = [x for x in tree_leaves(of_the_tower) if x.is_floating_point()]
+        tensors = [x for x in tree_leaves(of_the_tower) if x is not None and x.is_floating_point()]
         assert all(isinstance(x, ShardedTensor) == (outputs == "sharded" and bool(ring_of(model))) for x in tensors)
         return result.loss + sum(x.square().mean() for x in tensors)
 

@@ -43,6 +43,32 @@ class Passed(torch.autograd.Function):
         return grad
 
 
+class HalfFrozen(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        grad = grad.clone()
+        grad[..., : V // 2] = 0
+        return grad
+
+
+def reentrant_gradient(x, w):
+    x = x.detach().requires_grad_()
+    checkpoint(lambda x: HalfFrozen.apply(x @ w.detach()), x, use_reentrant=True).backward(x.detach())
+    return x.grad
+
+
+def in_chunks(x):
+    """A backward for each chunk of one view."""
+    x = x.detach().requires_grad_()
+    for chunk in x[:, :-1].chunk(3, 1):
+        chunk.logsumexp(-1).sum().backward()
+    return x.grad
+
+
 # x and t are sharded, w is a weight [V, V], y are labels with some -100, c the same without, and m is a mask.
 STAYS_LOCAL = """
 F.cross_entropy(x[..., :-1, :].contiguous().view(-1, V), y[..., 1:].contiguous().view(-1))
@@ -84,6 +110,28 @@ Doubled.apply(x, w).logsumexp(-1)
 Passed.apply(x) * x, checkpoint(lambda x: F.linear(x, w).sum(-1), x, use_reentrant=False)
 torch.autograd.grad(x.logsumexp(-1).sum(), x, create_graph=True)[0].square().sum()
 x.register_hook(lambda g: g * 3) and x.exp()
+F.kl_div(*(torch.masked_select(z, m[..., None].expand_as(z)).view(-1, V).softmax(-1) for z in (x, t)), reduction="sum")
+x.masked_select(m[..., None]).view(-1, V), x[m[..., None].expand_as(x)].sum()
+x[m & False].sum(), x.view(-1).abs().mean()
+F.mse_loss(x.flatten(), t.view(-1)), (x.view(-1) * wave([x.numel()])).view(len(x), -1).view(-1, 4, 5)
+x.view(-1).mul_(2), x
+F.cross_entropy(torch.cat([x, t]).reshape(-1, V), y.repeat(2, 1).view(-1))
+F.cross_entropy(torch.cat([x, t]).mT, y.repeat(2, 1))
+(z := torch.stack([x, t], 1)).view(-1, V).add_(1), z
+F.cross_entropy(torch.stack([x.mT, t.mT], -1), torch.stack([y, c], -1))
+x.__setitem__(m, x[m] / 2), x.__setitem__((..., c[0, :1]), x[..., c[0, :1]] - 2), x.__setitem__(x < t, 3), x
+x.__setitem__((torch.arange(len(x))[:, None], torch.arange(LENGTH), c), t.sum(-1)), x
+x.__setitem__((0, slice(2, 4)), w[:2]), x
+torch.distributions.Categorical(logits=x).log_prob(c), torch.distributions.Categorical(logits=x).entropy()
+x.gather(1, (c[:, :1, None] % LENGTH).expand(-1, 1, V)), torch.bmm(t[..., 0].softmax(-1)[:, None], x), x.mean(1, True)
+torch.bmm(x, w.expand(len(x), -1, -1)), x @ w[None]
+x * w[0].expand_as(x), x + w[1].expand(x.shape), x * w[0, :1].expand(x.shape)
+F.cosine_embedding_loss(x.view(-1, V), t.view(-1, V), torch.ones(c.numel()))
+setattr(x, "data", x.data.clamp(-1, 1)), x * 2
+(z := x.mT / 2), z.contiguous().zero_(), (u := (x.mT + 1).mT), u.contiguous()[..., 0].zero_()
+reentrant_gradient(x, w)
+torch.autograd.grad(checkpoint(lambda x: HalfFrozen.apply(x @ w).sin(), x, use_reentrant=False), [x], t.detach())
+in_chunks(x), x.clone().detach_(), torch.autograd.grad(x.sum(), [t, x], materialize_grads=True)
 """.strip().splitlines()
 
 GATHERS = """
@@ -94,7 +142,8 @@ x[x > 0]
 torch.tensor(x.tolist()), deepcopy(x.detach()), torch.from_numpy(x.detach().numpy())
 x @ t.mT
 x.cumsum_(1), x
-x.__setitem__(x > 0, 0.5), x
+x.__setitem__(x > 0, x[x > 0] * 2), x
+x.detach().diagonal(0, 1, 2).sum(), x.div_(2)
 torch.add(w[0].detach(), t.detach(), out=x.detach()), x.detach()
 w.new_zeros(x.shape).copy_(x)
 x.unfold(1, 2, 1) * 2

@@ -6,7 +6,7 @@ import pytest
 
 from benchmarks.plans import LONG_TAILS, packed_row, time_over_ideal, timetables, tokens_away
 from ringspan import Layout
-from ringspan.schedule.layout import zigzag_without_sub_rings
+from ringspan.schedule.layout import has_sub_rings
 from ringspan.schedule.mask import Mask
 from ringspan.schedule.plan import make_plan
 from ringspan.schedule.sub_rings import partner
@@ -111,7 +111,9 @@ def test_sub_rings_halve_the_traffic_of_long_tailed_rows_and_keep_the_balance(cp
     rows = [[*docs, 2**15, 2**14, 2**14] for docs in rows]
     layouts = [Layout.zigzag(docs, cp) for docs in rows]
     assert max(map(imbalance, layouts)) <= 1.05
-    assert sum(map(keys_sent, layouts)) <= 0.5 * sum(keys_sent(zigzag_without_sub_rings(docs, cp)) for docs in rows)
+    assert sum(map(keys_sent, layouts)) <= 0.5 * sum(
+        keys_sent(Layout.zigzag(docs, cp, sub_rings=False)) for docs in rows
+    )
 
 
 @pytest.mark.parametrize(("cp", "sizes"), [(8, [2, 4, 8]), (7, [7]), (24, [2, 4, 8, 24]), (18, [2, 6, 18])])
@@ -131,6 +133,12 @@ def test_short_blocks_come_in_pairs_that_make_one_call_and_leave_room_for_transf
         )
     for timetable in timetables(Layout.zigzag([8 * 65536], 8)):
         assert len(timetable.rounds) == 7 and not timetable.local.leaves_room
+
+
+def test_a_layout_for_the_neighbour_route_has_no_sub_rings():
+    docs = [16 * n for n in (16, 8, 8, 2, 2, 2, 2)]
+    others = Layout.zigzag(docs, 4, sub_rings=False), Layout.zigzag(docs, 4, split_all=True), Layout.contiguous(docs, 4)
+    assert has_sub_rings(Layout.zigzag(docs, 4)) and not any(map(has_sub_rings, others))
 
 
 def test_a_plan_costs_documents_and_not_tokens():

@@ -37,6 +37,7 @@ def _backward(scores, grad, q, k, v, out, lse, scale):
 
 def _cudnn_scores(q, k, v, bias, dropout, causal, scale):
     assert q.dtype in (torch.float16, torch.bfloat16) and q.shape[3] <= 128 and bias is None
+    assert all(x.stride(0) == x[0].numel() for x in (q, k, v)), "each new stride builds a graph"
     assert q.shape[2] % 128 == k.shape[2] % 128 == 0
     return _scores(q, k, v, bias, dropout, causal, scale)
 
@@ -49,6 +50,7 @@ def _cudnn_forward(q, k, v, bias, compute_lse, dropout=0.0, causal=False, *, sca
 
 def _cudnn_backward(grad, q, k, v, out, lse, seed, offset, bias, cu_q, cu_k, max_q, max_k, dropout, causal, *, scale):
     assert lse.shape == (*q.shape[:3], 1) and lse.is_contiguous() and seed.dtype == offset.dtype == torch.int64
+    assert lse.storage_offset() % 4 == 0
     assert cu_q is None and cu_k is None and (max_q, max_k) == (q.shape[2], k.shape[2])
     return _backward(_cudnn_scores(q, k, v, bias, dropout, causal, scale), grad, q, k, v, out, lse, scale)
 

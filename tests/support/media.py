@@ -160,6 +160,7 @@ class Sizes(TorchDispatchMode):
         if op is torch.ops.aten.embedding.default and args[0] is self._table:
             self.embedded += args[1].numel()
         for x in tree_leaves(result):
-            if isinstance(x, torch.Tensor) and x.is_floating_point() and x.shape[-1:] == self._table.shape[1:]:
+            has_memory = type(x) is torch.Tensor and not x.is_meta
+            if has_memory and x.is_floating_point() and x.shape[-1:] == self._table.shape[1:]:
                 self.vectors.add(x.shape[:-1].numel())
         return result

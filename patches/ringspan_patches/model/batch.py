@@ -40,7 +40,10 @@ class Batch:
         return self.stretches.expanded()
 
     def slots_of(self, tokens: Ranges) -> Ranges:
-        """Ranges of tokens as ranges of slots. One that reaches over padding falls into several."""
+        """Ranges of tokens as ranges of slots. One that reaches over padding falls into several.
+
+        In the batch above, tokens 4 to 7 are slots 4 to 5, and 8 to 9.
+        """
         stops = self.stretches.sizes.cumsum(0)  # in tokens
         first = torch.searchsorted(stops, tokens.starts, right=True)
         touched = torch.searchsorted(stops, tokens.starts + tokens.sizes) - first + 1

@@ -14,7 +14,7 @@ from ringspan.errors import UnsupportedError
 from ringspan.nn.intercept import Arguments, Method
 from ringspan.nn.offload import offloading
 from ringspan.nn.randomness import own_random_stream
-from ringspan.nn.sharded import FEW_NUMBERS, ShardedTensor, all_plain
+from ringspan.nn.sharded import FEW_NUMBERS
 from ringspan_patches.model import families
 from ringspan_patches.model.on_ring import HeadAlone, ModelOnRing
 from ringspan_patches.model.shard import Shard
@@ -35,8 +35,6 @@ class DecoderForward:
         if isinstance(ring.running, HeadAlone):
             return ring.running.outputs
         inputs = Arguments(decoder, args, kwargs).named
-        if isinstance(inputs.get("inputs_embeds"), ShardedTensor):  # it is laid out anew
-            inputs["inputs_embeds"] = all_plain(inputs["inputs_embeds"])
         with ring.joined(inputs) as step:
             if step is None:
                 return forward(*args, **kwargs)
@@ -68,8 +66,11 @@ class DecoderForward:
 
 @torch.compiler.disable
 def _restore(step: Step, shard: Shard, outputs: Any) -> Any:
+    last = outputs.get("last_hidden_state")
     for name, value in outputs.items():
-        if name == "last_hidden_state" and step.receive_hidden:
+        if name == "hidden_states" and not step.receive_hidden and isinstance(value, tuple) and value[-1] is last:
+            outputs[name] = *_whole(step, shard, name, value[:-1]), outputs.last_hidden_state  # one tensor, as it was
+        elif name == "last_hidden_state" and step.receive_hidden:
             step.receive_hidden(shard, value)
             outputs[name] = step.single_token = value[:, :1].detach()
         elif name == "pooler_output":

@@ -1,18 +1,19 @@
 """One rank's part of one batch."""
 
+from collections.abc import Sequence
 from functools import cached_property
 
 import torch
 from torch import Tensor, nn
 
 from ringspan.attention.ring import RingAttention
-from ringspan.comm.collectives import HeadExchange, leaving_the_shard, unshard, with_whole_gradient
+from ringspan.comm.collectives import HeadExchange, entering_the_shard, leaving_the_shard, unshard, with_whole_gradient
 from ringspan.comm.host_memory import Offloader
 from ringspan.comm.transport import Transport
 from ringspan.kernels.base import Scoring
-from ringspan.nn.sharded import Form, Ring, ShardedTensor, Spread, wrap
+from ringspan.nn.sharded import Form, Ring, ShardedTensor, Spread, part_of_any, wrap
 from ringspan.options import Options
-from ringspan.schedule.layout import Layout, runs_of, zigzag_without_sub_rings
+from ringspan.schedule.layout import Layout, runs_of
 from ringspan.schedule.ranges import Ranges, to_device
 from ringspan_patches.model.attention import DecoderRun
 from ringspan_patches.model.batch import Batch
@@ -44,7 +45,7 @@ class Shard(DecoderRun):
         self.batch, self.transport, self.options, self.device = batch, transport, options, device
         self.offloader = offloader
         self._spreads: dict[int, Spread] = {}
-        self.layout = _lay_out(batch.doc_lengths, transport.size, options)
+        self.layout = Layout.zigzag(batch.doc_lengths, transport.size, sub_rings=options.route != "neighbour")
         self.slots = batch.slots_of(runs_of(self.layout, transport.rank)).expanded()
         self.count = len(self.slots)
         if spare or not self.count:
@@ -86,13 +87,26 @@ class Shard(DecoderRun):
 
     def as_whole(self, local: Tensor, few: int) -> ShardedTensor:
         """Like `restore`, but nothing is sent. A result is gathered once it has `few` numbers for each token."""
+        form, part = self._form(local.shape[2:], few), leaving_the_shard(local[0, : self.count], self.transport)
+        if self.batch.padded:
+            part = part.new_zeros(form.spread.count, *part.shape[1:]).index_copy(0, self._real_among(form), part)
+        return wrap(part, form)
+
+    def take_sharded(self, whole: ShardedTensor) -> Tensor:
+        """`take`, for hidden states that go through the decoder again. A spare token gets zeros."""
+        form = self._form(whole.shape[2:], few=0)
+        part = part_of_any(whole, form).reshape(form.spread.count, *whole.shape[2:])
+        part = entering_the_shard(part[self._real_among(form)], self.transport)
+        return torch.cat([part, part.new_zeros(len(self.slots) - self.count, *part.shape[1:])])[None]
+
+    def _form(self, features: Sequence[int], few: int) -> Form:
         if few not in self._spreads:
             self._spreads[few] = Spread(Ring(self.transport, self.device, self.batch.rows, few), self._owners)
-        spread, part = self._spreads[few], leaving_the_shard(local[0, : self.count], self.transport)
-        if self.batch.padded:
-            real = to_device(torch.searchsorted(spread.mine, self.slots[: self.count]), part.device)
-            part = part.new_zeros(len(spread.mine), *part.shape[1:]).index_copy(0, real, part)
-        return wrap(part, Form.of((self.batch.rows, self.batch.length, *part.shape[1:]), (0, 1), spread))
+        return Form.of((self.batch.rows, self.batch.length, *features), (0, 1), self._spreads[few])
+
+    def _real_among(self, form: Form) -> Tensor:
+        """Where this rank's tokens are in its part, which holds some of the padding too."""
+        return to_device(torch.searchsorted(form.spread.mine, self.slots[: self.count]), self.device)
 
     @cached_property
     def _owners(self) -> Tensor:
@@ -139,8 +153,3 @@ class Shard(DecoderRun):
         self.attention.finish()
         if self.offloader:
             self.offloader.finish()
-
-
-def _lay_out(doc_lengths: list[int], cp: int, options: Options) -> Layout:
-    """A relay takes every block round the whole ring, so sub-rings would only unbalance its steps."""
-    return zigzag_without_sub_rings(doc_lengths, cp) if options.route == "neighbour" else Layout.zigzag(doc_lengths, cp)

@@ -16,6 +16,7 @@ from ringspan.comm.host_memory import Offloader
 from ringspan.comm.transport import Transport
 from ringspan.errors import UnsupportedError
 from ringspan.nn.averaging import OptionalCall
+from ringspan.nn.sharded import ShardedTensor
 from ringspan.options import Options
 from ringspan_patches.model import families
 from ringspan_patches.model.attention import RingMask
@@ -155,7 +156,10 @@ class Step:
                 f"{name} is {list(value.shape)}, not {list(shard.batch.real.shape)} like the tokens, "
                 "so ringspan cannot tell how to shard it."
             )
-        if name == "inputs_embeds" and self.inputs.get(name) is not None:
+        if isinstance(value, ShardedTensor):
+            return shard.take_sharded(value)
+        # Users' code may have made it from whole values, even from the decoder's output, which need whole gradients.
+        if self.runs_own_code or self.inputs.get(name) is not None:
             value = shard.with_whole_gradient(value)
         if name == "input_ids" and self._vocabulary:  # a bad ID must not fail here, on one rank, before it is checked
             return shard.take(value).clamp_(0, self._vocabulary - 1)

@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 
 from ringspan.comm.in_process import play_ring
 from ringspan.errors import UnsupportedError
+from ringspan.options import Options, Outputs
 from ringspan_patches.model.attach import transformers_model
 from ringspan_patches.model.head.logprobs import allow_without_a_ring
 from ringspan_patches.model.on_ring import ring_of
@@ -18,7 +19,7 @@ from ringspan_patches.verify.compare import MOST_RANKS, TOLERANCE, Loss, Outcome
 from ringspan_patches.verify.shrink import without_randomness
 
 
-def verify(model: nn.Module, batch: Any, loss: Loss | None = None, cp: int = 2) -> Outcome:
+def verify(model: nn.Module, batch: Any, loss: Loss | None = None, cp: int = 2, outputs: Outputs = "auto") -> Outcome:
     """Run one training step with and without the ring, and compare the loss and every gradient.
 
     It needs no launcher, prints the comparison, and leaves the model as it is. It works on cp + 1 copies of the
@@ -30,6 +31,7 @@ def verify(model: nn.Module, batch: Any, loss: Loss | None = None, cp: int = 2) 
         loss: A function `loss(model, batch)` that runs the model that it is given and returns a scalar.
             By default it is `model(**batch).loss`.
         cp: The number of ranks in the ring.
+        outputs: The option of that name. Pass "sharded" if your run will.
 
     Returns:
         The comparison. It is true, and so is its `exact`, if all is within a relative error of 1e-5. `errors` has
@@ -48,9 +50,11 @@ def verify(model: nn.Module, batch: Any, loss: Loss | None = None, cp: int = 2) 
     with _untouched(model), torch.random.fork_rng():
         plain, *sharded = (_comparable_copy(model) for _ in range(1 + cp))
         allow_without_a_ring(transformers_model(plain))
-        batches = {"batch": batch}
+        batches, options = {"batch": batch}, Options(outputs=outputs)
         try:
-            outcomes = play_ring(cp, lambda ring: compare(plain, sharded[ring.rank], batches, ring, TOLERANCE, loss))
+            outcomes = play_ring(
+                cp, lambda ring: compare(plain, sharded[ring.rank], batches, ring, TOLERANCE, loss, options=options)
+            )
             (outcome,) = outcomes[0]
         except UnsupportedError as refusal:
             outcome = Outcome("model", str(refusal))

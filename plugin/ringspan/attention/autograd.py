@@ -32,7 +32,7 @@ class RingFunction(torch.autograd.Function):
     ) -> Tensor:
         run_ring = partial(executor.forward, q, k, v, sinks)
         out, lse = cache.recall_or(run_ring) if cache else run_ring()
-        ctx.executor, saved = executor, [q, k, v, out]
+        ctx.executor, ctx.has_ticket, saved = executor, offloader is not None, [q, k, v, out]
         if offloader:
             # A ticket both times, because a checkpoint insists that its recompute saves what the forward did.
             saved = [ticket_for([offloader.park_now(x) if offloader.is_finished else x.detach() for x in saved])]
@@ -43,7 +43,7 @@ class RingFunction(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         lse, sinks, *saved = ctx.saved_tensors
-        if len(saved) == 1:
+        if ctx.has_ticket:
             saved = [x.fetch() if isinstance(x, Parked) else x for x in redeem(saved[0])]
         q, k, v, out = saved
         dq, dk, dv = ctx.executor.backward(grad, q, k, v, out, lse)

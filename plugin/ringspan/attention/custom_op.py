@@ -34,7 +34,8 @@ def _scoring(settings: list[float]) -> Scoring:
     return Scoring(scale, softcap or None)
 
 
-@torch.library.custom_op("ringspan::attention", mutates_args=())
+# Inductor's cache on disk knows an operator by its name. Rename both whenever their arguments or results change.
+@torch.library.custom_op("ringspan::attention_with_lse", mutates_args=())
 def _forward(attention: Tensor, layer: Tensor, settings: list[float], operands: list[Tensor]) -> tuple[Tensor, Tensor]:
     out, lse = redeem(attention).forward(int(layer), operands, _scoring(settings))
     return out.contiguous(), lse.mT.contiguous()  # the compiler relies on the strides that `_forward_shapes` gives
@@ -51,7 +52,7 @@ def _forward_shapes(
     )
 
 
-@torch.library.custom_op("ringspan::attention_backward", mutates_args=())
+@torch.library.custom_op("ringspan::attention_with_lse_backward", mutates_args=())
 def _backward(
     grad: Tensor,
     attention: Tensor,

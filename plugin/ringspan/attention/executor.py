@@ -50,7 +50,7 @@ class Executor:
             attend([self.timetable.local], k, v)
             for this_round, block in traffic.blocks():
                 attend(this_round.tiles, *block)
-            return out.result().contiguous(), out.lse
+            return out.result().contiguous().detach(), out.lse  # autograd takes no view of a kernel's result
 
     def backward(
         self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor
@@ -90,7 +90,9 @@ class _Calls:
     def __init__(self, kernel: Kernel[Any], scoring: Scoring, q: Tensor, v: Tensor) -> None:
         self._kernel, self._scoring, self._batch, self._device = kernel, scoring, len(q), q.device
         self._numbers = count()
-        values_per_token = len(q) * max(q.stride(1), q.shape[2] * round_up(max(q.shape[3], v.shape[3]), 8))
+        # The backward may get q with other strides, and under dropout it must make the forward's calls.
+        stride = 0 if scoring.dropout else q.stride(1)
+        values_per_token = len(q) * max(stride, q.shape[2] * round_up(max(q.shape[3], v.shape[3]), 8))
         self._most_tokens = 2 ** max(0, (MOST_VALUES // values_per_token).bit_length() - 1)
 
     def of(self, all_tiles: Sequence[Tiles]) -> Iterator[tuple[Call, Scoring]]:

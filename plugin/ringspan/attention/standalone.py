@@ -1,5 +1,6 @@
 """`ringspan.ring_attention`: attention alone, for models that are not from Hugging Face."""
 
+import warnings
 from dataclasses import dataclass
 from typing import Unpack
 from weakref import WeakKeyDictionary
@@ -13,7 +14,7 @@ from ringspan.comm.agreement import require_agreement
 from ringspan.comm.transport import Transport, as_transport
 from ringspan.kernels.base import Scoring
 from ringspan.options import OptionArguments, Options
-from ringspan.schedule.layout import Layout
+from ringspan.schedule.layout import Layout, has_sub_rings
 from ringspan.schedule.mask import Mask
 
 # A layout's plans last as long as the layout does.
@@ -94,6 +95,12 @@ def ring_attention(
         intervals = mask.build(layout.doc_lengths)
         if rule := intervals.broken_rule():
             raise ValueError(f"In a Mask, {rule}.")
+        if settings.route == "neighbour" and has_sub_rings(layout):
+            warnings.warn(
+                'route="neighbour" takes every block round the whole ring, so the ranks of a sub-ring wait for each '
+                "other. Make the layout with Layout.zigzag(..., sub_rings=False), which can be twice as fast.",
+                stacklevel=1,
+            )
         rings[key] = RingAttention(layout, intervals, transport, settings, q.device)
 
     scoring = Scoring(q.shape[-1] ** -0.5 if scale is None else scale)

@@ -42,7 +42,12 @@ class _Pool:
 
 
 class Traffic:
-    """All messages of one forward or backward. The first leave when it is made, so make it before the local work."""
+    """All messages of one forward or backward. The first leave when it is made, so make it before the local work.
+
+    blocks       wait for this round's block, and post the next batch: a fetch, and whatever `give_back` has put in
+    (the caller computes the round)
+    give_back    wait for that batch, add up the gradients that it brought, and put this round's into the next
+    """
 
     def __init__(self, timetable: Timetable, transport: Transport, k: Tensor, v: Tensor) -> None:
         self._timetable, self._transport = timetable, transport
@@ -65,7 +70,7 @@ class Traffic:
         """Each round with its block [batch, keys, K/V heads, dim], and the next block already on its way."""
         for number, this_round in enumerate(self._timetable.rounds):
             next_is_posted = len(self._blocks) > number + 1
-            self._wait(leaving=1 if next_is_posted else 0)
+            self._wait(but_for=1 if next_is_posted else 0)
             if not next_is_posted:
                 self._post(fetch=number + 1)
             yield this_round, _batch_first(self._blocks[number])
@@ -85,7 +90,7 @@ class Traffic:
 
     def arrived_gradients(self) -> list[list[Share]]:
         """Wait for all that is posted. The shares of dK and of dV that it brought last until the next batch leaves."""
-        self._wait(leaving=0)
+        self._wait(but_for=0)
         returning, self._returning = self._returning, []
         return [[Share(keys, grads[side]) for keys, grads in returning] for side in (0, 1)]
 
@@ -97,8 +102,9 @@ class Traffic:
             self._posted.append(self._transport.exchange(self._sends, self._receives))
         self._sends, self._receives = [], []
 
-    def _wait(self, leaving: int) -> None:
-        while len(self._posted) > leaving:
+    def _wait(self, but_for: int) -> None:
+        """For all batches but the last few."""
+        while len(self._posted) > but_for:
             self._posted.popleft()()
 
     def _add_fetches(self, number: int) -> None:

@@ -49,10 +49,11 @@ class Arena:
         pages = [self._free_pages.pop() for _ in range(needed)]
         weakref.finalize(holder, self._free_pages.extend, pages)
 
-        stretches = []  # neighbouring pages of one slab make one copy
-        for (slab, _), group in groupby(enumerate(pages), lambda each: (each[1] // per_slab, each[1] - each[0])):
-            (before, page), *others = group
-            start, length = page % per_slab * PAGE, min((1 + len(others)) * PAGE, size - before * PAGE)
+        # Neighbouring pages of one slab make one copy. Along such a run, a page's number less its place is constant.
+        stretches = []
+        for (slab, _), run in groupby(range(needed), lambda place: (pages[place] // per_slab, pages[place] - place)):
+            places = list(run)
+            start, length = pages[places[0]] % per_slab * PAGE, min(len(places) * PAGE, size - places[0] * PAGE)
             stretches.append(self._slabs[slab][start : start + length])
         return stretches
 
@@ -75,16 +76,22 @@ def arena_of(device: torch.device) -> Arena:
     return Arena(device)
 
 
+def axes_in_memory(tensor: Tensor) -> list[int]:
+    """From the outermost to the innermost."""
+    return sorted(range(tensor.ndim), key=tensor.stride().__getitem__, reverse=True)
+
+
 class Parked:
     """A tensor's copy in host memory."""
 
     def __init__(self, tensor: Tensor) -> None:
         self._arena, self._device = arena_of(tensor.device), tensor.device
-        self._shape, self._dtype, self.nbytes = tensor.shape, tensor.dtype, tensor.nbytes
+        self._axes = axes_in_memory(tensor)  # it comes back with the same order, as compiled code insists
+        source = tensor.detach().permute(self._axes).contiguous()
+        self._shape, self._dtype, self.nbytes = source.shape, tensor.dtype, tensor.nbytes
         self._stretches = self._arena.take(tensor.nbytes, self)
         # The tensor on the device that a copy may still be reading or writing, and the event of that copy's end.
         self._busy: tuple[Tensor, Any] | None = None
-        source = tensor.detach().contiguous()
         with self._arena.copying() as done:
             for stretch, part in self._beside(source):
                 stretch.copy_(part, non_blocking=True)
@@ -111,7 +118,7 @@ class Parked:
         self.prefetch()
         tensor = self.let_go()
         assert tensor is not None
-        return tensor
+        return tensor.movedim(list(range(tensor.ndim)), self._axes)
 
     def _beside(self, tensor: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         parts = tensor.view(-1).view(torch.uint8).split([len(stretch) for stretch in self._stretches])

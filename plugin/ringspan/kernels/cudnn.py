@@ -81,7 +81,7 @@ class CudnnKernel(Kernel[TileCall | VarlenCall]):
         no_dropout = q.new_empty((), dtype=torch.int64)
         dq, dk, dv = torch.ops.aten._scaled_dot_product_cudnn_attention_backward(
             *gpu_operands(grad, q, k, v, out),
-            lse.transpose(1, 2).contiguous()[..., None],
+            lse.transpose(1, 2).clone(memory_format=torch.contiguous_format)[..., None],  # a slice may be unaligned
             philox_seed=no_dropout,
             philox_offset=no_dropout,
             cum_seq_q=None,

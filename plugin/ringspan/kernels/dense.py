@@ -51,7 +51,8 @@ def additive_mask(tile: Tile, q: Tensor) -> Tensor:
 
 def gpu_operands(*tensors: Tensor) -> list[Tensor]:
     """Packed token by token, with one head dim that 8 divides: the GPU ops assume some strides unchecked."""
-    return [x.contiguous().transpose(1, 2) for x in widen(*tensors, multiple=8)]
+    # A batch of one keeps any stride, but cuDNN builds a graph for each. `view` gives it the usual one.
+    return [x.contiguous().view(-1).view(x.shape).transpose(1, 2) for x in widen(*tensors, multiple=8)]
 
 
 def shaped_like(result: Tensor, operand: Tensor) -> Tensor:

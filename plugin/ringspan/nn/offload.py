@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
-from ringspan.comm.host_memory import Offloader, Parked
+from ringspan.comm.host_memory import Offloader, Parked, axes_in_memory
 
 
 def offloading(offloader: Offloader, tokens: int) -> AbstractContextManager[None]:
@@ -13,7 +13,8 @@ def offloading(offloader: Offloader, tokens: int) -> AbstractContextManager[None
 
     def pack(saved: Tensor) -> Tensor | tuple[int, Parked]:
         is_hidden_state = saved.ndim >= 3 and saved.shape[:2] == (1, tokens) and saved.shape[-1] > 1
-        if not is_hidden_state:
+        has_gaps = not saved.permute(axes_in_memory(saved)).is_contiguous()  # a slice, whose base would stay anyway
+        if not is_hidden_state or has_gaps:
             return saved.detach()
         return offloader.begin_layer(), offloader.park(saved)
 

@@ -37,7 +37,7 @@ class Layout:
     owners: Tensor  # [runs], no two neighbours equal
 
     @classmethod
-    def zigzag(cls, doc_lengths: Sequence[int], cp: int, *, split_all: bool = False) -> Self:
+    def zigzag(cls, doc_lengths: Sequence[int], cp: int, *, split_all: bool = False, sub_rings: bool = True) -> Self:
         """Cut a document into 2 x cp chunks, and give rank p chunks p and 2 x cp - 1 - p.
 
         In a packed row, each document is cut over only as many neighbouring ranks as it takes to keep tokens
@@ -47,6 +47,8 @@ class Layout:
             doc_lengths: The tokens in each document of the row, in order: [S] for one document.
             cp: The number of ranks in the ring.
             split_all: Cut every document over all ranks.
+            sub_rings: Without them, a document is whole on one rank or cut over all, as `route="neighbour"` needs
+                for its balance.
 
         Returns:
             The layout, which is the same on every rank that passes the same arguments.
@@ -56,7 +58,7 @@ class Layout:
                 have from 1 to 2**31 - 1 tokens.
         """
         docs = _checked_lengths(doc_lengths, cp)
-        homes = [SubRing(0, cp)] * len(docs) if split_all else place(docs, cp)
+        homes = [SubRing(0, cp)] * len(docs) if split_all else place(docs, cp, sub_rings)
         return cls._from_runs(docs, cp, *_zigzag_chunks(docs, homes))
 
     @classmethod
@@ -140,10 +142,14 @@ class Layout:
         return self._from_runs(self.doc_lengths, self.cp // ranks, self.sizes, self.owners // ranks)
 
 
-def zigzag_without_sub_rings(doc_lengths: Sequence[int], cp: int) -> Layout:
-    """Each document is whole on one rank, or cut over all."""
-    docs = _checked_lengths(doc_lengths, cp)
-    return Layout._from_runs(docs, cp, *_zigzag_chunks(docs, place(docs, cp, sub_rings=False)))
+def has_sub_rings(layout: Layout) -> bool:
+    """Whether a document of some length is zigzagged over several ranks, but not over all."""
+    lengths = torch.tensor(layout.doc_lengths, device="cpu")
+    ends, run_stops = lengths.cumsum(0), layout.sizes.cumsum(0)
+    is_long = lengths >= 2 * layout.cp
+    first, last = (torch.searchsorted(run_stops, token[is_long], right=True) for token in (ends - lengths, ends - 1))
+    is_zigzag = (layout.owners[first] == layout.owners[last]) & (last > first)
+    return bool((is_zigzag & (last - first < 2 * layout.cp - 2)).any())
 
 
 def runs_of(layout: Layout, rank: int) -> Ranges:

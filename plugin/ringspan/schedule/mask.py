@@ -68,7 +68,10 @@ class Mask:
         return start, stop
 
     def crossings(self, keys: Tensor) -> Tensor:
-        """Queries, in no order, among which is every one where a rising edge reaches one of these keys."""
+        """Queries, in no order, among which is every one where a rising edge reaches one of these keys.
+
+        In the diagram above, `stop` reaches 5 at query 4, which is 2 past the listed query whose `stop` is 3.
+        """
         found = []
         for edge in self.start, self.stop:
             listed = (torch.searchsorted(edge, keys) - 1).clamp_(min=0)  # the last one that is short of the key

@@ -48,7 +48,7 @@ class ModelForward:
             if step is None:
                 return forward(*args, **kwargs)
             author = forward_author(model)
-            step.runs_own_code = author is None
+            step.runs_own_code = author is None or not all(map(forward_author, self.ring.path[1:-1]))
             if _wanted == "layers":
                 step.receive_hidden = lambda *_: None
                 return forward(*args, **kwargs)

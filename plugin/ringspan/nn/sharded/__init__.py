@@ -4,6 +4,7 @@ Read the modules in this order:
 
     spread      which rank holds each token, and the exchanges between the ranks
     form        which axes of a shape are tokens, and what a rank's part looks like
+    selector    reading one tensor's part from another's
     tensor      `ShardedTensor`: autograd, views and edits in place
     dispatch    from a torch function to its rule, or else to a gather
 
@@ -23,6 +24,6 @@ from ringspan.nn.sharded import indexing, joining, per_token, products, sums, vi
 from ringspan.nn.sharded.dispatch import FEW_NUMBERS
 from ringspan.nn.sharded.form import Form
 from ringspan.nn.sharded.spread import Ring, Spread
-from ringspan.nn.sharded.tensor import ShardedTensor, all_plain, unwrap, wrap
+from ringspan.nn.sharded.tensor import ShardedTensor, all_plain, part_of_any, unwrap, wrap
 
-__all__ = ["FEW_NUMBERS", "Form", "Ring", "ShardedTensor", "Spread", "all_plain", "unwrap", "wrap"]
+__all__ = ["FEW_NUMBERS", "Form", "Ring", "ShardedTensor", "Spread", "all_plain", "part_of_any", "unwrap", "wrap"]

@@ -12,10 +12,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from ringspan.errors import RingError, UnsupportedError
-from ringspan.nn.sharded.tensor import NotLocal, ShardedTensor, unwrap
+from ringspan.nn.sharded.spread import NotLocal
+from ringspan.nn.sharded.tensor import ShardedTensor, part_of_any, unwrap
 
 Function = Callable[..., Any]
 Rule = Callable[..., Any]
@@ -29,7 +31,7 @@ _ABOUT_THE_TENSOR = set(
     """
     size dim ndimension numel nelement element_size stride storage_offset is_contiguous is_floating_point is_complex
     is_signed is_inference is_conj is_neg get_device has_names result_type is_same_size _is_view
-    register_hook retain_grad requires_grad_ register_post_accumulate_grad_hook backward grad
+    register_hook retain_grad requires_grad_ register_post_accumulate_grad_hook detach_
     __len__ __hash__ __dir__ __get__ __set__ __delete__
     """.split()  # noqa: SIM905
 )
@@ -73,6 +75,8 @@ def call(function: Function, args: Any, kwargs: dict[str, Any]) -> Any:
 def call_below_autograd(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     name, x = operator.overloadpacket.__name__, args[0]
     with torch.no_grad():
+        if name == "detach_":  # autograd has seen to it
+            return x
         if name in _SAME_VALUES and (len(args) == 1 or tuple(args[1]) == x.form.shape):
             return ShardedTensor(unwrap(x), x.form, x.stride())
         if name in _ELEMENTWISE:
@@ -81,12 +85,43 @@ def call_below_autograd(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any
         return _on_whole_tensors(name, operator, args, kwargs, edits)
 
 
+@rule_for("backward grad", edits=True)
+def _differentiate(function: Function, outputs: Any, *args: Any, **kwargs: Any) -> Any:
+    """torch would hand the call back here, unless it names sharded tensors by their places in the graph."""
+
+    def edges(tensors: Any) -> Any:
+        with torch._C.DisableTorchFunctionSubclass():
+            return tree_map_only(ShardedTensor, get_gradient_edge, tensors)
+
+    if function is Tensor.backward:
+        function, kwargs["grad_tensors"] = torch.autograd.backward, kwargs.pop("gradient", None)
+    if function is torch.autograd.backward:
+        return function(edges(outputs), *args, **kwargs | {"inputs": edges(kwargs.get("inputs"))})
+    (inputs,), wants_zeros = args, kwargs.pop("materialize_grads", False)
+    grads = function(edges(outputs), edges(inputs), **kwargs)
+    return tuple(
+        torch.zeros_like(x) if wants_zeros and grad is None else grad for x, grad in zip(inputs, grads, strict=True)
+    )
+
+
+@rule_for("set_data", edits=True)
+def _set_data(function: Function, x: ShardedTensor, values: Tensor) -> None:
+    if (values.shape, values.dtype, values.device) != (x.shape, x.dtype, x.device):
+        raise UnsupportedError(
+            "A sharded output's `.data` takes only its own shape, dtype and device. Make a new tensor."
+        )
+    with torch.no_grad():
+        x.rebind(part_of_any(values, x.form))
+
+
 def _name_of(function: Function) -> str:
     name = getattr(function, "__name__", "")
     if name == "__get__":
         held = getattr(function, "__self__", None)
         attribute = getattr(getattr(held, "fget", held), "__name__", "")
         return attribute if attribute in _PROPERTIES_THAT_ARE_VIEWS | _RAW_MEMORY else name
+    if name == "__set__" and getattr(function, "__self__", None) is Tensor.data:
+        return "set_data"
     return name.removeprefix("special_").removeprefix("linalg_")
 
 
@@ -130,7 +165,7 @@ def _plain_if_small(result: ShardedTensor) -> Tensor:
 def _on_whole_tensors(name: str, function: Function, args: Any, kwargs: dict[str, Any], edits: bool) -> Any:
     """The general path: exact for any function, at the price of whole tensors on every rank."""
     operands = {id(x): x for x in tree_leaves((args, kwargs)) if isinstance(x, ShardedTensor)}
-    if not all(x.is_small or x.form.features <= FEW_NUMBERS for x in operands.values()):
+    if not all(x.is_small or x.form.numbers_per_token <= FEW_NUMBERS for x in operands.values()):
         place, depth = _caller()
         warnings.warn(
             f"{name} ({place}) cannot run on a rank's own tokens, so every rank gathers the whole tensor. That is "
@@ -149,7 +184,7 @@ def _on_whole_tensors(name: str, function: Function, args: Any, kwargs: dict[str
         x.assign(x.form.cut(whole[id(x)]))
     for key, x in operands.items():
         if not edits and any(_shares_memory(each, whole[key]) for each in tree_leaves(result)):
-            x.note_plain_view(whole[key])
+            x.note_gathered_view(whole[key])
     return tree_map(lambda value: edited.get(id(value), value), result) if edited else result
 
 

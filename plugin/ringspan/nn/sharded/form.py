@@ -11,7 +11,7 @@ All other axes are *features*. A rank's part has its tokens along one axis in fr
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -50,6 +50,10 @@ class Form:
     def features(self) -> int:
         return math.prod(self.feature_shape)
 
+    @property
+    def numbers_per_token(self) -> int:
+        return self.features * self.spread.pieces
+
     def local_axis(self, axis: int) -> int:
         """Where a feature axis is in a rank's part."""
         return 1 + self.feature_axes.index(axis)
@@ -71,7 +75,7 @@ class Form:
     def numbered(self) -> Tensor:
         """Each token's number, in the whole shape but with every feature axis of size 1."""
         shape = [size if axis in self.token_axes else 1 for axis, size in enumerate(self.shape)]
-        return torch.arange(self.tokens, device="cpu").view(shape)
+        return torch.arange(len(self.spread.owners), device="cpu").view(shape)
 
     def coordinates(self) -> list[Tensor]:
         """For each token axis, [local tokens]: where along it this rank's tokens are."""
@@ -85,12 +89,33 @@ class Form:
 
     def cut(self, plain: Tensor) -> Tensor:
         """[local tokens, features...] of a plain tensor that broadcasts along the token axes."""
+        if type(plain.grad_fn).__name__ == "ExpandBackward0":
+            return self._cut_expanded(plain)
         plain = self.spread.ring.use(plain)[(None,) * (len(self.shape) - plain.ndim)]
         plain = plain.movedim(self.token_axes, tuple(range(len(self.token_axes))))
         sizes, features = plain.shape[: len(self.token_axes)], plain.shape[len(self.token_axes) :]
         if all(size == 1 for size in sizes):
-            return plain.reshape(1, *features).expand(len(self.spread.mine), *features)
+            return plain.reshape(1, *features).expand(self.spread.count, *features)
+        if self.spread.pieces > 1:
+            return self.spread.keep_mine(plain.expand(*self.token_shape, *features).reshape(self.tokens, *features))
         index = (
             0 if size == 1 else to_device(at, plain.device) for size, at in zip(sizes, self.coordinates(), strict=True)
         )
         return plain[tuple(index)]
+
+    def _cut_expanded(self, plain: Tensor) -> Tensor:
+        """Such as a bias that was expanded to the logits' shape. Its gradient must not take that shape's memory."""
+        sizes = (1,) * (len(self.shape) - plain.ndim) + plain.shape
+        return self.cut(_Unexpand.apply(plain)).expand(-1, *(sizes[axis] for axis in self.feature_axes))
+
+
+class _Unexpand(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, expanded: Tensor) -> Tensor:
+        ctx.shape = expanded.shape
+        return expanded[tuple(slice(None) if stride else slice(1) for stride in expanded.stride())].clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        """Equal parts, which the backward of `expand` adds up again."""
+        return (grad * (grad.numel() / max(1, ctx.shape.numel()))).expand(ctx.shape)

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ringspan.nn.sharded.tensor import NotLocal, ShardedTensor
+from ringspan.nn.sharded.spread import NotLocal
+from ringspan.nn.sharded.tensor import ShardedTensor
 
 EVERYTHING = slice(None)
 

@@ -17,21 +17,62 @@ from torch.utils._pytree import tree_leaves
 from ringspan.nn.sharded.dispatch import Function, rule_for
 from ringspan.nn.sharded.form import Form
 from ringspan.nn.sharded.index import EVERYTHING, Entry, read_index
-from ringspan.nn.sharded.tensor import ALL_TOKENS, NotLocal, ShardedTensor, View, unwrap, wrap
+from ringspan.nn.sharded.selector import ALL_TOKENS, Selector
+from ringspan.nn.sharded.spread import NotLocal
+from ringspan.nn.sharded.tensor import ShardedTensor, View, part_of, unwrap
 from ringspan.nn.sharded.views import as_features, on_meta, rearranged
-from ringspan.schedule.ranges import Selection, to_device
+from ringspan.schedule.ranges import Selection
 
 
 @rule_for("__getitem__")
 def _getitem(function: Function, x: Tensor, index: Any) -> Tensor:
     if not isinstance(x, ShardedTensor):
         raise NotLocal
-    old, entries = x.form, read_index(index, x.shape)
+    if _is_a_whole_mask(index, x):
+        return _masked_select(torch.masked_select, x, index)
+    entries = read_index(index, x.shape)
     result, twin = on_meta(Tensor.__getitem__, x, tuple(entry.value for entry in entries))
+    selector, form, _ = _selection(x.form, entries, result.shape)
+    return rearranged(View(x, selector), form, result, twin)
+
+
+@rule_for("__setitem__", edits=True)
+def _setitem(function: Function, x: Tensor, index: Any, new: Any) -> None:
+    if not isinstance(x, ShardedTensor):
+        raise NotLocal
+    new = new if isinstance(new, Tensor) else x.new_tensor(new)
+    if _is_a_whole_mask(index, x) and not new.ndim:
+        x.masked_fill_(index, new)
+        return
+    entries = read_index(index, x.shape)
+    result, _ = on_meta(Tensor.__getitem__, x, tuple(entry.value for entry in entries))
+    selector, form, sources = _selection(x.form, entries, result.shape)
+    if not (selector.paired and form.features == 1) and len(sources.unique()) < sources.numel():
+        raise NotLocal  # a token would be written back twice
+    x.assign(selector.written(unwrap(x), part_of(new, form)))
+
+
+@rule_for("masked_select")
+def _masked_select(function: Function, x: Tensor, mask: Tensor) -> Tensor:
+    """For a mask that takes all of a token's features or none. They come out in one long axis."""
+    if not isinstance(x, ShardedTensor) or mask.dtype != torch.bool or mask.shape[:-1] != x.shape[:-1]:
+        raise NotLocal
+    of_tokens = mask.any(-1)
+    if x.ndim - 1 in x.form.token_axes or not torch.equal(of_tokens, mask.all(-1)):
+        raise NotLocal
+    return x[of_tokens].flatten()
+
+
+def _is_a_whole_mask(index: Any, x: ShardedTensor) -> bool:
+    return isinstance(index, Tensor) and index.dtype == torch.bool and index.shape == x.shape and not x.is_small
+
+
+def _selection(old: Form, entries: list[Entry], shape: torch.Size) -> tuple[Selector, Form, Tensor]:
+    """For an index whose result has this shape: how to read it, its form, and the token that each of its tokens is."""
     # Several tensors in one index go in step. So in `x[tokens, labels]`, each token has a feature of its own.
     with_tensors = [axis for axis, value in entries if isinstance(value, Tensor)]
     paired = [axis for axis in with_tensors if axis in old.feature_axes] if len(with_tensors) > 1 else []
-    if len(paired) == len(with_tensors) > 0 or not result.numel():
+    if len(paired) == len(with_tensors) > 0:
         raise NotLocal
 
     token_index = tuple(_for_the_numbers(entry, old, paired) for entry in entries)
@@ -42,16 +83,12 @@ def _getitem(function: Function, x: Tensor, index: Any) -> Tensor:
     tokens: Selection = ALL_TOKENS
     if any(axis in old.token_axes and not _keeps_all(value, old.shape[axis]) for axis, value in entries):
         spread, tokens = old.spread.select(sources.flatten())
-    form = Form.of(result.shape, (axis for axis, size in enumerate(sources.shape) if size != 1), spread)
-    feature_index = EVERYTHING, *(value for axis, value in entries if axis in old.feature_axes and axis not in paired)
-    if not paired:
-        return rearranged(View(x, tokens, lambda part: as_features(form)(part[feature_index])), form, result, twin)
+    form = Form.of(shape, (axis for axis, size in enumerate(sources.shape) if size != 1), spread)
 
-    part = unwrap(x).movedim([old.local_axis(axis) for axis in paired], list(range(1, len(paired) + 1)))
-    picks = [torch.arange(len(part), device="cpu")[tokens]]
-    for axis in paired:
-        picks.append(_indices_along(axis, old.shape, "cpu").expand_as(numbers)[token_index].flatten()[spread.mine])
-    return wrap(part[tuple(to_device(pick, part.device) for pick in picks)][feature_index], form)
+    features = tuple(value for axis, value in entries if axis in old.feature_axes and axis not in paired)
+    along_paired = (_indices_along(axis, old.shape, "cpu").expand_as(numbers) for axis in paired)
+    places = tuple(indices[token_index].flatten()[spread.mine] for indices in along_paired)
+    return Selector(as_features(form), tokens, features, tuple(map(old.local_axis, paired)), places), form, sources
 
 
 def _for_the_numbers(entry: Entry, form: Form, paired: list[int]) -> Any:
@@ -77,25 +114,13 @@ def along(x: Tensor, axis: int, value: Any) -> Tensor:
     return _getitem(Tensor.__getitem__, x, (EVERYTHING,) * (axis % x.ndim) + (value,))
 
 
-@rule_for("__setitem__", edits=True)
-def _setitem(function: Function, x: Tensor, index: Any, new: Any) -> None:
-    if not isinstance(x, ShardedTensor):
+def gather_tokens(x: ShardedTensor, axis: int, index: Tensor) -> Tensor:
+    """`x.gather(axis, index)` along a token axis, for a few tokens of each row, as a reward model takes the last."""
+    if index.numel() > x.form.spread.ring.rows * x.form.features or any(
+        a > b for a, b in zip(index.shape, x.shape, strict=True)
+    ):
         raise NotLocal
-    entries = read_index(index, x.shape)
-    tensors = {axis: value for axis, value in entries if isinstance(value, Tensor)}
-    if not tensors:
-        _getitem(Tensor.__getitem__, x, index).copy_(new if isinstance(new, Tensor) else x.new_tensor(new))
-        return
-    # One number for some whole tokens, or for some features of all tokens: a mask of just those axes will do.
-    is_masked_fill = not isinstance(new, Tensor) and all(
-        axis in tensors or value == EVERYTHING for axis, value in entries
-    )
-    kinds_of_axes = {axis in x.form.token_axes for axis in tensors if x.shape[axis] > 1}
-    if not is_masked_fill or len(kinds_of_axes) > 1:
-        raise NotLocal
-    mask = x.new_zeros([size if axis in tensors else 1 for axis, size in enumerate(x.shape)], dtype=torch.bool)
-    mask[tuple(tensors.get(axis, EVERYTHING) for axis in range(x.ndim))] = True
-    x.masked_fill_(mask, new)
+    return x[tuple(index if each == axis else _indices_along(each, index.shape, "cpu") for each in range(x.ndim))]
 
 
 @rule_for("narrow select index_select flip roll")

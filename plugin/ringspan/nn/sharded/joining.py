@@ -9,9 +9,8 @@ from torch import Tensor
 
 from ringspan.nn.sharded.dispatch import Function, rule_for
 from ringspan.nn.sharded.form import Form
-from ringspan.nn.sharded.spread import Spread
-from ringspan.nn.sharded.tensor import NotLocal, ShardedTensor, part_of, wrap
-from ringspan.nn.sharded.views import as_features
+from ringspan.nn.sharded.spread import NotLocal, Spread
+from ringspan.nn.sharded.tensor import ShardedTensor, part_of, wrap
 from ringspan.schedule.ranges import Selection, to_device
 
 
@@ -36,7 +35,12 @@ def _cat(function: Function, tensors: Sequence[Tensor], dim: int = 0, **others: 
     numbers = torch.cat([each.numbered() + first for each, first in zip(forms, firsts, strict=False)], axis)
     end_to_end = Spread(form.spread.ring, torch.cat([each.spread.owners for each in forms]))
     spread, order = end_to_end.select(numbers.flatten())
-    parts = torch.cat([as_features(form)(part_of(x, each)) for x, each in zip(tensors, forms, strict=True)])
+    parts = torch.cat(
+        [
+            part_of(x, each).reshape(each.spread.count, *form.feature_shape)
+            for x, each in zip(tensors, forms, strict=True)
+        ]
+    )
     index: Selection = order if isinstance(order, slice) else to_device(order, parts.device)
     return wrap(parts[index], Form.of(shape, form.token_axes, spread))
 

@@ -1,6 +1,7 @@
 """Rules for work on each token alone: elementwise functions, and anything along a feature axis."""
 
 from collections.abc import Callable, Sequence
+from functools import reduce
 from typing import Any
 
 import torch
@@ -10,8 +11,9 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from ringspan.nn.randomness import own_random_stream
 from ringspan.nn.sharded.dispatch import RULES, Function, rule_for
 from ringspan.nn.sharded.form import Form
-from ringspan.nn.sharded.indexing import along
-from ringspan.nn.sharded.tensor import NotLocal, ShardedTensor, part_of, unwrap, wrap
+from ringspan.nn.sharded.indexing import along, gather_tokens
+from ringspan.nn.sharded.spread import NotLocal
+from ringspan.nn.sharded.tensor import ShardedTensor, part_of, unwrap, wrap
 
 _OPERATORS = "add sub mul div truediv floordiv mod pow and or xor lshift rshift"
 
@@ -53,9 +55,18 @@ def elementwise(function: Function, *args: Any, **kwargs: Any) -> Tensor:
     form = lead_of(tensors).form.with_ndim(len(torch.broadcast_shapes(*(x.shape for x in tensors))))
     if not form.shape:
         raise NotLocal
+    strides = _strides_of_result(tensors, kwargs)
     args, kwargs = on_parts(form, (args, kwargs))
     part = function(*args, **kwargs)
-    return wrap(part, form.with_features(part.shape[1:]))
+    return wrap(part, form.with_features(part.shape[1:]), strides)
+
+
+def _strides_of_result(operands: list[Tensor], kwargs: dict[str, Any]) -> tuple[int, ...] | None:
+    """It has its axes in memory as its operands do. That decides whether a later `contiguous` or `reshape` copies."""
+    if all(x.is_contiguous() for x in operands) or kwargs.get("memory_format") == torch.contiguous_format:
+        return None
+    twins = [torch.empty_strided(x.shape, x.stride(), device="meta") for x in operands]
+    return (reduce(torch.mul, twins) * 1).stride()
 
 
 @rule_for("to type type_as float double half bfloat16 long int short bool byte cpu cuda")
@@ -65,7 +76,9 @@ def _cast(function: Function, x: Tensor, *args: Any, **kwargs: Any) -> Any:
         return function(x, *args, **kwargs)
     part = unwrap(x)
     cast = function(part, *args, **kwargs)
-    return x if cast is part else wrap(cast, x.form) if isinstance(cast, Tensor) else cast
+    if cast is part or not isinstance(cast, Tensor):  # `x.type()` gives a name
+        return x if cast is part else cast
+    return wrap(cast, x.form, _strides_of_result([x], kwargs))
 
 
 @rule_for("dropout")
@@ -134,8 +147,10 @@ def _by_index(function: Function, x: Tensor, *args: Any, **kwargs: Any) -> Tenso
     if not isinstance(x, ShardedTensor) or not isinstance(index, Tensor) or index.ndim != x.ndim:
         raise NotLocal
     (axis,) = axes_of(given.get("dim"), x.ndim)
-    if axis in x.form.token_axes or not index.numel() or not 0 <= int(index.min()) <= int(index.max()) < x.shape[axis]:
+    if not index.numel() or not 0 <= int(index.min()) <= int(index.max()) < x.shape[axis]:
         raise NotLocal
+    if axis in x.form.token_axes and function.__name__ == "gather":
+        return gather_tokens(x, axis, index)
     for token_axis in x.form.token_axes if function.__name__ == "gather" else ():
         if 1 < index.shape[token_axis] < x.shape[token_axis]:
             x = along(x, token_axis, slice(index.shape[token_axis]))

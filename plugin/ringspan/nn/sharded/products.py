@@ -1,5 +1,6 @@
 """Rules for layers with weights, and for other products. A plain operand's gradient is summed over the ring."""
 
+import math
 import string
 from typing import Any
 
@@ -10,7 +11,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from ringspan.nn.sharded.dispatch import Function, rule_for
 from ringspan.nn.sharded.form import Form
 from ringspan.nn.sharded.per_token import lead_of
-from ringspan.nn.sharded.tensor import NotLocal, ShardedTensor, part_of, unwrap, wrap
+from ringspan.nn.sharded.spread import NotLocal
+from ringspan.nn.sharded.tensor import ShardedTensor, part_of, unwrap, wrap
 
 
 @rule_for("linear layer_norm rms_norm")
@@ -48,41 +50,70 @@ def _addmm(function: Function, bias: Tensor, left: Tensor, right: Tensor, **scal
 
 @rule_for("einsum")
 def _einsum(function: Function, equation: Any, *operands: Any) -> Tensor:
-    """The letters of the tokens become one. If the result lacks them, it is summed over the ring."""
+    """The letters of the tokens become one. If the result lacks them all, it is summed over the ring."""
     if not isinstance(equation, str) or "->" not in equation or not all(isinstance(x, Tensor) for x in operands):
         raise NotLocal
-    token, *unused = (letter for letter in string.ascii_letters if letter not in equation)
+    terms, output, token = _read_equation(equation, operands)
+    lead = lead_of(operands)
+    lead_term = next(term for term, x in zip(terms, operands, strict=True) if x is lead)
+    letters = "".join(lead_term[axis] for axis in lead.form.token_axes)
+    kept = "".join(letter for letter in output if letter in letters)
+    if not letters or any(len(set(term)) < len(term) for term in terms):
+        raise NotLocal
+    if kept not in (letters, ""):  # as when each row is pooled: keep all tokens first, and then sum
+        sizes = {
+            letter: size
+            for term, x in zip(terms, operands, strict=True)
+            for letter, size in zip(term, x.shape, strict=True)
+        }
+        if math.prod(sizes[letter] for letter in _without(letters, output)) > lead.form.features:
+            raise NotLocal
+        each_token = letters + _without(letters, output)
+        products = _einsum(function, f"{','.join(terms)}->{each_token}", *operands)
+        summed = [axis for axis, letter in enumerate(letters) if letter not in kept]
+        remaining = [letter for letter in each_token if letter in output]
+        return (products.sum(summed) if summed else products).permute([remaining.index(letter) for letter in output])
+
+    local_terms, parts = zip(
+        *(_local_operand(*each, letters, token, lead.form) for each in zip(terms, operands, strict=True)), strict=True
+    )
+    part = torch.einsum(f"{','.join(local_terms)}->{token * bool(kept)}{_without(letters, output)}", *parts)
+    if not kept:
+        return lead.form.spread.ring.sum(part)
+    sizes = dict(zip(letters + _without(letters, output), lead.form.token_shape + part.shape[1:], strict=True))
+    return wrap(part, Form.of([sizes[letter] for letter in output], map(output.index, letters), lead.form.spread))
+
+
+def _read_equation(equation: str, operands: tuple[Tensor, ...]) -> tuple[list[str], str, str]:
+    """Each operand's letters and the result's, with letters in place of any dots, and one letter that is unused."""
+    spare, *unused = (letter for letter in string.ascii_letters if letter not in equation)
     inputs, output = equation.replace(" ", "").split("->")
     terms = inputs.split(",")
     dots = [x.ndim - len(term) + 3 if "..." in term else 0 for term, x in zip(terms, operands, strict=True)]
     for_dots = "".join(unused[: max(dots)])
     terms = [term.replace("...", for_dots[len(for_dots) - count :]) for term, count in zip(terms, dots, strict=True)]
-    output = output.replace("...", for_dots)
+    return terms, output.replace("...", for_dots), spare
 
-    lead = lead_of(operands)
-    lead_term = next(term for term, x in zip(terms, operands, strict=True) if x is lead)
-    letters = "".join(lead_term[axis] for axis in lead.form.token_axes)
-    kept = "".join(letter for letter in output if letter in letters)
-    if not letters or kept not in (letters, "") or any(len(set(term)) < len(term) for term in terms):
-        raise NotLocal
 
-    def rest(term: str) -> str:
-        return "".join(letter for letter in term if letter not in letters)
+def _local_operand(term: str, x: Tensor, letters: str, token: str, lead: Form) -> tuple[str, Tensor]:
+    """Its letters and its values on this rank. `letters` are those of the tokens, and `token` takes their place."""
+    features = _without(letters, term)
+    if not isinstance(x, ShardedTensor):
+        token_axes = [axis for axis, letter in enumerate(term) if letter in letters]
+        if all(x.shape[axis] == 1 or not x.stride(axis) for axis in token_axes):  # a weight, which may be expanded
+            return features, lead.spread.ring.use(
+                x[tuple(0 if axis in token_axes else slice(None) for axis in range(x.ndim))]
+            )
+        if x.numel() > lead.features * math.prod(x.shape[axis] for axis in token_axes) and len(token_axes) < len(
+            letters
+        ):
+            raise NotLocal  # each row has a matrix of its own, of which each token would get a copy
+    # Its token letters go in front, with an axis of size 1 for any that it lacks.
+    in_front = x.permute([term.index(letter) for letter in letters + features if letter in term])
+    in_front = in_front[tuple(slice(None) if letter in term else None for letter in letters)]
+    form = Form.of(lead.token_shape + in_front.shape[len(letters) :], range(len(letters)), lead.spread)
+    return token + features, part_of(in_front, form)
 
-    parts, local_terms = [], []
-    for term, x in zip(terms, operands, strict=True):
-        if rest(term) == term and not isinstance(x, ShardedTensor):
-            parts.append(lead.form.spread.ring.use(x))
-            local_terms.append(term)
-            continue
-        # Its token letters go in front, with an axis of size 1 for any that it lacks.
-        in_front = x.permute([term.index(letter) for letter in letters + rest(term) if letter in term])
-        in_front = in_front[tuple(slice(None) if letter in term else None for letter in letters)]
-        shape = lead.form.token_shape + in_front.shape[len(letters) :]
-        parts.append(part_of(in_front, Form.of(shape, range(len(letters)), lead.form.spread)))
-        local_terms.append(token + rest(term))
-    part = torch.einsum(f"{','.join(local_terms)}->{token * bool(kept)}{rest(output)}", *parts)
-    if not kept:
-        return lead.form.spread.ring.sum(part)
-    sizes = dict(zip(letters + rest(output), lead.form.token_shape + part.shape[1:], strict=True))
-    return wrap(part, Form.of([sizes[letter] for letter in output], map(output.index, letters), lead.form.spread))
+
+def _without(letters: str, term: str) -> str:
+    return "".join(letter for letter in term if letter not in letters)

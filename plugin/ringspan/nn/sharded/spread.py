@@ -9,7 +9,7 @@ gradient of a plain one. So each exchange is linear, and its backward is the opp
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
@@ -22,6 +22,11 @@ from ringspan.comm.transport import Transport
 from ringspan.schedule.ranges import Selection, to_device
 
 Exchange = Callable[[Tensor], Tensor]
+MOST_PIECES = 64  # of one token, if each is to have an owner of its own
+
+
+class NotLocal(Exception):
+    """An operation cannot run on the ranks' parts, so its operands must be gathered."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,22 +58,32 @@ class Ring:
         return self.transport.all_reduce(share.to(self.device, wide, copy=True)).to(share)
 
 
-@dataclass(frozen=True, eq=False)
 class Spread:
     """A rank holds its tokens in their order, along the first axis of its part."""
 
-    ring: Ring
-    owners: Tensor  # [tokens], on the host
-    _finer: dict[int, "Spread"] = field(default_factory=dict, repr=False)
+    pieces = 1  # see `FinerSpread`
+
+    def __init__(self, ring: Ring, owners: Tensor) -> None:
+        self.ring, self._owners = ring, owners
+        self._expanded: dict[int, Spread] = {}
 
     @classmethod
     def even(cls, ring: Ring, tokens: int) -> "Spread":
         return cls(ring, torch.arange(tokens, device="cpu") * ring.transport.size // max(1, tokens))
 
+    @property
+    def owners(self) -> Tensor:
+        """[tokens], on the host."""
+        return self._owners
+
     @cached_property
     def mine(self) -> Tensor:
         """[local tokens], on the host."""
         return (self.owners == self.ring.transport.rank).nonzero()[:, 0]
+
+    @property
+    def count(self) -> int:
+        return len(self.mine)
 
     def select(self, tokens: Tensor) -> tuple["Spread", Selection]:
         """The spread of some tokens, in any order, and where in its part this rank has those that it holds."""
@@ -80,10 +95,16 @@ class Spread:
         return spread, places
 
     def finer(self, pieces: int) -> "Spread":
-        """With each token in pieces that count as tokens. Every layer's router asks for the same one."""
-        if pieces > 1 and pieces not in self._finer:
-            self._finer[pieces] = Spread(self.ring, self.owners.repeat_interleave(pieces))
-        return self._finer.get(pieces, self)
+        """With each of the batch's own tokens in this many pieces."""
+        return self if pieces == 1 else FinerSpread(self, pieces)
+
+    def expanded(self, pieces: int) -> "Spread":
+        """The same with an owner for each piece. Every layer's router asks for the same one."""
+        if pieces > MOST_PIECES:
+            raise NotLocal
+        if pieces not in self._expanded:
+            self._expanded[pieces] = Spread(self.ring, self.owners.repeat_interleave(pieces))
+        return self._expanded[pieces]
 
     def one_for_each_holder(self) -> "Spread":
         """One token on each rank that has any."""
@@ -96,7 +117,7 @@ class Spread:
     def gather(self, part: Tensor) -> Tensor:
         """From [local tokens, ...] to [tokens, ...]."""
         self.ring.meet("a gather", len(self.owners), part.shape[1:], part.dtype)
-        return _Linear.apply(part, self.ring, self._gather, self._keep_mine)
+        return _Linear.apply(part, self.ring, self._gather, self.keep_mine)
 
     def move(self, part: Tensor, to: "Spread") -> Tensor:
         """This rank's part of the same tensor under another spread."""
@@ -110,7 +131,8 @@ class Spread:
         places = to_device(self.owners.argsort(stable=True), ring.device).split(self._counts.tolist())
         return gather_tokens(part.to(ring.device), places, len(self.owners), ring.transport).to(part.device)
 
-    def _keep_mine(self, whole: Tensor) -> Tensor:
+    def keep_mine(self, whole: Tensor) -> Tensor:
+        """From [tokens, ...] to [local tokens, ...]."""
         return whole[to_device(self.mine, whole.device)]
 
     def _move(self, to: "Spread", part: Tensor) -> Tensor:
@@ -120,6 +142,48 @@ class Spread:
         shapes = [(count, *part.shape[1:]) for count in arriving]
         by_source = torch.cat(all_to_all(by_target.split(leaving), shapes, ring.transport))
         return by_source[to_device(sources.argsort(stable=True).argsort(), ring.device)].to(part.device)
+
+
+class FinerSpread(Spread):
+    """For features that a reshape has merged with the tokens, as `view(-1)` does. Each piece then counts as a token.
+
+    Logits have too many to list, but can still be summed, combined with their like, and reshaped back.
+    """
+
+    def __init__(self, coarse: Spread, pieces: int) -> None:
+        self.ring, self._coarse, self.pieces, self._expanded = coarse.ring, coarse, pieces, {}
+
+    @property
+    def owners(self) -> Tensor:
+        return self._coarse.expanded(self.pieces).owners
+
+    @cached_property
+    def mine(self) -> Tensor:
+        return self._coarse.expanded(self.pieces).mine
+
+    @property
+    def count(self) -> int:
+        return self._coarse.count * self.pieces
+
+    def finer(self, pieces: int) -> Spread:
+        return self._coarse.finer(pieces)
+
+    def one_for_each_holder(self) -> Spread:
+        return self._coarse.one_for_each_holder()
+
+    def gather(self, part: Tensor) -> Tensor:
+        return self._coarse.gather(self._by_token(part)).flatten(0, 1)
+
+    def keep_mine(self, whole: Tensor) -> Tensor:
+        return self._coarse.keep_mine(self._by_token(whole)).flatten(0, 1)
+
+    def move(self, part: Tensor, to: Spread) -> Tensor:
+        if isinstance(to, FinerSpread) and to.pieces == self.pieces:
+            return self._coarse.move(self._by_token(part), to._coarse).flatten(0, 1)
+        return super().move(part, to)
+
+    def _by_token(self, x: Tensor) -> Tensor:
+        return x.unflatten(0, (len(x) // self.pieces, self.pieces))
 
 
 def _unchanged(x: Tensor) -> Tensor:

@@ -11,7 +11,9 @@ from torch.nn.functional import pad
 from ringspan.nn.sharded.dispatch import Function, rule_for
 from ringspan.nn.sharded.form import Form
 from ringspan.nn.sharded.per_token import along_features, axes_of, elementwise, lead_of
-from ringspan.nn.sharded.tensor import NotLocal, ShardedTensor, part_of, unwrap, wrap
+from ringspan.nn.sharded.spread import NotLocal
+from ringspan.nn.sharded.tensor import ShardedTensor, part_of, unwrap, wrap
+from ringspan.nn.sharded.views import with_more_token_axes
 from ringspan.schedule.ranges import to_device
 
 
@@ -26,7 +28,7 @@ def _sum(
     if not set(axes) & set(form.token_axes):
         return along_features(1)(function, x, axes, keepdim, dtype=dtype)
 
-    dtype = dtype or (x.dtype if x.is_floating_point() else torch.int64)
+    dtype = dtype or (torch.sum if function.__name__ == "sum" else torch.mean)(x.new_zeros(1)).dtype  # as autocast says
     wide = torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else dtype
     part, local_axes = unwrap(x), [form.local_axis(axis) for axis in axes if axis in form.feature_axes]
     summed = Form(
@@ -36,7 +38,8 @@ def _sum(
         share = part.sum([0, *local_axes], keepdim=True, dtype=wide)
     else:  # as for the mean of each row
         part = part.sum(local_axes, keepdim=True, dtype=wide) if local_axes else part.to(wide)
-        groups = summed.numbered().expand_as(form.numbered()).flatten()[form.spread.mine]
+        groups = torch.arange(summed.tokens, device="cpu").view(summed.token_shape)
+        groups = groups.expand(form.token_shape)[tuple(form.coordinates())]
         share = part.new_zeros(summed.tokens, *part.shape[1:]).index_add(0, to_device(groups, part.device), part)
     total = summed.unfolded(form.spread.ring.sum(share))
     if function.__name__ == "mean":
@@ -88,6 +91,8 @@ def _class_loss(function: Function, *args: Any, **kwargs: Any) -> Tensor:
     scores, target, reduction, weight = given.pop("input"), given.pop("target"), given.pop("reduction"), given["weight"]
     if not isinstance(scores, ShardedTensor) or scores.ndim < 2 or reduction not in ("none", "sum", "mean"):
         raise NotLocal
+    if scores.form.features != scores.shape[1]:  # such as several heads for each token
+        scores = with_more_token_axes(scores, [axis for axis in scores.form.feature_axes if axis != 1])
     form, classes, is_distribution = scores.form, scores.shape[1], target.is_floating_point()
     each_token = form.without([1])
     if (
@@ -98,7 +103,7 @@ def _class_loss(function: Function, *args: Any, **kwargs: Any) -> Tensor:
         raise NotLocal
     count: Tensor | int = form.tokens
     if is_distribution:
-        local_target = part_of(target, form).reshape(len(form.spread.mine), classes)
+        local_target = part_of(target, form).reshape(form.spread.count, classes)
     else:
         target = target.full_tensor() if isinstance(target, ShardedTensor) else target
         is_scored = target != given["ignore_index"]
@@ -130,6 +135,21 @@ def _elementwise_loss(function: Function, *args: Any, **kwargs: Any) -> Tensor:
         return losses
     total = _sum(torch.mean if reduction == "mean" else torch.sum, losses)
     return total / len(losses) if reduction == "batchmean" else total
+
+
+@rule_for("cosine_embedding_loss")
+def _cosine_loss(function: Function, *args: Any, **kwargs: Any) -> Tensor:
+    given = _arguments(function, args, kwargs)
+    first, second, target, reduction = (given.pop(name) for name in ("input1", "input2", "target", "reduction"))
+    form = lead_of(first, second, target).form
+    if form.token_axes != (0,) or not first.shape == second.shape == form.shape == (*target.shape, form.features):
+        raise NotLocal
+    each_token = form.without([1])
+    losses = function(
+        part_of(first, form), part_of(second, form), part_of(target, each_token), **given, reduction="none"
+    )
+    whole = wrap(losses, each_token).full_tensor()
+    return whole if reduction == "none" else getattr(whole, reduction)()
 
 
 @rule_for("histc")

@@ -6,7 +6,8 @@ autograd graph, so hooks, `torch.autograd.grad` and custom functions see gradien
     logits --unwrap--> part --log_softmax--> part --wrap--> log-probabilities
 """
 
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
@@ -17,38 +18,34 @@ from torch.utils._pytree import tree_map_only
 
 from ringspan.errors import UnsupportedError
 from ringspan.nn.sharded.form import Form
-from ringspan.schedule.ranges import Selection, to_device
-
-ALL_TOKENS = slice(None)
-
-
-class NotLocal(Exception):
-    """An operation cannot run on the ranks' parts, so its operands must be gathered."""
+from ringspan.nn.sharded.selector import Selector
+from ringspan.nn.sharded.spread import NotLocal
 
 
 class View(NamedTuple):
-    """How a tensor's part comes from its parent's."""
-
     parent: "ShardedTensor"
-    tokens: Selection
-    arrange: Callable[[Tensor], Tensor]  # of the features, as a true view
+    selector: Selector
     has_gradient: bool = True
 
     def read(self) -> Tensor:
-        part = unwrap(self.parent)
-        return self.arrange(part if self.tokens is ALL_TOKENS else part[self._index(part)])
+        return self.selector.read(unwrap(self.parent))
 
-    def written(self, values: Tensor) -> Tensor:
-        """The parent's part, with `values` in the view's place."""
-        part = unwrap(self.parent).clone(memory_format=torch.contiguous_format)
-        selected = part[self._index(part)]
-        self.arrange(selected).copy_(values)
-        if isinstance(self.tokens, Tensor):  # indexing made a copy
-            part[self._index(part)] = selected
-        return part
 
-    def _index(self, part: Tensor) -> Selection:
-        return self.tokens if isinstance(self.tokens, slice) else to_device(self.tokens, part.device)
+class _GatheredView:
+    """A gathered copy that was handed out as a view. An edit of it, or of its base, would miss the other."""
+
+    def __init__(self, whole: Tensor) -> None:
+        self._memory, self._version = weakref.ref(whole.untyped_storage()), whole._version
+        self._counter = whole.detach()
+        self._counter.data = whole.new_empty(0)  # it goes on counting the edits, but lets the memory go
+
+    @property
+    def is_in_use(self) -> bool:
+        return self._memory() is not None
+
+    @property
+    def was_edited(self) -> bool:
+        return self._counter._version != self._version
 
 
 class ShardedTensor(Tensor):
@@ -58,12 +55,12 @@ class ShardedTensor(Tensor):
     view_of: View | None
     _part: Tensor  # outside the autograd graph, and never written to
     _views: "WeakValueDictionary[int, ShardedTensor]"
-    _plain_views: list[tuple[Tensor, int]]  # gathered copies that passed for views, and their versions then
+    _gathered_views: list[_GatheredView]
 
     def __new__(cls, part: Tensor, form: Form, strides: Sequence[int] | None = None) -> "ShardedTensor":
         tensor: Any = Tensor._make_wrapper_subclass(cls, form.shape, strides, dtype=part.dtype, device=part.device)
         tensor.form, tensor._part, tensor.view_of = form, part.detach(), None
-        tensor._views, tensor._plain_views = WeakValueDictionary(), []
+        tensor._views, tensor._gathered_views = WeakValueDictionary(), []
         return tensor
 
     def __init__(self, *_: Any) -> None:
@@ -71,24 +68,35 @@ class ShardedTensor(Tensor):
 
     def full_tensor(self) -> Tensor:
         """The whole tensor as a plain one, with no warning. It is differentiable, and all ranks must call it."""
-        return self.form.unfolded(self.form.spread.gather(unwrap(self))).contiguous()
+        whole = self.form.unfolded(self.form.spread.gather(unwrap(self)))
+        if self.is_contiguous():
+            return whole.contiguous()
+        return torch.empty_like(twin_of(self), device=whole.device).copy_(whole)  # with its axes in the same order
 
     @property
     def is_small(self) -> bool:
         ring = self.form.spread.ring
-        return self.form.tokens <= ring.rows or self.form.features <= ring.few
+        return self.form.tokens <= ring.rows or self.form.numbers_per_token <= ring.few
 
     def assign(self, part: Tensor) -> None:
         """An edit in place. Parts are replaced and never written to, so it is handed on to the base and the views."""
-        if self._root()._plain_views:
+        if any(view.is_in_use for view in self._root()._gathered_views):
             raise UnsupportedError(_GATHERED_VIEW)
         if torch.is_grad_enabled() and self.is_leaf and self.requires_grad:
             raise RuntimeError("a leaf Variable that requires grad is being used in an in-place operation.")
         self._replace(part, edited_through=None)
 
-    def note_plain_view(self, whole: Tensor) -> None:
-        if not whole.is_inference():  # those have no version
-            self._root()._plain_views.append((whole, whole._version))
+    def rebind(self, part: Tensor) -> None:
+        """Other values, as from `.data = ...`. Its base and its views keep the old ones."""
+        if self.view_of:
+            del self.view_of.parent._views[id(self)]
+        for view in self._views.values():
+            view.view_of = None
+        self._part, self.view_of, self._views = part.detach(), None, WeakValueDictionary()
+
+    def note_gathered_view(self, whole: Tensor) -> None:
+        if not whole.is_inference():  # those count no edits
+            self._root()._gathered_views.append(_GatheredView(whole))
 
     def _replace(self, part: Tensor, edited_through: "ShardedTensor | None") -> None:
         _Replace.apply(self, part)
@@ -97,8 +105,9 @@ class ShardedTensor(Tensor):
                 with _gradient_if(view.view_of.has_gradient):
                     view._replace(view.view_of.read(), edited_through=self)
         if self.view_of and self.view_of.parent is not edited_through:
-            with _gradient_if(self.view_of.has_gradient):
-                self.view_of.parent._replace(self.view_of.written(part), edited_through=self)
+            parent, selector, has_gradient = self.view_of
+            with _gradient_if(has_gradient):
+                parent._replace(selector.written(unwrap(parent), part), edited_through=self)
 
     def _root(self) -> "ShardedTensor":
         return self.view_of.parent._root() if self.view_of else self
@@ -128,6 +137,11 @@ def _gradient_if(enabled: bool) -> Any:
     return nullcontext() if enabled else torch.no_grad()
 
 
+def twin_of(x: Tensor) -> Tensor:
+    """A meta tensor with its shape and strides."""
+    return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta")
+
+
 def wrap(part: Tensor, form: Form, strides: Sequence[int] | None = None) -> ShardedTensor:
     """`part` is [local tokens, features...]. `strides` are those that the plain tensor would have."""
     return _Wrap.apply(part.reshape(len(part), *form.feature_shape), form, strides)
@@ -141,7 +155,7 @@ def wrap_view(view: View, form: Form, strides: Sequence[int]) -> ShardedTensor:
 
 
 def unwrap(tensor: ShardedTensor) -> Tensor:
-    if any(whole._version != version for whole, version in tensor._root()._plain_views):
+    if any(view.was_edited for view in tensor._root()._gathered_views):
         raise UnsupportedError(_GATHERED_VIEW)
     return _Unwrap.apply(tensor)
 
@@ -170,11 +184,12 @@ def all_plain(values: Any) -> Any:
     return tree_map_only(ShardedTensor, ShardedTensor.full_tensor, values)
 
 
-def _part_of_gradient(grad: Tensor, form: Form) -> Tensor:
+def part_of_any(x: Tensor, form: Form) -> Tensor:
+    """`part_of`, by way of a gather if `x` has other axes for its tokens."""
     try:
-        return part_of(grad, form)
-    except NotLocal:  # a custom function has returned it with other axes for tokens
-        return form.cut(all_plain(grad))
+        return part_of(x, form)
+    except NotLocal:
+        return form.cut(all_plain(x))
 
 
 class _Wrap(torch.autograd.Function):
@@ -186,7 +201,7 @@ class _Wrap(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None, None]:
-        return None if grad is None else _part_of_gradient(grad, ctx.form), None, None
+        return None if grad is None else part_of_any(grad, ctx.form), None, None
 
 
 class _Unwrap(torch.autograd.Function):
@@ -209,4 +224,4 @@ class _Replace(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor]:
-        return None, _part_of_gradient(grad, ctx.form)
+        return None, part_of_any(grad, ctx.form)
