@@ -122,9 +122,9 @@ class ThinksTwice(LlamaForCausalLM):
 @pytest.mark.parametrize(
     ("outputs", "batch"), [("whole", "one row"), ("sharded", "padded"), slow("sharded", "one row")]
 )
-@pytest.mark.filterwarnings("ignore:.*runs the head on the whole")
 def test_a_second_pass_through_the_decoder(outputs, batch, widest_gather):
-    assert_exact(subclassed(ThinksTwice), BATCHES[batch], 3, outputs=outputs)
+    with pytest.warns(UserWarning, match="runs the head on the whole") if outputs == "whole" else nullcontext():
+        assert_exact(subclassed(ThinksTwice), BATCHES[batch], 3, outputs=outputs)
     assert widest_gather() == (0 if outputs == "sharded" else TINY["hidden_size"])
 
 
