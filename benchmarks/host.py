@@ -16,6 +16,8 @@ from ringspan.comm.transport import Messages, Transport, Wait
 from ringspan.kernels.flash import FlashKernel
 from ringspan.options import Options
 from ringspan_patches.model.attach import attach
+from ringspan_patches.model.decoder import DecoderForward
+from ringspan_patches.model.shard_attention import ShardAttention
 
 
 def planning(quick: bool) -> list[Result]:
@@ -58,7 +60,7 @@ def _work_out_the_launches(executor: Executor, *_: Any) -> None:
 
 
 def _median_seconds(docs: list[int], rank: int, cp: int, rounds: int) -> float:
-    """With the 32 layers of Llama-8B, so narrow that the embedding and the first projections take next to no time."""
+    """For a narrow model with the 32 layers of Llama-8B. Its embedding and first projections are left out."""
     shape = {"hidden_size": 2, "intermediate_size": 2, "num_attention_heads": 1, "head_dim": 2}
     model = LlamaForCausalLM(LlamaConfig(vocab_size=256, num_hidden_layers=32, **shape)).train()
     attach(model, _Mirror(rank, cp), Options())
@@ -67,12 +69,23 @@ def _median_seconds(docs: list[int], rank: int, cp: int, rounds: int) -> float:
     if len(docs) > 1:
         batch["position_ids"] = torch.cat([torch.arange(length) for length in docs])[None]
 
+    moments: list[float] = []
+
+    def noting_the_time(owner: type, name: str) -> Any:
+        method = getattr(owner, name)
+        return patch.object(owner, name, lambda *args: moments.append(time.process_time()) or method(*args))
+
     def seconds() -> float:
         start = time.process_time()
         with suppress(_Planned):
             model(**batch)
-        return time.process_time() - start
+        layers_begin, attention_begins = moments[-2:]
+        return time.process_time() - start - (attention_begins - layers_begin)
 
-    with patch.object(Executor, "forward", _work_out_the_launches):
+    with (
+        patch.object(Executor, "forward", _work_out_the_launches),
+        noting_the_time(DecoderForward, "_run_layers"),
+        noting_the_time(ShardAttention, "__call__"),
+    ):
         seconds()  # the first call also probes the model
         return statistics.median(seconds() for _ in range(rounds))

@@ -68,9 +68,11 @@ class Survey:
     @cached_property
     def checkpoints(self) -> bool:
         """By transformers' switch, or in torch's wrapper, which accelerate uses."""
+        # A module is slow to say that it lacks an attribute, so its class and its own table are asked first.
         return any(
-            getattr(module, "gradient_checkpointing", False) or hasattr(module, "checkpoint_fn")
+            (name in vars(module) or hasattr(type(module), name)) and getattr(module, name)
             for module in self.decoder_modules
+            for name in ("gradient_checkpointing", "checkpoint_fn")
         )
 
     def warn_of_hooks(self) -> None:

@@ -4,14 +4,13 @@ from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import accumulate, pairwise
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from ringspan.kernels.base import HALF_PRECISION, Call, Kernel, Scoring, widen
-from ringspan.schedule.ranges import Ranges, to_device
+from ringspan.schedule.ranges import Ranges, Selection, as_slice, to_device
 from ringspan.schedule.tiles import Tile, Tiles
 
 Window = tuple[int, int]  # keys seen left and right of the bottom-right diagonal
@@ -84,14 +83,20 @@ def _calls(tiles: Tiles, batch: int, device: torch.device) -> Iterator[VarlenCal
     """Calls for each kind of window, of which a causal or bidirectional mask has just one."""
     for window, same_window in _tiles_by_window(tiles).items():
         for group in _groups_that_copy_little(same_window):
-            ranges = [(tile.q_start, tile.k_start, tile.query_count, tile.key_count) for tile in group]
-            starts, sizes = torch.tensor(ranges, device="cpu").T.chunk(2)  # each [queries and keys, tiles]
-            queries, keys = (side.on(device) for side in map(Ranges, starts, sizes))
-            edges = pad(sizes.repeat(1, batch).cumsum(1, dtype=torch.int32), (1, 0))
-            cu_queries, cu_keys = (to_device(side, device) for side in edges)
-            max_queries, max_keys = sizes.amax(1).tolist()
+            queries, cu_queries, max_queries = _side(
+                [(tile.q_start, tile.query_count) for tile in group], batch, device
+            )
+            keys, cu_keys, max_keys = _side([(tile.k_start, tile.key_count) for tile in group], batch, device)
             max_queries = max(max_queries, 2)  # 1 selects a decoding path that reshapes the heads
             yield VarlenCall(queries, keys, window, cu_queries, cu_keys, max_queries, max_keys, tiles.leaves_room)
+
+
+def _side(ranges: list[tuple[int, int]], batch: int, device: torch.device) -> tuple[Selection, Tensor, int]:
+    """From the starts and sizes of the tiles' queries or keys: their selection, cumulative sizes and largest size."""
+    sizes = [size for _, size in ranges]
+    selection = as_slice(ranges) or Ranges(*torch.tensor(ranges, device="cpu").T).expanded(device)
+    edges = torch.tensor([0, *accumulate(sizes * batch)], dtype=torch.int32, device="cpu")
+    return selection, to_device(edges, device), max(sizes)
 
 
 def _groups_that_copy_little(tiles: list[Tile]) -> list[list[Tile]]:

@@ -40,11 +40,19 @@ class Timetable:
     """A plan as the executor runs it."""
 
     local: Tiles
-    # The backward's local work, in two parts that hide its first K/V coming in and its last gradients going home.
-    local_first: Tiles
-    local_last: Tiles
+    put_off: int  # the local work, in query-key pairs, that the backward does last
     rounds: list[Round]
     relayed: bool
+
+    @cached_property
+    def local_first(self) -> Tiles:
+        """In the backward, it hides the first K/V coming in."""
+        return self.local.of_queries(self.local_last.query_stop, self.local.query_stop)
+
+    @cached_property
+    def local_last(self) -> Tiles:
+        """It hides the last gradients going home."""
+        return self.local.of_queries(0, _aligned(self.local.queries_with_work(self.put_off)))
 
     @cached_property
     def largest_block(self) -> int:
@@ -66,12 +74,14 @@ def make_timetable(plan: Plan, layout: Layout, mask: Mask) -> Timetable:
         # The two owners of a pair are neighbours, so the same queries see both. Only local work hides the first block.
         rounds[1:] = map(_pair, plan.steps[1::2], plan.steps[2::2])
 
-    local_parts = [plan.local, *_split_local_work(plan)]
+    # Half a ring step's work. All ranks of a sub-ring put off the same amount, so they stay in step.
+    last_step = next((step for step in reversed(plan.steps) if step.fetch.incoming), None)
+    put_off = min(plan.local.work, last_step.tiles.work) // 2 if last_step else 0
+    local = plan.local
     if is_short and any(step.fetch.incoming or step.give_back.incoming for step in plan.steps):
-        local_parts = _leaving_room(local_parts)
+        (local,) = _leaving_room([local])
         rounds = [replace(each, tiles=_leaving_room(each.tiles)) for each in rounds]
-    local, local_first, local_last = local_parts
-    return Timetable(local, local_first, local_last, rounds, plan.relayed)
+    return Timetable(local, put_off, rounds, plan.relayed)
 
 
 def _halves(step: RingStep) -> list[Round]:
@@ -98,17 +108,6 @@ def _aligned(tokens: int) -> int:
 def _pair(first: RingStep, second: RingStep) -> Round:
     tiles = first.tiles.joined(second.tiles.shifted(first.fetch.incoming))
     return Round([first.fetch, second.fetch], tiles, [first.give_back, second.give_back])
-
-
-def _split_local_work(plan: Plan) -> tuple[Tiles, Tiles]:
-    """The part for the backward's start, and the part for its end.
-
-    The second is half a ring step's work. All ranks of a sub-ring put off the same amount, so they stay in step.
-    """
-    last_step = next((step for step in reversed(plan.steps) if step.fetch.incoming), None)
-    put_off = min(plan.local.work, last_step.tiles.work) // 2 if last_step else 0
-    cut = _aligned(plan.local.queries_with_work(put_off))
-    return plan.local.of_queries(cut, plan.local.query_stop), plan.local.of_queries(0, cut)
 
 
 def _leaving_room(tiles: list[Tiles]) -> list[Tiles]:

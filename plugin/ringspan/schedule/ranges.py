@@ -1,7 +1,9 @@
 """Sets of tokens, described as ranges so that their cost does not grow with the row."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -50,13 +52,15 @@ class Ranges:
 
     @cached_property
     def _count(self) -> int:
-        return int(self.sizes.sum())
+        return sum(self.sizes.tolist())
 
     def _select(self, device: torch.device) -> Selection:
-        if not len(self):
-            return slice(0, 0)
-        has_tokens = self.sizes > 0
-        starts, sizes = self.starts[has_tokens], self.sizes[has_tokens]
-        if torch.equal(starts[1:], (starts + sizes)[:-1]):  # the ranges touch, and a slice copies nothing
-            return slice(int(starts[0]), int(starts[0]) + len(self))
-        return self.expanded(device)
+        ranges = [(start, size) for start, size in zip(self.starts.tolist(), self.sizes.tolist(), strict=True) if size]
+        return as_slice(ranges) or self.expanded(device)
+
+
+def as_slice(ranges: Sequence[tuple[int, int]]) -> slice | None:
+    """From starts and sizes, if the ranges touch. A slice copies nothing."""
+    if any(start + size != following for (start, size), (following, _) in pairwise(ranges)):
+        return None
+    return slice(ranges[0][0], sum(ranges[-1])) if ranges else slice(0, 0)
