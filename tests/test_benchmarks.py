@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks import bench, link
+from benchmarks import bench, device_traffic, link
 
 
 def run_quickly(images, *names):
@@ -33,10 +33,19 @@ def test_the_figures_of_the_plans(tmp_path):
     assert (tmp_path / "balance.png").exists()
 
 
+@pytest.mark.parametrize("rank", [0, 7])
+def test_the_work_around_the_kernel_stays_small(rank):
+    assert device_traffic.count(rank, fuse=False).bytes <= 6e9
+    pytest.importorskip("triton")
+    fused = device_traffic.count(rank, fuse=True)
+    assert fused.bytes <= 3.5e9 and fused.launches <= 60
+
+
 @pytest.mark.slow
 def test_all_figures_that_need_no_clock(tmp_path):
     cells, rows = run_quickly(tmp_path)
-    assert rows == 10
+    assert rows == 28
+    assert cells("label smoothing on logits")[0] < 0.5
     assert cells("Ring forwards")[0] == 1
     if link.unshare_command():
         ours, peers = cells("on the wire")

@@ -105,7 +105,8 @@ def _hash_integers(flat: Tensor) -> Tensor:
     weights = _weights(flat.device)
     while True:
         whole_blocks = len(flat) // _BLOCK * _BLOCK
-        sums = (flat[:whole_blocks].reshape(-1, _BLOCK) * weights).sum(1)
+        blocks = flat[:whole_blocks].reshape(-1, _BLOCK)
+        sums = blocks.long() @ weights if flat.is_cpu else (blocks * weights).sum(1)  # a GPU has no integer matmul
         rest = (flat[whole_blocks:] * weights[: len(flat) - whole_blocks]).sum()
         flat = torch.cat([sums, rest[None]]) % _PRIME
         if len(flat) == 1:

@@ -103,9 +103,12 @@ class Mask:
         self, other: "Mask", choose_start: Callable[..., Tensor], choose_stop: Callable[..., Tensor]
     ) -> "Mask":
         queries = torch.cat([self.queries, other.queries]).unique()
+        edges = self.at(queries), other.at(queries)
         # Where a rising edge overtakes a flat one, the result bends, so that query must be listed too.
-        gaps = [(ours - theirs).abs() for ours, theirs in zip(self.at(queries), other.at(queries), strict=True)]
+        gaps = [(ours - theirs).abs() for ours, theirs in zip(*edges, strict=True)]
         meetings = [(queries + gap)[:-1][gap[:-1] < queries.diff()] for gap in gaps]
-        queries = torch.cat([queries, *meetings]).unique()
-        (start, stop), (other_start, other_stop) = self.at(queries), other.at(queries)
+        if any(map(len, meetings)):
+            queries = torch.cat([queries, *meetings]).unique()
+            edges = self.at(queries), other.at(queries)
+        (start, stop), (other_start, other_stop) = edges
         return Mask(queries, choose_start(start, other_start), choose_stop(stop, other_stop))

@@ -12,7 +12,8 @@ the fewest of the longest that let the rest come out even, in both tokens and at
 
 from bisect import bisect_right
 from collections.abc import Sequence
-from itertools import accumulate
+from itertools import accumulate, chain
+from operator import mul
 from typing import NamedTuple
 
 from ringspan.schedule.sub_rings import branching
@@ -36,7 +37,7 @@ class _Load(NamedTuple):
 def place(lengths: Sequence[int], cp: int, sub_rings: bool = True) -> list[SubRing]:
     """The sub-ring of each document. A sub-ring of one rank holds its documents whole."""
     homes = [SubRing(0, 1)] * len(lengths)
-    mean = _Load(sum(lengths) / cp, sum(length * length for length in lengths) / cp)
+    mean = _Load(sum(lengths) / cp, sum(map(mul, lengths, lengths)) / cp)
     longest_first = sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True)
     # A third of the tolerance is given out size by size, so that the large sub-rings cannot use it all up.
     at_first, slack = (
@@ -56,7 +57,7 @@ def place(lengths: Sequence[int], cp: int, sub_rings: bool = True) -> list[SubRi
             kept, hands, room = _keep_and_deal([lengths[doc] for doc in docs], ring.ranks, parts, room)
             for part, hand in enumerate(hands):
                 inner = SubRing(ring.first + part * ring.ranks // parts, ring.ranks // parts)
-                dealers.append((inner, [doc for lot in hand for doc in docs[lot]], room))
+                dealers.append((inner, list(chain.from_iterable(map(docs.__getitem__, hand))), room))
         for doc in docs[:kept]:
             homes[doc] = ring
     return homes
@@ -65,7 +66,7 @@ def place(lengths: Sequence[int], cp: int, sub_rings: bool = True) -> list[SubRi
 def _keep_and_deal(lengths: list[int], ranks: int, parts: int, room: _Load) -> tuple[int, list[list[slice]], _Load]:
     """How many documents a sub-ring keeps, what each of its parts gets, and the room that a rank then has for that."""
     tokens_before = [0, *accumulate(lengths)]
-    work_before = [0, *accumulate([length * length for length in lengths])]
+    work_before = [0, *accumulate(map(mul, lengths, lengths))]
     kept = 0
     while True:
         left = _Load(room.tokens - tokens_before[kept] / ranks, room.work - work_before[kept] / ranks)
@@ -85,17 +86,21 @@ def _deal(
     that out, and short ones even out the tokens.
     """
     hands: list[list[slice]] = [[] for _ in range(parts)]
-    tokens, work = [0] * parts, [0] * parts
-    all_tokens, all_work, most_tokens, most_work = tokens_before[-1], work_before[-1], *room
-    while work_left := all_work - work_before[start]:
-        lot_ends_by = work_before[start] + work_left // (_LOTS_PER_PART * parts)
-        stop = bisect_right(work_before, lot_ends_by, start + 2) - 1  # at least one document
-        lot_tokens, lot_work = tokens_before[stop] - tokens_before[start], work_before[stop] - work_before[start]
+    tokens, work, others, lots = [0] * parts, [0] * parts, range(1, parts), _LOTS_PER_PART * parts
+    most_tokens, most_work = room
+    # What is left includes the tolerance, so that a lag within it never seems urgent.
+    all_tokens = tokens_before[-1] + _TOLERATED_IMBALANCE * most_tokens
+    all_work, spare_work = work_before[-1], _TOLERATED_IMBALANCE * most_work
+    tokens_dealt, work_dealt = tokens_before[start], work_before[start]
+    while work_dealt < all_work:
+        stop = bisect_right(work_before, work_dealt + (all_work - work_dealt) // lots, start + 2) - 1  # 1 or more
+        lot_tokens, lot_work = tokens_before[stop] - tokens_dealt, work_before[stop] - work_dealt
 
-        per_token = lot_tokens / (all_tokens - tokens_before[start] + _TOLERATED_IMBALANCE * most_tokens) ** 2
-        per_work = lot_work / (work_left + _TOLERATED_IMBALANCE * most_work) ** 2
+        # The lot goes where it adds least to the sum of the squared loads, each as a share of what is left.
+        tokens_left, work_left = all_tokens - tokens_dealt, all_work - work_dealt + spare_work
+        per_token, per_work = lot_tokens / (tokens_left * tokens_left), lot_work / (work_left * work_left)
         part = 0
-        for other in range(1, parts):
+        for other in others:
             if per_token * (tokens[other] - tokens[part]) + per_work * (work[other] - work[part]) < 0:
                 part = other
 
@@ -104,5 +109,5 @@ def _deal(
         work[part] += lot_work
         if tokens[part] > most_tokens or work[part] > most_work:
             return None
-        start = stop
+        start, tokens_dealt, work_dealt = stop, tokens_dealt + lot_tokens, work_dealt + lot_work
     return hands
