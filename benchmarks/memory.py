@@ -69,7 +69,7 @@ def loss_cost() -> list[Result]:
 def long_rows() -> list[Result]:
     """With the options that the planner recommends for 8 H100s."""
     search, results = Search(read_shape(llama_3_8b()), Hardware(GPUS["h100"], host_memory=224), gpus=8), []
-    for tokens in 2**20, 2**22, 6 * 2**20:
+    for tokens in 2**20, 6 * 2**20:
         setup = search.best(tokens)
         peak, row = _trace_apart(llama_3_8b(), tokens, 8, setup.cp, Options(**setup.options)), format_length(tokens)
         name = f"Computed: GiB per device, Llama-3-8B, {row} tokens, 8 devices, {setup.options}"
