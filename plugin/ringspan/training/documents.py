@@ -1,17 +1,17 @@
 """Tokenized documents on disk, which are read a piece at a time."""
 
 import shutil
-from array import array
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import repeat
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from ringspan.training import atomic
-
-_TOKENS, _EDGES = "tokens.int32", "edges.int64"
+from ringspan.training.token_folder import EDGES, MASK, MASKED_TOKENS, TOKENS, TokenWriter, check_format
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,36 +27,35 @@ class Documents:
     edges: Tensor
 
     @classmethod
-    def write(cls, folder: str | Path, documents: Iterable[Sequence[int]]) -> "Documents":
+    def write(
+        cls, folder: str | Path, documents: Iterable[Sequence[int]], *, masks: Iterable[Sequence[bool]] | None = None
+    ) -> "Documents":
         """Store token IDs in a new folder, from one process. The folder appears only once it is whole.
 
         Args:
             folder: The folder to make.
             documents: Each document's token IDs. They are read one at a time, and empty ones are left out.
+            masks: For each document, one value a token: true where it is a target. Without them, all tokens are.
 
         Returns:
             The stored documents.
 
         Raises:
             FileExistsError: The folder exists.
-            ValueError: No document has a token.
+            ValueError: No document has a token, or the masks do not fit the documents.
         """
-        folder, edges = Path(folder), array("q", [0])
+        folder = Path(folder)
         if folder.exists():
             raise FileExistsError(f"{folder} exists already. Open it, or write to a new folder.")
-        draft = atomic.partial(folder)
-        draft.mkdir(parents=True, exist_ok=True)
+        masked = masks is not None
         try:
-            with (draft / _TOKENS).open("wb") as file:
-                for ids in filter(len, documents):
-                    file.write(array("i", ids))
-                    edges.append(edges[-1] + len(ids))
-            if len(edges) == 1:
-                raise ValueError("The data set is empty: it has 0 documents and 0 tokens.")
-            (draft / _EDGES).write_bytes(edges)
-            atomic.publish(folder)
+            with TokenWriter(folder, masked) as writer:
+                for ids, mask in zip(documents, repeat(None) if masks is None else masks, strict=masked):
+                    writer.append(ids, mask)
+                    writer.end_document()
+                writer.publish()
         finally:
-            shutil.rmtree(draft, ignore_errors=True)
+            shutil.rmtree(atomic.partial(folder), ignore_errors=True)
         return cls.open(folder)
 
     @classmethod
@@ -70,16 +69,26 @@ class Documents:
             Its documents.
 
         Raises:
-            ValueError: The folder lacks its files, or they do not fit each other.
+            ValueError: The folder lacks its files, they do not fit each other, or a newer ringspan wrote them.
         """
         folder = Path(folder)
-        if not ((folder / _TOKENS).is_file() and (folder / _EDGES).is_file()):
-            raise ValueError(f"{folder} has no {_TOKENS} and {_EDGES}. Make them with `Documents.write`.")
-        raw, size = bytearray((folder / _EDGES).read_bytes()), (folder / _TOKENS).stat().st_size
+        check_format(folder)
+        tokens = _tokens_file(folder)
+        if not (tokens.is_file() and (folder / EDGES).is_file()):
+            raise ValueError(f"{folder} has no {tokens.name} and {EDGES}. Make them with `Documents.write`.")
+        raw, size = bytearray((folder / EDGES).read_bytes()), tokens.stat().st_size
         edges = torch.frombuffer(raw, dtype=torch.int64) if len(raw) >= 16 and not len(raw) % 8 else None
         if edges is None or edges[0] != 0 or edges[-1] * 4 != size or (edges.diff() <= 0).any():
-            raise ValueError(f"{folder} is damaged: {_EDGES} does not fit the {size} bytes of {_TOKENS}.")
-        return cls(folder, edges)
+            raise ValueError(f"{folder} is damaged: {EDGES} does not fit the {size} bytes of {tokens.name}.")
+        documents, mask = cls(folder, edges), folder / MASK
+        if documents.has_mask and not (mask.is_file() and mask.stat().st_size == documents.tokens):
+            raise ValueError(f"{folder} is damaged: it needs a {MASK} with a byte for each token.")
+        return documents
+
+    @cached_property
+    def has_mask(self) -> bool:
+        """Whether only some tokens are targets, as in chat data. `read_mask` says which."""
+        return _tokens_file(self.folder).name == MASKED_TOKENS
 
     @property
     def tokens(self) -> int:
@@ -113,9 +122,31 @@ class Documents:
         Returns:
             [tokens], int64 on the CPU: the pieces, end to end.
         """
-        raw = bytearray()
-        with (self.folder / _TOKENS).open("rb") as file:
-            for start, length in pieces:
-                file.seek(4 * start)
-                raw += file.read(4 * length)
-        return torch.frombuffer(raw, dtype=torch.int32).long()
+        return _read(self.folder / (MASKED_TOKENS if self.has_mask else TOKENS), pieces, torch.int32).long()
+
+    def read_mask(self, pieces: Iterable[tuple[int, int]]) -> Tensor:
+        """Read which tokens are targets, that is, which ones the loss predicts.
+
+        Args:
+            pieces: As in `read`.
+
+        Returns:
+            [tokens], bool on the CPU: the pieces, end to end. Without a stored mask, all are true.
+        """
+        if not self.has_mask:
+            return torch.ones(sum(length for _, length in pieces), dtype=torch.bool)
+        return _read(self.folder / MASK, pieces, torch.uint8).bool()
+
+
+def _tokens_file(folder: Path) -> Path:
+    masked = (folder / MASKED_TOKENS).exists() or (folder / MASK).exists()
+    return folder / (MASKED_TOKENS if masked else TOKENS)
+
+
+def _read(path: Path, pieces: Iterable[tuple[int, int]], dtype: torch.dtype) -> Tensor:
+    raw = bytearray()
+    with path.open("rb") as file:
+        for start, length in pieces:
+            file.seek(dtype.itemsize * start)
+            raw += file.read(dtype.itemsize * length)
+    return torch.frombuffer(raw, dtype=dtype) if raw else torch.empty(0, dtype=dtype)
