@@ -12,7 +12,7 @@ from ringspan import Layout, UnsupportedError
 from ringspan.attention.ring import RingAttention
 from ringspan.comm.in_process import play_ring
 from ringspan.comm.transport import Transport, as_transport
-from ringspan.kernels import KERNELS, able_kernels, merge
+from ringspan.kernels import KERNELS, SPARSE_KERNELS, able_kernels, merge
 from ringspan.kernels.base import Scoring
 from ringspan.options import Options
 from ringspan.schedule.mask import Mask
@@ -21,6 +21,7 @@ from ringspan_patches.commands.check.job import Job
 from ringspan_patches.commands.check.results import Check, Result, verdict
 
 _HEADS, _KV_HEADS = 4, 2
+_ALL_KERNELS = [*KERNELS, *SPARSE_KERNELS]
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,8 @@ class Case:
     causal: bool = True
     window: int | None = None
     softcap: float | None = None
+    budget: int | None = None  # each query selects this many of the keys that the mask leaves it
+    latent: bool = False  # all heads share one V, and a key is that V followed by a narrow K, as in DeepSeek-V3.2
     options: Options = Options()  # noqa: RUF009 (it is frozen)
 
 
@@ -40,6 +43,10 @@ _KERNEL_CASES = {
     "packed, fp32": Case(torch.float32, packed=True),
     "window and softcap": Case(window=37, softcap=2.0),
     "two-sided window": Case(packed=True, causal=False, window=37),
+}
+_SPARSE_CASES = {
+    "selected keys": Case(budget=50),
+    "packed, on a latent": Case(packed=True, budget=50, latent=True),
 }
 
 
@@ -52,11 +59,20 @@ class Problem:
         tokens = cp * job.sizes.checked_tokens
         self.docs = packed_documents(tokens) if case.packed else [tokens]
         self.layout, self.mask = Layout.zigzag(self.docs, cp), Mask.documents(self.docs, case.causal, case.window)
-        self.scoring = Scoring(dim**-0.5, case.softcap)
-        random = partial(torch.randn, generator=torch.Generator().manual_seed(0))
+        kv_heads, k_dim, v_dim = (1, dim // 2, 4 * dim) if case.latent else (_KV_HEADS, dim, dim)
+        q_dim = k_dim + v_dim * case.latent
+        generator = torch.Generator().manual_seed(0)
         self.q, self.k, self.v, self.grad = (
-            random(1, tokens, heads, dim).to(job.device, case.dtype) for heads in (_HEADS, _KV_HEADS, _KV_HEADS, _HEADS)
+            torch.randn(1, tokens, *shape, generator=generator).to(job.device, case.dtype)
+            for shape in [(_HEADS, q_dim), (kv_heads, k_dim), (kv_heads, v_dim), (_HEADS, v_dim)]
         )
+        self.visible, selected = self._unmasked(), None  # [queries, keys]
+        if case.budget:
+            draws = torch.rand(tokens, tokens, generator=generator).masked_fill(~self.visible, -1)
+            best, keys = draws.topk(case.budget)
+            self.visible &= torch.zeros_like(self.visible).scatter(1, keys, True)
+            selected = keys.masked_fill(best < 0, -1).to(job.device, torch.int32)
+        self.scoring = Scoring(q_dim**-0.5, case.softcap, selected=selected, keys_begin_with_values=case.latent)
 
     def is_taken_by(self, kernel_name: str) -> bool:
         plans = [make_plan(self.layout, self.mask, rank, self.case.options.route) for rank in range(self.layout.cp)]
@@ -76,7 +92,10 @@ class Problem:
         transport.all_gather(self.q.new_zeros(1))  # NCCL needs every rank in a group's first operation
         *leaves, grad = (self.layout.shard(x, transport.rank, dim=1) for x in (self.q, self.k, self.v, self.grad))
         q, k, v = (x.requires_grad_() for x in leaves)
-        out = RingAttention(self.layout, self.mask, transport, options, grad.device)(q, k, v, self.scoring)
+        scoring = self.scoring
+        if scoring.selected is not None:
+            scoring = replace(scoring, selected=self.layout.shard(scoring.selected, transport.rank, dim=0))
+        out = RingAttention(self.layout, self.mask, transport, options, grad.device)(q, k, v, scoring)
         results = out.detach(), *torch.autograd.grad(out, leaves, grad)
         return [self.layout.unshard(x, transport, dim=1) for x in results]
 
@@ -84,15 +103,16 @@ class Problem:
         """The definition of attention. It shares no code with the ring, not even the mask."""
         leaves = [x.double().requires_grad_() for x in (self.q, self.k, self.v)]
         q, k, v = (x.repeat_interleave(_HEADS // x.shape[2], dim=2).transpose(1, 2) for x in leaves)
+        if self.case.latent:
+            k = torch.cat([v, k], dim=-1)
         scores = self.scoring.scale * q @ k.mT
         if softcap := self.case.softcap:
             scores = softcap * torch.tanh(scores / softcap)
-        weights = scores.masked_fill(~self._visible().to(scores.device), -torch.inf).softmax(-1)
+        weights = scores.masked_fill(~self.visible.to(scores.device), -torch.inf).softmax(-1)
         out = (weights @ v).transpose(1, 2)
         return [out.detach(), *torch.autograd.grad(out, leaves, self.grad.double())]
 
-    def _visible(self) -> Tensor:
-        """[queries, keys]."""
+    def _unmasked(self) -> Tensor:
         document = torch.arange(len(self.docs)).repeat_interleave(torch.tensor(self.docs))
         distance = torch.arange(len(document))[:, None] - torch.arange(len(document))
         visible = document[:, None] == document
@@ -110,7 +130,8 @@ def packed_documents(tokens: int) -> list[int]:
 
 def check_kernel(kernel_name: str, name: str, job: Job) -> Iterator[Result]:
     """Every case that the kernel takes."""
-    problems = {label: Problem(case, job) for label, case in _KERNEL_CASES.items()}
+    cases = _SPARSE_CASES if any(kernel.name == kernel_name for kernel in SPARSE_KERNELS) else _KERNEL_CASES
+    problems = {label: Problem(case, job) for label, case in cases.items()}
     taken = {label: problem for label, problem in problems.items() if problem.is_taken_by(kernel_name)}
     if not taken:
         yield Result(name, "skipped", _why_unable(kernel_name))
@@ -134,7 +155,7 @@ def _refused(name: str, warned: list[warnings.WarningMessage]) -> Result:
 
 
 def _why_unable(kernel_name: str) -> str:
-    kernel = next(kernel for kernel in KERNELS if kernel.name == kernel_name)
+    kernel = next(kernel for kernel in _ALL_KERNELS if kernel.name == kernel_name)
     if not getattr(kernel, "installed", True):
         return f"it needs the package {getattr(kernel, 'distribution', kernel_name)}"
     return "it does not run on this device"
@@ -158,7 +179,7 @@ def check_merge(name: str, job: Job) -> Iterator[Result]:
     yield Result(name, "ok", "it passed its self-check") if is_fused else _refused(name, warned)
 
 
-_EVERY_KERNEL = [Check(f"{kernel.name} kernel", partial(check_kernel, kernel.name)) for kernel in KERNELS]
+_EVERY_KERNEL = [Check(f"{kernel.name} kernel", partial(check_kernel, kernel.name)) for kernel in _ALL_KERNELS]
 PLAYED = [Check("fused merge", check_merge, needs=("triton",)), *_EVERY_KERNEL]
 BETWEEN_RANKS = [
     Check("direct route", partial(check_options, Options())),

@@ -42,6 +42,9 @@ PARTS = {
     "trainer": Part(
         "the same under Trainer with cp_size", f"{_HERE}.trainer:CHECKS", (*_MODEL, "accelerate"), fresh_ranks=True
     ),
+    "deepspeed": Part(
+        "the same under ZeRO with the config flag", f"{_HERE}.zero:CHECKS", (*_MODEL, "deepspeed"), fresh_ranks=True
+    ),
     "checkpoint": Part("saving and resuming", f"{_HERE}.resume:CHECKS", (*_MODEL, "safetensors")),
     "kernel-speed": Part(
         "each kernel's TFLOP/s, and the ring's efficiency on one GPU", f"{_HERE}.speed:ON_ONE_GPU", one_process=True
