@@ -15,7 +15,7 @@ from torch.nn.functional import cross_entropy, kl_div
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import ringspan
-from ringspan.training import PackedRows, Progress
+from ringspan.training import PackedRows, Progress, require_finite
 
 
 def distillation_loss(student: Tensor, teacher: Tensor, labels: Tensor, temperature: float, alpha: float) -> Tensor:
@@ -76,9 +76,10 @@ def main(args: argparse.Namespace) -> None:
         logits = student(**inputs).logits[..., :known]
         loss = distillation_loss(logits, wanted, batch["labels"], args.temperature, args.alpha)
         loss.backward()
-        torch.nn.utils.clip_grad_norm_(student.parameters(), 1.0)
+        norm = torch.nn.utils.clip_grad_norm_(student.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
+        require_finite(student, step, loss=loss, gradient_norm=norm)
         progress.step(step, loss, tokens=replicas * args.seq_len)
 
     student.save_pretrained(args.output)  # every rank takes part, and rank 0 writes

@@ -10,6 +10,7 @@ from transformers import HfArgumentParser
 from trl import DPOConfig, DPOTrainer
 
 import ringspan
+from ringspan.training import StopOnDivergence
 
 ringspan.enable()
 
@@ -20,5 +21,6 @@ parser.set_defaults(max_length=None, per_device_train_batch_size=1)  # no pair i
 args, files = parser.parse_args_into_dataclasses()
 
 trainer = DPOTrainer(files.model, args=args, train_dataset=Dataset.from_json(files.pairs))
+trainer.add_callback(StopOnDivergence())
 trainer.train()
 trainer.save_model()

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import ringspan
-from ringspan.training import PackedRows, Progress, world_mean
+from ringspan.training import PackedRows, Progress, require_finite, world_mean
 
 
 def positive(text: str) -> int:
@@ -62,13 +62,14 @@ def main(args: argparse.Namespace) -> None:
     model = ringspan.parallelize(model, mesh, compute_dtype=torch.bfloat16 if device == "cuda" else None)
     optimizer = torch.optim.AdamW(model.parameters(), lr=args.lr, weight_decay=0, fused=True)
 
-    def report_held_out_loss(moment: str) -> None:
-        if args.held_out:
-            model.eval()
-            with torch.no_grad():
-                rows = torch.arange(training_rows, len(data)).split(args.rows)
-                losses = torch.stack([model(**data.batch(row, device), output_logits=False).loss for row in rows])
-            say(f"held-out loss {moment}: {world_mean(losses.mean()):.4f}")
+    def report_held_out_loss(moment: str) -> float:
+        model.eval()
+        with torch.no_grad():
+            rows = torch.arange(training_rows, len(data)).split(args.rows)
+            losses = torch.stack([model(**data.batch(row, device), output_logits=False).loss for row in rows])
+        loss = world_mean(losses.mean())
+        say(f"held-out loss {moment}: {loss:.4f}")
+        return loss
 
     # All ranks shuffle alike. A ring's ranks take the same rows; only replicas take different ones.
     torch.manual_seed(args.seed)
@@ -77,21 +78,24 @@ def main(args: argparse.Namespace) -> None:
     torch.manual_seed(args.seed + replica)
 
     say(f"{training_rows} rows of {args.seq_len} tokens, on {replicas} x {args.cp} (dp x cp) {device} ranks")
-    report_held_out_loss("before")
+    if args.held_out:
+        report_held_out_loss("before")
     model.train()
     progress = Progress(args.steps)
     for step, rows in enumerate(order.view(args.steps, replicas, args.rows), 1):
         loss = model(**data.batch(rows[replica], device)).loss
         loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
+        require_finite(model, step, loss=loss, gradient_norm=norm)
         progress.step(step, loss, tokens=rows.numel() * args.seq_len)
 
+    if args.held_out:
+        require_finite(model, args.steps, held_out_loss=report_held_out_loss("after"))
     model.save_pretrained(args.output)  # every rank takes part, and rank 0 writes
     if dist.get_rank() == 0:
         tokenizer.save_pretrained(args.output)
-    report_held_out_loss("after")
     say(f"saved to {args.output}")
     dist.destroy_process_group()
 

@@ -19,7 +19,7 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 from transformers.image_utils import load_image
 
 import ringspan
-from ringspan.training import Progress
+from ringspan.training import Progress, require_finite
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -88,9 +88,10 @@ def main(args: argparse.Namespace) -> None:
         batch = make_batch(processor, videos[(step * replicas + replica) % len(videos)], args.fps).to(device)
         loss = model(**batch).loss
         loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
+        require_finite(model, step + 1, loss=loss, gradient_norm=norm)
         progress.step(step + 1, loss, tokens=replicas * batch["input_ids"].numel())
 
     model.save_pretrained(args.output)  # every rank takes part, and rank 0 writes

@@ -13,6 +13,7 @@ from transformers import HfArgumentParser
 from trl import GRPOConfig, GRPOTrainer
 
 import ringspan
+from ringspan.training import StopOnDivergence
 
 ringspan.enable()
 
@@ -44,5 +45,6 @@ args, task = parser.parse_args_into_dataclasses()
 
 tasks = Dataset.from_list([make_task(seed, task.rooms) for seed in range(task.tasks)])
 trainer = GRPOTrainer(task.model, right_digits, args, tasks)
+trainer.add_callback(StopOnDivergence())
 trainer.train()
 trainer.save_model()

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from ringspan.training.checkpoints import CheckpointError, Checkpoints
 from ringspan.training.clipping import clip_grad_norm
+from ringspan.training.divergence import require_finite
 from ringspan.training.documents import Documents
 from ringspan.training.flops import flops_per_token
 from ringspan.training.progress import Progress, world_mean
@@ -14,10 +15,12 @@ if TYPE_CHECKING:
     from ringspan_patches.data.settings import read_settings
     from ringspan_patches.data.texts import PackedRows
     from ringspan_patches.data.tokenizing import tokenize
+    from ringspan_patches.frameworks.for_trainer.divergence import StopOnDivergence
 
 # Loaded on first use, because they need more than torch.
 _LAZY = {
     "PackedRows": "ringspan_patches.data.texts",
+    "StopOnDivergence": "ringspan_patches.frameworks.for_trainer.divergence",
     "read_settings": "ringspan_patches.data.settings",
     "tokenize": "ringspan_patches.data.tokenizing",
 }
@@ -29,9 +32,11 @@ __all__ = [
     "PackedRows",
     "PackedStream",
     "Progress",
+    "StopOnDivergence",
     "clip_grad_norm",
     "flops_per_token",
     "read_settings",
+    "require_finite",
     "tokenize",
     "world_mean",
 ]
