@@ -3,6 +3,7 @@ from pathlib import Path
 from setuptools import find_packages, setup
 
 EXAMPLES = ["tensorboard>=2.18"]
+WANDB = ["wandb>=0.32"]
 DEEPSPEED = ["deepspeed>=0.20.3,<0.21"]
 TRL = ["trl>=1.20,<2"]
 PLOT = ["matplotlib>=3.8"]
@@ -34,10 +35,11 @@ setup(
     ],
     extras_require={
         "examples": EXAMPLES,
+        "wandb": WANDB,
         "deepspeed": DEEPSPEED,
         "trl": TRL,
         "plot": PLOT,
-        "dev": EXAMPLES + DEEPSPEED + TRL + PLOT + CHECKS + TESTED_WITH + TEST_HELPERS,
+        "dev": EXAMPLES + WANDB + DEEPSPEED + TRL + PLOT + CHECKS + TESTED_WITH + TEST_HELPERS,
     },
     entry_points={"console_scripts": ["ringspan = ringspan.__main__:main"]},
 )

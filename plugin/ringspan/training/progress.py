@@ -3,13 +3,16 @@
 import resource
 import sys
 import time
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from ringspan.training.flops import peak_flops
+from ringspan.training.trackers import print_line, start_trackers
 
 
 def world_mean(value: Tensor) -> float:
@@ -36,21 +39,35 @@ def peak_memory(device: torch.device) -> int:
 class Progress:
     """A line for each step, with the loss, speed and memory. Every rank makes every call, and rank 0 prints.
 
+    If a tracker or standard output fails, as on a full disk, rank 0 warns once and the training goes on without it.
+
     Args:
         steps: How many steps the whole run has.
-        logs: A folder for TensorBoard logs, or None for no logs.
-        done: The step that the run resumes after. What an earlier run logged beyond it is hidden.
+        logs: A folder for the trackers' files. With None, TensorBoard is left out, and W&B starts a new run each time.
+        done: The step that the run resumes after. TensorBoard hides what an earlier run logged beyond it, and W&B
+            goes on in that earlier run.
+        trackers: Any of "tensorboard" and "wandb".
+        project: The W&B project. Without one, it is `WANDB_PROJECT` from the environment, or else "ringspan".
+        config: The run's settings, which W&B shows.
 
     Raises:
-        ImportError: On rank 0, if `logs` is given and the tensorboard package is missing.
+        ValueError: A tracker's name is unknown.
+        ImportError: On every rank, if rank 0 lacks a tracker's package.
     """
 
-    def __init__(self, steps: int, logs: str | Path | None = None, done: int = 0) -> None:
-        self.steps, self._writer = steps, None
-        if logs is not None and dist.get_rank() == 0:
-            from torch.utils.tensorboard import SummaryWriter  # an optional package
-
-            self._writer = SummaryWriter(str(logs), purge_step=done + 1)
+    def __init__(
+        self,
+        steps: int,
+        logs: str | Path | None = None,
+        done: int = 0,
+        *,
+        trackers: Sequence[str] = ("tensorboard",),
+        project: str | None = None,
+        config: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.steps = steps
+        names = [trackers] if isinstance(trackers, str) else trackers
+        self._trackers = start_trackers(names, None if logs is None else Path(logs), done, project, config)
         self._since = time.perf_counter()
 
     def step(self, number: int, loss: Tensor, tokens: int, flops_per_token: float = 0, **others: float) -> None:
@@ -62,7 +79,7 @@ class Progress:
             tokens: The step's tokens, over all replicas.
             flops_per_token: This replica's figure, from the function that `flops_per_token(model)` returns.
                 With it, and on a GPU whose peak is known, the line shows the MFU.
-            **others: More numbers for the TensorBoard logs, by name.
+            **others: More numbers for the logs, by name. Rank 0's values are logged.
         """
         mean_loss = world_mean(loss)  # waits for the device, so the clock is right
         peak = torch.tensor(peak_memory(loss.device), device=loss.device)
@@ -77,21 +94,25 @@ class Progress:
         line += f"peak memory {memory:.2f} GiB per rank"
         self._report(number, line, {"loss": mean_loss, "tokens_per_second": rate, "peak_memory_gib": memory} | others)
 
-    def validation(self, number: int, loss: Tensor) -> None:
+    def validation(self, number: int, loss: Tensor, **others: float) -> None:
         """Report a validation loss. The time that validation took is not counted towards the next step.
 
         Args:
             number: The number of the last training step.
             loss: This replica's validation loss, as a scalar on the training device.
+            **others: More numbers for the logs, by name. Rank 0's values are logged.
         """
         mean_loss = world_mean(loss)
-        self._report(number, f"validation loss {mean_loss:.4f}", {"validation_loss": mean_loss})
+        self._report(number, f"validation loss {mean_loss:.4f}", {"validation_loss": mean_loss} | others)
         self._since = time.perf_counter()
+
+    def close(self) -> None:
+        """Finish the logs, and wait up to a minute for each tracker to do so. Later reports are only printed."""
+        while self._trackers:
+            self._trackers.pop().close()
 
     def _report(self, number: int, line: str, scalars: dict[str, float]) -> None:
         if dist.get_rank() == 0:
-            print(f"step {number}/{self.steps}  {line}", flush=True)
-        if self._writer:
-            for name, value in scalars.items():
-                self._writer.add_scalar(name, value, number)
-            self._writer.flush()  # the next step may be the one that is killed
+            print_line(f"step {number}/{self.steps}  {line}")
+        for tracker in self._trackers:
+            tracker.log({name: float(value) for name, value in scalars.items()}, number)
