@@ -20,11 +20,13 @@ from ringspan.comm.mesh import device_of
 from ringspan.comm.transport import GroupTransport
 from ringspan.errors import RingError, UnsupportedError
 from ringspan.nn.fsdp import Sharding
+from ringspan.nn.intercept import swapped
 from ringspan.nn.randomness import own_random_stream, undoing_draws
 from ringspan.nn.state import leaving_no_trace
 from ringspan.nn.weights import ModelPart, local_part
 from ringspan.options import OptionArguments, Options
 from ringspan_patches.model.attach import transformers_model
+from ringspan_patches.model.head.logprobs import token_logprobs
 from ringspan_patches.model.prefixes.shard import ForestShard
 from ringspan_patches.model.provenance import forward_author
 from ringspan_patches.model.targets import labels_on_real_tokens
@@ -93,6 +95,7 @@ class Pipeline(ModelPart):
         self._pending: Iterator[Inputs] = iter(())
         self._capacities: dict[bool, int] = {}  # tokens in a message between stages, with shared prefixes and without
         self._router_loss: RouterLoss | None = None  # this step's, if it must be split
+        self._scores: list[Tensor] | None = None  # the micro-batches' log-probabilities, while they are asked for
         inner = transformers_model(self.model)
         if self.stages > 1:
             self._stage = Stage(inner, self._peers.rank, self.stages, placement.compute_dtype or inner.dtype)
@@ -110,14 +113,7 @@ class Pipeline(ModelPart):
 
         All ranks of a replica pass the same whole batch, or the same list of micro-batches.
         """
-        if self.stages > 1:
-            self._compare_stages([batch] if hasattr(batch, "keys") else batch)
-        parts = microbatches(batch, self._count, self._ring.decoder.config.vocab_size)
-        parts = [{name: x.to(self._device) if isinstance(x, Tensor) else x for name, x in p.items()} for p in parts]
-        if self.stages > 1:
-            with fail_on_all_ranks(None, group=self._peers.group), torch.no_grad():
-                self(measure=parts)
-            self._settle_sharing()
+        parts = self._split(batch)
         self._router_loss = router_loss = self._split_router_loss(parts)
         if router_loss is None:
             return self._run(parts)
@@ -126,6 +122,20 @@ class Pipeline(ModelPart):
             self._run(parts)
         with router_loss.weighing():
             return self._run(parts) + router_loss.value
+
+    @torch.no_grad()
+    def token_logprobs(self, batch: Inputs) -> Tensor:
+        """As `ringspan.token_logprobs`, but without gradients: [rows, length - 1] on all ranks of the replica.
+
+        They pass the same whole batch, with `labels`.
+        """
+        if wants_router_logits(self._ring, batch):
+            batch = {**batch, "output_router_logits": False}
+        scores: list[Tensor] = []
+        with swapped(self, "_scores", scores), swapped(self, "_router_loss", None):
+            self._run(self._split(batch))
+        elsewhere = torch.zeros(batch["labels"][:, 1:].shape, dtype=torch.float32, device=self._device)
+        return self._peers.all_gather(torch.cat(scores).float() if scores else elsewhere)[-1]
 
     def save_pretrained(self, *args: Any, **kwargs: Any) -> None:
         """Write the whole, plain model. Every rank must call it."""
@@ -157,6 +167,18 @@ class Pipeline(ModelPart):
         finally:
             stage.received = stage.sent = None
 
+    def _split(self, batch: Inputs | Sequence[Inputs]) -> Sequence[Inputs]:
+        """The micro-batches, on the device and checked by all stages."""
+        if self.stages > 1:
+            self._compare_stages([batch] if hasattr(batch, "keys") else batch)
+        parts = microbatches(batch, self._count, self._ring.decoder.config.vocab_size)
+        parts = [{name: x.to(self._device) if isinstance(x, Tensor) else x for name, x in p.items()} for p in parts]
+        if self.stages > 1:
+            with fail_on_all_ranks(None, group=self._peers.group), torch.no_grad():
+                self(measure=parts)
+            self._settle_sharing()
+        return parts
+
     def _run(self, parts: Sequence[Inputs]) -> Tensor:
         """One pass over the micro-batches. All stages get the sum of their losses."""
         self._pending = iter(parts)
@@ -180,6 +202,9 @@ class Pipeline(ModelPart):
         return added
 
     def _loss(self, inputs: Inputs) -> Tensor:
+        if self._scores is not None:
+            self._scores.append(token_logprobs(self.model, **inputs))
+            return -self._scores[-1].float().sum()
         if self._router_loss and self._router_loss.is_counting:
             return cast(Tensor, self._layers(inputs))  # counting needs no head, and nobody reads its loss
         outputs = self.model(**{**inputs, "return_dict": True}, output_logits=False)
