@@ -80,3 +80,49 @@ def test_a_bad_argument_is_named(tmp_path, argument, cause):
     (path := tmp_path / "run.yaml").write_text("name: a")
     with pytest.raises(ValueError, match=f"argument '{argument}'.*{cause}"):
         read_settings(Settings, path, [argument])
+
+
+@dataclass
+class Source:
+    path: str
+    weight: float | None = None
+
+
+@dataclass
+class Nested:
+    data: str | list[Source] = "a"
+    output: str = "b"
+    subset: str | None = None
+    trackers: list[str] = field(default_factory=list)
+    lr: float = 0.0
+    stages: list[dict] = field(default_factory=list, metadata={"changes": True})
+
+
+def test_lists_are_read_by_their_items_types(tmp_path):
+    text = "data:\n- 007\n- {path: 1e3, weight: 1e3}\nsubset: 2024\nstages:\n-\n- lr: 1\n  data: [x]\n"
+    (path := tmp_path / "run.yaml").write_text(text)
+    stages = [{}, {"lr": 1.0, "data": [Source("x")]}]
+    assert read_settings(Nested, path) == Nested([Source("007"), Source("1e3", 1000)], subset="2024", stages=stages)
+    changes = ["data=[ab].jsonl", "output=[x]", "subset=null", "trackers=wandb", "stages.1.lr=2", "stages.2.data=y"]
+    stages = [{"lr": 2.0}, {"lr": 1.0, "data": "y"}]
+    assert read_settings(Nested, path, changes) == Nested("[ab].jsonl", "[x]", None, ["wandb"], stages=stages)
+    changes = ["data={path: a}", "trackers=[a, b]", "stages=[]"]
+    assert read_settings(Nested, path, changes) == Nested([Source("a")], subset="2024", trackers=["a", "b"])
+    with pytest.raises(ValueError, match="there are 2 stages, and they are counted from 1"):
+        read_settings(Nested, path, ["stages.0.lr=1"])
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("stages:\n- lr: 1\n- lr: 2\n  outpt: x", "line 4: there is no setting 'outpt'. Write 'output'"),
+        ("stages:\n- lr: 1\n  lr: 2", "line 3: 'lr' is set twice"),
+        ("stages:\n- lr: 1\n- 5", "line 3: stages must be a mapping"),
+        ("data:\n- path: a\n  weight: 30%", "line 3: weight must be a finite number"),
+        ("data:\n- a\n- weight: 1", "line 3: this item of data does not set 'path'"),
+    ],
+)
+def test_a_bad_item_names_its_own_line(tmp_path, text, message):
+    (path := tmp_path / "run.yaml").write_text(text)
+    with pytest.raises(ValueError, match=message):
+        read_settings(Nested, path)
