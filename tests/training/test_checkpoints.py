@@ -236,4 +236,5 @@ def check_interruptions(folder, number):
 def test_a_save_may_be_cut_short_anywhere(ranks, tmp_path, number):
     (outcomes,) = ranks(1, check_interruptions, tmp_path, number)
     assert outcomes == sorted(outcomes) and set(outcomes) == {1, 2}
-    assert outcomes.count(1) > 5 and outcomes.count(2) > 2  # both the writing and the clearing up were hit
+    if number == signal.SIGKILL:  # Ctrl-C does not stop the writer's thread
+        assert outcomes.count(1) > 5 and outcomes.count(2) > 2  # both the writing and the clearing up were hit

@@ -6,15 +6,22 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
+from ringspan.comm.timeouts import explaining_silence, patient_group
+
 Value = TypeVar("Value")
 
 
 def gather_objects(value: Value, group: dist.ProcessGroup | None = None) -> list[Value]:
-    """Every rank's value. Without torch.distributed, this process is the only rank."""
+    """Every rank's value. Without torch.distributed, this process is the only rank.
+
+    Without a `group`, all ranks take part, and they wait as long as work on files may take.
+    """
     if not dist.is_initialized():
         return [value]
+    group = patient_group() if group is None else group
     values: list[Any] = [None] * dist.get_world_size(group)
-    dist.all_gather_object(values, value, group)
+    with explaining_silence("another rank", "to compare results"):
+        dist.all_gather_object(values, value, group)
     return values
 
 

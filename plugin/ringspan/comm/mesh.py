@@ -6,14 +6,16 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
+from ringspan.comm import timeouts
 from ringspan.comm.topology import Topology
 from ringspan.comm.transport import ring_group_options
+from ringspan.options import Options
 
 AXES = ("pp", "dp", "cp", "tp")  # tp and cp talk the most, so they get neighbouring ranks
 REPLICA = "_ringspan_replica"  # the attribute in which a model on a mesh has its dp rank
 
 
-def init_mesh(cp: int = 1, tp: int = 1, pp: int = 1) -> DeviceMesh:
+def init_mesh(cp: int = 1, tp: int = 1, pp: int = 1, timeout: int | None = None) -> DeviceMesh:
     """Arrange the job's ranks in a mesh with the axes ("pp", "dp", "cp", "tp"). Every rank must call it.
 
     Data parallelism, dp, takes the ranks that the other sizes leave. If torch.distributed is not
@@ -21,28 +23,34 @@ def init_mesh(cp: int = 1, tp: int = 1, pp: int = 1) -> DeviceMesh:
     the CPU otherwise, and as a world of one if no launcher has started the script.
 
     The ring has a process group of its own, so its transfers never queue behind those of FSDP.
-    So have dp and tp, and pp on GPUs: a timeout that is set on one leaves the default group as it is.
+    So have the other axes: their timeout leaves a default group that you started as it is.
 
     Args:
         cp: The number of ranks in a ring. Each holds 1/cp of a batch's tokens.
         tp: The number of ranks that split each layer's heads and MLP.
         pp: The number of pipeline stages, for `ringspan.pipeline`.
+        timeout: Seconds that a rank waits for another before it ends the job, as the option of that name.
+            None keeps what the job has, which is 600 until one is given.
 
     Returns:
         A torch `DeviceMesh` for `parallelize`, `pipeline` and `PackedStream`. `mesh.get_group("cp")`
         is this rank's ring, and `mesh.get_local_rank("dp")` the number of its replica.
 
     Raises:
-        ValueError: A size is not a whole number of at least 1, pp x cp x tp does not divide the world
-            size, or this machine has some GPUs but fewer than it has ranks.
+        ValueError: A size or the timeout is not a whole number of at least 1, pp x cp x tp does not divide
+            the world size, or this machine has some GPUs but fewer than it has ranks.
     """
     for name, size in ("cp", cp), ("tp", tp), ("pp", pp):
         if type(size) is not int or size < 1:
             raise ValueError(f"{name} must be a whole number of at least 1, not {size!r}.")
     world = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
     topology = Topology.of_world(world, cp, tp, pp)
-    if not dist.is_initialized():
+    options = {} if timeout is None else {"timeout": timeout}
+    Options.parse(options)  # refuse a bad one before anything has started
+    if starts_distributed := not dist.is_initialized():
         _start_distributed()
+    timeouts.make_job_groups(owns_default_group=starts_distributed)
+    timeouts.choose(options)
     device = "cuda" if "nccl" in dist.get_backend_config() and torch.cuda.is_available() else "cpu"
     return _mesh_with_own_groups(device, torch.arange(world, device="cpu").view(topology.shape), AXES)
 
@@ -74,15 +82,15 @@ def _mesh_with_own_groups(device: str, ranks: torch.Tensor, axes: tuple[str, ...
     backend, world = str(dist.get_backend_config()), dist.get_world_size()
 
     def names_a_backend(axis: str, size: int) -> bool:
-        if axis == "pp" and device == "cpu":  # gloo's messages keep to the timeout that their group was made with
-            return False
         return axis == "cp" or size == world > 1  # even a ring of one has its own group
 
     backends = tuple(
         (backend if names_a_backend(axis, size) else None, ring_group_options() if axis == "cp" else None)
         for axis, size in zip(axes, ranks.shape, strict=True)
     )
-    return DeviceMesh(device, ranks, mesh_dim_names=axes, backend_override=backends)
+    mesh = DeviceMesh(device, ranks, mesh_dim_names=axes, backend_override=backends)
+    timeouts.limit(mesh.get_all_groups())
+    return mesh
 
 
 def _start_distributed() -> None:

@@ -3,17 +3,16 @@
 import atexit
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
 from datetime import timedelta
 from functools import cache
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ringspan.errors import RingError
+from ringspan.comm.timeouts import explaining_silence, limit_of
 
 Messages = Sequence[tuple[int, Tensor]]  # each with its peer
 Wait = Callable[[], None]
@@ -95,7 +94,8 @@ class GroupTransport(Transport):
 
         # gloo's messages ignore a timeout set after the group was made. NCCL's obey it, and would block the host.
         on_gloo = bool(batch) and batch[0].tensor.is_cpu
-        wait_arguments = [self._timeout] if self._timeout and on_gloo else []
+        timeout = self._timeout or limit_of(self.group)
+        wait_arguments = [timeout] if timeout and on_gloo else []
 
         def wait() -> None:
             with self._naming_silent_peers(peers, "in the middle of the ring"):
@@ -105,20 +105,9 @@ class GroupTransport(Transport):
 
         return wait
 
-    @contextmanager
-    def _naming_silent_peers(self, peers: Iterable[int], moment: str) -> Iterator[None]:
-        """Turn the backend's error into one that says which ranks did not answer."""
-        try:
-            yield
-        except torch.OutOfMemoryError:
-            raise
-        except RuntimeError as error:
-            others = ", ".join(str(self.names[peer]) for peer in sorted(peers) if peer != self.rank)
-            raise RingError(
-                f"Rank {self.names[self.rank]} got no answer from rank {others} {moment}. A rank has died, "
-                "raised or skipped a step: read its log. If it was only slow, raise the `timeout` option. "
-                f"torch says: {error}"
-            ) from error
+    def _naming_silent_peers(self, peers: Iterable[int], moment: str) -> AbstractContextManager[None]:
+        others = ", ".join(str(self.names[peer]) for peer in sorted(peers) if peer != self.rank)
+        return explaining_silence(f"rank {others}", moment)
 
 
 def ring_group_options(timeout: timedelta | None = None) -> Any:

@@ -3,11 +3,13 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from ringspan.training.checkpoints import CheckpointError, Checkpoints
+from ringspan.training.checkpoints import Checkpoints
 from ringspan.training.clipping import clip_grad_norm
 from ringspan.training.divergence import require_finite
 from ringspan.training.documents import Documents
 from ringspan.training.flops import flops_per_token
+from ringspan.training.folder import CheckpointError
+from ringspan.training.preemption import Preemption
 from ringspan.training.progress import Progress, world_mean
 from ringspan.training.stream import PackedStream
 
@@ -31,6 +33,7 @@ __all__ = [
     "Documents",
     "PackedRows",
     "PackedStream",
+    "Preemption",
     "Progress",
     "StopOnDivergence",
     "clip_grad_norm",

@@ -1,8 +1,8 @@
-"""Sharded checkpoints that survive a crash and resume on any mesh. docs/pretraining.md states the format."""
+"""Sharded checkpoints that survive a crash and resume on any mesh. docs/checkpoints.md states the format."""
 
 import copy
-import re
-import shutil
+import io
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,14 +15,14 @@ from torch import nn
 from torch.optim import Optimizer
 
 from ringspan.comm.failures import fail_on_all_ranks, gather_objects, rank_and_world
-from ringspan.training import atomic, manifest
+from ringspan.comm.timeouts import patient_group, prompt_group
+from ringspan.training import manifest
+from ringspan.training.folder import CheckpointError, Folder
+from ringspan.training.snapshot import Snapshot, local_slices
 from ringspan.training.state import ShardedState, random_states, restore_random_state
+from ringspan.training.writer import could_not_save
 
-_SMALL_STATE = "state.pt"
-
-
-class CheckpointError(OSError):
-    """A checkpoint could not be written, is damaged, or does not fit the run. It is raised on every rank."""
+_SMALL_STATE, _RECORD = "state.pt", "record.json"
 
 
 class Checkpoints:
@@ -47,44 +47,62 @@ class Checkpoints:
             raise ValueError(f"keep must be a whole number of at least 1, not {keep!r}.")
         self.folder = Path(folder)
         self._model, self._optimizer, self._keep, self._others = model, optimizer, keep, others
-        self._leads = rank_and_world()[0] == 0
+        self._snapshot: Snapshot | None = None  # background saves use its memory again
 
     def steps(self) -> list[int]:
-        """List the finished checkpoints.
+        """List the finished checkpoints, after waiting for one that is being written.
 
         Returns:
             Their steps, oldest first, and the same on every rank. A folder that does not exist has none.
 
         Raises:
-            CheckpointError: The folder cannot be read.
+            CheckpointError: The folder cannot be read, or a background save has failed.
         """
-        with fail_on_all_ranks(CheckpointError):
-            names = [path.name for path in self.folder.iterdir()] if self._leads and self.folder.exists() else []
-        return sorted(int(name[5:]) for name in gather_objects(names)[0] if re.fullmatch(r"step-\d{8,}", name))
+        return Folder(self.folder).steps(prompt_group())
 
-    def save(self, step: int) -> None:
+    def save(self, step: int, *, background: bool = False, record: dict[str, Any] | None = None) -> None:
         """Write a checkpoint, and then remove all but the last `keep`.
 
         Earlier checkpoints stay as they are until this one is whole and on disk.
 
         Args:
             step: The number of steps done. It must be above that of every checkpoint in the folder.
+            background: Return once the state is copied to the host, and write while training goes on. The next
+                call of any method waits for that, and so does the end of the program. The copy's memory is kept.
+            record: Anything to store with the checkpoint as JSON, such as the run's settings. Rank 0's is stored.
 
         Raises:
             ValueError: `step` is not a whole number of at least 0.
-            CheckpointError: The folder has a checkpoint that is as new, or some rank could not write.
+            CheckpointError: The folder has a checkpoint that is as new, a weight is not finite, some rank could
+                not write, or the background save before this one has failed.
         """
-        earlier, path = self.steps(), self._path(step)
+        folder, ranks = Folder(self.folder), prompt_group()
+        earlier, path = self.steps(), folder.path(step)
         if earlier and step <= earlier[-1]:
-            raise CheckpointError(f"{self._path(earlier[-1])} is not older than step {step}. Load it, or move it away.")
-        try:
-            self._write(path, step)
-        except CheckpointError:
-            shutil.rmtree(atomic.partial(path), ignore_errors=True)  # give a full disk its space back
-            raise
-        with fail_on_all_ranks(CheckpointError, f"Saved {path}, but could not remove an older checkpoint. "):
-            for old in [*earlier, step][: -self._keep] if self._leads else ():
-                atomic.remove(self._path(old))
+            raise CheckpointError(
+                f"{folder.path(earlier[-1])} is not older than step {step}. Load it, or move it away."
+            )
+        randomness = random_states(self._model)
+        with fail_on_all_ranks(CheckpointError, could_not_save(path), ranks):
+            state = ShardedState(self._model, self._optimizer)
+            state.require_finite()
+            slices = local_slices(state.weights | state.moments())
+            files = self._small_files(state, randomness, record) if rank_and_world()[0] == 0 else {}
+        snapshot = self._snapshot or Snapshot(pinned=background)
+        self._snapshot = snapshot if background else self._snapshot
+        with fail_on_all_ranks(CheckpointError, could_not_save(path), ranks):
+            snapshot.take(snapshot.my_share(slices))
+        folder.start_writing(step, files | snapshot.files(), outdated=[*earlier, step][: -self._keep])
+        if not background:
+            self.wait()
+
+    def wait(self) -> None:
+        """Wait until a background save is on disk. Without one, the ranks only wait for each other.
+
+        Raises:
+            CheckpointError: Some rank could not write. Earlier checkpoints are untouched.
+        """
+        Folder(self.folder).wait(prompt_group())
 
     def load(self, step: int | None = None) -> int:
         """Restore the model, the optimizer, the others and the random generators, on any mesh.
@@ -100,16 +118,15 @@ class Checkpoints:
         Raises:
             CheckpointError: There is no checkpoint of `step`, or it is damaged or does not fit the run.
         """
-        steps = self.steps()
+        folder = Folder(self.folder)
+        steps = folder.steps(patient_group())
         if step is None and not steps:
             return 0
         step = steps[-1] if step is None else step
         if step not in steps:
             raise CheckpointError(f"{self.folder} has no checkpoint of step {step}, only of the steps {steps}.")
-        path = self._path(step)
-        older = [self._path(other).name for other in steps if other < step]
-        remedy = f" (move it away to resume from {older[-1]})" if older else ""
-        with fail_on_all_ranks(CheckpointError, f"Cannot load {path}{remedy}. "):
+        path = folder.path(step)
+        with fail_on_all_ranks(CheckpointError, _cannot_load(folder, step, steps)):
             manifest.verify(path, step)
 
         failed = f"Cannot load {path} into this run. "
@@ -128,52 +145,27 @@ class Checkpoints:
 
         failed = f"Could not finish reading {path}, so do not go on with this model. "
         with fail_on_all_ranks(CheckpointError, failed), _as_ordinary_error():
-            dcp.load(state.weights | moments, storage_reader=reader, no_dist=not dist.is_initialized())
+            alone = not dist.is_initialized()
+            dcp.load(state.weights | moments, storage_reader=reader, process_group=patient_group(), no_dist=alone)
             state.restore_optimizer(moments, small["optimizer"])
         with fail_on_all_ranks(CheckpointError, failed):
             restore_random_state(self._model, small["random"])
         return step
 
-    def _path(self, step: int) -> Path:
-        if type(step) is not int or step < 0:
-            raise ValueError(f"step must be a whole number of at least 0, not {step!r}.")
-        return self.folder / f"step-{step:08}"
-
-    def _write(self, path: Path, step: int) -> None:
-        """The ranks wait for each other after every block, so each block may rely on all the earlier ones."""
-        draft, failed = atomic.partial(path), f"Could not save {path}; earlier checkpoints are untouched. "
-        with fail_on_all_ranks(CheckpointError, failed):
-            state = ShardedState(self._model, self._optimizer)
-            tensors = state.weights | state.moments()
-        randomness = random_states(self._model)
-        with fail_on_all_ranks(CheckpointError, failed):
-            if self._leads:
-                self._start(draft, {"random": randomness, "optimizer": state.hyperparameters()})
-        with fail_on_all_ranks(CheckpointError, failed):
-            if not draft.is_dir():
-                raise ValueError("The folder must be on a file system that all machines share.")
-        with fail_on_all_ranks(CheckpointError, failed), _as_ordinary_error():
-            writer = dcp.HuggingFaceStorageWriter(str(draft), save_distributed=True)
-            dcp.save(tensors, storage_writer=writer, no_dist=not dist.is_initialized())
-        with fail_on_all_ranks(CheckpointError, failed):
-            visible = [file.name for file in draft.iterdir()]
-        names = list(set().union(*gather_objects(visible)))
-        with fail_on_all_ranks(CheckpointError, failed):
-            my_share = manifest.describe_my_share(draft, names)
-        with fail_on_all_ranks(CheckpointError, failed):
-            manifest.write(draft, step, my_share)
-            if self._leads:
-                atomic.publish(path)
-
-    def _start(self, draft: Path, small: dict[str, Any]) -> None:
-        for leftover in self.folder.glob(f"step-*{atomic.PARTIAL}"):
-            shutil.rmtree(leftover)
-        draft.mkdir(parents=True)
-        others = {name: other.state_dict() for name, other in self._others.items()}
-        with (draft / _SMALL_STATE).open("wb") as file:
-            torch.save(small | {"optimizer class": type(self._optimizer).__name__, "others": others}, file)
-        if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(draft / _SMALL_STATE):
+    def _small_files(self, state: ShardedState, randomness: list[Any], record: Any) -> dict[str, Any]:
+        """As bytes, so that nothing which training does from now on can change them."""
+        small = {
+            "random": randomness,
+            "optimizer": state.hyperparameters(),
+            "optimizer class": type(self._optimizer).__name__,
+            "others": {name: other.state_dict() for name, other in self._others.items()},
+        }
+        torch.save(small, buffer := io.BytesIO())
+        buffer.seek(0)
+        if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(buffer):
             raise ValueError(f"A state_dict holds a {unsafe[0]}. Only tensors and plain values can be loaded safely.")
+        files = {_SMALL_STATE: [buffer.getvalue()]}
+        return files if record is None else files | {_RECORD: [json.dumps(record, indent=1).encode()]}
 
     def _check_fit(self, state: ShardedState, stored: dict[str, Any], small: dict[str, Any]) -> None:
         for name, weight in state.weights.items():
@@ -203,9 +195,36 @@ class Checkpoints:
             raise
 
 
+def newest_record(folder: str | Path) -> tuple[int, dict[str, Any] | None]:
+    """Read what the newest checkpoint was given as its `record`, with no model. Every rank must call it.
+
+    Args:
+        folder: The folder of `Checkpoints`.
+
+    Returns:
+        The checkpoint's step and its record, which is None if it has none. With no checkpoint, (0, None).
+
+    Raises:
+        CheckpointError: The folder cannot be read, or the newest checkpoint is damaged.
+    """
+    checkpoints = Folder(Path(folder))
+    steps = checkpoints.steps(patient_group())
+    if not steps:
+        return 0, None
+    with fail_on_all_ranks(CheckpointError, _cannot_load(checkpoints, steps[-1], steps)):
+        text = manifest.read(checkpoints.path(steps[-1]), steps[-1], _RECORD)
+    return steps[-1], None if text is None else json.loads(text)
+
+
+def _cannot_load(folder: Folder, step: int, steps: list[int]) -> str:
+    older = [folder.path(other).name for other in steps if other < step]
+    remedy = f" (move it away to resume from {older[-1]})" if older else ""
+    return f"Cannot load {folder.path(step)}{remedy}. "
+
+
 @contextmanager
 def _as_ordinary_error() -> Iterator[None]:
-    """torch reports a failed read or write as a BaseException that lists every traceback. Keep the first cause."""
+    """torch reports a failed read as a BaseException that lists every traceback. Keep the first cause."""
     try:
         yield
     except dcp.CheckpointException as error:

@@ -1,5 +1,7 @@
 """A run's state under names that do not depend on the mesh."""
 
+import hashlib
+import math
 import random
 from typing import Any
 
@@ -11,7 +13,8 @@ from torch.optim import Optimizer
 
 from ringspan.comm.failures import gather_objects, rank_and_world
 from ringspan.comm.mesh import REPLICA
-from ringspan.nn.weights import ModelPart
+from ringspan.comm.timeouts import prompt_group
+from ringspan.nn.weights import ModelPart, local_part
 
 Stored = dict[str, TensorStorageMetadata]
 
@@ -39,6 +42,21 @@ class ShardedState:
                     raise ValueError(f"The optimizer's {key!r} is neither shaped like its weight nor a plain tensor.")
                 found[f"optimizer/{self._names[weight]}/{key}"] = value
         return found
+
+    def require_finite(self) -> None:
+        """Weights must be finite. Buffers and moments may hold an infinity, as a mask does, but no NaN."""
+        weights = {f"model/{name}" for tensor, name in self._names.items() if isinstance(tensor, nn.Parameter)}
+        by_device: dict[torch.device, dict[str, Tensor]] = {}
+        for name, tensor in (self.weights | self.moments()).items():
+            values = local_part(tensor)
+            if values.is_floating_point() and values.numel():
+                # One pass that needs no memory, and a NaN anywhere comes out as both ends. It cannot read fp8.
+                ends = torch.aminmax(values if values.itemsize > 1 else values.half())
+                by_device.setdefault(values.device, {})[name] = torch.stack(ends)
+        for found in by_device.values():
+            for name, both in zip(found, torch.stack(list(found.values())).tolist(), strict=True):
+                if any(math.isnan(end) or (math.isinf(end) and name in weights) for end in both):
+                    raise ValueError(f"{name} is not finite: the run has diverged. Resume with a lower learning rate.")
 
     def hyperparameters(self) -> list[dict[str, Any]]:
         groups = self._optimizer.param_groups if self._optimizer else []
@@ -68,7 +86,8 @@ class ShardedState:
 def random_states(model: nn.Module) -> list[dict[str, Any]]:
     """Those of all ranks."""
     state = {"replica": _replica(model), "python": random.getstate(), "cpu": torch.get_rng_state()}
-    return gather_objects(state | ({"cuda": torch.cuda.get_rng_state()} if torch.cuda.is_initialized() else {}))
+    on_gpu = {"cuda": torch.cuda.get_rng_state()} if torch.cuda.is_initialized() else {}
+    return gather_objects(state | on_gpu, prompt_group())
 
 
 def restore_random_state(model: nn.Module, states: list[dict[str, Any]]) -> None:
@@ -80,6 +99,25 @@ def restore_random_state(model: nn.Module, states: list[dict[str, Any]]) -> None
     torch.set_rng_state(state["cpu"])
     if "cuda" in state and torch.cuda.is_initialized():
         torch.cuda.set_rng_state(state["cuda"])
+    if replica not in saved:
+        _branch_off(replica, state, [states[saved.index(each)] for each in set(saved)])
+
+
+def _branch_off(replica: int, parent: dict[str, Any], replicas: list[dict[str, Any]]) -> None:
+    """Seed a new replica from the state of an old one, whose dropout it would otherwise repeat.
+
+    A generator that several replicas all had alike stays so: the program may shuffle its data by it.
+    """
+    seeders = {"python": random.seed, "cpu": torch.default_generator.manual_seed, "cuda": torch.cuda.manual_seed}
+    for kind, seed in seeders.items():
+        distinct = {_as_bytes(each[kind]) for each in replicas if kind in each}
+        if kind in parent and (len(replicas) == 1 or len(distinct) > 1):
+            digest = hashlib.sha256(_as_bytes(parent[kind]) + str(replica).encode()).digest()
+            seed(int.from_bytes(digest[:8], "little"))  # type: ignore[operator]
+
+
+def _as_bytes(state: Any) -> bytes:
+    return bytes(state.tolist()) if isinstance(state, Tensor) else repr(state).encode()
 
 
 def _replica(model: nn.Module) -> int:

@@ -1,0 +1,108 @@
+"""Stopping a run between two steps when the cluster, or the user, wants its machines back."""
+
+import os
+import signal
+import threading
+from contextlib import suppress
+from types import FrameType, TracebackType
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from ringspan.comm.timeouts import explaining_silence, host_group
+
+_SIGNALS = signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGINT
+_FAILED = "ringspan/a rank has failed"  # a key in the job's store
+
+
+class Preemption:
+    """Inside a `with` block, a signal to stop only takes note, and the loop asks for it once a step.
+
+        with Preemption() as preemption:
+            for step in ...:
+                ...
+                if preemption.requested():
+                    checkpoints.save(step)
+                    break
+
+    The signals are SIGTERM, Slurm's usual warnings SIGUSR1 and SIGUSR2, and Ctrl-C. It is enough that one rank gets
+    one. A second Ctrl-C raises `KeyboardInterrupt` at once. The earlier handlers return at the end of the block.
+
+    Raises:
+        ValueError: The block is not on the main thread, which alone can catch signals.
+    """
+
+    def __init__(self) -> None:
+        self._earlier: dict[int, Any] = {}
+        self._received: set[int] = set()
+        self._process = os.getpid()
+
+    def __enter__(self) -> "Preemption":
+        if threading.current_thread() is not threading.main_thread():
+            raise ValueError("Only the main thread can catch signals. Enter `Preemption` there.")
+        self._process = os.getpid()
+        _note_failure(False)  # a launcher that restarts the job keeps its store
+        self._earlier = {number: signal.signal(number, self._receive) for number in _SIGNALS}
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
+        if isinstance(error, Exception):
+            _note_failure(True)
+        self._restore()
+
+    def requested(self) -> bool:
+        """Ask whether the run should stop. Every rank must call it, at the same place in the loop.
+
+        The hosts exchange one number, so it does not wait for the device.
+
+        Returns:
+            Whether any rank has had a signal so far. It is the same on every rank.
+
+        Raises:
+            ValueError: It is called outside the `with` block, where no signal is caught.
+            RingError: A rank did not answer within the timeout.
+        """
+        if not self._earlier:
+            raise ValueError("No signal is being caught. Ask inside `with Preemption() as preemption:`.")
+        if not dist.is_initialized():
+            return bool(self._received)
+        votes = torch.tensor(len(self._received), device="cpu")
+        with explaining_silence("another rank", "to agree on whether to stop"):
+            dist.all_reduce(votes, dist.ReduceOp.SUM, host_group())
+        return bool(votes)
+
+    def _receive(self, number: int, frame: FrameType | None) -> None:
+        if os.getpid() != self._process:  # a forked helper, which its parent must still be able to end
+            if number == signal.SIGTERM:
+                self._restore()
+                signal.raise_signal(number)
+            return
+        # torchrun passes a second Ctrl-C on as SIGTERM. Other signals may well come twice, from Slurm and torchrun.
+        if signal.SIGINT in self._received and number in (signal.SIGINT, signal.SIGTERM):
+            raise KeyboardInterrupt
+        if number == signal.SIGTERM and _a_rank_has_failed():  # the launcher is clearing up, and no step will end
+            raise SystemExit("ringspan: another rank has failed, so this one stops too.")
+        self._received.add(number)
+
+    def _restore(self) -> None:
+        for number, handler in self._earlier.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)  # None: it was not set from Python
+        self._earlier = {}
+
+
+def _note_failure(failed: bool) -> None:
+    if dist.is_initialized():
+        with suppress(dist.DistError):  # the store may have gone with the rank or launcher that held it
+            _store().set(_FAILED, "yes" if failed else "no")
+
+
+def _a_rank_has_failed() -> bool:
+    with suppress(dist.DistError):
+        return dist.is_initialized() and _store().check([_FAILED]) and _store().get(_FAILED) == b"yes"
+    return False
+
+
+def _store() -> Any:
+    world: Any = dist.group.WORLD
+    return world.get_group_store()
