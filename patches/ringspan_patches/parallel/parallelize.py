@@ -1,7 +1,6 @@
 """`ringspan.parallelize`: the ring, and the weights spread over the mesh."""
 
 import copy
-from datetime import timedelta
 from pathlib import Path
 from typing import Any, Literal, TypeVar, Unpack
 
@@ -12,7 +11,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import register_fsdp_forward_method
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from ringspan.comm.failures import fail_on_all_ranks
+from ringspan.comm import timeouts
+from ringspan.comm.failures import fail_on_all_ranks, gather_objects
 from ringspan.comm.mesh import AXES, REPLICA, device_of, expert_mesh, weight_mesh
 from ringspan.comm.transport import GroupTransport
 from ringspan.errors import UnsupportedError
@@ -76,7 +76,7 @@ def parallelize(
         ValueError: An argument or option is not valid.
         UnsupportedError: The model would not behave as in one process. Its first forward may raise this too.
     """
-    placement = Placement(model, mesh, data_parallel, replicas, compute_dtype, weights, Options.parse(options))
+    placement = Placement(model, mesh, data_parallel, replicas, compute_dtype, weights, timeouts.choose(options))
     if mesh["pp"].size() > 1:
         raise ValueError(f"This mesh has pp={mesh['pp'].size()}. Call ringspan.pipeline in place of parallelize.")
     placement.apply(model)
@@ -158,13 +158,11 @@ class Placement:
         return ring
 
     def _connect(self) -> GroupTransport:
-        """The ring. The option `timeout` holds for the mesh's groups, but the world's group is the user's own."""
-        timeout = timedelta(seconds=self.options.timeout)
-        meshes = (mesh for mesh in (self.mesh, self.weight_mesh, self.expert_mesh) if mesh is not None)
-        for group in (group for mesh in meshes for group in mesh.get_all_groups()):
-            if group is not dist.group.WORLD:
-                group.set_timeout(timeout)
-        return GroupTransport(self.mesh.get_group("cp"), timeout)
+        """The ring. The job's timeout holds for the mesh's groups, as it does for those that were made just now."""
+        timeouts.make_job_groups(owns_default_group=False)  # for a mesh that is not from `init_mesh`
+        timeouts.limit(self.mesh.get_all_groups())
+        gather_objects(None)  # wait patiently here, because some ranks may have taken long to load their model
+        return GroupTransport(self.mesh.get_group("cp"))
 
     def _split_weights(self, root: nn.Module, ring: ModelOnRing) -> None:
         model, weights = self.model, self.weight_mesh

@@ -14,9 +14,10 @@ from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 from torch.nn.functional import pad
 from transformers.loss.loss_utils import ForCausalLMLoss
 
+from ringspan.comm import timeouts
 from ringspan.comm.agreement import require_agreement
 from ringspan.comm.failures import fail_on_all_ranks
-from ringspan.comm.mesh import device_of
+from ringspan.comm.mesh import device_of, stage_group
 from ringspan.comm.transport import GroupTransport
 from ringspan.errors import RingError, UnsupportedError
 from ringspan.nn.fsdp import Sharding
@@ -24,7 +25,7 @@ from ringspan.nn.intercept import swapped
 from ringspan.nn.randomness import own_random_stream, undoing_draws
 from ringspan.nn.state import leaving_no_trace
 from ringspan.nn.weights import ModelPart, local_part
-from ringspan.options import OptionArguments, Options
+from ringspan.options import OptionArguments
 from ringspan_patches.model.attach import transformers_model
 from ringspan_patches.model.head.logprobs import token_logprobs
 from ringspan_patches.model.prefixes.shard import ForestShard
@@ -72,7 +73,7 @@ def pipeline(
         ValueError: An argument or option is not valid.
         UnsupportedError: The model cannot be cut into stages, or its loss into micro-batches.
     """
-    placement = Placement(model, mesh, "fsdp", replicas, compute_dtype, weights, Options.parse(options))
+    placement = Placement(model, mesh, "fsdp", replicas, compute_dtype, weights, timeouts.choose(options))
     stages, inner = mesh["pp"].size(), transformers_model(model)
     count = stages if microbatches is None else microbatches
     if type(count) is not int or count < stages:
@@ -90,7 +91,6 @@ class Pipeline(ModelPart):
     def __init__(self, placement: Placement, count: int) -> None:
         super().__init__(placement.model, placement.mesh["pp"].size())
         self._count, self._device = count, device_of(placement.mesh)
-        self._peers = GroupTransport(placement.mesh.get_group("pp"))
         self._weight_mesh = placement.weight_mesh
         self._pending: Iterator[Inputs] = iter(())
         self._capacities: dict[bool, int] = {}  # tokens in a message between stages, with shared prefixes and without
@@ -98,8 +98,10 @@ class Pipeline(ModelPart):
         self._scores: list[Tensor] | None = None  # the micro-batches' log-probabilities, while they are asked for
         inner = transformers_model(self.model)
         if self.stages > 1:
-            self._stage = Stage(inner, self._peers.rank, self.stages, placement.compute_dtype or inner.dtype)
+            number = placement.mesh.get_local_rank("pp")
+            self._stage = Stage(inner, number, self.stages, placement.compute_dtype or inner.dtype)
         self._ring = placement.apply(self)
+        self._peers = GroupTransport(stage_group(placement.mesh))
         self._shards = list(self.parameters())
         self._peers.all_gather(torch.zeros(1, device=self._device))  # NCCL needs all ranks in a group's first call
         if self.stages > 1 and self._stage.is_tied:

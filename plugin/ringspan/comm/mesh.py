@@ -1,12 +1,14 @@
 """The 4-D device mesh, and the view of it that weights are spread over."""
 
 import os
+from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from ringspan.comm import timeouts
+from ringspan.comm.failures import gather_objects
 from ringspan.comm.topology import Topology
 from ringspan.comm.transport import ring_group_options
 from ringspan.options import Options
@@ -71,6 +73,20 @@ def expert_mesh(device: str, weight_shape: tuple[int, ...], size: int) -> Device
         )
     ranks = torch.arange(dist.get_world_size(), device="cpu").view(pp, replicas, shards // size, size, tp)
     return _mesh_with_own_groups(device, ranks, ("pp", "replicate", "shard", "expert", "tp"))
+
+
+def stage_group(mesh: DeviceMesh) -> dist.ProcessGroup:
+    """This rank's pipeline, under the job's timeout. Every rank must call it.
+
+    torch's schedules wait for a gloo message as long as its group was made to, so on the CPU this is a new group.
+    """
+    stages = mesh["pp"].size()
+    if stages == 1 or mesh.device_type != "cpu":
+        return mesh.get_group("pp")
+    gather_objects(None)  # the timeout holds for making the group too, so let all ranks arrive first
+    pipelines = mesh.mesh.reshape(stages, -1).T.tolist()
+    group, _ = dist.new_subgroups_by_enumeration(pipelines, timedelta(seconds=timeouts.seconds()))
+    return group
 
 
 def device_of(mesh: DeviceMesh) -> torch.device:

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from ringspan.comm import timeouts
 from ringspan.comm.failures import rank_and_world
 from ringspan.nn.weights import ModelPart, local_part
 
@@ -45,7 +46,7 @@ def clip_grad_norm(model: nn.Module, max_norm: float) -> Tensor:
         norms = torch._foreach_norm(parts, 2, dtype=torch.promote_types(parts[0].dtype, torch.float32))
         square += torch.stack(norms).square().sum() / copies
     if dist.is_initialized():
-        dist.all_reduce(square)
+        timeouts.all_reduce(square, "to sum the gradient's norm")
     norm = square.sqrt()
     scale = (max_norm / (norm + 1e-6)).clamp(max=1)
     for parts in by_copies.values():

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ringspan.comm import timeouts
 from ringspan.training.flops import peak_flops
 from ringspan.training.trackers import print_line, start_trackers
 
@@ -25,7 +26,7 @@ def world_mean(value: Tensor) -> float:
         The mean, computed in fp32, and the same on every rank.
     """
     total = value.detach().float().clone()
-    dist.all_reduce(total)
+    timeouts.all_reduce(total, "to average a number")
     return total.item() / dist.get_world_size()
 
 
@@ -83,7 +84,7 @@ class Progress:
         """
         mean_loss = world_mean(loss)  # waits for the device, so the clock is right
         peak = torch.tensor(peak_memory(loss.device), device=loss.device)
-        dist.all_reduce(peak, dist.ReduceOp.MAX)
+        timeouts.all_reduce(peak, "to report a step", dist.ReduceOp.MAX)
         work = world_mean(torch.tensor(flops_per_token, device=loss.device))
         now = time.perf_counter()
         rate, self._since, memory = tokens / (now - self._since), now, peak.item() / 2**30
