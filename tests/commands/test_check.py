@@ -19,7 +19,7 @@ from ringspan.kernels.cpu import CpuKernel
 from ringspan_patches.commands.check import attention, launch, main, models, rank, resume, speed, step
 from ringspan_patches.commands.check.job import CPU_SIZES, Job, Sizes
 from ringspan_patches.commands.check.parts import PARTS, Part
-from ringspan_patches.commands.check.report import Report, describe_machine
+from ringspan_patches.commands.check.report import RATES, Report, describe_machine
 from ringspan_patches.commands.check.results import Check, Result
 from tests.kernels.conftest import pretend_gpu  # noqa: F401
 from tests.support.breadth import slow
@@ -130,7 +130,7 @@ def test_only_ranks_with_a_gpu_each_give_the_links_rate(tmp_path, job, gpus, rat
     result = Result("link", "measured", "", {"link_gb_per_second": 300.0, "error": float("nan")})
     Report(tmp_path / "report.json", {}, replaces_all=False).add("ring-speed", replace(job, gpus=gpus), [result], 1)
     report = json.loads((tmp_path / "report.json").read_text(), parse_constant=pytest.fail)
-    assert report["rates"] == {"kernel_tflops": None, "link_gb_per_second": rate}
+    assert report["rates"] == dict.fromkeys(RATES) | {"link_gb_per_second": rate}
     assert ("not speed" in str(report["parts"]["ring-speed"]["caveat"])) == (gpus == 1)
 
 

@@ -17,7 +17,8 @@ from ringspan_patches.commands.check.job import Job
 from ringspan_patches.commands.check.results import Result
 
 FORMAT = 1
-RATES = "kernel_tflops", "link_gb_per_second"  # the figures that describe the machine, and not one check
+# The figures that describe the machine, and not one check.
+RATES = "kernel_tflops", "packed_kernel_tflops", "layer_tflops", "link_gb_per_second", "host_gb_per_second"
 _PACKAGES = "ringspan", "transformers", "accelerate", "triton", "flash-attn", "flash-attn-3", "flash-attn-4"
 
 

@@ -16,6 +16,7 @@ from ringspan.kernels import able_kernels, choose_kernel
 from ringspan.kernels.base import Kernel, Scoring
 from ringspan.schedule.mask import Mask
 from ringspan.schedule.plan import make_plan
+from ringspan_patches.commands.check import rates
 from ringspan_patches.commands.check.clock import Work, warm_seconds
 from ringspan_patches.commands.check.job import Job
 from ringspan_patches.commands.check.results import Check, Figures, Result, verdict
@@ -27,13 +28,14 @@ _MESSAGES = 8  # in one timing of the link, so that the barriers around them cou
 
 
 class WholeRow:
-    """One causal document on one device, given straight to a kernel."""
+    """Causal documents of one length on one device, given straight to a kernel."""
 
-    def __init__(self, tokens: int, job: Job) -> None:
+    def __init__(self, tokens: int, job: Job, documents: int = 1) -> None:
         self.q, self.k, self.v, self.grad = _random_operands(tokens, job)
         self.scoring = Scoring(job.sizes.head_dim**-0.5)
-        self.tiles = make_plan(ringspan.Layout.zigzag([tokens], 1), Mask.documents([tokens]), 0).local
-        pairs = tokens * (tokens + 1) // 2
+        docs = [tokens // documents] * documents
+        self.tiles = make_plan(ringspan.Layout.zigzag(docs, 1), Mask.documents(docs), 0).local
+        pairs = sum(length * (length + 1) // 2 for length in docs)
         self.flops = _PRODUCTS * 2 * pairs * job.sizes.timed_heads * job.sizes.head_dim
 
     def default_kernel(self) -> Kernel[Any]:
@@ -56,6 +58,15 @@ def measure_kernel(name: str, job: Job) -> Iterator[Result]:
     tflops = _tflops(row, kernel, job)
     text = f"{kernel.name} reaches {tflops:.3g} TFLOP/s"
     yield Result(name, "measured", text, {"kernel": kernel.name, "kernel_tflops": tflops})
+
+
+def measure_packed_kernel(name: str, job: Job) -> Iterator[Result]:
+    """The fastest kernel may not take packed rows."""
+    row = WholeRow(4 * job.sizes.timed_tokens, job, documents=2)
+    kernel = row.default_kernel()
+    tflops = _tflops(row, kernel, job)
+    text = f"{kernel.name} reaches {tflops:.3g} TFLOP/s"
+    yield Result(name, "measured", text, {"kernel": kernel.name, "packed_kernel_tflops": tflops})
 
 
 def measure_other_kernels(name: str, job: Job) -> Iterator[Result]:
@@ -160,7 +171,9 @@ def _random_operands(tokens: int, job: Job) -> list[Tensor]:
 ON_ONE_GPU = [
     Check("ring in one process", measure_played_ring),
     Check("default kernel", measure_kernel),
+    Check("default kernel for packed rows", measure_packed_kernel),
     Check("other kernels", measure_other_kernels),
+    *rates.CHECKS,
 ]
 BETWEEN_RANKS = [
     Check("link", measure_link),
