@@ -65,6 +65,21 @@ def tokens_of(inputs: Mapping[str, Any]) -> Tensor:
     return tokens
 
 
+def with_padding_mask(inputs: Mapping[str, Any]) -> dict[str, Any]:
+    """Turn the `is_padding` of packed rows into an attention mask, which also keeps padding out of a router's loss.
+
+    The rows cannot bring that mask themselves: in a plain model, it would let their documents see each other.
+    """
+    inputs = dict(inputs)
+    if (is_padding := inputs.pop("is_padding", None)) is None:
+        return inputs
+    if inputs.get("attention_mask") is not None:
+        raise ValueError("is_padding takes the place of attention_mask. Pass only one of them.")
+    real = is_padding == 0
+    real[..., :1, 0] |= ~real.any()  # rows of nothing but padding still take part in the step, with one token
+    return inputs | {"attention_mask": real.long()}
+
+
 def check_ids(name: str, ids: Tensor, vocabulary: int) -> None:
     """Only the rank that holds a bad ID would fail on it, and leave the others waiting."""
     if ids.is_meta or not ids.numel():

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ringspan_patches.model.batch import tokens_of
+from ringspan_patches.model.batch import tokens_of, with_padding_mask
 from ringspan_patches.model.targets import check_labels, labels_on_real_tokens, read_targets
 
 Inputs = Mapping[str, Any]
@@ -17,6 +17,7 @@ def microbatches(batch: Inputs | Sequence[Inputs], count: int, vocabulary: int) 
     parts = _split(batch, count) if isinstance(batch, Mapping) else list(batch)
     if len(parts) != count:
         raise ValueError(f"The step got {len(parts)} micro-batches, but the pipeline has microbatches={count}.")
+    parts = [with_padding_mask(part) for part in parts]
     total = sum(_count_targets(part, vocabulary) for part in parts)
     return [{"num_items_in_batch": total, **part} for part in parts]
 

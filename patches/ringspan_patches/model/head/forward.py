@@ -15,6 +15,7 @@ from ringspan.errors import UnsupportedError
 from ringspan.nn.intercept import Arguments, Method, swapped
 from ringspan.nn.loss import IGNORED
 from ringspan.nn.sharded import all_plain
+from ringspan_patches.model.batch import with_padding_mask
 from ringspan_patches.model.head.alone import Head
 from ringspan_patches.model.head.local import LocalHead
 from ringspan_patches.model.head.logprobs import forward_logprobs
@@ -43,6 +44,7 @@ class ModelForward:
         _wanted: Literal["logprobs", "layers"] | None = None,  # for `token_logprobs`, and for a pipeline's early stages
         **kwargs: Any,
     ) -> Any:
+        kwargs = with_padding_mask(kwargs)
         arguments = Arguments(model, args, kwargs)
         with self.ring.step(arguments.named | {"output_logits": output_logits, "_wanted": _wanted}) as step:
             if step is None:
