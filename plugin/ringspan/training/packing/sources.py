@@ -1,0 +1,160 @@
+"""The sources of a stream: which documents an epoch of each holds, and each one's share of the tokens."""
+
+import math
+import zlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from numbers import Integral, Real
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ringspan.training.documents import Documents
+
+Upsample = Mapping[int, float]  # from a least length to how often an epoch holds such a document
+
+_LARGEST_FACTOR = 1000
+_CHUNK = 1 << 22  # documents whose lengths are in memory at once
+_SAMPLES, _SAMPLE_TOKENS = 32, 64
+
+
+class Piece(NamedTuple):
+    """A document, or a part of one."""
+
+    source: int
+    start: int  # in the source's file
+    size: int
+
+
+Row = list[Piece]
+
+
+def seed_of(*parts: object) -> int:
+    """The same number in every process, which Python's `hash` would not be."""
+    return zlib.crc32(" ".join(map(str, parts)).encode())
+
+
+@dataclass(frozen=True)
+class _Tier:
+    """The documents that share an upsampling factor."""
+
+    members: Tensor
+    tokens: int  # of the members, each counted once
+    entries: int  # in an epoch: the members times the factor
+
+
+class Source:
+    """An epoch is a list of *entries*, each of which names a document. Upsampling lists a document more than once.
+
+    lengths                  9  2  8  3  7  9
+    entries at {5: 1.5}      2 3 | 9 9 8 7 7 9        in the next epoch, perhaps      2 3 | 9 8 8 7 9 9
+    """
+
+    def __init__(self, documents: Documents, upsample: Upsample | None = None) -> None:
+        self.documents, self.upsample = documents, _checked_upsample(upsample)
+        self._tiers = _tiers(documents.edges, self.upsample) if self.upsample else []
+        self.entries = sum(tier.entries for tier in self._tiers) if self.upsample else len(documents.edges) - 1
+        if not self.entries:
+            raise ValueError(f"upsample={upsample} leaves no document of {documents.folder}. Raise a factor.")
+
+    @cached_property
+    def epoch_tokens(self) -> float:
+        """On average, because a factor that is not whole picks other documents in each epoch."""
+        if not self.upsample:
+            return self.documents.tokens
+        return sum(tier.tokens * tier.entries / len(tier.members) for tier in self._tiers)
+
+    def locate(self, entries: Tensor, epochs: Tensor) -> tuple[Tensor, Tensor]:
+        """Where the document of each entry starts in the file, and its length."""
+        documents, first = entries.clone(), 0
+        for tier in self._tiers:
+            inside = (entries >= first) & (entries < first + tier.entries)
+            # Even steps through the members. Their start moves with the epoch, so that all get their turn.
+            phase = (epochs[inside].double() * (math.sqrt(5) - 1) / 2).frac()
+            places = ((entries[inside] - first + phase) * (len(tier.members) / tier.entries)).long()
+            documents[inside] = tier.members[places.clamp_(max=len(tier.members) - 1)].long()
+            first += tier.entries
+        starts = self.documents.edges[documents]
+        return starts, self.documents.edges[documents + 1] - starts
+
+    @cached_property
+    def identity(self) -> dict[str, Any]:
+        """What a resumed stream must find unchanged. All lengths count, and a sample of the tokens and the mask."""
+        documents = self.documents
+        size = min(_SAMPLE_TOKENS, documents.tokens)
+        first, room = int(documents.edges[0]), documents.tokens - size
+        pieces = [(first + room * place // _SAMPLES, size) for place in range(_SAMPLES + 1)]
+        sample = torch.cat([documents.read(pieces), documents.read_mask(pieces)])
+        return {
+            "tokens": documents.tokens,
+            "checksum": zlib.crc32(documents.edges.numpy().data),
+            "sample": zlib.crc32(sample.numpy().data),
+            "upsample": self.upsample,
+        }
+
+
+def make_sources(
+    documents: Documents | Sequence[Documents], upsample: Upsample | Sequence[Upsample | None] | None
+) -> list[Source]:
+    """From the arguments of `PackedStream`, which are checked here."""
+    corpora = list(documents) if isinstance(documents, Sequence) else [documents]
+    if not corpora or not all(isinstance(each, Documents) for each in corpora):
+        raise ValueError(f"documents must be a `Documents` or a list of them, as from `tokenize`, not {documents!r}.")
+    factors: list[Any] = list(upsample) if isinstance(upsample, list | tuple) else [upsample] * len(corpora)
+    if len(factors) != len(corpora):
+        raise ValueError(f"upsample lists {len(factors)} mappings for {len(corpora)} sources. Give one for each.")
+    return [Source(*each) for each in zip(corpora, factors, strict=True)]
+
+
+def token_shares(sources: Sequence[Source], weights: Sequence[float] | None) -> list[float]:
+    """They add up to 1. Without weights, all sources go through an epoch in the same time."""
+    if weights is None:
+        weights = [source.epoch_tokens for source in sources]
+    elif not isinstance(weights, Sequence) or len(weights) != len(sources):
+        raise ValueError(f"weights must list one number for each of the {len(sources)} sources, not {weights!r}.")
+    elif not all(_is_number(weight) and 0 <= weight < math.inf for weight in weights) or not any(weights):
+        raise ValueError(f"weights must be finite numbers of at least 0, and not all 0, but are {weights!r}.")
+    total = math.fsum(weights)
+    return [float(f"{weight / total:.15g}") for weight in weights]  # so that 7:3 and 0.7:0.3 are the same mix
+
+
+def _is_number(value: Any, kind: type = Real) -> bool:
+    return isinstance(value, kind) and not isinstance(value, bool)
+
+
+def _checked_upsample(upsample: Any) -> dict[int, float]:
+    """In order of length, and empty if it changes nothing."""
+    if upsample is None:
+        return {}
+    if not isinstance(upsample, Mapping) or not all(
+        _is_number(least, Integral) and least >= 0 and _is_number(factor) and 0 <= factor <= _LARGEST_FACTOR
+        for least, factor in upsample.items()
+    ):
+        raise ValueError(
+            f"upsample must map whole numbers of tokens to factors from 0 to {_LARGEST_FACTOR}, "
+            f"as in {{32768: 4}}, but is {upsample!r}."
+        )
+    if all(factor == 1 for factor in upsample.values()):
+        return {}
+    return {int(least): float(upsample[least]) for least in sorted(upsample)}
+
+
+def _tiers(edges: Tensor, upsample: dict[int, float]) -> list[_Tier]:
+    """A document has the factor of the greatest least length that it reaches, or else 1."""
+    bounds, factors = torch.tensor(list(upsample)), [1.0, *upsample.values()]
+    members: list[list[Tensor]] = [[] for _ in factors]
+    tokens = [0] * len(factors)
+    index_type = torch.int32 if len(edges) < 2**31 else torch.int64
+    for first in range(0, len(edges) - 1, _CHUNK):
+        sizes = edges[first : first + _CHUNK + 1].diff()
+        tier_of = torch.bucketize(sizes, bounds, right=True)
+        for tier in range(len(factors)):
+            found = (tier_of == tier).nonzero()[:, 0]
+            members[tier].append((found + first).to(index_type))
+            tokens[tier] += int(sizes[found].sum())
+    tiers = zip(map(torch.cat, members), tokens, factors, strict=True)
+    return [
+        _Tier(found, total, max(1, round(factor * len(found)))) for found, total, factor in tiers if factor and total
+    ]

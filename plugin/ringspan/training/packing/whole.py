@@ -1,0 +1,100 @@
+"""packing="whole": only a document that is longer than a row is cut, and the gaps that remain are padding.
+
+documents    a a a b b b b b c c d d d
+rows        |b b b b|a a a b|d d d .|c c . .|
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from ringspan.training.packing.best_fit import pack
+from ringspan.training.packing.shuffle import scrambled
+from ringspan.training.packing.sources import Piece, Row, Source, seed_of
+from ringspan.training.packing.windows import Cursor, Pieces, next_window
+
+_GOLDEN_STEP = 0x9E3779B9  # the golden ratio's fraction, of 2 ** 32
+
+
+class WholeRows:
+    """Endless rows, a window at a time. The place is the window's cursors and how many of its rows are used.
+
+    A resume with another length packs what is left of the window again. The place then lists the earlier packings too.
+    """
+
+    def __init__(self, sources: Sequence[Source], shares: Sequence[float], length: int, seed: int) -> None:
+        self._sources, self._shares, self._length, self._seed = sources, shares, length, seed
+        self._cursors = [Cursor()] * len(sources)  # at the start of the window
+        self._earlier: list[tuple[int, int]] = []  # (length, rows used) of this window's earlier packings
+        self._used = 0
+        self._window: _Window | None = None  # packed when it is first needed
+
+    def __next__(self) -> Row:
+        window = self._packed()
+        row = window.row(self._used)
+        self._used += 1
+        if self._used == len(window.rows):
+            self._cursors, self._earlier, self._used, self._window = window.cursors_after, [], 0, None
+        return row
+
+    def place(self) -> dict[str, Any]:
+        packings = [*self._earlier, *[(self._length, self._used)] * bool(self._used)]
+        return {"cursors": [list(cursor) for cursor in self._cursors], "packings": [list(each) for each in packings]}
+
+    def seek(self, place: dict[str, Any]) -> None:
+        self._cursors = [Cursor(*cursor) for cursor in place["cursors"]]
+        self._earlier, self._used, self._window = [(length, used) for length, used in place["packings"]], 0, None
+        if self._earlier and self._earlier[-1][0] == self._length:
+            self._used = self._earlier.pop()[1]
+
+    def preview(self) -> list[Row]:
+        """All rows of the present window, used or not."""
+        window = self._packed()
+        return [window.row(index) for index in range(len(window.rows))]
+
+    def one_epoch(self) -> Iterator[Row]:
+        """From a new stream without weights or upsampling, whose sources all end their epochs with the same window."""
+        while any(cursor.entry < source.entries for cursor, source in zip(self._cursors, self._sources, strict=True)):
+            yield next(self)
+
+    def _packed(self) -> "_Window":
+        if self._window is None:
+            lengths = [*(length for length, _ in self._earlier), self._length]
+            pieces, after = next_window(self._sources, self._shares, self._cursors, lengths[0], self._seed)
+            seed = seed_of(self._seed, *(cursor.drawn for cursor in self._cursors))
+            window = _Window(pieces, lengths[0], seed, after)
+            for (_, used), length in zip(self._earlier, lengths[1:], strict=True):
+                window = _Window(window.left_after(used).cut(length), length, seed, after)
+            self._window = window
+        return self._window
+
+
+class _Window:
+    """Pieces, packed into rows that are in the order of their use."""
+
+    def __init__(self, pieces: Pieces, length: int, seed: int, cursors_after: list[Cursor]) -> None:
+        self._pieces, self.cursors_after = pieces, cursors_after
+        mixed = scrambled(torch.arange(len(pieces.size)) + seed).argsort(stable=True)  # the sources among each other
+        rows = [mixed[row] for row in pack(pieces.size[mixed], length)]
+        self.rows = [rows[index] for index in _evenly_spread(pieces[torch.stack([row[0] for row in rows])], seed)]
+
+    def row(self, index: int) -> Row:
+        pieces = self._pieces[self.rows[index]]
+        return list(map(Piece, pieces.source.tolist(), pieces.start.tolist(), pieces.size.tolist()))
+
+    def left_after(self, used: int) -> Pieces:
+        return self._pieces[torch.cat(self.rows[used:]).sort().values].mended()
+
+
+def _evenly_spread(leaders: Pieces, seed: int) -> list[int]:
+    """An order of rows in which any few steps have about the window's mix of sources and of lengths.
+
+    A row stands for its first piece, which is its long one if it has one. Rows are sorted by that piece's source and
+    roughly by its size. Steps of the golden ratio then scatter neighbours as far apart as they can be.
+    """
+    ranks = torch.arange(len(leaders.size))
+    rough_sizes = leaders.size * (1024 + scrambled(ranks - seed) % 1024)  # so that each epoch has other steps
+    alike = rough_sizes.argsort(stable=True)
+    alike = alike[leaders.source[alike].argsort(stable=True)]
+    return alike[((seed + ranks * _GOLDEN_STEP) % 2**32).argsort(stable=True)].tolist()

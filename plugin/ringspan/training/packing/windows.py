@@ -1,0 +1,126 @@
+"""Choosing the documents that are packed together: a *window* of a few thousand rows, from all sources.
+
+All sources run on one clock, which counts the tokens of the mix. A piece is *due* when its source would otherwise fall
+behind its share. A window holds all that is due before its end, and it ends with a source's epoch where one is near.
+
+clock                0         window 0         |   window 1    |
+source 0, share 3/4  aaaa bbbbbbbb cc ddddd eeee ff ggggggggg hh|      the end of an epoch
+source 1, share 1/4  x   x   x   y   y   z   z   w   w   v   v
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ringspan.training.packing.shuffle import shuffled
+from ringspan.training.packing.sources import Source, seed_of
+
+# In rows. A window's last row is half empty on average, and more rows give each gap more pieces to choose from.
+_FEWEST_ROWS, _MOST_ROWS = 128, 4096
+_MOST_DOCUMENTS = 1 << 17  # where rows are long and documents short, this keeps a window quick to pack
+
+
+class Cursor(NamedTuple):
+    """How far a source has been read."""
+
+    entry: int = 0  # counted on through all epochs
+    offset: int = 0  # in that entry's document, if a window has ended inside it
+    drawn: int = 0  # tokens
+
+
+@dataclass(frozen=True)
+class Pieces:
+    """Stretches of documents, as columns of equal length."""
+
+    source: Tensor
+    entry: Tensor
+    start: Tensor
+    size: Tensor
+
+    def __getitem__(self, index: Tensor) -> "Pieces":
+        return Pieces(self.source[index], self.entry[index], self.start[index], self.size[index])
+
+    @staticmethod
+    def joined(parts: Sequence["Pieces"]) -> "Pieces":
+        return Pieces(*map(torch.cat, zip(*(vars(part).values() for part in parts), strict=True)))
+
+    def cut(self, length: int) -> "Pieces":
+        """What is longer than a row becomes full rows and a remainder."""
+        counts = -(-self.size // length)
+        parts = self[torch.repeat_interleave(counts)]
+        skipped = (torch.arange(len(parts.size)) - (counts.cumsum(0) - counts).repeat_interleave(counts)) * length
+        return Pieces(parts.source, parts.entry, parts.start + skipped, (parts.size - skipped).clamp(max=length))
+
+    def mended(self) -> "Pieces":
+        """Undo `cut`, for the parts that are still next to each other."""
+        goes_on = (self.source.diff() == 0) & (self.entry.diff() == 0) & (self.start.diff() == self.size[:-1])
+        begins = torch.cat([goes_on.new_ones(1), ~goes_on])
+        firsts = self[begins]
+        sizes = torch.zeros_like(firsts.size).index_add(0, begins.cumsum(0) - 1, self.size)
+        return Pieces(firsts.source, firsts.entry, firsts.start, sizes)
+
+
+@dataclass(frozen=True)
+class _Ahead:
+    """The pieces that follow a source's cursor."""
+
+    pieces: Pieces
+    due: Tensor
+    offsets: Tensor  # of each piece in its document
+    epoch_ends: set[int]  # on the clock
+
+
+def next_window(
+    sources: Sequence[Source], shares: Sequence[float], cursors: Sequence[Cursor], length: int, seed: int
+) -> tuple[Pieces, list[Cursor]]:
+    """The window's pieces, each source's in its shuffled order, and the cursors after them."""
+    used = [number for number, share in enumerate(shares) if share]
+    now = min(round(cursors[number].drawn / shares[number]) for number in used)
+    documents_per_token = math.fsum(shares[each] * sources[each].entries / sources[each].epoch_tokens for each in used)
+    usual = round(min(max(_MOST_DOCUMENTS / documents_per_token, 2 * _FEWEST_ROWS * length), _MOST_ROWS * length))
+    shortest_epoch = min(sources[number].epoch_tokens / shares[number] for number in used)
+    # Looking half a window further keeps the last window of an epoch from being small.
+    horizon = now + round(min(1.5 * usual, _FEWEST_ROWS * length + 2 * shortest_epoch))
+    ahead = [_look_ahead(sources[each], each, shares[each], cursors[each], horizon, length, seed) for each in used]
+
+    ends = [each.epoch_ends for each in ahead]
+    far_enough = {end for end in set.union(*ends) if end >= now + _FEWEST_ROWS * length}
+    end = min(far_enough | set.intersection(*ends), default=min(now + usual, horizon))
+
+    parts, after = [], list(cursors)
+    for number, each in zip(used, ahead, strict=True):
+        parts.append(part := each.pieces[each.due < end])
+        count, drawn = len(part.size), cursors[number].drawn + int(part.size.sum())
+        after[number] = Cursor(int(each.pieces.entry[count]), int(each.offsets[count]), drawn)
+    return Pieces.joined(parts), after
+
+
+def _look_ahead(
+    source: Source, number: int, share: float, cursor: Cursor, horizon: int, length: int, seed: int
+) -> _Ahead:
+    """Up to the first piece that is due after `horizon`, so that the window always has a piece to stop at."""
+    tokens = max(0, math.ceil(horizon * share) - cursor.drawn) + 2 * length
+    count = math.ceil(1.25 * tokens * source.entries / source.epoch_tokens) + 2
+    while True:
+        entries = torch.arange(cursor.entry, cursor.entry + count)
+        epochs = entries // source.entries
+        keys = epochs + seed_of(seed, number)
+        starts, sizes = source.locate(shuffled(entries % source.entries, source.entries, keys), epochs)
+        unread = torch.cat([sizes[:1] - cursor.offset, sizes[1:]])
+        if unread.sum() >= tokens:
+            break
+        count *= 2
+    # Of a huge document, only the rows that may be needed are listed.
+    needed_rows = -(-(tokens - unread.cumsum(0) + unread).clamp(min=0) // length)
+    documents = Pieces(
+        torch.full_like(entries, number), entries, starts + sizes - unread, unread.minimum(needed_rows * length)
+    )
+    pieces = documents.cut(length)
+    offsets = pieces.start - starts[pieces.entry - cursor.entry]
+    due = ((cursor.drawn + pieces.size.cumsum(0) - pieces.size).double() / share).clamp(max=2.0**62).round().long()
+    opens_epoch = (pieces.entry % source.entries == 0) & (offsets == 0) & (pieces.entry > cursor.entry)
+    return _Ahead(pieces, due, offsets, set(due[opens_epoch & (due <= horizon)].tolist()))
