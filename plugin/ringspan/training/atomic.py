@@ -15,16 +15,16 @@ def partial(folder: Path) -> Path:
 def publish(folder: Path) -> None:
     """Move the finished `partial(folder)` into place, once its files are safely on disk."""
     for path in (*partial(folder).iterdir(), partial(folder)):
-        _sync(path)
+        sync(path)
     partial(folder).rename(folder)
-    _sync(folder.parent)
+    sync(folder.parent)
 
 
 def remove(folder: Path) -> None:
     shutil.rmtree(folder.rename(partial(folder)))
 
 
-def _sync(path: Path) -> None:
+def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
