@@ -2,6 +2,7 @@
 
 import json
 import math
+import warnings
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -10,8 +11,9 @@ import torch
 from safetensors import safe_open
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
+from transformers import GenerationConfig
 from transformers.modeling_layers import GradientCheckpointingLayer
-from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
+from transformers.utils import GENERATION_CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
 
 from ringspan.comm.failures import fail_on_all_ranks, gather_objects
 from ringspan.errors import UnsupportedError
@@ -60,6 +62,7 @@ def _fill(model: nn.Module, blank: Any, source: str | Path | None, seed: int, de
         wanted = {name: wanted[name] for name in wanted.keys() - model.state_dict().keys()}
         with fail_on_all_ranks(ValueError, f"Cannot load the weights from {source}. "):
             _load(model, blank, str(source), device)
+            _load_generation_config(model, str(source))
     with fail_on_all_ranks(UnsupportedError), undoing_draws(device):
         _initialize(wanted, blank, seed, device)
 
@@ -208,6 +211,23 @@ def _whole_experts(weight: Any) -> nn.Parameter:
 def _own_shard(experts: Tensor, weight: Any) -> Tensor:
     mesh, axis = weight.device_mesh["shard"], weight.placements[-2].dim
     return distribute_tensor(local_part(experts), mesh, [Shard(axis)], src_data_rank=None)
+
+
+def _load_generation_config(model: Any, source: str) -> None:
+    """As `from_pretrained` does. What the user has set on the empty model's generation config still holds."""
+    lenient = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
+    if not model.can_generate() or not cached_file(source, GENERATION_CONFIG_NAME, **lenient):
+        return
+    try:
+        loaded = GenerationConfig.from_pretrained(source)
+    except OSError as error:
+        warnings.warn(f"The source's generation config is left out. {error}", stacklevel=1)
+        return
+    untouched = vars(type(model.generation_config).from_model_config(model.config))
+    for name, value in vars(model.generation_config).items():
+        if not name.startswith("_") and value != untouched.get(name):
+            setattr(loaded, name, value)
+    model.generation_config = loaded
 
 
 def _weight_files(source: str) -> list[str]:

@@ -2,31 +2,30 @@
 
 import copy
 from pathlib import Path
-from typing import Any, Literal, TypeVar, Unpack
+from typing import Literal, TypeVar, Unpack
 
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import register_fsdp_forward_method
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ringspan.comm import timeouts
-from ringspan.comm.failures import fail_on_all_ranks, gather_objects
+from ringspan.comm.failures import gather_objects
 from ringspan.comm.mesh import AXES, REPLICA, device_of, expert_mesh, weight_mesh
 from ringspan.comm.transport import GroupTransport
 from ringspan.errors import UnsupportedError
 from ringspan.nn.ddp import replicate
 from ringspan.nn.fsdp import Sharding, mixed_precision, replacing_weights, shard_weights
-from ringspan.nn.intercept import Method, intercept
-from ringspan.nn.weights import equalize_weights, whole_state_dict
+from ringspan.nn.intercept import intercept
+from ringspan.nn.weights import equalize_weights
 from ringspan.options import OptionArguments, Options
 from ringspan_patches.model.attach import attach, path_to_decoder, separate_models, transformers_model
 from ringspan_patches.model.on_ring import ModelOnRing, ring_of
 from ringspan_patches.model.survey import Survey
-from ringspan_patches.parallel.adapters import matrices_that_peft_never_saves
 from ringspan_patches.parallel.experts.spreading import spread_experts
 from ringspan_patches.parallel.experts.stacks import find_stacks, refuse_dense
+from ringspan_patches.parallel.export.saving import SaveSharded, SaveUnsharded
 from ringspan_patches.parallel.guards import AveragingGuard, refuse_resizing
 from ringspan_patches.parallel.loading import check_fillable, materialize
 from ringspan_patches.parallel.tensor_parallel import apply_plan, read_plan
@@ -57,7 +56,7 @@ def parallelize(
         replicas: FSDP keeps this many copies of the weights (HSDP). It must divide dp.
         compute_dtype: FSDP gathers the weights and computes in this dtype, and keeps them in their own.
         weights: A folder or Hub name with safetensors, from which a model on the meta device is loaded shard by
-            shard. Without it, such a model is drawn at random.
+            shard, with its generation config. Without it, such a model is drawn at random.
         **options: None of them changes the result.
             route: "direct" fetches K/V from their owner, and "neighbour" passes them from rank to rank.
             head_parallel: This many ranks trade tokens for heads, and the ring runs between such groups.
@@ -70,7 +69,8 @@ def parallelize(
             timeout: Seconds that a rank waits for another before it ends the job.
 
     Returns:
-        The same model object, on this rank's device.
+        The same model object, on this rank's device. Its `save_pretrained(folder, dtype=None)` writes the plain
+        model's files, and every rank calls it.
 
     Raises:
         ValueError: An argument or option is not valid.
@@ -130,8 +130,7 @@ class Placement:
         if ep > 1 and not self.stacks:
             raise refuse_dense(inner)
         self.blank = _without_values(model) if True in on_meta else None
-        # PEFT saves only the adapters that it finds in the model, and a stage has only some of them.
-        self.uncut = _without_values(model) if inner is not model and mesh["pp"].size() > 1 else None
+        self.uncut = _without_values(model) if mesh["pp"].size() > 1 else None  # for the export
         self.weight_mesh = weight_mesh(mesh, replicas)
         self.fsdp_mesh = self.weight_mesh[("replicate", "shard") if replicas > 1 else "shard"]
         self.expert_mesh = expert_mesh(mesh.device_type, self.weight_mesh.shape, ep) if ep > 1 else None
@@ -147,8 +146,10 @@ class Placement:
             guard = AveragingGuard(Survey(model, ring.decoder))
             intercept(root, guard)
             ring.checks.append(guard.check)
-        if (self.data_parallel == "fsdp" or self.tp_plan) and hasattr(model, "save_pretrained"):
-            intercept(model, _SaveWhole(self.mesh, self.uncut), "save_pretrained")
+        if hasattr(model, "save_pretrained"):
+            sharded = SaveSharded(device_of(self.mesh), self.mesh.get_group("pp"), self.uncut)
+            is_sharded = self.data_parallel == "fsdp" or self.tp_plan
+            intercept(model, sharded if is_sharded else SaveUnsharded(), "save_pretrained")
         if self.data_parallel or self.tp_plan:
             intercept(inner, refuse_resizing, "resize_token_embeddings")
         with replacing_weights(model):
@@ -193,23 +194,3 @@ class Placement:
 def _without_values(model: Model) -> Model:
     """A copy whose weights are on the meta device."""
     return copy.deepcopy(model, {id(x): nn.Parameter(x.to("meta"), x.requires_grad) for x in model.parameters()})
-
-
-class _SaveWhole:
-    """`save_pretrained` for sharded weights: every rank calls it, and rank 0 writes the plain model's files."""
-
-    def __init__(self, mesh: DeviceMesh, uncut: Any) -> None:
-        self.mesh, self.uncut = mesh, uncut
-
-    def __deepcopy__(self, copies: object) -> "_SaveWhole":
-        return self
-
-    def __call__(self, model: nn.Module, save: Method, /, *args: Any, **kwargs: Any) -> None:
-        save = save if self.uncut is None else self.uncut.save_pretrained
-        if kwargs.get("state_dict") is not None:
-            return save(*args, **kwargs)
-        unsaved = matrices_that_peft_never_saves(model)
-        kwargs["state_dict"] = whole_state_dict(model, self.mesh.get_group("pp"), device_of(self.mesh), unsaved)
-        with fail_on_all_ranks(OSError, "Rank 0 could not save the model. "):
-            if dist.get_rank() == 0:
-                save(*args, **kwargs)

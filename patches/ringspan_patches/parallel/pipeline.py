@@ -139,9 +139,19 @@ class Pipeline(ModelPart):
         elsewhere = torch.zeros(batch["labels"][:, 1:].shape, dtype=torch.float32, device=self._device)
         return self._peers.all_gather(torch.cat(scores).float() if scores else elsewhere)[-1]
 
-    def save_pretrained(self, *args: Any, **kwargs: Any) -> None:
-        """Write the whole, plain model. Every rank must call it."""
-        self.model.save_pretrained(*args, **kwargs)
+    def save_pretrained(self, *args: Any, dtype: torch.dtype | str | None = None, **kwargs: Any) -> None:
+        """Write the plain model's files, one tensor at a time. Every rank must call it, and rank 0 writes.
+
+        Args:
+            *args: The folder. An earlier export in it is replaced only once the new one is whole on disk.
+            dtype: The dtype to store the weights in, such as torch.bfloat16. Without it they keep their own.
+            **kwargs: Those of the model's own `save_pretrained`, such as `max_shard_size`.
+
+        Raises:
+            ValueError: `dtype` is not a float dtype, or a weight is too large for it.
+            OSError: On every rank, if rank 0 could not write.
+        """
+        self.model.save_pretrained(*args, dtype=dtype, **kwargs)
 
     def forward(self, received: Tensor | None = None, measure: Sequence[Inputs] = (), **batch: Any) -> Tensor | None:
         """The next micro-batch: this rank's tokens go to the next stage, and the last one returns the loss.

@@ -1,0 +1,83 @@
+"""Replacing an export, in a folder that may hold other things too, so that old and new weights never load as a mix.
+
+folder/
+  .export.partial/new/          the new files, until all are on disk
+  .export.partial/old/          the earlier export's files, moved aside
+  .export.partial/moves.json    the renames that swap them, kept while they are under way
+
+The files through which loaders find the weights leave first and arrive last. So during the renames the folder does
+not load at all. If they fail they are undone: at once, or by the next export if the process was killed.
+"""
+
+import json
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from ringspan.training.atomic import sync
+
+_SHARD_NUMBER = re.compile(r"-\d{5}-of-\d{5}(?=\.safetensors$)")
+
+
+@contextmanager
+def replacing(folder: Path) -> Iterator[Path]:
+    """Yields an empty folder to save in. Unless the block raises, its files then move to `folder`."""
+    work = folder / ".export.partial"
+    _abandon(folder, work)
+    try:
+        (work / "new").mkdir(parents=True)
+        if (card := folder / "README.md").exists():  # PEFT adds to the model card that it finds
+            shutil.copy(card, work / "new")
+        yield work / "new"
+        _swap(folder, work)
+    finally:
+        _abandon(folder, work)
+
+
+def _swap(folder: Path, work: Path) -> None:
+    new = [path.relative_to(work / "new") for path in (work / "new").rglob("*") if path.is_file()]
+    old = {path for path in new if (folder / path).is_file()} | _stale_weights(folder, new)
+    moves = [(folder / path, work / "old" / path) for path in sorted(old, key=_arrival, reverse=True)]
+    moves += [(work / "new" / path, folder / path) for path in sorted(new, key=_arrival)]
+    for path in new:
+        sync(work / "new" / path)
+    for _, target in moves:
+        target.parent.mkdir(parents=True, exist_ok=True)
+    (work / "moves").write_text(json.dumps([[str(path.relative_to(folder)) for path in move] for move in moves]))
+    sync(work / "moves")
+    (work / "moves").rename(work / "moves.json")
+    sync(work)
+    for source, target in moves:
+        source.rename(target)
+    for parent in {(folder / path).parent for path in new}:
+        sync(parent)
+    (work / "moves.json").unlink()
+
+
+def _abandon(folder: Path, work: Path) -> None:
+    if (journal := work / "moves.json").exists():
+        for source, target in reversed(json.loads(journal.read_text())):
+            if os.path.lexists(folder / target) and not os.path.lexists(folder / source):
+                (folder / target).rename(folder / source)
+        journal.unlink()
+    if work.exists():
+        shutil.rmtree(work)
+
+
+def _stale_weights(folder: Path, new: list[Path]) -> set[Path]:
+    """Earlier files of the same weights, however they were cut. Another variant's, such as model.fp16, stay."""
+    names = {_SHARD_NUMBER.sub("", path.name) for path in new if path.suffix == ".safetensors" and len(path.parts) == 1}
+    names |= {re.sub(r"^model(.*)\.safetensors$", r"model.safetensors.index\1.json", name) for name in names}
+    return {Path(path.name) for path in folder.iterdir() if _SHARD_NUMBER.sub("", path.name) in names}
+
+
+def _arrival(path: Path) -> int:
+    """Shards, then their index, then a single file of weights, which loaders prefer to an index, then the config."""
+    if path.name in ("config.json", "adapter_config.json"):
+        return 3
+    if path.suffix == ".safetensors":
+        return 0 if _SHARD_NUMBER.search(path.name) else 2
+    return 1 if ".index." in path.name else 0
