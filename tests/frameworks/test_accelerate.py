@@ -13,6 +13,7 @@ from accelerate import Accelerator, DeepSpeedPlugin, FullyShardedDataParallelPlu
 from peft import LoraConfig, get_peft_model
 from torch.nn.functional import pad
 from torch.utils.data import DataLoader
+from transformers import AutoModelForCausalLM
 
 import ringspan
 from ringspan import RingError, UnsupportedError
@@ -223,3 +224,22 @@ def check_a_moved_name(folder):
 )
 def test_bad_input_stops_every_rank(job, check):
     job(2, check)
+
+
+def check_export(folder):
+    accelerator, model = make_accelerator("fsdp", 2), tiny_model(tie_word_embeddings=True)
+    model.save_pretrained(folder / "plain")
+    model, _ = accelerator.prepare(model, torch.optim.SGD(model.parameters()))
+    with torch.no_grad():
+        model(**plain_batch())  # FSDP leaves some weights gathered
+    model.save_pretrained(folder / "ring")
+    state = accelerator.get_state_dict(model)  # accelerate's own way
+    model.save_pretrained(folder / "whole", state_dict=state, is_main_process=accelerator.is_main_process)
+
+
+def test_a_model_that_fsdp2_has_prepared_exports_plain_files(job, tmp_path):
+    job(2, check_export, folder=tmp_path)
+    ring, plain = ((tmp_path / name / "model.safetensors").read_bytes() for name in ("ring", "plain"))
+    assert ring == plain
+    loaded = AutoModelForCausalLM.from_pretrained(tmp_path / "whole")
+    assert_same(loaded.state_dict(), tiny_model(tie_word_embeddings=True).state_dict(), tolerance=0)

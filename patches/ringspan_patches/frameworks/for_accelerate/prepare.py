@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel as DDP
 
-from ringspan.nn.intercept import swapped
+from ringspan.nn.intercept import intercept, swapped
 from ringspan_patches.frameworks.for_accelerate.replicas import StateWithoutCp, current_ring, without_cp
 from ringspan_patches.frameworks.patching import Function
 
@@ -68,6 +68,7 @@ def _watch_averaging(accelerator: Any, prepared: nn.Module) -> None:
     from ringspan.nn.ddp import Replication
     from ringspan.nn.fsdp import Sharding
     from ringspan_patches.model.on_ring import ring_of
+    from ringspan_patches.parallel.export.saving import SaveSharded
 
     wrapper = next((each for each in prepared.modules() if isinstance(each, DDP | FSDPModule)), None)
     if wrapper is None or not (models := list(filter(None, map(ring_of, wrapper.modules())))):
@@ -79,6 +80,8 @@ def _watch_averaging(accelerator: Any, prepared: nn.Module) -> None:
         averaging = Replication(wrapper.module, wrapper)
     elif not isinstance(averaging, Sharding):
         averaging = Sharding(wrapper, _fsdp_mesh(accelerator))
+        if hasattr(wrapper, "save_pretrained"):  # its own would hand the shards to safetensors, ungathered
+            intercept(wrapper, SaveSharded(accelerator.device), "save_pretrained")
     for model in models:
         model.averaging = averaging
 
