@@ -27,6 +27,7 @@ setup(
         "accelerate>=1.15,<2",
         "datasets>=4.0",
         "numpy>=1.17",  # for Tensor.numpy(), as torch does not require it
+        "pyarrow>=15",
         "pydantic>=2.7,<3",
         "pyyaml>=6",
         "safetensors>=0.4.3",
