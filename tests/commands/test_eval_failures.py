@@ -92,7 +92,9 @@ def bad_files(tmp_path_factory):
     save_model(folder / "pieces", tokenizer=sentencepiece("{{ raise_exception('no turns') }}"))
     AutoConfig.for_model("t5").save_pretrained(folder / "t5")
     AutoConfig.for_model("llama", quantization_config={"quant_method": "fp8"}).save_pretrained(folder / "fp8")
-    (folder / "table.csv").write_text("id,text\n1,It rains.\n")
+    (folder / "table.csv").write_text("id,body\n1,It rains.\n")
+    (folder / "chat.jsonl").write_text('{"text": [{"role": "user", "content": "Hi"}]}')
+    Documents.write(folder / "masked", [[5, 6]], masks=[[False, True]])
     (folder / "adapter").mkdir()
     (folder / "adapter/adapter_config.json").write_text("{}")
     (folder / "remote").mkdir()
@@ -106,7 +108,10 @@ def bad_files(tmp_path_factory):
         ("MODEL --data missing.txt", FAILED, "There is no data file missing.txt"),
         ("MODEL --data empty.txt", FAILED, "has no document"),
         ("MODEL --data half.jsonl", FAILED, "which is no character"),
-        ("MODEL --data table.csv", FAILED, "is a .csv file"),
+        ("MODEL --data table.csv", FAILED, "has no column 'text'"),
+        ("MODEL --data table.csv --format jsonl", FAILED, "table.csv, line 1"),
+        ("MODEL --data chat.jsonl", FAILED, "holds messages"),
+        ("MODEL --data masked", FAILED, "holds chat data"),
         ("MODEL --data t5", FAILED, "no file that ends in .txt"),
         ("MODEL --lengths 256,512", FAILED, "takes no commas"),
         ("adapter", FAILED, "only an adapter"),

@@ -1,65 +1,30 @@
-"""The documents in a user's text or JSON Lines file, and rows of tokens cut from them."""
+"""A corpus in memory: its texts, or rows of tokens cut from them."""
 
-import json
+from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from ringspan.nn.loss import IGNORED
-from ringspan_patches.data.decoding import read_lines
-
-_JSON_LINES = (".jsonl", ".ndjson", ".json")
-
-
-def read_texts(path: str | Path, field: str = "text") -> Iterator[str]:
-    """The documents in a file: `field` of each JSON object, or a text file as a whole. Blank ones are left out."""
-    path = Path(path)
-    if not path.is_file():
-        raise ValueError(f"There is no data file {path}. Give a text file, or a .jsonl file with a {field!r} field.")
-    texts = _json_texts(path, field) if path.suffix.lower() in _JSON_LINES else ["".join(read_lines(path))]
-    yield from (text for text in texts if text.strip())
+from ringspan.training.documents import Documents
+from ringspan.training.token_folder import is_token_folder
+from ringspan_patches.data.encoding import encode, is_chat
+from ringspan_patches.data.records import Conversation
+from ringspan_patches.data.sources import Source, find_source
 
 
-def _json_texts(path: Path, field: str) -> Iterator[str]:
-    # The JSON loader of `datasets` would turn text that looks like a date into one, and names no line in its errors.
-    is_array = path.suffix.lower() == ".json" and next(filter(None, map(str.strip, read_lines(path))), "")[:1] == "["
-    for where, record in _array_items(path) if is_array else _json_lines(path):
-        yield _text_in(record, field, f"{path}, {where}")
-
-
-def _json_lines(path: Path) -> Iterator[tuple[str, Any]]:
-    for number, line in enumerate(read_lines(path), 1):
-        try:
-            if line.strip():
-                yield f"line {number}", json.loads(line.removesuffix("\n"))
-        except json.JSONDecodeError as error:
-            remedy = "JSON Lines has one whole JSON object on each line."
-            raise ValueError(f"{path}, line {number}: {error.msg}. {remedy}") from None
-
-
-def _array_items(path: Path) -> Iterator[tuple[str, Any]]:
-    try:
-        records = json.loads("".join(read_lines(path)))
-    except json.JSONDecodeError as error:
-        raise ValueError(f"{path}, line {error.lineno}: {error.msg}. It must be one JSON array of objects.") from None
-    return ((f"item {number}", record) for number, record in enumerate(records, 1))
-
-
-def _text_in(record: Any, field: str, where: str) -> str:
-    if not isinstance(record, dict):
-        found = f"it is a {type(record).__name__}"
-    elif field not in record:
-        found = f"its fields are {list(record)}"
-    elif not isinstance(text := record[field], str):
-        found = f"that holds {json.dumps(text)[:40]}"
-    else:
-        return text
-    raise ValueError(f"{where}: there is no text in a field {field!r}; {found}.")
+def read_texts(path: str | Path, field: str = "text", **options: Any) -> Iterator[str]:
+    """The documents of a corpus of prose, without the blank ones. The arguments are those of `tokenize`."""
+    for record in find_source(path, **options).records(field):
+        if isinstance(record, Conversation):
+            raise ValueError(f"{record.where} holds messages, but text is needed here. Name a field with text in it.")
+        yield "".join(record.blocks)
 
 
 @dataclass(frozen=True)
@@ -72,39 +37,60 @@ class PackedRows:
     Attributes:
         tokens: The token IDs, [rows, length].
         starts: True where a document begins, [rows, length].
+        mask: For chat data, true where a token is the assistant's, [rows, length]. Otherwise None.
     """
 
     tokens: Tensor
     starts: Tensor
+    mask: Tensor | None = None
 
     @classmethod
-    def from_file(cls, path: str | Path, tokenizer: Any, length: int, field: str = "text") -> "PackedRows":
-        """Tokenize a file and cut it into rows.
+    def from_file(
+        cls,
+        path: str | Path,
+        tokenizer: Any,
+        length: int,
+        field: str = "text",
+        *,
+        format: str = "auto",
+        split: str = "train",
+        subset: str | None = None,
+    ) -> "PackedRows":
+        """Tokenize a corpus and cut it into rows.
 
         Args:
-            path: A JSON Lines file (.jsonl, .ndjson or .json) with a document on each line, a .json file with an
-                array of them, or a text file, which is one document. Each is in UTF-8, or in UTF-16 with a
-                byte-order mark.
-            tokenizer: A Hugging Face tokenizer. Its end-of-text token, if it has one, closes each document.
+            path: A file, a folder, a glob, or a data set on the Hub, as in `tokenize`.
+            tokenizer: A Hugging Face tokenizer. Its end-of-text token, if it has one, closes each text.
             length: The number of tokens in a row.
-            field: The JSON field that holds the text.
+            field: The field or column that holds the text, or a list of messages.
+            format: The files' format, if their names do not tell it.
+            split: Which split of a folder or of a data set on the Hub is read.
+            subset: Which configuration of a data set on the Hub is read.
 
         Returns:
-            The rows, in the file's order. Tokens after the last full row are dropped.
+            The rows, in the files' order. Tokens after the last full row are dropped. So are rows of chat data in
+            which the assistant does not speak, as they have no loss.
 
         Raises:
-            ValueError: The file is missing, has a line that cannot be read, or has too few tokens for one row.
+            ValueError: The data is missing, has a line that cannot be read, or has too few tokens for one row.
                 The message names the file, and the line if one is at fault.
         """
-        end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
-        encoded = (tokenizer(text, verbose=False).input_ids + end for text in read_texts(path, field))
-        docs = [torch.tensor(ids, dtype=torch.int32) for ids in encoded]
-        if (total := sum(map(len, docs))) < length:
+        if is_token_folder(Path(path)):
+            tokens, edges, mask = _stored(Documents.open(path))
+        else:
+            tokens, edges, mask = _encoded(find_source(path, format, split, subset), tokenizer, field)
+        if (total := len(tokens)) < length:
             raise ValueError(
                 f"{path} has {total} tokens, too few for one row of {length}. Add text or shorten the rows."
             )
-        starts = torch.cat([torch.arange(len(doc)) == 0 for doc in docs])
-        return cls(*(x[: total - total % length].view(-1, length) for x in (torch.cat(docs), starts)))
+        starts = torch.zeros(total + 1, dtype=torch.bool).index_fill(0, edges, True)
+        tokens, starts = (each[: total - total % length].view(-1, length) for each in (tokens, starts))
+        if mask is None:
+            return cls(tokens, starts)
+        mask = mask[: tokens.numel()].view(-1, length)
+        if not (kept := (mask & ~starts)[:, 1:].any(1)).any():
+            raise ValueError(f"{path} has no row of {length} tokens in which the assistant speaks. Add conversations.")
+        return cls(tokens[kept], starts[kept], mask[kept])
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -121,14 +107,34 @@ class PackedRows:
         Returns:
             `input_ids`, `position_ids` and `labels`, each [len(rows), length], and `cu_seq_lens_q`, the documents'
             edges in the flattened batch. Positions restart at each document, whose first token is no target.
+            In chat data, only the assistant's tokens are.
 
         Raises:
             IndexError: There is no such row.
         """
         ids, columns = self.tokens[rows].long(), torch.arange(self.tokens.shape[1])
         positions = columns - (columns * self.starts[rows]).cummax(1).values
-        batch = {"input_ids": ids, "position_ids": positions, "labels": ids.masked_fill(positions == 0, IGNORED)}
+        ignored = positions == 0 if self.mask is None else (positions == 0) | ~self.mask[rows]
+        batch = {"input_ids": ids, "position_ids": positions, "labels": ids.masked_fill(ignored, IGNORED)}
         # Positions alone would not restart the recurrences of a hybrid model.
         edges = pad(positions.flatten() == 0, (0, 1), value=True).nonzero()[:, 0]
         batch["cu_seq_lens_q"] = edges.int()
         return {name: tensor.to(device) for name, tensor in batch.items()}
+
+
+def _stored(documents: Documents) -> tuple[Tensor, Tensor, Tensor | None]:
+    """All tokens end to end, the documents' edges, and the mask if there is one."""
+    whole = [(0, documents.tokens)]
+    return documents.read(whole).int(), documents.edges, documents.read_mask(whole) if documents.has_mask else None
+
+
+def _encoded(source: Source, tokenizer: Any, field: str) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The same as `_stored`."""
+    tokens, edges, mask, chat = array("i"), [0], array("B"), is_chat(source, field)
+    for piece in encode(source, tokenizer, field, chat):
+        tokens.extend(piece.ids)
+        mask.extend(piece.mask or ())
+        if piece.ends_document:
+            edges.append(len(tokens))
+    ids, targets = (torch.from_numpy(numpy.asarray(each)) for each in (tokens, mask))
+    return ids, torch.tensor(edges), targets.bool() if chat else None

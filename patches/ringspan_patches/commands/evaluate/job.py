@@ -49,7 +49,8 @@ class Job:
 def prepare(args: argparse.Namespace, device: str) -> Job:
     """Raises ValueError for bad input, and UnsupportedError for a model whose config rules it out."""
     try:
-        corpus = args.data and Corpus(args.data, args.field, args.documents)
+        options = {"format": args.format, "split": args.split, "subset": args.subset}
+        corpus = args.data and Corpus(args.data, args.field, args.documents, **options)
     except OSError as error:
         raise ValueError(f"Cannot read {args.data}: {error.strerror}. Give --data that you may read.") from error
     dtype = args.dtype or ("float32" if device == "cpu" else None)

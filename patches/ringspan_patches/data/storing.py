@@ -1,0 +1,126 @@
+"""Writing a source's tokens to a folder, with a record of the progress from which an interrupted job goes on."""
+
+import fcntl
+import json
+import shutil
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from threading import Event
+from typing import Any
+
+from ringspan.training import atomic
+from ringspan.training.token_folder import TokenWriter
+from ringspan_patches.data.encoding import Place, encode
+from ringspan_patches.data.records import DataFile, HubDataset
+from ringspan_patches.data.sources import Source
+
+_PROGRESS = "progress.json"
+_SAVE_SECONDS, _REPORT_SECONDS = 1.0, 10.0
+
+
+def store(source: Source, tokenizer: Any, field: str, chat: bool, folder: Path, stop: Event) -> None:
+    """Make the token folder, unless another job does so first.
+
+    Raises:
+        ValueError: The data is at fault. The unfinished folder is removed, as mended data gets another one.
+        InterruptedError: `stop` was set.
+    """
+    with _only_writer(folder, stop):
+        if folder.exists():
+            return
+        try:
+            _write(source, tokenizer, field, chat, folder, stop)
+        except ValueError:
+            shutil.rmtree(atomic.partial(folder), ignore_errors=True)
+            raise
+
+
+def _write(source: Source, tokenizer: Any, field: str, chat: bool, folder: Path, stop: Event) -> None:
+    progress = atomic.partial(folder) / _PROGRESS
+    tokens, documents, place = _load(progress)
+    pieces, report = encode(source, tokenizer, field, chat, place), _Report(source, tokens)
+    with TokenWriter(folder, chat, tokens, documents) as writer:
+        state, saved_at = (tokens, documents, place), time.monotonic()
+        try:
+            for piece in pieces:
+                writer.append(piece.ids, piece.mask)
+                if piece.ends_document:
+                    writer.end_document()
+                state = writer.tokens, writer.documents, piece.place
+                if stop.is_set():
+                    raise InterruptedError("The tokenizing was stopped.")
+                if time.monotonic() - saved_at >= _SAVE_SECONDS:
+                    _save(progress, writer, state)
+                    saved_at = time.monotonic()
+                    report.update(*state)
+        finally:
+            _save(progress, writer, state)
+        if not writer.documents:
+            without = "no conversation in which the assistant speaks" if chat else "0 documents and 0 tokens"
+            raise ValueError(f"{source.name} is empty: it has {without}.")
+        writer.publish()
+    (folder / _PROGRESS).unlink()
+    report.say(f"done, {writer.documents:,} documents, {writer.tokens:,} tokens")
+
+
+def _load(progress: Path) -> tuple[int, int, Place]:
+    try:
+        tokens, documents, place = json.loads(progress.read_bytes())
+    except (FileNotFoundError, json.JSONDecodeError):  # the latter after a power cut
+        return 0, 0, Place()
+    return tokens, documents, Place(*place)
+
+
+def _save(progress: Path, writer: TokenWriter, state: tuple[int, int, Place]) -> None:
+    """The tokens reach the disk first, so the record never counts more than is there."""
+    writer.sync()
+    atomic.partial(progress).write_text(json.dumps(state))
+    atomic.partial(progress).replace(progress)
+
+
+@contextmanager
+def _only_writer(folder: Path, stop: Event) -> Iterator[None]:
+    """Two runs may share a cache. The system releases the lock when a process dies."""
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    path = folder.with_name(f".{folder.name}.lock")
+    with path.open("a") as lock:
+        if not _take(lock):
+            print(f"waiting for another job that writes {folder}", file=sys.stderr, flush=True)
+            while not _take(lock):
+                if stop.wait(0.25):
+                    raise InterruptedError("The tokenizing was stopped.")
+        yield
+    with suppress(FileNotFoundError):
+        path.unlink()  # whoever comes later finds the folder
+
+
+def _take(lock: Any) -> bool:
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        return not isinstance(error, BlockingIOError)  # some cluster file systems have no locks
+    return True
+
+
+class _Report:
+    """Whole lines on standard error, which read as well in a job's log as on a terminal."""
+
+    def __init__(self, source: Source, tokens: int) -> None:
+        self._source, self._tokens, self._time = source, tokens, time.monotonic()
+        self._sizes = [part.path.stat().st_size for part in source.parts if isinstance(part, DataFile)]
+        self.say(f"going on after {tokens:,} tokens" if tokens else "starting")
+
+    def update(self, tokens: int, documents: int, place: Place) -> None:
+        if (seconds := time.monotonic() - self._time) < _REPORT_SECONDS:
+            return
+        line = f"{documents:,} documents, {tokens:,} tokens, {(tokens - self._tokens) / seconds:,.0f} tokens/s"
+        if not isinstance(part := self._source.parts[place.part], HubDataset):
+            line = f"{(sum(self._sizes[: place.part]) + part.read) / sum(self._sizes):.0%}, {line}"
+        self._tokens, self._time = tokens, time.monotonic()
+        self.say(line)
+
+    def say(self, line: str) -> None:
+        print(f"tokenizing {self._source.name}: {line}", file=sys.stderr, flush=True)
