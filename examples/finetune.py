@@ -1,4 +1,4 @@
-"""Fine-tune a causal language model on a text or JSON Lines file, with each row spread over a ring.
+"""Fine-tune a causal language model on texts or conversations, with each row spread over a ring.
 
 accelerate launch --config_file configs/torch.yaml examples/finetune.py MODEL DATA --seq-len 32768
 """
@@ -25,8 +25,9 @@ def positive(text: str) -> int:
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     parser.add_argument("model", help="a name on the Hugging Face hub, or a folder")
-    parser.add_argument("data", help="a text file, or a .jsonl file with one document on each line")
-    parser.add_argument("--field", default="text", help="the JSON field that holds the text")
+    parser.add_argument("data", help="a file, a folder, a glob, or a data set on the hub")
+    parser.add_argument("--field", default="text", help="the field or column that holds the text, or the messages")
+    parser.add_argument("--format", default="auto", help="text, jsonl, json, csv, tsv, parquet or arrow")
     parser.add_argument("--output", type=Path, default="outputs/finetuned", help="where the model is saved")
     parser.add_argument("--seq-len", type=positive, default=2048, help="tokens in a row")
     parser.add_argument("--cp", type=positive, default=os.environ.get("WORLD_SIZE", "1"), help="ranks in a ring")
@@ -51,7 +52,7 @@ def main(args: argparse.Namespace) -> None:
     except (OSError, ValueError) as error:
         cause = str(error).strip().splitlines()[0]
         raise ValueError(f"Cannot load the model {args.model}. Give a hub name or a model's folder. {cause}") from None
-    data = PackedRows.from_file(args.data, tokenizer, args.seq_len, args.field)
+    data = PackedRows.from_file(args.data, tokenizer, args.seq_len, args.field, format=args.format)
     if not 0 <= args.held_out < len(data):
         raise ValueError(f"{args.data} makes {len(data)} rows, so --held-out must be from 0 to {len(data) - 1}.")
     training_rows = len(data) - args.held_out
