@@ -1,8 +1,6 @@
 """What a pipeline step takes, and what tp and pp refuse."""
 
 import copy
-import threading
-from datetime import timedelta
 
 import pytest
 import torch
@@ -175,20 +173,3 @@ def check_bad_steps():
 
 def test_bad_steps_stop_every_rank(ranks):
     ranks(2, check_bad_steps)
-
-
-def stall_the_last_stage():
-    pipe, mesh = on_mesh(tiny_model(), {"pp": 2})
-    pipe.step(packed_rows(4, 0))
-    if dist.get_rank() == 1:
-        pipe.model.lm_head.register_forward_hook(lambda *_: threading.Event().wait())
-    else:  # only now, so that a slow machine cannot trip it earlier
-        impatient = mesh.get_group("pp").set_timeout
-        pipe.model.model.embed_tokens.register_forward_hook(lambda *_: impatient(timedelta(seconds=1)))
-    pipe.step(packed_rows(4, 0))
-
-
-@pytest.mark.slow  # on gloo, stages wait for as long as the world's group was made to
-def test_a_stage_that_waits_in_vain_says_so(fresh_ranks):
-    with pytest.raises(AssertionError, match=r"RingError: Stage 0 \(rank 0\) could not finish its step"):
-        fresh_ranks(2, stall_the_last_stage)

@@ -98,6 +98,41 @@ def test_on_another_mesh_a_ring_shares_one_random_state(ranks, tmp_path):
     assert a == b != c == d
 
 
+def save_with_dropout(folder, sizes, seeds):
+    model, _ = on_mesh(tiny_model(attention_dropout=0.5), sizes)
+    torch.manual_seed(seeds[dist.get_rank()])
+    random.seed(seeds[dist.get_rank()])
+    Checkpoints(folder, model).save(1)
+    return float(torch.rand(())), random.random()
+
+
+def draw_after_loading(folder, sizes):
+    """What the generators give next, and the loss of a batch that is the same on all replicas."""
+    model, _ = on_mesh(tiny_model(attention_dropout=0.5), sizes)
+    Checkpoints(folder, model).load()
+    return float(torch.rand(())), random.random(), float(backward(model, packed_rows(4, 0)))
+
+
+@pytest.mark.parametrize(
+    "saved_on, seeds, loaded_on, alike",
+    [
+        ({}, [0], {"cp": 2}, [0, 0, 2, 2]),
+        slow({}, [0, 1], {}, [0, 1, 2, 3]),
+        slow({"cp": 2}, [0, 0], {}, [0, 1, 2]),
+        slow({}, [0, 0], {}, [0, 0, 0, 0]),  # a program that keeps its replicas alike may rely on that
+        slow({"pp": 2}, [0, 1], {"cp": 2}, [0, 0]),
+    ],
+    ids=str,
+)
+def test_new_replicas_draw_their_own_dropout(ranks, tmp_path, saved_on, seeds, loaded_on, alike):
+    """`alike` has, for each rank, the first rank that draws as it does."""
+    unbroken = ranks(len(seeds), save_with_dropout, tmp_path, saved_on, seeds)
+    draws = ranks(len(alike), draw_after_loading, tmp_path, loaded_on)
+    for values in zip(*draws, strict=True):
+        assert [values.index(value) for value in values] == alike
+    assert draws[0][:2] == unbroken[0]
+
+
 def flip_last_byte(path):
     data = path.read_bytes()
     path.write_bytes(data[:-1] + bytes([data[-1] ^ 1]))

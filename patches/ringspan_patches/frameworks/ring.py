@@ -14,6 +14,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.utils._pytree import tree_map_only
 
+from ringspan.comm import timeouts
 from ringspan.comm.topology import Topology
 from ringspan.comm.transport import GroupTransport, ring_group_options
 from ringspan.errors import UnsupportedError
@@ -72,8 +73,9 @@ class Ring:
     def __init__(self, cp: int, tp: int, options: Mapping[str, Any], device: torch.device) -> None:
         self.topology = Topology.of_world(dist.get_world_size(), cp, tp)
         self.dp, self.cp, self.tp = self.topology.dp, cp, tp
-        self.options, self.device = Options.parse(options), device
         self.has_model, self._announced, self._timeout_given = False, False, "timeout" in options
+        timeouts.make_job_groups(owns_default_group=self._timeout_given)
+        self.options, self.device = timeouts.choose(options), device
         self.transport = self._connect(self.topology.rings(), carries_a_ring=True)
         self.peers = self._connect(self.topology.peers())
         self.limit_wait(dist.group.WORLD)

@@ -12,7 +12,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ringspan.comm import timeouts
 from ringspan.comm.failures import gather_objects
-from ringspan.comm.mesh import AXES, REPLICA, device_of, expert_mesh, weight_mesh
+from ringspan.comm.mesh import AXES, MESH_SHAPE, REPLICA, device_of, expert_mesh, weight_mesh
 from ringspan.comm.transport import GroupTransport
 from ringspan.errors import UnsupportedError
 from ringspan.nn.ddp import replicate
@@ -155,7 +155,7 @@ class Placement:
         with replacing_weights(model):
             self._split_weights(root, ring)
         self._start_averaging(root, ring)
-        vars(root)[REPLICA] = self.mesh.get_local_rank("dp")
+        vars(root).update({REPLICA: self.mesh.get_local_rank("dp"), MESH_SHAPE: tuple(self.mesh.shape)})
         return ring
 
     def _connect(self) -> GroupTransport:

@@ -15,6 +15,7 @@ from ringspan.options import Options
 
 AXES = ("pp", "dp", "cp", "tp")  # tp and cp talk the most, so they get neighbouring ranks
 REPLICA = "_ringspan_replica"  # the attribute in which a model on a mesh has its dp rank
+MESH_SHAPE = "_ringspan_mesh_shape"  # and the one in which it has the mesh's sizes
 
 
 def init_mesh(cp: int = 1, tp: int = 1, pp: int = 1, timeout: int | None = None) -> DeviceMesh:

@@ -5,8 +5,8 @@ Two groups span the whole job, because there are two kinds of wait:
     prompt    the ranks do like work, as in a step, so a late one has stalled     `timeout`
     patient   one rank may have far more to do, such as reading files             30 minutes, or `timeout` if longer
 
-A default group that the user started is left as it is, and serves as the patient one. So does any default
-group, as both, in a job that has made no mesh.
+A default group that the user started is left as it is, and serves as the patient one. In a job with no mesh
+and no ring, it serves as both.
 """
 
 import weakref

@@ -64,8 +64,8 @@ class GroupTransport(Transport):
     the ranks compare their inputs.
     """
 
-    def __init__(self, group: dist.ProcessGroup, timeout: timedelta | None = None) -> None:
-        self.group, self._timeout = group, timeout
+    def __init__(self, group: dist.ProcessGroup) -> None:
+        self.group = group
         self.rank = dist.get_rank(group)
         self.names = dist.get_process_group_ranks(group)
         _pause_at_exit()
@@ -94,7 +94,7 @@ class GroupTransport(Transport):
 
         # gloo's messages ignore a timeout set after the group was made. NCCL's obey it, and would block the host.
         on_gloo = bool(batch) and batch[0].tensor.is_cpu
-        timeout = self._timeout or limit_of(self.group)
+        timeout = limit_of(self.group)
         wait_arguments = [timeout] if timeout and on_gloo else []
 
         def wait() -> None:

@@ -68,13 +68,15 @@ class Checkpoints:
         Args:
             step: The number of steps done. It must be above that of every checkpoint in the folder.
             background: Return once the state is copied to the host, and write while training goes on. The next
-                call of any method waits for that, and so does the end of the program. The copy's memory is kept.
+                call of any method waits for that, and so does the end of the program. The copy's memory is kept
+                for the next save.
             record: Anything to store with the checkpoint as JSON, such as the run's settings. Rank 0's is stored.
 
         Raises:
             ValueError: `step` is not a whole number of at least 0.
             CheckpointError: The folder has a checkpoint that is as new, a weight is not finite, some rank could
                 not write, or the background save before this one has failed.
+            RingError: A rank did not arrive within the timeout.
         """
         folder, ranks = Folder(self.folder), prompt_group()
         earlier, path = self.steps(), folder.path(step)
@@ -90,8 +92,9 @@ class Checkpoints:
             files = self._small_files(state, randomness, record) if rank_and_world()[0] == 0 else {}
         snapshot = self._snapshot or Snapshot(pinned=background)
         self._snapshot = snapshot if background else self._snapshot
+        my_share = snapshot.my_share(slices)
         with fail_on_all_ranks(CheckpointError, could_not_save(path), ranks):
-            snapshot.take(snapshot.my_share(slices))
+            snapshot.take(my_share)
         folder.start_writing(step, files | snapshot.files(), outdated=[*earlier, step][: -self._keep])
         if not background:
             self.wait()

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from ringspan.comm.failures import rank_and_world
 from ringspan.comm.timeouts import explaining_silence, host_group
 
 _SIGNALS = signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGINT
@@ -83,6 +84,8 @@ class Preemption:
             raise KeyboardInterrupt
         if number == signal.SIGTERM and _a_rank_has_failed():  # the launcher is clearing up, and no step will end
             raise SystemExit("ringspan: another rank has failed, so this one stops too.")
+        if number == signal.SIGINT and rank_and_world()[0] == 0:  # not `print`, which the signal may have interrupted
+            os.write(2, b"ringspan: stopping after this step. Press Ctrl-C again to stop at once.\n")
         self._received.add(number)
 
     def _restore(self) -> None:

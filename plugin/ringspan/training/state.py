@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from ringspan.comm.failures import gather_objects, rank_and_world
-from ringspan.comm.mesh import REPLICA
+from ringspan.comm.mesh import MESH_SHAPE, REPLICA
 from ringspan.comm.timeouts import prompt_group
 from ringspan.nn.weights import ModelPart, local_part
 
@@ -85,7 +85,8 @@ class ShardedState:
 
 def random_states(model: nn.Module) -> list[dict[str, Any]]:
     """Those of all ranks."""
-    state = {"replica": _replica(model), "python": random.getstate(), "cpu": torch.get_rng_state()}
+    place = {"replica": _replica(model), "mesh": getattr(model, MESH_SHAPE, None)}
+    state = place | {"python": random.getstate(), "cpu": torch.get_rng_state()}
     on_gpu = {"cuda": torch.cuda.get_rng_state()} if torch.cuda.is_initialized() else {}
     return gather_objects(state | on_gpu, prompt_group())
 
@@ -93,7 +94,8 @@ def random_states(model: nn.Module) -> list[dict[str, Any]]:
 def restore_random_state(model: nn.Module, states: list[dict[str, Any]]) -> None:
     """Each rank's own. On another mesh, one for each replica, whose ranks must draw the same batches."""
     saved, replica = [state["replica"] for state in states], _replica(model)
-    same_mesh = gather_objects(replica) == saved
+    shape = getattr(model, MESH_SHAPE, None)  # which version 0.1.0 did not store
+    same_mesh = gather_objects(replica) == saved and states[0].get("mesh", shape) == shape
     state = states[rank_and_world()[0] if same_mesh else saved.index(replica % len(set(saved)))]
     random.setstate(state["python"])
     torch.set_rng_state(state["cpu"])

@@ -95,14 +95,15 @@ class Write:
                 self._publish({name: entry for receipt in receipts for name, entry in receipt.items()})
         except Exception as error:
             self._fail(error)
-            with suppress(OSError):
-                (self._draft / _FAILED).touch()
+            if not self._collected.is_set():  # else the draft may be that of another attempt by now
+                with suppress(OSError):
+                    (self._draft / _FAILED).touch()
         finally:
             self._files, self.is_done = {}, True
 
     def _write(self, path: Path, chunks: Iterable[bytes | memoryview]) -> dict[str, Any]:
         checksum = hashlib.sha256()
-        with path.open("wb") as file:
+        with path.open("xb") as file:
             for chunk in chunks:
                 checksum.update(chunk)
                 file.write(chunk)

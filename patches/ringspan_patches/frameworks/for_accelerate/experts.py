@@ -51,7 +51,6 @@ class _ExpertsFirst:
                 raise refuse_dense(self.model)
             replicas, shards = (1, *settings["mesh"].shape)[-2:]
             ring.expert_mesh = expert_mesh(settings["mesh"].device_type, (1, replicas, shards, ring.tp), size)
-            ring.limit_wait(*ring.expert_mesh.get_all_groups())
         policies = {name: settings[name] for name in ("mp_policy", "offload_policy")}
         # A number would be a count of the layers' ranks, of which the experts have fewer.
         reshards = settings.get("reshard_after_forward") is not False

@@ -6,7 +6,6 @@ expert_parallel = 2      rank       0    1    2    3
 """
 
 from collections.abc import Sequence
-from datetime import timedelta
 from functools import partial
 from typing import Any
 
@@ -28,7 +27,7 @@ from ringspan_patches.parallel.experts.stacks import Stack
 
 def spread_experts(ring: ModelOnRing, stacks: Sequence[Stack], mesh: DeviceMesh, **fsdp_settings: Any) -> None:
     """Call it before the layers are sharded. `mesh` is from `expert_mesh`."""
-    transport = GroupTransport(mesh.get_group("expert"), timedelta(seconds=ring.options.timeout))
+    transport = GroupTransport(mesh.get_group("expert"))
     fsdp_mesh = mesh[("replicate", "shard") if mesh["replicate"].size() > 1 else "shard"]
     placement = partial(_even_shards, transport.size, mesh["shard"].size())
     for stack in stacks:
