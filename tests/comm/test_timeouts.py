@@ -85,6 +85,8 @@ def stall(folder, sizes, options, place, stalled, timeout):
             loss = pipe.step(batch)
             reach("clip")
             training.clip_grad_norm(pipe, 1.0)
+            reach("finite")
+            training.require_finite(pipe, 1)
             reach("progress")
             progress.step(1, loss, 1)
             reach("preemption")
@@ -99,7 +101,7 @@ def stall(folder, sizes, options, place, stalled, timeout):
         time.sleep(PATIENT)
 
 
-PLACES = "step", "forward", "backward", "clip", "progress", "preemption", "save", "wait"
+PLACES = "step", "forward", "backward", "clip", "finite", "progress", "preemption", "save", "wait"
 STALLS = [
     *(slow(2, {"pp": 2}, {}, place, number % 2) for number, place in enumerate(PLACES)),
     (2, {"pp": 2}, {}, "backward", 1),

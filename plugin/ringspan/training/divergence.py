@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from ringspan.comm.failures import gather_objects
+from ringspan.comm.timeouts import prompt_group
 from ringspan.nn.weights import local_part
 
 
@@ -28,7 +29,7 @@ def require_finite(model: nn.Module, step: int, **numbers: Tensor | float) -> No
         if not math.isfinite(value := local_part(number).item() if isinstance(number, Tensor) else number)
     ]
     found += [f"{name} is not finite" for name in _weights_not_finite(model)]
-    for finding in gather_objects(found[0] if found else None):
+    for finding in gather_objects(found[0] if found else None, prompt_group()):
         if finding:
             raise ValueError(
                 f"The training has diverged: at step {step}, {finding}. These weights are not saved. "
