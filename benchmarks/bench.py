@@ -26,6 +26,7 @@ BENCHMARKS = {
     "generation": "generation",
     "recurrences": "recurrences",
     "experts": "experts",
+    "export": "export",
     "planning": "host",
 }
 NEED_PRIVATE_LINK = "wire_bytes", "slow_link"

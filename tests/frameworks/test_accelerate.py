@@ -232,7 +232,8 @@ def check_export(folder):
     model, _ = accelerator.prepare(model, torch.optim.SGD(model.parameters()))
     with torch.no_grad():
         model(**plain_batch())  # FSDP leaves some weights gathered
-    model.save_pretrained(folder / "ring")
+    accelerator.unwrap_model(model).save_pretrained(folder / "ring")
+    accelerator.unwrap_model(model).save_pretrained(folder / "half", dtype=torch.bfloat16)
     state = accelerator.get_state_dict(model)  # accelerate's own way
     model.save_pretrained(folder / "whole", state_dict=state, is_main_process=accelerator.is_main_process)
 
@@ -241,5 +242,6 @@ def test_a_model_that_fsdp2_has_prepared_exports_plain_files(job, tmp_path):
     job(2, check_export, folder=tmp_path)
     ring, plain = ((tmp_path / name / "model.safetensors").read_bytes() for name in ("ring", "plain"))
     assert ring == plain
+    assert AutoModelForCausalLM.from_pretrained(tmp_path / "half").dtype == torch.bfloat16
     loaded = AutoModelForCausalLM.from_pretrained(tmp_path / "whole")
     assert_same(loaded.state_dict(), tiny_model(tie_word_embeddings=True).state_dict(), tolerance=0)

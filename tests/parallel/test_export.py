@@ -98,7 +98,9 @@ def test_families_that_store_their_weights_in_another_form(ranks, tmp_path, kind
     if kind not in CONFIG_MAPPING:
         pytest.skip("this version of transformers lacks it")
     plain = build_model(AutoConfig.for_model(kind, **COMPLETIONS.get(kind, {})), None)
-    assert_exported_as_plain(ranks, tmp_path, plain, 2, sizes, {}, {"dtype": torch.bfloat16, "max_shard_size": "50KB"})
+    # transformers' config names the dtype of the first weight, and Ergo's is always fp32.
+    dtype = torch.float32 if kind == "ergo" else torch.bfloat16
+    assert_exported_as_plain(ranks, tmp_path, plain, 2, sizes, {}, {"dtype": dtype, "max_shard_size": "50KB"})
 
 
 def most_tensors_held(folder):

@@ -11,9 +11,10 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from transformers import PreTrainedModel
+from transformers.utils import logging
 
 from ringspan.comm.failures import fail_on_all_ranks, gather_objects
-from ringspan.nn.intercept import Method
+from ringspan.nn.intercept import Method, swapped
 from ringspan_patches.model.attach import transformers_model
 from ringspan_patches.parallel.adapters import matrices_that_peft_never_saves
 from ringspan_patches.parallel.export.dtypes import parse_dtype, refuse_overflow, saved_with_dtype, stored_dtypes
@@ -135,9 +136,11 @@ class SaveSharded:
         shards = None
         with _on_rank_0():
             if staging:
-                call.save_in(staging, {})  # the configs, and any code of the model's own
+                with swapped(logging, "tqdm", logging.EmptyTqdm):  # its bar would say that no shard was written
+                    call.save_in(staging, {})  # the configs, and any code of the model's own
                 shards = Shards(self._all_layers(call.inner), state, staging, call.options)
-        for group in gather_objects(shards.groups if shards else [])[0]:
+        groups = gather_objects(shards.groups if shards else [])[0]
+        for group in logging.tqdm(groups, desc="Writing weights") if shards else groups:
             self._pass_to_rank_0(state, group, shards.write if shards else None)
 
     def _save_at_once(self, call: _Call, state: ShardedState, staging: Path | None) -> None:
