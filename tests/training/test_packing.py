@@ -10,6 +10,7 @@ import torch
 
 from ringspan.training import PackedStream
 from ringspan.training.packing import windows
+from ringspan.training.packing.best_fit import fewest_rows, pack
 from ringspan.training.packing.shuffle import shuffled
 from ringspan.training.packing.sources import make_sources, token_shares
 from ringspan.training.packing.whole import WholeRows
@@ -72,13 +73,14 @@ def test_whole_packing_uses_each_token_once_an_epoch_and_cuts_only_long_document
     documents = corpus(tmp_path / "tokens", lengths)
     stream = PackedStream(documents, Replica(), 1, length, seed, "whole")
     edges = documents.edges.tolist()
-    starts = [start for first, end in pairwise(edges) for start in range(first, end, length)]
+    short = {(first, end - first) for first, end in pairwise(edges) if end - first <= length}
+    full = {(start, length) for first, end in pairwise(edges) for start in range(first, end - length + 1, length)}
     for _ in range(2):
         pieces = []
         while sum(map(len, pieces)) < documents.tokens:
             pieces += pieces_of(next(stream))
         assert torch.cat(sorted(pieces, key=min)).equal(all_ids(documents))
-        assert sorted(int(piece[0]) for piece in pieces) == starts
+        assert {(int(piece[0]), len(piece)) for piece in pieces} >= short | full
 
 
 def test_a_whole_batch_marks_its_documents_and_its_padding(tmp_path):
@@ -96,12 +98,42 @@ def test_a_whole_batch_marks_its_documents_and_its_padding(tmp_path):
 
 @pytest.mark.parametrize(
     ("count", "median", "sigma", "length"),
-    [(30_000, 600, 1.1, 8192), (3000, 90_000, 0.8, 32768), (20_000, 900, 1.7, 131072), (3000, 11_000, 0.6, 32768)],
+    [
+        (30_000, 600, 1.1, 8192),  # web pages
+        (3000, 90_000, 0.8, 32768),  # books
+        (20_000, 900, 1.7, 131072),  # code
+        (3000, 11_000, 0.6, 32768),  # papers
+        (3000, 1500, 0.2, 8192),  # none is short, so best fit alone leaves gaps
+        (300, 13_500, 0.03, 8192),  # every remainder is above half a row
+    ],
 )
 def test_waste_is_under_two_percent(count, median, sigma, length):
     rows = WholeRows(make_sources(only_lengths(lognormal(count, median, sigma)), None), [1.0], length, 0).preview()
     fills = [sum(piece.size for piece in row) for row in rows]
     assert max(fills) <= length and sum(fills) > 0.98 * length * len(rows)
+
+
+def test_remainders_are_cut_again_only_where_that_saves_rows(tmp_path):
+    for name, lengths, expected in ("a", [8, 8, 4], [1, 2, 3, 4, 5, 5]), ("b", [8, 7, 5], [2, 3, 5, 5, 5]):
+        (batch,) = PackedStream(corpus(tmp_path / name, lengths), Replica(), 4, 5, packing="whole").once()
+        assert sorted(map(len, pieces_of(batch))) == expected
+
+
+def test_no_packing_beats_the_bound():
+    def fewest(sizes, fills):
+        if not sizes:
+            return len(fills)
+        choices = [[*fills[:row], fill + sizes[0], *fills[row + 1 :]] for row, fill in enumerate([*fills, 0])]
+        return min(fewest(sizes[1:], choice) for choice in choices if max(choice) <= 60)
+
+    draw = random.Random(0)
+    for _ in range(40):
+        least = draw.randint(1, 31)
+        sizes = torch.tensor([draw.randint(least, least + 29) for _ in range(7)])
+        rows = pack(sizes, 60)
+        assert sorted(piece for row in rows for piece in row) == list(range(7))
+        assert all(sizes[row].sum() <= 60 for row in rows)
+        assert fewest_rows(sizes, 60) <= fewest(sizes.tolist(), []) <= len(rows)
 
 
 def test_short_documents_of_one_source_fill_the_gaps_of_another():

@@ -1,5 +1,5 @@
-"""The parts of `PackedStream`. They choose and place stretches of tokens by their lengths, and only `batch` reads them.
+"""The parts of `PackedStream`. They choose and place stretches of tokens by their lengths, and `batch` reads them.
 
-sources -> cut ---------------------------> rows -> balance -> batch
-        -> shuffle -> windows -> best_fit ->     -> report
+packing="cut"      sources -> cut                                                   -> balance -> batch
+packing="whole"    sources -> shuffle -> windows -> best_fit -> remainders -> ordering -> balance -> batch
 """

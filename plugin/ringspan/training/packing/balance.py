@@ -8,8 +8,10 @@ costs of the rows   9 8 6 5 2 1         replica 0    9 5 2    = 16
 """
 
 from collections.abc import Sequence
+from typing import TypeVar
 
 import torch
+from torch import Tensor
 
 from ringspan.training.packing.sources import Row
 
@@ -17,11 +19,16 @@ _CLOSE_ENOUGH = 1.02  # times the mean work. Further swaps would only part rows 
 _TOO_SLOW = 1.1  # above this, a small step is searched through
 _SEARCHED_ROWS, _SEARCH_MOVES = 32, 50_000
 
+Size = TypeVar("Size", int, Tensor)
 Hands = list[list[int]]  # each replica's rows, by their index
 
 
+def pairs_in(size: Size) -> Size:
+    return size * (size + 1) // 2
+
+
 def attention_work(row: Row) -> int:
-    return sum(piece.size * (piece.size + 1) // 2 for piece in row)
+    return sum(pairs_in(piece.size) for piece in row)
 
 
 def deal(costs: Sequence[int], replicas: int) -> Hands:

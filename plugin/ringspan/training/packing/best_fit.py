@@ -1,27 +1,32 @@
 """Putting pieces, none longer than a row, into few rows. Only their sizes are known here."""
 
-from bisect import bisect_left, insort
+from bisect import bisect_left, bisect_right, insort
+from collections.abc import Iterator
 
 from torch import Tensor
 
 _GOOD_ENOUGH = 0.01  # the share of padding at which the search ends
+_PAIRS_TRIED = 64
 
 
 def pack(sizes: Tensor, length: int) -> list[list[int]]:
-    """The pieces of each row, by their index in `sizes`.
-
-    Sorting packs tightest, but it also fills a row with documents that are all alike. So at first only the long pieces
-    are sorted, and the short ones keep their shuffled order.
-    """
-    listed, total = sizes.tolist(), int(sizes.sum())
+    """The pieces of each row, by their index in `sizes`."""
+    total = int(sizes.sum())
     enough = max(-(-total // length), total / length / (1 - _GOOD_ENOUGH))
-    tries = []
+    tried = []
+    for rows in _packings(sizes, length):
+        tried.append(rows)
+        if len(rows) <= enough:
+            break
+    return min(tried, key=len)
+
+
+def _packings(sizes: Tensor, length: int) -> Iterator[list[list[int]]]:
+    """Sorting packs tighter, but fills a row with documents that are all alike. So short ones start out shuffled."""
     for shortest_sorted in length // 4, length // 32, 0:
         order = sizes.clamp(min=shortest_sorted).argsort(descending=True, stable=True)
-        tries.append(_best_fit(listed, order.tolist(), length))
-        if len(tries[-1]) <= enough:
-            break
-    return min(tries, key=len)
+        yield _best_fit(sizes.tolist(), order.tolist(), length)
+    yield _closed_by_pairs(sizes, length)
 
 
 def fewest_rows(sizes: Tensor, length: int) -> int:
@@ -54,3 +59,34 @@ def _best_fit(sizes: list[int], order: list[int], length: int) -> list[list[int]
         if room > size:
             insort(rooms, (room - size, row))
     return rows
+
+
+def _closed_by_pairs(sizes: Tensor, length: int) -> list[list[int]]:
+    """Where no piece is short, best fit leaves gaps that nothing fills. Here the two that fit best close each row."""
+    ordered, order = sizes.sort(stable=True)
+    left, pieces, rows = ordered.tolist(), order.tolist(), []
+    while left:
+        room, row, places = length, [], [len(left) - 1]
+        while places:
+            for place in places:
+                room -= left.pop(place)
+                row.append(pieces.pop(place))
+            places = _next_places(left, room)
+        rows.append(row)
+    return rows
+
+
+def _next_places(left: list[int], room: int) -> list[int]:
+    """Which of the rising sizes in `left` go into `room` next, the last first. None does if none fits."""
+    if not (fitting := bisect_right(left, room)):
+        return []
+    median = left[len(left) // 2]
+    if room >= 2.5 * median:  # too early to close the row, so leave about the room that a usual pair needs
+        return [max(len(left) // 2, bisect_right(left, room - 2 * median) - 1)]
+    best, filled = [fitting - 1], left[fitting - 1]
+    halves = bisect_right(left, room // 2)
+    for shorter in range(halves - 1, -1, -(halves // _PAIRS_TRIED + 1)):
+        longer = bisect_right(left, room - left[shorter]) - 1
+        if longer > shorter and left[shorter] + left[longer] > filled:
+            best, filled = [longer, shorter], left[shorter] + left[longer]
+    return best

@@ -39,7 +39,7 @@ def _padding(sizes: Tensor, rows: int, length: int) -> list[str]:
     if waste >= _MUCH_PADDING:
         least = 1 - tokens / (fewest_rows(sizes, length) * length)
         if least >= _MUCH_PADDING:
-            lines.append(f"  These documents do not fill rows of this length: no packing wastes less than {least:.2%}.")
+            lines.append(f"  These documents cannot fill such rows: uncut, no packing wastes less than {least:.2%}.")
         lines.append('  To waste less, add short documents, change the length, or use packing="cut".')
     return lines
 

@@ -10,11 +10,12 @@ from typing import Any
 import torch
 
 from ringspan.training.packing.best_fit import pack
+from ringspan.training.packing.ordering import order_rows
+from ringspan.training.packing.pieces import Pieces
+from ringspan.training.packing.remainders import spread_remainders
 from ringspan.training.packing.shuffle import scrambled
 from ringspan.training.packing.sources import Piece, Row, Source, seed_of
-from ringspan.training.packing.windows import Cursor, Pieces, next_window
-
-_GOLDEN_STEP = 0x9E3779B9  # the golden ratio's fraction, of 2 ** 32
+from ringspan.training.packing.windows import Cursor, next_window
 
 
 class WholeRows:
@@ -26,6 +27,7 @@ class WholeRows:
     def __init__(self, sources: Sequence[Source], shares: Sequence[float], length: int, seed: int) -> None:
         self._sources, self._shares, self._length, self._seed = sources, shares, length, seed
         self._cursors = [Cursor()] * len(sources)  # at the start of the window
+        self._rows_before = 0
         self._earlier: list[tuple[int, int]] = []  # (length, rows used) of this window's earlier packings
         self._used = 0
         self._window: _Window | None = None  # packed when it is first needed
@@ -35,15 +37,20 @@ class WholeRows:
         row = window.row(self._used)
         self._used += 1
         if self._used == len(window.rows):
+            self._rows_before += sum(used for _, used in self._earlier) + self._used
             self._cursors, self._earlier, self._used, self._window = window.cursors_after, [], 0, None
         return row
 
     def place(self) -> dict[str, Any]:
         packings = [*self._earlier, *[(self._length, self._used)] * bool(self._used)]
-        return {"cursors": [list(cursor) for cursor in self._cursors], "packings": [list(each) for each in packings]}
+        return {
+            "cursors": list(map(list, self._cursors)),
+            "rows before": self._rows_before,
+            "packings": list(map(list, packings)),
+        }
 
     def seek(self, place: dict[str, Any]) -> None:
-        self._cursors = [Cursor(*cursor) for cursor in place["cursors"]]
+        self._cursors, self._rows_before = [Cursor(*cursor) for cursor in place["cursors"]], place["rows before"]
         self._earlier, self._used, self._window = [(length, used) for length, used in place["packings"]], 0, None
         if self._earlier and self._earlier[-1][0] == self._length:
             self._used = self._earlier.pop()[1]
@@ -63,9 +70,11 @@ class WholeRows:
             lengths = [*(length for length, _ in self._earlier), self._length]
             pieces, after = next_window(self._sources, self._shares, self._cursors, lengths[0], self._seed)
             seed = seed_of(self._seed, *(cursor.drawn for cursor in self._cursors))
-            window = _Window(pieces, lengths[0], seed, after)
+            rows_before = self._rows_before
+            window = _Window(pieces, lengths[0], rows_before, seed, after)
             for (_, used), length in zip(self._earlier, lengths[1:], strict=True):
-                window = _Window(window.left_after(used).cut(length), length, seed, after)
+                rows_before += used
+                window = _Window(window.left_after(used).cut(length), length, rows_before, seed, after)
             self._window = window
         return self._window
 
@@ -73,28 +82,15 @@ class WholeRows:
 class _Window:
     """Pieces, packed into rows that are in the order of their use."""
 
-    def __init__(self, pieces: Pieces, length: int, seed: int, cursors_after: list[Cursor]) -> None:
-        self._pieces, self.cursors_after = pieces, cursors_after
-        mixed = scrambled(torch.arange(len(pieces.size)) + seed).argsort(stable=True)  # the sources among each other
-        rows = [mixed[row] for row in pack(pieces.size[mixed], length)]
-        self.rows = [rows[index] for index in _evenly_spread(pieces[torch.stack([row[0] for row in rows])], seed)]
+    def __init__(self, pieces: Pieces, length: int, rows_before: int, seed: int, cursors_after: list[Cursor]) -> None:
+        pieces = pieces[scrambled(torch.arange(len(pieces)) + seed).argsort(stable=True)]  # mixes the sources
+        self._pieces, rows = spread_remainders(pieces, pack(pieces.size, length), length)
+        self.rows = [rows[index] for index in order_rows(self._pieces, rows, rows_before, seed)]
+        self.cursors_after = cursors_after
 
     def row(self, index: int) -> Row:
         pieces = self._pieces[self.rows[index]]
         return list(map(Piece, pieces.source.tolist(), pieces.start.tolist(), pieces.size.tolist()))
 
     def left_after(self, used: int) -> Pieces:
-        return self._pieces[torch.cat(self.rows[used:]).sort().values].mended()
-
-
-def _evenly_spread(leaders: Pieces, seed: int) -> list[int]:
-    """An order of rows in which any few steps have about the window's mix of sources and of lengths.
-
-    A row stands for its first piece, which is its long one if it has one. Rows are sorted by that piece's source and
-    roughly by its size. Steps of the golden ratio then scatter neighbours as far apart as they can be.
-    """
-    ranks = torch.arange(len(leaders.size))
-    rough_sizes = leaders.size * (1024 + scrambled(ranks - seed) % 1024)  # so that each epoch has other steps
-    alike = rough_sizes.argsort(stable=True)
-    alike = alike[leaders.source[alike].argsort(stable=True)]
-    return alike[((seed + ranks * _GOLDEN_STEP) % 2**32).argsort(stable=True)].tolist()
+        return self._pieces[[piece for row in self.rows[used:] for piece in row]].mended()

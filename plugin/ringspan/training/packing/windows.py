@@ -16,6 +16,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ringspan.training.packing.pieces import Pieces
 from ringspan.training.packing.shuffle import shuffled
 from ringspan.training.packing.sources import Source, seed_of
 
@@ -30,38 +31,6 @@ class Cursor(NamedTuple):
     entry: int = 0  # counted on through all epochs
     offset: int = 0  # in that entry's document, if a window has ended inside it
     drawn: int = 0  # tokens
-
-
-@dataclass(frozen=True)
-class Pieces:
-    """Stretches of documents, as columns of equal length."""
-
-    source: Tensor
-    entry: Tensor
-    start: Tensor
-    size: Tensor
-
-    def __getitem__(self, index: Tensor) -> "Pieces":
-        return Pieces(self.source[index], self.entry[index], self.start[index], self.size[index])
-
-    @staticmethod
-    def joined(parts: Sequence["Pieces"]) -> "Pieces":
-        return Pieces(*map(torch.cat, zip(*(vars(part).values() for part in parts), strict=True)))
-
-    def cut(self, length: int) -> "Pieces":
-        """What is longer than a row becomes full rows and a remainder."""
-        counts = -(-self.size // length)
-        parts = self[torch.repeat_interleave(counts)]
-        skipped = (torch.arange(len(parts.size)) - (counts.cumsum(0) - counts).repeat_interleave(counts)) * length
-        return Pieces(parts.source, parts.entry, parts.start + skipped, (parts.size - skipped).clamp(max=length))
-
-    def mended(self) -> "Pieces":
-        """Undo `cut`, for the parts that are still next to each other."""
-        goes_on = (self.source.diff() == 0) & (self.entry.diff() == 0) & (self.start.diff() == self.size[:-1])
-        begins = torch.cat([goes_on.new_ones(1), ~goes_on])
-        firsts = self[begins]
-        sizes = torch.zeros_like(firsts.size).index_add(0, begins.cumsum(0) - 1, self.size)
-        return Pieces(firsts.source, firsts.entry, firsts.start, sizes)
 
 
 @dataclass(frozen=True)
@@ -94,7 +63,7 @@ def next_window(
     parts, after = [], list(cursors)
     for number, each in zip(used, ahead, strict=True):
         parts.append(part := each.pieces[each.due < end])
-        count, drawn = len(part.size), cursors[number].drawn + int(part.size.sum())
+        count, drawn = len(part), cursors[number].drawn + int(part.size.sum())
         after[number] = Cursor(int(each.pieces.entry[count]), int(each.offsets[count]), drawn)
     return Pieces.joined(parts), after
 
@@ -116,10 +85,8 @@ def _look_ahead(
         count *= 2
     # Of a huge document, only the rows that may be needed are listed.
     needed_rows = -(-(tokens - unread.cumsum(0) + unread).clamp(min=0) // length)
-    documents = Pieces(
-        torch.full_like(entries, number), entries, starts + sizes - unread, unread.minimum(needed_rows * length)
-    )
-    pieces = documents.cut(length)
+    documents = Pieces(torch.full_like(entries, number), entries, sizes, starts, sizes)
+    pieces = documents.parts(torch.arange(count), sizes - unread, unread.minimum(needed_rows * length)).cut(length)
     offsets = pieces.start - starts[pieces.entry - cursor.entry]
     due = ((cursor.drawn + pieces.size.cumsum(0) - pieces.size).double() / share).clamp(max=2.0**62).round().long()
     opens_epoch = (pieces.entry % source.entries == 0) & (offsets == 0) & (pieces.entry > cursor.entry)
