@@ -6,9 +6,9 @@ weight that *no* rank used must end with no gradient, as in one process, or the 
 """
 
 import warnings
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -105,6 +105,7 @@ class WatchedAveraging(Averaging, ABC):
     def __init__(self) -> None:
         super().__init__()
         self._hooked: set[Tensor] = set()
+        self._counts_for: dict[Tensor, Tensor] = {}  # from a tracked tensor to its weight
         self._arrived: set[Tensor] = set()  # the weights that got a gradient in this backward
         self._in_use: set[Tensor] = set()  # those with a real one, from this backward or an earlier one
         self._in_backward = self._accumulating = self._weight_was_asked = False
@@ -112,7 +113,7 @@ class WatchedAveraging(Averaging, ABC):
     def stand_in(self, zero: Tensor, weights: Sequence[Tensor]) -> Tensor:
         """The zeros come at the end of the backward. This only makes sure that there is a backward."""
         marker = torch.zeros_like(zero, requires_grad=True)
-        marker.register_post_accumulate_grad_hook(partial(self._note_gradient, None))
+        self._note_gradients_of(marker)
         return zero + marker
 
     @torch.compiler.disable
@@ -142,16 +143,27 @@ class WatchedAveraging(Averaging, ABC):
         if tensor.requires_grad and tensor.is_leaf and tensor not in self._hooked:
             self._hooked.add(tensor)
             tensor.register_hook(self._note_request)
-            tensor.register_post_accumulate_grad_hook(partial(self._note_gradient, weight))
+            self._counts_for[tensor] = weight
+            self._note_gradients_of(tensor)
+
+    def _note_gradients_of(self, tensor: Tensor) -> None:
+        """Python's collector cannot see through this kind of hook. A strong one would keep the model for ever."""
+        method = weakref.WeakMethod(self._note_gradient)
+
+        def hook(leaf: Tensor) -> None:
+            if note := method():
+                note(leaf)
+
+        tensor.register_post_accumulate_grad_hook(hook)
 
     def _note_request(self, _: Tensor) -> None:
         """Unlike `_note_gradient`, this also runs under `torch.autograd.grad`."""
         self._weight_was_asked = True
 
-    def _note_gradient(self, weight: Tensor | None, _: Tensor) -> None:
+    def _note_gradient(self, tensor: Tensor) -> None:
         self._accumulating = True
-        if weight is not None:
-            self._arrived.add(weight)
+        if tensor in self._counts_for:
+            self._arrived.add(self._counts_for[tensor])
 
     def _begin_backward(self, _: Tensor) -> None:
         if not self._in_backward:
