@@ -8,14 +8,14 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 import tests.conftest  # noqa: F401  (the ranks' environment)
-from tests.examples.test_pretrain import logged, run
+from tests.pretraining.runs import logged, run
 from tests.support.files import TEXTS, save_tiny_model
 from tests.support.ranks import Ranks
 
 STEPS, EVERY = 200, 20
 SETTINGS = [
     "config={hidden_size: 64, intermediate_size: 192, head_dim: 16}",
-    *f"seq_len=1024 rows=2 steps={STEPS} warmup_steps=20 lr=5e-3 bf16=false recompute=false".split(),
+    *f"seq_len=1024 rows=2 steps={STEPS} warmup_steps=20 lr=5e-3 bf16=false recompute=false packing=cut".split(),
     *f"validation_tokens=8192 validate_every={EVERY}".split(),
 ]
 

@@ -16,40 +16,41 @@ import pytest
 import torch
 import torch.distributed as dist
 from safetensors.torch import load_file
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, GenerationConfig
 
 from examples import pretrain
 from ringspan import training
+from ringspan_patches.pretraining.plan import plan_stages
+from ringspan_patches.pretraining.record import Record
+from ringspan_patches.pretraining.settings import stage_settings
+from tests.pretraining.models import flat
+from tests.pretraining.runs import CONFIG, exported, exported_config, logged, run, small_run
 from tests.support.breadth import slow
-from tests.support.files import ROOT, TEXTS, save_tiny_model
+from tests.support.files import ROOT
 from tests.support.models import assert_same
-
-CONFIG = ROOT / "configs/pretrain.yaml"
-SMALL = "seq_len=96 rows=4 steps=8 warmup_steps=2 lr=1e-2 validation_tokens=384 validate_every=4 save_every=2"
 
 
 @pytest.fixture(scope="module")
 def arguments(tmp_path_factory):
-    folder = save_tiny_model(tmp_path_factory.mktemp("pre training"))
-    paragraphs = [part for text in TEXTS[:6] for part in text.split("\n\n") if part.strip()]
-    (folder / "text.jsonl").write_text("".join(json.dumps({"text": part}) + "\n" for part in paragraphs))
-    tokens = training.tokenize(folder / "text.jsonl", AutoTokenizer.from_pretrained(folder), folder)
-    return [f"model={folder}", f"data={tokens.folder}", "bf16=false", *SMALL.split()]
-
-
-def run(arguments, output, *changes):
-    pretrain.main(training.read_settings(pretrain.Settings, CONFIG, [*arguments, f"output={output}", *changes]))
-
-
-def logged(output, name="loss"):
-    return torch.tensor([event.value for event in EventAccumulator(str(output / "logs")).Reload().Scalars(name)])
+    return small_run(tmp_path_factory.mktemp("pre training"))
 
 
 def test_the_config_lists_the_defaults():
+    """But for those that a config without them must not get."""
     shipped = training.read_settings(pretrain.Settings, CONFIG)
-    assert shipped == pretrain.Settings(shipped.model, shipped.data)
+    newer = {"packing": "whole", "export_dtype": "source", "save_in_background": True}
+    assert shipped == pretrain.Settings(shipped.model, shipped.data, **newer)
     assert all(f"\n{field.name}:" in CONFIG.read_text() for field in dataclasses.fields(shipped))
+
+
+def test_the_shipped_curriculum_stays_within_its_reach(tmp_path):
+    flat("llama", max_position_embeddings=8192).save_pretrained(tmp_path)
+    shipped = training.read_settings(
+        pretrain.Settings, ROOT / "configs/pretrain_curriculum.yaml", [f"model={tmp_path}"]
+    )
+    for plan in plan_stages(stage_settings(shipped), 0, Record()):
+        assert plan.reach[-1].endswith(f"reaches {plan.settings.seq_len:,} tokens.")
+        assert plan.settings.rows % (8 // plan.settings.cp * plan.settings.microbatches) == 0
 
 
 @pytest.mark.slow
@@ -75,6 +76,37 @@ def test_existing_weights_get_a_longer_context(ranks, arguments, tmp_path):
     assert expected.items() <= model.config.rope_parameters.items()
     original = Path(arguments[0].removeprefix("model="))
     assert_same(load_file(tmp_path / "model/model.safetensors"), load_file(original / "model.safetensors"), 0)
+
+
+@pytest.mark.parametrize("from_scratch", [slow("true"), "false"])
+def test_the_export_keeps_the_sources_dtype_and_generation_config(ranks, tmp_path, from_scratch):
+    arguments = small_run(source := tmp_path / "source")
+    AutoModelForCausalLM.from_pretrained(source, dtype=torch.bfloat16).save_pretrained(source)
+    GenerationConfig(do_sample=True, temperature=0.6, eos_token_id=[0, 7]).save_pretrained(source)
+    ranks(1, run, arguments, tmp_path, f"from_scratch={from_scratch}", "steps=1")
+    assert {weight.dtype for weight in exported(tmp_path).values()} == {torch.bfloat16}
+    assert exported_config(tmp_path)["dtype"] == "bfloat16"
+    kept = GenerationConfig.from_pretrained(tmp_path / "model")
+    assert (kept.temperature, kept.eos_token_id) == (0.6, [0, 7])
+
+
+@pytest.mark.parametrize(("name", "factor"), [slow("qwen3.5", 2), slow("gemma3", 16)])
+def test_a_nested_model_is_extended_and_loads_again(ranks, tmp_path, name, factor):
+    arguments, scaling = small_run(tmp_path / "source", name), f"rope_scaling={{rope_type: yarn, factor: {factor}}}"
+    for steps in 1, 2:
+        ranks(2, run, arguments, tmp_path, "from_scratch=false", scaling, "cp=2", f"steps={steps}")
+    rope = AutoModelForCausalLM.from_pretrained(tmp_path / "model").config.get_text_config().rope_parameters
+    assert rope.get("full_attention", rope).items() >= {"rope_type": "yarn", "factor": factor}.items()
+
+
+def diverge(arguments, output):
+    with pytest.raises(ValueError, match="diverged: at step 1"):
+        run(arguments, output, "lr=1e39", "warmup_steps=0", "steps=1")  # the loss and the gradient are still finite
+
+
+def test_a_diverged_run_fails_and_saves_nothing(ranks, arguments, tmp_path):
+    ranks(2, diverge, arguments, tmp_path)
+    assert not list(tmp_path.glob("checkpoints/*")) and not (tmp_path / "model").exists()
 
 
 def run_until_killed(seed, *arguments):

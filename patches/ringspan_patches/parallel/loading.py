@@ -62,7 +62,7 @@ def _fill(model: nn.Module, blank: Any, source: str | Path | None, seed: int, de
         wanted = {name: wanted[name] for name in wanted.keys() - model.state_dict().keys()}
         with fail_on_all_ranks(ValueError, f"Cannot load the weights from {source}. "):
             _load(model, blank, str(source), device)
-            _load_generation_config(model, str(source))
+            load_generation_config(model, str(source))
     with fail_on_all_ranks(UnsupportedError), undoing_draws(device):
         _initialize(wanted, blank, seed, device)
 
@@ -213,7 +213,7 @@ def _own_shard(experts: Tensor, weight: Any) -> Tensor:
     return distribute_tensor(local_part(experts), mesh, [Shard(axis)], src_data_rank=None)
 
 
-def _load_generation_config(model: Any, source: str) -> None:
+def load_generation_config(model: Any, source: str) -> None:
     """As `from_pretrained` does. What the user has set on the empty model's generation config still holds."""
     lenient = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
     if not model.can_generate() or not cached_file(source, GENERATION_CONFIG_NAME, **lenient):

@@ -18,10 +18,16 @@ if TYPE_CHECKING:
     from ringspan_patches.data.texts import PackedRows
     from ringspan_patches.data.tokenizing import tokenize
     from ringspan_patches.frameworks.for_trainer.divergence import StopOnDivergence
+    from ringspan_patches.pretraining.curriculum import Curriculum
+    from ringspan_patches.pretraining.settings import PretrainSettings
+    from ringspan_patches.pretraining.stage import Stage
 
 # Loaded on first use, because they need more than torch.
 _LAZY = {
+    "Curriculum": "ringspan_patches.pretraining.curriculum",
     "PackedRows": "ringspan_patches.data.texts",
+    "PretrainSettings": "ringspan_patches.pretraining.settings",
+    "Stage": "ringspan_patches.pretraining.stage",
     "StopOnDivergence": "ringspan_patches.frameworks.for_trainer.divergence",
     "read_settings": "ringspan_patches.data.settings",
     "tokenize": "ringspan_patches.data.tokenizing",
@@ -30,11 +36,14 @@ _LAZY = {
 __all__ = [
     "CheckpointError",
     "Checkpoints",
+    "Curriculum",
     "Documents",
     "PackedRows",
     "PackedStream",
     "Preemption",
+    "PretrainSettings",
     "Progress",
+    "Stage",
     "StopOnDivergence",
     "clip_grad_norm",
     "flops_per_token",

@@ -1,0 +1,147 @@
+"""`training.Curriculum`: a run as a list of stages."""
+
+import copy
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from transformers import AutoTokenizer
+
+from ringspan.comm.mesh import init_mesh
+from ringspan.options import Options
+from ringspan_patches.pretraining import corpus
+from ringspan_patches.pretraining.architecture import router_keywords
+from ringspan_patches.pretraining.console import say
+from ringspan_patches.pretraining.exporting import is_exported
+from ringspan_patches.pretraining.meshes import check_mesh, release
+from ringspan_patches.pretraining.plan import Plan, plan_stages
+from ringspan_patches.pretraining.record import read_record
+from ringspan_patches.pretraining.settings import PretrainSettings, naming_the_stage, stage_settings
+from ringspan_patches.pretraining.stage import Stage
+
+
+class Curriculum:
+    """The stages that a run has left to do. Every rank must make it, and iterate over it.
+
+    Making it starts torch.distributed, reads the newest checkpoint's record, tokenizes the data and checks every stage.
+    Rank 0 prints what each stage will do, and which value holds where the settings differ from the checkpoint's.
+
+    Args:
+        settings: The run's settings. Without `stages`, the run is one stage.
+
+    Attributes:
+        steps: The steps of all stages together.
+        done: The newest checkpoint's step, or 0.
+        logs: The folder for the logs. A run that only evaluates has its own, so that it hides no step of the training.
+
+    Raises:
+        ValueError: A stage's settings or data are not valid, or would spoil the checkpoint's model.
+        OSError: The model or the newest checkpoint cannot be read.
+    """
+
+    def __init__(self, settings: PretrainSettings) -> None:
+        asked, self._output = stage_settings(settings), Path(settings.output)
+        init_mesh(timeout=Options.parse(asked[0].options).timeout)  # only the record tells which mesh comes first
+        self.done, self._record = read_record(self._output)
+        self._plans = plan_stages(asked, self.done, self._record)
+        self.steps = self._plans[-1].last
+        self.logs = self._output / ("logs/evaluation" if settings.evaluate_only else "logs")
+        source_dtype, name = self._plans[0].architecture.source_dtype, settings.export_dtype
+        self._export_dtype: torch.dtype = source_dtype if name == "source" else getattr(torch, name)
+        self._report_changes()
+
+        left = self._left_to_do(settings)
+        for plan in left:  # before tokenizing, which may take hours
+            with naming_the_stage(plan.index, len(self._plans)):
+                check_mesh(plan.settings, plan.architecture.blank())
+        self._tokenizer = AutoTokenizer.from_pretrained(settings.model, trust_remote_code=False)
+        self._corpus = corpus.Corpus(self._tokenizer, self._output / "tokens", self._record)
+        self._stages: list[tuple[Plan, Stage]] = []
+        for plan in left:
+            with naming_the_stage(plan.index, len(self._plans)):
+                self._stages.append((plan, self._prepare(plan)))
+
+    def __iter__(self) -> Iterator[Stage]:
+        """A stage's memory and process groups are freed before the next begins, so do not keep its model."""
+        while self._stages:
+            plan, stage = self._stages.pop(0)
+            if len(self._plans) > 1:
+                say(f"stage {plan.index + 1} of {len(self._plans)}")
+            yield stage
+            if self._stages:
+                release([stage.mesh, *stage._weight_meshes])
+
+    def _report_changes(self) -> None:
+        if self.done:
+            say(f"resuming after step {self.done}")
+        for plan in self._plans:
+            for line in plan.changes:
+                say(f"stage {plan.index + 1}: {line}" if len(self._plans) > 1 else line)
+
+    def _left_to_do(self, settings: PretrainSettings) -> list[Plan]:
+        if settings.evaluate_only:
+            if settings.from_scratch and not self.done:
+                raise ValueError(
+                    f"There is nothing to evaluate, because {self._output} has no checkpoint. "
+                    f"Set from_scratch=false to evaluate the weights of {settings.model}."
+                )
+            return [self._plans[max(0, len(self._record.stages) - 1)]]
+        if self.done < self.steps:
+            return [plan for plan in self._plans if plan.last > self.done]
+        if not is_exported(self._output, self.done, self._export_dtype):
+            return self._plans[-1:]
+        say(f"All {self.steps} steps are done, and {self._output / 'model'} has their result.")
+        return []
+
+    def _prepare(self, plan: Plan) -> Stage:
+        run, blank, start = plan.settings, plan.architecture.blank(), max(self.done, plan.before)
+        mesh = init_mesh(run.cp, run.tp, run.pp, timeout=Options.parse(run.options).timeout)
+        steps = range(start + 1, (start if run.evaluate_only else plan.last) + 1)
+        keywords, router = router_keywords(blank, run)
+        lines = [f"{blank.num_parameters():,} weights, pp x dp x cp x tp = {tuple(mesh.shape)}", *plan.reach]
+
+        stream, validation, reads_on = None, None, False
+        if steps:
+            parts = self._corpus.parts(run)
+            reads_on, data = self._follow_the_data(plan, parts)
+            stream = corpus.training_stream(parts, run, mesh, plan.record.shuffle)
+            lines += [*router, *data]
+        if steps or run.evaluate_only:
+            corpora = self._corpus.validation(run)
+            validation = corpus.validation_stream(corpora, run, mesh)
+            lines.append(f"Validation has {sum(each.tokens for each in corpora):,} tokens.")
+        say("\n  ".join([self._heading(plan), *lines]))
+
+        record = replace(self._record, stages=[each.record for each in self._plans[: plan.index + 1]]).as_json()
+        config, is_last = copy.deepcopy(plan.architecture.config), plan is self._plans[-1]
+        public = run, config, mesh, steps, stream, keywords, record, is_last
+        return Stage(*public, self.done > plan.before, reads_on, validation, self._tokenizer, self._export_dtype)
+
+    def _heading(self, plan: Plan) -> str:
+        run = plan.settings
+        if run.evaluate_only:
+            weights = f"the checkpoint of step {self.done}" if self.done else run.model
+            return f"evaluating {weights}, in rows of {run.seq_len:,} tokens"
+        stage = f"stage {plan.index + 1}: " if len(self._plans) > 1 else ""
+        return f"{stage}steps {plan.before + 1} to {plan.last}, {run.rows} x {run.seq_len:,} tokens each, lr {run.lr:g}"
+
+    def _follow_the_data(self, plan: Plan, parts: list[corpus.Part]) -> tuple[bool, list[str]]:
+        """Note the stage's mix in its record. Returns whether it reads on from its checkpoint, and lines to print."""
+        run, own, earlier = plan.settings, plan.record, [each.record for each in self._plans[: plan.index]]
+        tokens = sum(part.training.tokens for part in parts)
+        passes = run.steps * run.rows * run.seq_len / tokens
+        lines = [f"The data has {tokens:,} tokens, and these steps take {passes:.3g} times as many."]
+        own.mix = corpus.mix_of(parts, run)
+        if self.done > plan.before or not earlier:
+            return True, lines
+        if own.mix == earlier[-1].mix:
+            own.shuffle = earlier[-1].shuffle
+            return True, [*lines, "It reads on from where the stage before it stops."]
+        own.shuffle = earlier[-1].shuffle + 1
+        if seen := [part.source.path for part in parts if any(corpus.has_read(x.mix, part) for x in earlier)]:
+            lines.append(
+                "Its mix or packing is not that of the stage before it, so it starts from the beginning, in a new "
+                f"order. Documents of {', '.join(map(str, seen))} that an earlier stage has read may come again."
+            )
+        return False, lines

@@ -1,0 +1,48 @@
+"""A run that version 0.1.0 began, whose checkpoints have no record, goes on with the same rows and RoPE."""
+
+import json
+import shutil
+
+import pytest
+
+from tests.pretraining.runs import CONFIG, logged, run
+from tests.released.write_run import SETTINGS, save_inputs
+from tests.support.breadth import slow
+from tests.support.files import ROOT
+
+SAMPLE = ROOT / "tests/released/samples/run"
+
+
+@pytest.fixture
+def begun(tmp_path):
+    return [*save_inputs(tmp_path), *SETTINGS], shutil.copytree(SAMPLE, tmp_path / "run")
+
+
+@pytest.mark.parametrize("config", [CONFIG, slow(SAMPLE / "pretrain.yaml")], ids=["new config", "its own config"])
+def test_it_has_the_losses_that_it_would_have_had(ranks, begun, config):
+    arguments, output = begun
+    expected = json.loads((SAMPLE / "losses.json").read_text())[3:]
+    printed, _ = ranks(
+        2, run, arguments, output, "lr=1", "validation_tokens=200", "save_every=1", "keep=3", config=config
+    )
+    assert "lr=0.05 holds" in printed and "no record" in printed
+    assert logged(output).tolist() == pytest.approx(expected, rel=1e-5)
+
+    for step in 5, 6:  # and again from one of today's checkpoints
+        shutil.rmtree(output / f"checkpoints/step-0000000{step}")
+    ranks(1, run, arguments, output, "rope_scaling={}", config=config)
+    assert logged(output).tolist() == pytest.approx(expected, rel=1e-5)
+
+
+def refuse_another_rope(arguments, output):
+    with pytest.raises(ValueError, match="would spoil it"):
+        run(arguments, output, "rope_scaling={}")
+
+
+@pytest.mark.slow
+def test_its_export_tells_its_rope_and_it_takes_longer_rows(ranks, begun):
+    arguments, output = begun
+    ranks(1, run, arguments, output, "steps=3")
+    ranks(1, refuse_another_rope, arguments, output)
+    ranks(1, run, arguments, output, "seq_len=128")
+    assert len(logged(output)) == 3
