@@ -3,15 +3,24 @@
 import copy
 import json
 import resource
+import threading
 import weakref
 from contextlib import contextmanager
-from unittest.mock import patch
+from unittest.mock import DEFAULT, patch
 
 import pytest
 import torch
 import torch.distributed as dist
 from safetensors.torch import load_file
-from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, GenerationConfig, LlamaForCausalLM
+from transformers import (
+    CONFIG_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    GenerationConfig,
+    LlamaForCausalLM,
+    PreTrainedModel,
+    modeling_utils,
+)
 
 from ringspan.nn.weights import local_part
 from ringspan_patches.parallel.export.gathering import ShardedState
@@ -55,7 +64,7 @@ def assert_exported_as_plain(ranks, folder, plain, world, sizes, settings, optio
     type(plain).from_pretrained(folder / "source", dtype=dtype).save_pretrained(folder / "plain", **options)
     assert_same_files(folder / "exported", folder / "plain")
     loaded = type(plain).from_pretrained(folder / "exported", variant=options.get("variant"))
-    assert loaded.dtype == dtype and loaded.generation_config.temperature == 0.6
+    assert str(loaded.dtype).endswith(str(dtype)) and loaded.generation_config.temperature == 0.6
 
 
 @pytest.mark.parametrize(
@@ -64,7 +73,7 @@ def assert_exported_as_plain(ranks, folder, plain, world, sizes, settings, optio
         ("llama", 2, {"pp": 2}, {"meta": True}, {"dtype": torch.bfloat16, "max_shard_size": "12KB"}),
         ("mixtral", 2, {"cp": 2}, {"expert_parallel": 2}, {"max_shard_size": "40KB"}),
         ("deepseek_v3", 2, {"cp": 2}, {}, {"dtype": "bfloat16"}),  # its router's bias stays in fp32
-        ("llama", 2, {"cp": 2}, {"data_parallel": "ddp"}, {"dtype": torch.float16}),
+        slow("llama", 2, {"cp": 2}, {"data_parallel": "ddp"}, {"dtype": torch.float16}),
         slow("llama", 2, {"cp": 2}, {"data_parallel": "ddp", "meta": True}, {}),
         slow("llama", 3, {"cp": 3}, {}, {"variant": "half", "max_shard_size": 5000, "dtype": torch.float16}),
         slow("llama", 4, {"cp": 2, "tp": 2}, {"meta": True}, {"dtype": torch.bfloat16}),
@@ -103,6 +112,57 @@ def test_families_that_store_their_weights_in_another_form(ranks, tmp_path, kind
     assert_exported_as_plain(ranks, tmp_path, plain, 2, sizes, {}, {"dtype": dtype, "max_shard_size": "50KB"})
 
 
+def export_transposed(folder):
+    from transformers.core_model_loading import Transpose, WeightConverter
+
+    model = tiny_model()
+    model._weight_conversions = [WeightConverter("up_proj.weight", "up_proj.weight", [Transpose(check_dims=True)])]
+    model.save_pretrained(folder / "plain")
+    model.lock = threading.Lock()  # a model need not be one that can be copied
+    on_mesh(model, {"pp": 2})[0].save_pretrained(folder / "exported")
+
+
+@pytest.mark.slow
+def test_a_conversion_may_look_up_a_weight_of_another_stage(ranks, tmp_path):
+    ranks(2, export_transposed, tmp_path)
+    assert_same_files(tmp_path / "exported", tmp_path / "plain")
+
+
+def export_alone(folder):
+    model, _ = on_mesh(tiny_model(), {"cp": 2}, data_parallel="ddp")
+    if dist.get_rank() == 0:
+        model.save_pretrained(folder / "alone")
+    else:
+        with patch.object(dist, "is_initialized", lambda: False):  # as after `destroy_process_group`
+            model.save_pretrained(folder / "afterwards")
+
+
+def test_one_rank_may_save_weights_that_are_not_sharded(ranks, tmp_path):
+    ranks(2, export_alone, tmp_path)
+    assert_same_files(tmp_path / "alone", tmp_path / "afterwards")
+    assert_same(load_file(tmp_path / "alone/model.safetensors"), tiny_model().state_dict(), tolerance=0)
+
+
+def push_to_a_mock(folder):
+    model, uploads = on_mesh(tiny_model(), {"cp": 2})[0], []
+
+    def upload(model, source, *_, **__):
+        uploads.append(load_file(f"{source}/model.safetensors")["lm_head.weight"].dtype)
+
+    hub = patch.multiple("transformers.modeling_utils", hf_api=DEFAULT, create_and_tag_model_card=DEFAULT)
+    with hub as mocks, patch.object(PreTrainedModel, "_upload_modified_files", upload):
+        model.save_pretrained(folder / "my-model", push_to_hub=True, dtype=torch.bfloat16)
+    return uploads, [call.args[0] for call in mocks["hf_api"]().create_repo.call_args_list]
+
+
+@pytest.mark.slow
+def test_pushing_uploads_the_whole_model_under_the_folders_name(ranks, tmp_path):
+    if not hasattr(modeling_utils, "hf_api"):
+        pytest.skip("this version of transformers reaches the hub in another way")
+    assert ranks(2, push_to_a_mock, tmp_path) == [([torch.bfloat16], ["my-model"]), ([], [])]
+    assert (tmp_path / "my-model/model.safetensors").exists()
+
+
 def most_tensors_held(folder):
     model, _ = on_mesh(tiny_model("mixtral", **FAMILIES["mixtral"]), {"cp": 2})
     gather, alive, counts = ShardedState.gather, weakref.WeakSet(), [0]
@@ -128,15 +188,18 @@ def check_generation_config(folder):
     found = on_mesh(model, {}, weights=folder / "sampling")[0].generation_config
     assert (found.temperature, found.eos_token_id, found.max_new_tokens) == (0.6, [2, 5], 7)
     assert on_mesh(empty_like(model), {}, weights=folder / "none")[0].generation_config.eos_token_id == 2
+    on_mesh(empty_like(model), {}, weights=folder / "odd")[0].save_pretrained(folder / "out")
+    assert json.loads((folder / "out/generation_config.json").read_text())["temperature"] == 0.6
     with pytest.warns(UserWarning, match="generation config is left out"):
         on_mesh(empty_like(model), {}, weights=folder / "damaged")
 
 
 def test_an_empty_model_takes_its_sources_generation_config_under_the_users_own(ranks, tmp_path):
-    for name in "sampling", "none", "damaged":
+    for name in "sampling", "none", "odd", "damaged":
         tiny_model().save_pretrained(tmp_path / name)
     GenerationConfig(**SAMPLING).save_pretrained(tmp_path / "sampling")
     (tmp_path / "none/generation_config.json").unlink()
+    (tmp_path / "odd/generation_config.json").write_text('{"temperature": 0.6}')  # no sampling, as in many real ones
     (tmp_path / "damaged/generation_config.json").write_text("{")
     ranks(1, check_generation_config, tmp_path)
 
@@ -193,6 +256,7 @@ def export_subclass(folder):
     on_mesh(model, {"cp": 2})[0].save_pretrained(folder, dtype=torch.bfloat16)
 
 
+@pytest.mark.slow
 def test_a_subclasses_own_method_gets_the_whole_state(ranks, tmp_path):
     ranks(2, export_subclass, tmp_path)
     loaded, plain = AutoModelForCausalLM.from_pretrained(tmp_path), tiny_model(tie_word_embeddings=True).bfloat16()

@@ -12,6 +12,7 @@ from transformers import LlamaForCausalLM
 
 from ringspan_patches.parallel.export.folder import replacing
 from tests.parallel.test_export import assert_same_files, files
+from tests.support.breadth import slow
 from tests.support.models import tiny_model
 
 ONE, FEW, MANY = "1GB", "60KB", "30KB"
@@ -40,7 +41,7 @@ def replace(folder, source):
         shutil.copytree(source, staging, dirs_exist_ok=True)
 
 
-@pytest.mark.parametrize(("old", "new"), [(FEW, FEW), (ONE, FEW), (MANY, ONE)])
+@pytest.mark.parametrize(("old", "new"), [(FEW, FEW), slow(ONE, FEW), slow(MANY, ONE)])
 def test_stopping_at_any_rename(tmp_path, old, new):
     for name, value, size in ("old", 1, old), ("new", 2, new):
         save(tmp_path / name, value, size)

@@ -130,7 +130,8 @@ class Placement:
         if ep > 1 and not self.stacks:
             raise refuse_dense(inner)
         self.blank = _without_values(model) if True in on_meta else None
-        self.uncut = _without_values(model) if mesh["pp"].size() > 1 else None  # for the export
+        # PEFT saves only the adapters that it finds in the model, and a stage has only some of them.
+        self.uncut = _without_values(model) if inner is not model and mesh["pp"].size() > 1 else None
         self.weight_mesh = weight_mesh(mesh, replicas)
         self.fsdp_mesh = self.weight_mesh[("replicate", "shard") if replicas > 1 else "shard"]
         self.expert_mesh = expert_mesh(mesh.device_type, self.weight_mesh.shape, ep) if ep > 1 else None

@@ -13,7 +13,7 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.utils import logging
 
-from ringspan.comm.failures import fail_on_all_ranks, gather_objects
+from ringspan.comm.failures import fail_on_all_ranks, gather_objects, rank_and_world
 from ringspan.nn.intercept import Method, swapped
 from ringspan_patches.model.attach import transformers_model
 from ringspan_patches.parallel.adapters import matrices_that_peft_never_saves
@@ -75,10 +75,12 @@ class SaveUnsharded:
 
 def _save_unsharded(call: _Call) -> None:
     state = call.options.get("state_dict")
-    others_write = call.saves_adapters or call.options.get("distributed_checkpoint")
-    if call.dtype is None and (state is not None or others_write or dist.get_rank() > 0):
+    rank, _ = rank_and_world()
+    # Replacing files needs a single writer. PEFT writes on all ranks, and so does transformers without a world.
+    all_write = call.saves_adapters or call.options.get("distributed_checkpoint") or not dist.is_initialized()
+    if call.dtype is None and (state is not None or all_write or rank > 0):
         return call.as_given()
-    if dist.get_rank() > 0:
+    if rank > 0:
         return None
     if call.dtype is not None:
         state = _cast(call.inner, call.model.state_dict() if state is None else state, call.dtype)
@@ -99,7 +101,7 @@ def _cast(model: Any, state: State, dtype: torch.dtype) -> State:
 class SaveSharded:
     """Every rank calls it, and rank 0 writes.
 
-    `stages` is this rank's pipeline, and `uncut` a copy of the model without values, from before it was cut into them.
+    `stages` is this rank's pipeline, and `uncut` a PEFT model's copy without values, which still has all layers.
     """
 
     def __init__(self, device: torch.device, stages: dist.ProcessGroup | None = None, uncut: Any = None) -> None:
@@ -109,9 +111,7 @@ class SaveSharded:
         return self
 
     def __call__(self, model: nn.Module, save: Method, /, *args: Any, **kwargs: Any) -> None:
-        if self.uncut is not None and model is not transformers_model(model):
-            save = self.uncut.save_pretrained  # PEFT saves only the adapters that it finds in the model
-        call = _Call(model, save, args, kwargs)
+        call = _Call(model, save if self.uncut is None else self.uncut.save_pretrained, args, kwargs)
         if call.options.get("state_dict") is not None:
             return _save_unsharded(call)
         state = ShardedState(model, self.stages, matrices_that_peft_never_saves(model))
@@ -138,7 +138,7 @@ class SaveSharded:
             if staging:
                 with swapped(logging, "tqdm", logging.EmptyTqdm):  # its bar would say that no shard was written
                     call.save_in(staging, {})  # the configs, and any code of the model's own
-                shards = Shards(self._all_layers(call.inner), state, staging, call.options)
+                shards = Shards(call.inner, state, staging, call.options)
         groups = gather_objects(shards.groups if shards else [])[0]
         for group in logging.tqdm(groups, desc="Writing weights") if shards else groups:
             self._pass_to_rank_0(state, group, shards.write if shards else None)
@@ -156,11 +156,3 @@ class SaveSharded:
         with _on_rank_0():
             if take:
                 take({name: x.cpu() for name, x in wholes.items()})
-
-    def _all_layers(self, model: Any) -> Any:
-        """Conversions look up weights of any stage. The config and the source's format are the live model's."""
-        if self.uncut is None:
-            return model
-        self.uncut.config = model.config
-        self.uncut._weight_conversions = getattr(model, "_weight_conversions", None)
-        return self.uncut

@@ -21,6 +21,7 @@ from huggingface_hub import split_state_dict_into_shards_factory
 from torch import Tensor
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
+from ringspan.nn.intercept import swapped
 from ringspan.training.atomic import sync
 from ringspan_patches.parallel.export.gathering import ShardedState
 
@@ -30,14 +31,15 @@ _SYNC_BYTES = 2**30  # the other ranks wait while rank 0 syncs, so it never leav
 
 
 class Shards:
-    """Rank 0's writer for `model`, which has all layers but need have no values. Pass each of `groups` to `write`."""
+    """Rank 0's writer for `model`, which may be one stage. Pass each of `groups` to `write`."""
 
     def __init__(self, model: Any, state: ShardedState, folder: Path, options: Mapping[str, Any]) -> None:
         """`options` are the arguments of transformers' `save_pretrained`."""
         from transformers.core_model_loading import revert_weight_conversion
 
         def convert(tensors: State) -> State:
-            return revert_weight_conversion(model, tensors) if options["save_original_format"] else tensors
+            with swapped(model, "get_parameter", state.entries.__getitem__):  # it may ask for another stage's shapes
+                return revert_weight_conversion(model, tensors) if options["save_original_format"] else tensors
 
         entries = {name: state.entries[name] for name in _names_to_save(model, state)}
         empty = {name: torch.empty(each.shape, dtype=each.dtype, device="meta") for name, each in entries.items()}
