@@ -7,6 +7,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from transformers import AutoModelForCausalLM
 
 import ringspan
 from ringspan import training
@@ -129,8 +130,9 @@ def be_slow_at_long_work(folder, port):
 
     leave_the_start_to_ringspan(port)
     mesh = ringspan.init_mesh(pp=2, timeout=2)
+    config = late(tiny_model)().config
     with torch.device("meta"):
-        model = late(tiny_model)()
+        model = AutoModelForCausalLM.from_config(config)
     with mock.patch.object(parallelize, "materialize", late(parallelize.materialize)):
         pipe = ringspan.pipeline(model, mesh)
     checkpoints = training.Checkpoints(folder, pipe)

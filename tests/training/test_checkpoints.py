@@ -99,7 +99,7 @@ def test_on_another_mesh_a_ring_shares_one_random_state(ranks, tmp_path):
 
 
 def save_with_dropout(folder, sizes, seeds):
-    model, _ = on_mesh(tiny_model(attention_dropout=0.5), sizes)
+    model, _ = on_mesh(tiny_model("starcoder2", residual_dropout=0.5), sizes)
     torch.manual_seed(seeds[dist.get_rank()])
     random.seed(seeds[dist.get_rank()])
     Checkpoints(folder, model).save(1)
@@ -108,7 +108,7 @@ def save_with_dropout(folder, sizes, seeds):
 
 def draw_after_loading(folder, sizes):
     """What the generators give next, and the loss of a batch that is the same on all replicas."""
-    model, _ = on_mesh(tiny_model(attention_dropout=0.5), sizes)
+    model, _ = on_mesh(tiny_model("starcoder2", residual_dropout=0.5), sizes)
     Checkpoints(folder, model).load()
     return float(torch.rand(())), random.random(), float(backward(model, packed_rows(4, 0)))
 

@@ -42,12 +42,34 @@ def signal_one_rank(folder):
             else:
                 with model.model.layers[1].register_forward_hook(send):
                     train(step)
-            assert preemption.requested() and preemption.requested()
+            assert preemption.requested()
+        assert preemption.requested()
     assert checkpoints.load(0) == 0
 
 
 def test_a_signal_to_one_rank_reaches_all(ranks, tmp_path):
     ranks(2, signal_one_rank, tmp_path)
+
+
+def signal_after_a_failure():
+    with contextlib.suppress(ZeroDivisionError), Preemption() as preemption:
+        preemption.requested()
+        if dist.get_rank() == 0:
+            raise ZeroDivisionError
+        dist.barrier()
+        with pytest.raises(SystemExit, match="another rank has failed"):
+            signal.raise_signal(SIGTERM)
+    if dist.get_rank() == 0:
+        dist.barrier()
+    dist.barrier()
+    with Preemption() as restarted:
+        for _ in range(2):
+            signal.raise_signal(SIGTERM)
+            assert restarted.requested()
+
+
+def test_after_a_failure_sigterm_is_no_preemption_until_the_job_restarts(ranks):
+    ranks(2, signal_after_a_failure)
 
 
 def ask_beside_a_backend_for_gpus():

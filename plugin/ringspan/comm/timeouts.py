@@ -57,7 +57,7 @@ def choose(options: Mapping[str, Any]) -> Options:
     parsed = Options.parse({"timeout": seconds(), **options})
     if "timeout" in options:
         job.chosen = parsed.timeout
-        limit(group for group in (job.prompt, job.on_host) if group is not None)
+        limit(list(job.limits))  # earlier meshes too: DTensor's caches may put one in the place of an equal new one
         if job.patient is not None:
             job.patient.set_timeout(timedelta(seconds=max(PATIENCE, parsed.timeout)))
             dist.group.WORLD.set_timeout(timedelta(seconds=parsed.timeout))  # type: ignore[union-attr]
@@ -100,6 +100,7 @@ def host_group() -> dist.ProcessGroup | None:
         return job.prompt
     if job.on_host is None:
         job.on_host = dist.new_group(backend="gloo", timeout=timedelta(seconds=seconds()), group_desc="ringspan_host")
+        limit([job.on_host])
     return job.on_host
 
 

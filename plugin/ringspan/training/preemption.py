@@ -37,13 +37,14 @@ class Preemption:
     def __init__(self) -> None:
         self._earlier: dict[int, Any] = {}
         self._received: set[int] = set()
-        self._process = os.getpid()
+        self._process: int | None = None  # the one that has entered the block
+        self._has_joined = False
 
     def __enter__(self) -> "Preemption":
         if threading.current_thread() is not threading.main_thread():
             raise ValueError("Only the main thread can catch signals. Enter `Preemption` there.")
-        self._process = os.getpid()
-        _note_failure(False)  # a launcher that restarts the job keeps its store
+        self._process, self._has_joined = os.getpid(), False
+        self._join_the_job()
         self._earlier = {number: signal.signal(number, self._receive) for number in _SIGNALS}
         return self
 
@@ -61,17 +62,24 @@ class Preemption:
             Whether any rank has had a signal so far. It is the same on every rank.
 
         Raises:
-            ValueError: It is called outside the `with` block, where no signal is caught.
+            ValueError: The `with` block has not begun, so no signal is caught.
             RingError: A rank did not answer within the timeout.
         """
-        if not self._earlier:
+        if self._process is None:
             raise ValueError("No signal is being caught. Ask inside `with Preemption() as preemption:`.")
         if not dist.is_initialized():
             return bool(self._received)
+        self._join_the_job()  # the block may have begun before torch.distributed
         votes = torch.tensor(len(self._received), device="cpu")
         with explaining_silence("another rank", "to agree on whether to stop"):
             dist.all_reduce(votes, dist.ReduceOp.SUM, host_group())
         return bool(votes)
+
+    def _join_the_job(self) -> None:
+        """Forget an earlier failure: a launcher that restarts the job keeps its store."""
+        if dist.is_initialized() and not self._has_joined:
+            _note_failure(False)
+            self._has_joined = True
 
     def _receive(self, number: int, frame: FrameType | None) -> None:
         if os.getpid() != self._process:  # a forked helper, which its parent must still be able to end
@@ -82,7 +90,7 @@ class Preemption:
         # torchrun passes a second Ctrl-C on as SIGTERM. Other signals may well come twice, from Slurm and torchrun.
         if signal.SIGINT in self._received and number in (signal.SIGINT, signal.SIGTERM):
             raise KeyboardInterrupt
-        if number == signal.SIGTERM and _a_rank_has_failed():  # the launcher is clearing up, and no step will end
+        if number == signal.SIGTERM and self._has_joined and _a_rank_has_failed():  # so no step will end any more
             raise SystemExit("ringspan: another rank has failed, so this one stops too.")
         if number == signal.SIGINT and rank_and_world()[0] == 0:  # not `print`, which the signal may have interrupted
             os.write(2, b"ringspan: stopping after this step. Press Ctrl-C again to stop at once.\n")
@@ -91,7 +99,6 @@ class Preemption:
     def _restore(self) -> None:
         for number, handler in self._earlier.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)  # None: it was not set from Python
-        self._earlier = {}
 
 
 def _note_failure(failed: bool) -> None:
