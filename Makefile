@@ -37,6 +37,7 @@ sweep: $(VENV)/installed
 bench: $(VENV)/installed
 	$(BIN)/python -m benchmarks.bench
 	$(BIN)/python -m benchmarks.memory
+	$(BIN)/python -m benchmarks.checkpoints
 
 # On a GPU machine's own torch and transformers: nothing is installed. ARGS may name parts and flags.
 gpu-check:
