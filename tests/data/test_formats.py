@@ -82,6 +82,7 @@ def test_a_zip_file_holds_one_file(tmp_path):
     [
         "id;text\r\n1;One, two.\r\n2;Three\r\n",
         'My corpus,\n\n id , text \n1,"One, two."\n\n,\n2,Three',
+        'ID, TEXT\n1, "One, two."\n2, Three\n',
         'sep=,\ntext\n"One, two."\nThree\n',
         "id|text\r1|One, two.\r2|Three\r",
     ],
@@ -99,7 +100,7 @@ def test_tables_as_spreadsheets_save_them(tmp_path, content):
         (b'text\na\n"Hi" she said\n', "line 3: .*expected"),
         (b'text\na\n"open\nb\n', "line 3: unexpected end"),
         (b"text\n" + b"a\n" * 30 + b"caf\xe9\n", "line 32: this is not UTF-8"),
-        (b"id,body\n1,a\n", "no column 'text'.*id,body"),
+        (b"kind,body\ntext,a\nimage,b\n", "no column 'text'.*kind,body"),
         (b"text,text\na,b\n", "several columns"),
     ],
 )
@@ -184,6 +185,8 @@ def test_the_splits_of_a_folder(tmp_path):
     assert texts(tmp_path, split="test") == ["c4-test.00.jsonl"]
     with pytest.raises(ValueError, match="no split 'tset'"):
         texts(tmp_path, split="tset")
+    with pytest.raises(ValueError, match="no split 'test'"):  # or the test would run on the training data
+        texts(tmp_path / "extra.jsonl", split="test")
 
 
 @pytest.mark.filterwarnings("ignore:Left out")

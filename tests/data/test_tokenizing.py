@@ -84,10 +84,12 @@ def tokenize_until_killed(folder, tokens):
     tokenize(folder / "corpus", small_tokenizer(), folder / "cache")
 
 
-def test_it_goes_on_after_kill_9(tmp_path, monkeypatch, capsys):
+# In the first file, twice in the book, and in the last file.
+@pytest.mark.parametrize("shares", [[0.9], pytest.param([0.1, 0.5, 0.6, 0.9], marks=pytest.mark.slow)])
+def test_it_goes_on_after_kill_9(tmp_path, monkeypatch, capsys, shares):
     texts, tokenizer, encoded = mixed_corpus(tmp_path / "corpus"), small_tokenizer(), []
     expected = plain_ids(tokenizer, texts)
-    for share in 0.1, 0.5, 0.6, 0.9:  # in the first file, twice in the book, and in the last file
+    for share in shares:
         job = processes.Process(target=tokenize_until_killed, args=(tmp_path, share * sum(map(len, expected))))
         job.start()
         job.join()

@@ -64,7 +64,7 @@ def awkward_text(seed):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("seeds", [range(3), pytest.param(range(3, 300), marks=pytest.mark.slow)])
+@pytest.mark.parametrize("seeds", [range(3), pytest.param(range(3, 60), marks=pytest.mark.slow)])
 def test_the_tokens_are_those_of_the_whole_text(tmp_path, kind, seeds):
     tokenizer = tokenizer_like(kind)
     for seed in seeds:

@@ -72,6 +72,8 @@ def find_source(path: str | Path, format: str = "auto", split: str = "train", su
         raise NoDataError(f"There is no data file {name}. {NoDataError.remedy}")
     if subset is not None:
         raise ValueError(f"{name} has no subset {subset!r}. Only a data set on the Hub, or a copy of one, has subsets.")
+    if split != "train" and not path.is_dir() and any(_split_named(Path(f.path.name), split) != split for f in files):
+        raise ValueError(f"{name} has no split {split!r}. A file or a glob is read whole, so leave the split out.")
     return Source(name, files, (*_stamps([file.path for file in files], base), *(file.format for file in files)))
 
 
@@ -121,7 +123,9 @@ def _readable(paths: list[Path], folder: Path, format: str) -> list[DataFile]:
     if format == "auto":
         files = [DataFile(path, named) for path in paths if (named := named_format(path))]
     else:
-        files = [DataFile(path, format) for path in [p for p in paths if named_format(p) == format] or paths]
+        kinds = {"json": ("json", "jsonl")}.get(format, (format,))  # `datasets` calls both json
+        named_for_it = [path for path in paths if named_format(path) in kinds]
+        files = [DataFile(path, format) for path in named_for_it or paths]
     if not files:
         raise ValueError(
             f"{folder} has no stored tokens, and no file that ends in .txt, .md, .jsonl, .json, .csv, .tsv, .parquet "

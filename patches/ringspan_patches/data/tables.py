@@ -7,9 +7,8 @@ import codecs
 import csv
 import json
 import re
-from collections import deque
 from collections.abc import Callable, Iterator
-from itertools import islice
+from itertools import chain, islice, product, repeat
 from pathlib import Path
 from typing import Any
 
@@ -96,16 +95,15 @@ def _csv_rows(path: Path, plain: Path, format: str, field: str) -> Iterator[tupl
     csv.field_size_limit(2**31 - 1)
     if not (header := _find_header(path, "\t" if format == "tsv" else ",", field)):
         return
-    delimiter, above, names = header
-    # The loader takes a cell as it is, so a row that it would mend without a word must be found first.
-    deque(_checked_rows(path, delimiter, above, len(names)), maxlen=0)
+    dialect, above, names = header
+    _check_rows(path, dialect, above, len(names))
     with plain.open("rb") as file:
         utf16 = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
     numbers = [str(number) for number in range(len(names))]
     dataset = _stream(
         Csv,
         plain,
-        sep=delimiter,
+        **dialect,
         skiprows=above + 1,
         header=None,
         names=numbers,
@@ -124,31 +122,36 @@ def _csv_rows(path: Path, plain: Path, format: str, field: str) -> Iterator[tupl
         yield number, row
 
 
-def _find_header(path: Path, usual: str, field: str) -> tuple[str, int, list[str]] | None:
-    """The delimiter with which a row has a cell `field`, the number of rows above that one, and its cells."""
+def _find_header(path: Path, usual: str, field: str) -> tuple[dict[str, Any], int, list[str]] | None:
+    """The options with which a row has a cell `field`, the number of rows above that one, and its cells."""
     lines = list(islice(read_lines(path), _HEADER_WITHIN_ROWS))
     if not any(line.strip() for line in lines):
         return None
-    for above in range(len(lines)):
-        for delimiter in usual, ",", ";", "\t", "|":
-            for cells in islice(csv.reader(lines, delimiter=delimiter), above, above + 1):
-                if (names := [cell.strip() for cell in cells]).count(field) > 1:
-                    raise ValueError(f"{path} has several columns named {field!r}. Rename all but one.")
-                if field in names:
-                    return delimiter, above, names
+    for above, delimiter in product(range(len(lines)), (usual, ",", ";", "\t", "|")):
+        *titles, cells = islice(chain(csv.reader(lines, delimiter=delimiter), repeat([])), above + 1)
+        if any(sum(map(bool, title)) >= max(2, len(cells)) for title in titles):
+            continue  # a full row stands above, so this one is data
+        names = [cell.strip().strip('"') for cell in cells]
+        if field not in names:
+            names = [field if name.lower() == field.lower() else name for name in names]
+        if names.count(field) > 1:
+            raise ValueError(f"{path} has several columns named {field!r}. Rename all but one.")
+        if field in names:
+            spaced = len(cells) > 1 and all(cell.startswith(" ") for cell in cells[1:])  # as in "id, text"
+            return {"delimiter": delimiter, "skipinitialspace": spaced}, above, names
     first = next(line.strip() for line in lines if line.strip())
     raise ValueError(f"{path} has no column {field!r}. Its first line is {first[:200]!r}. Name the text's column.")
 
 
-def _checked_rows(path: Path, delimiter: str, above: int, columns: int) -> Iterator[list[str]]:
-    reader, line = csv.reader(read_lines(path), delimiter=delimiter, strict=True), 1
+def _check_rows(path: Path, dialect: dict[str, Any], above: int, columns: int) -> None:
+    """The loader would drop a stray quote, or the text after a stray delimiter, without a word."""
+    reader, line, delimiter = csv.reader(read_lines(path), strict=True, **dialect), 1, dialect["delimiter"]
     remedy = f'Put a cell in quotes if it holds {delimiter!r}, a quote or a line end, and write a quote in it as "".'
     try:
         for number, cells in enumerate(reader):
             if number > above and len(cells) != columns and any(map(str.strip, cells)):
                 raise ValueError(f"{path}, line {line}: it has {len(cells)} cells, the header {columns}. {remedy}")
             line = reader.line_num + 1
-            yield cells
     except csv.Error as error:
         raise ValueError(f"{path}, line {line}: {error}. {remedy}") from None
 
