@@ -89,6 +89,7 @@ def test_a_whole_batch_marks_its_documents_and_its_padding(tmp_path):
         "input_ids": [[0, 1, 2, 3, 4, 0, 0]],
         "position_ids": [[0, 1, 2, 0, 1, 0, 1]],
         "labels": [[-100, 1, 2, -100, 4, -100, -100]],
+        "seq_idx": [[0, 0, 0, 1, 1, 2, 2]],
         "is_padding": [[False] * 5 + [True] * 2],
         **dict.fromkeys(("cu_seq_lens_q", "cu_seq_lens_k"), [0, 3, 5, 7]),  # noqa: RUF024
         **dict.fromkeys(("max_length_q", "max_length_k"), 3),

@@ -87,8 +87,8 @@ class PackedStream:
         Returns:
             `input_ids`, `position_ids` and `labels`, each [rows / dp, length] on the mesh's device, and
             `num_items_in_batch`: the step's targets per replica, or 1 if it has none. With packing="whole", also
-            `is_padding`, a bool tensor of the same shape, and the documents' edges as flash attention takes them:
-            `cu_seq_lens_q`, `cu_seq_lens_k`, `max_length_q` and `max_length_k`.
+            `is_padding`, a bool tensor of the same shape, and the documents' edges as transformers takes them:
+            `seq_idx`, `cu_seq_lens_q`, `cu_seq_lens_k`, `max_length_q` and `max_length_k`.
         """
         return self._batch([next(self._packer) for _ in range(self._rows)], marked=self._packing == "whole")
 

@@ -3,6 +3,7 @@
 tokens          a  a  a  b  b  .  .         . is padding
 position_ids    0  1  2  0  1  0  1
 labels          -  a  a  -  b  -  -
+seq_idx         0  0  0  1  1  2  2
 is_padding      0  0  0  0  0  1  1
 cu_seq_lens_q   0        3     5     7
 """
@@ -37,8 +38,10 @@ def make_batch(sources: Sequence[Source], rows: Sequence[Row], length: int, mark
 
     ids, is_target = read(Documents.read, torch.long), read(Documents.read_mask, torch.bool) & (positions > 0)
     tokenwise = {"input_ids": ids, "position_ids": positions, "labels": ids.masked_fill(~is_target, IGNORED)}
-    # With an attention_mask, a plain model would let the documents of a row see each other. It ignores this name.
-    tokenwise |= {"is_padding": source_of == _PADDING} if marked else {}
+    if marked:
+        # With an attention_mask, a plain model would let the documents of a row see each other. It ignores this name.
+        tokenwise["is_padding"] = source_of == _PADDING
+        tokenwise["seq_idx"] = torch.repeat_interleave(sizes).int()  # for a plain model's convolutions and Mamba layers
     batch: dict[str, Any] = {name: values.view(len(rows), length) for name, values in tokenwise.items()}
     if marked:  # positions restart no recurrence, and flash attention reads these four only if it gets them all
         batch |= dict.fromkeys(("cu_seq_lens_q", "cu_seq_lens_k"), edges.int())
