@@ -11,7 +11,9 @@ from accelerate.utils import prepare_multi_gpu_env
 from safetensors.torch import load_file
 
 import ringspan
+from ringspan.options import Options
 from ringspan_patches.commands.run import main
+from ringspan_patches.frameworks import ring
 from tests.frameworks import script
 from tests.frameworks.common import samples
 from tests.support.breadth import slow
@@ -99,6 +101,33 @@ def test_the_script_runs_as_under_python_and_no_library_is_loaded_for_it(tmp_pat
         "-m", "ringspan", "--local_rank=1", "run", tmp_path / "my script.py", "-m", "--help", "a b"
     )
     assert (code, output.strip()) == (7, "__main__ beside ['--local_rank=1', '-m', '--help', 'a b'] set()")
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [("tile_token=8", "Write 'tile_tokens'"), ("offload=1", "of type bool"), ("offload", "Write NAME=VALUE")],
+)
+def test_a_bad_setting_stops_the_run_before_the_script(capsys, setting, message):
+    with pytest.raises(SystemExit, match="2"):
+        main(["--set", setting, script.__file__])
+    assert message in capsys.readouterr().err
+
+
+def run_with_settings(folder, second_call):
+    (folder / "train.py").write_text(f"import ringspan\nringspan.enable({second_call})")
+    main(
+        ["--checkpointing", "--set=offload=True", "--set=route=neighbour", "--set=timeout=9", str(folder / "train.py")]
+    )
+    (on_ring,) = ring.start_ring(1, 1, {}, torch.device("cpu")).attach(tiny_model())
+    assert on_ring.model.is_gradient_checkpointing
+    return on_ring.options
+
+
+def test_settings_add_to_the_scripts_own_and_never_contradict_them(job):
+    expected = Options(offload=True, route="neighbour", timeout=9, tile_tokens=4)
+    assert job(1, run_with_settings, "tile_tokens=4, offload=True") == expected
+    with pytest.raises(AssertionError, match="timeout is 5 in the script's"):
+        job(1, run_with_settings, "timeout=5")
 
 
 def test_a_missing_script_is_named(capsys):

@@ -28,10 +28,26 @@ Value = TypeVar("Value")
 
 _options: dict[str, Any] = {}  # from `enable`
 _rings: dict[object, "Ring"] = {}  # those that this process has started, by their settings
+_command_line: dict[str, Any] = {}  # the options from `ringspan run`
+_checkpointing = False
+
+
+def obey_the_command_line(options: Mapping[str, Any], checkpointing: bool) -> None:
+    """With `checkpointing`, every model that goes on a ring gets gradient checkpointing."""
+    global _checkpointing
+    add_options(options)
+    _command_line.update(options)
+    _checkpointing = checkpointing
 
 
 def add_options(options: Mapping[str, Any]) -> None:
     Options.parse(_options | dict(options))
+    for name in options.keys() & _command_line.keys():
+        if options[name] != _command_line[name]:
+            raise ValueError(
+                f"{name} is {options[name]!r} in the script's ringspan.enable(), but {_command_line[name]!r} in "
+                "`ringspan run --set`. Set it in one place."
+            )
     if _rings and not options.items() <= _options.items():
         raise RuntimeError("The ring is already running. Give the options in the first call of ringspan.enable().")
     _options.update(options)
@@ -42,8 +58,8 @@ def start_ring(cp: int, tp: int, options: Mapping[str, Any], device: torch.devic
     for name in options.keys() & _options.keys():
         if options[name] != _options[name]:
             raise ValueError(
-                f"{name} is {options[name]!r} in the DeepSpeed config, but {_options[name]!r} in ringspan.enable(). "
-                "Set it in one place."
+                f"{name} is {options[name]!r} in the DeepSpeed config, but {_options[name]!r} in "
+                f"{'`ringspan run --set`' if name in _command_line else 'ringspan.enable()'}. Set it in one place."
             )
     options = _options | dict(options)
     settings = cp, tp, frozenset(options.items()), device, dist.group.WORLD
@@ -55,6 +71,8 @@ def start_ring(cp: int, tp: int, options: Mapping[str, Any], device: torch.devic
 def forget_rings_and_options() -> None:
     _rings.clear()
     _options.clear()
+    _command_line.clear()
+    obey_the_command_line({}, checkpointing=False)
 
 
 def stay_off(options: Mapping[str, Any]) -> None:
@@ -112,6 +130,8 @@ class Ring:
                 "The ring cannot be combined with a model that was loaded with `distributed_config`. "
                 "Load it plainly, and give accelerate FSDP2, with tp_size if you want it."
             )
+        if _checkpointing and not model.is_gradient_checkpointing:
+            model.gradient_checkpointing_enable()
         on_ring = attach(wrapped, self.transport, self.options)
         on_ring.after_forward = self._announce
         on_ring.replicas = self.peers if self.dp > 1 else None
