@@ -18,7 +18,8 @@ from benchmarks.report import HEADER, Result
 from benchmarks.resident import peak_bytes, resident_bytes
 from ringspan.options import Options
 from ringspan.planner.hardware import GIB, GPUS, Hardware
-from ringspan.planner.search import Search
+from ringspan.planner.job import Job, Setup
+from ringspan.planner.memory import estimate_memory
 from ringspan_patches.commands.plan.lengths import format_length
 from ringspan_patches.commands.plan.read_shape import read_shape
 
@@ -67,18 +68,17 @@ def loss_cost() -> list[Result]:
 
 
 def long_rows() -> list[Result]:
-    """With the options that the planner recommends for 8 H100s."""
-    search, results = Search(read_shape(llama_3_8b()), Hardware(GPUS["h100"], host_memory=224), gpus=8), []
-    for tokens in 2**20, 6 * 2**20:
-        setup = search.best(tokens)
-        peak, row = _trace_apart(llama_3_8b(), tokens, 8, setup.cp, Options(**setup.options)), format_length(tokens)
-        name = f"Computed: GiB per device, Llama-3-8B, {row} tokens, 8 devices, {setup.options}"
+    """On 8 H100s: a row that fits without offload, and one that needs every option."""
+    job, results = Job(read_shape(llama_3_8b()), Hardware(GPUS["h100"], host_memory=224)), []
+    lean = {"tile_tokens": 8192, "keep_attention": False}
+    for tokens, options in (2**20, lean), (6 * 2**20, lean | {"tile_kv_heads": 1, "offload": True}):
+        setup, row = Setup(cp=8, changes=options), format_length(tokens)
+        peak, memory = _trace_apart(llama_3_8b(), tokens, 8, 8, setup.options), estimate_memory(job, setup, tokens)
+        name = f"Computed: GiB per device, Llama-3-8B, {row} tokens, 8 devices, {setup.changes}"
         results += [
-            Result(name, {"ringspan": peak.device / GIB, "planner": setup.memory.total / GIB}),
-            Result(
-                f"Computed: host GiB for each, {row}", {"ringspan": peak.host / GIB, "planner": setup.memory.host / GIB}
-            ),
-            Result(f"The planner's error, {row}", {"ringspan": abs(setup.memory.total / peak.device - 1)}),
+            Result(name, {"ringspan": peak.device / GIB, "planner": memory.total / GIB}),
+            Result(f"Computed: host GiB for each, {row}", {"ringspan": peak.host / GIB, "planner": memory.host / GIB}),
+            Result(f"The planner's error, {row}", {"ringspan": abs(memory.total / peak.device - 1)}),
         ]
     return results
 

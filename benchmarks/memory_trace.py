@@ -9,6 +9,7 @@ from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
+from peft import LoraConfig, get_peft_model
 from torch import Tensor
 from torch._subclasses import FakeTensor
 from torch.distributed.device_mesh import init_device_mesh
@@ -25,6 +26,7 @@ from ringspan.kernels.cpu import CpuKernel
 from ringspan.nn.fsdp import shard_weights
 from ringspan.options import Options
 from ringspan_patches.model.attach import attach
+from ringspan_patches.parallel.tensor_parallel import apply_plan, read_plan
 
 aten = torch.ops.aten
 _REPEATED = {aten.mm.default, aten.mean.dim, aten.sum.dim_IntList, aten.copy_.default}
@@ -38,17 +40,33 @@ class Peak:
 
 
 class Training:
-    """FSDP2 over all ranks, fp32 weights, AdamW and gradient checkpointing: the step that the planner assumes."""
+    """FSDP2 over all ranks, AdamW and gradient checkpointing: the step that the planner assumes."""
 
-    def __init__(self, config: Any, cp: int, options: Options, dtype: torch.dtype | None, device: str) -> None:
+    def __init__(
+        self,
+        config: Any,
+        cp: int,
+        options: Options,
+        dtype: torch.dtype | None,
+        device: str,
+        tp: int = 1,
+        lora: int = 0,
+        stored: torch.dtype = torch.float32,
+    ) -> None:
         with torch.device(device):
-            self.model = AutoModelForCausalLM.from_config(config, dtype=torch.float32).train()
-        self.device = device
-        self.model.gradient_checkpointing_enable()
-        ring, _ = dist.new_subgroups(cp)
-        attach(self.model, GroupTransport(ring), options)
+            self.model = AutoModelForCausalLM.from_config(config, dtype=stored).train()
+            self.model.gradient_checkpointing_enable()
+            if lora:
+                self.model = get_peft_model(self.model, LoraConfig(r=lora, target_modules="all-linear"))
+        self.device, world = device, dist.get_world_size()
+        rings = init_device_mesh("cpu", (world // cp // tp, cp, tp), mesh_dim_names=("dp", "cp", "tp"))
+        weights = init_device_mesh("cpu", (world // tp, tp), mesh_dim_names=("shard", "tp"))
+        ring = attach(self.model, GroupTransport(rings.get_group("cp")), options)
+        if tp > 1:
+            apply_plan(ring, read_plan(ring.model, tp), weights["tp"])
+            ring.checks.pop()  # it compares the ranks' batches, which have no values here
         layers = [module for module in self.model.modules() if isinstance(module, GradientCheckpointingLayer)]
-        shard_weights(self.model, layers, init_device_mesh("cpu", (dist.get_world_size(),)), dtype)
+        shard_weights(self.model, layers, weights["shard"], dtype)
         self.optimizer = torch.optim.AdamW(self.model.parameters(), foreach=False)
 
     def step(self, tokens: int) -> None:
@@ -59,12 +77,18 @@ class Training:
 
 
 def trace(
-    config: Any, tokens: int, world: int, cp: int, options: Options, dtype: torch.dtype | None = torch.bfloat16
+    config: Any,
+    tokens: int,
+    world: int,
+    cp: int,
+    options: Options,
+    dtype: torch.dtype | None = torch.bfloat16,
+    **training_arguments: Any,
 ) -> Peak:
     """In bf16, attention runs FlashAttention 2. With `dtype=None` it runs in fp32, as on a CPU."""
     arena_of.cache_clear()  # its slabs are never touched, so they take no real memory
     with _fake_world(world), _Tracker() as tracker:
-        training = Training(config, cp, options, dtype, "meta")
+        training = Training(config, cp, options, dtype, "meta", **training_arguments)
         training.step(4 * cp)  # makes the optimizer's state
         tracker.peak = tracker.now
         training.step(tokens)

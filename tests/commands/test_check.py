@@ -271,10 +271,3 @@ def test_torchs_ring_does_the_same_step(job):
     results = run([step.CHECKS[0], *peers], job)
     assert [result.status for result in results] == ["measured"] * 4, results
     assert results[-1].figures["first_loss"] == pytest.approx(results[0].figures["first_loss"], abs=2e-3)
-
-
-@pytest.mark.parametrize(
-    ("card", "name"), [("NVIDIA A100-SXM4-80GB", "a100"), ("NVIDIA GeForce RTX 4090", "rtx4090"), ("Tesla T4", "h100")]
-)
-def test_the_planners_name_for_a_card(card, name):
-    assert step.planner_gpu(card) == name

@@ -5,12 +5,18 @@ import json
 import pytest
 import yaml
 from accelerate.commands.config.config_args import load_config_from_file
-from transformers import AutoConfig
+from transformers import AutoConfig, AutoTokenizer
 
-from benchmarks.memory import llama_3_8b
+from benchmarks.memory import llama, llama_3_8b
+from ringspan.training import tokenize
+from ringspan_patches.commands.check.job import Job, Sizes
+from ringspan_patches.commands.check.report import Report, describe_machine
+from ringspan_patches.commands.check.results import Result
 from ringspan_patches.commands.plan import main
 from ringspan_patches.commands.plan.lengths import pack_row, parse_length
 from ringspan_patches.frameworks.for_deepspeed.flag import Flag, read_flag
+from tests.support.breadth import slow
+from tests.support.files import save_tiny_model
 
 
 @pytest.fixture
@@ -24,18 +30,27 @@ def plan(tmp_path, capsys):
     return run
 
 
+def unsplittable(config):
+    """With an odd number of heads in a group, only cp is left."""
+    config.num_key_value_heads, config.num_attention_heads = 11, 33
+    config.hidden_size, config.head_dim = 33 * 128, 128
+    return config
+
+
 def test_work_and_bytes(plan):
-    code, report = plan("--seq-len 64k --gpus 8 --cp 4 --json")
+    code, report = plan("--seq-len 64k --gpus 8 --cp 4 --json", config=unsplittable(llama_3_8b()))
     contiguous, zigzag = report["layouts"].values()
-    assert (code, report["mesh"], report["parameters"]) == (0, {"dp": 2, "cp": 4}, 8_030_261_248)
+    assert (code, report["mesh"]) == (0, {"dp": 2, "cp": 4})
     assert sum(contiguous["pairs_per_rank"]) == sum(zigzag["pairs_per_rank"]) == 32 * 65536 * 65537 // 2
     assert (contiguous["busiest_over_mean"], zigzag["busiest_over_mean"]) == pytest.approx((2 - 1 / 4, 1), rel=1e-4)
     assert contiguous["capacity_wasted"] == pytest.approx(3 / 7, rel=1e-4)
-    assert zigzag["forward_bytes_per_layer"] == 3 * 16384 * (2 * 8 * 128 * 2)  # rank 0 needs all the others' K and V
+    assert zigzag["forward_bytes_per_layer"] == 3 * 16384 * (2 * 11 * 128 * 2)  # rank 0 needs all the others' K and V
 
     # A ring step's n x n / 2 pairs take as long as its n keys on the link.
-    _, report = plan("--seq-len 64k --gpus 8 --cp 4 --json --tflops 100 --bandwidth 10")
-    assert report["estimated_hiding_length"] == 4 * 2 * (4096 / 10e9) / (4 * 32 * 128 / 100e12)
+    _, report = plan(
+        "--seq-len 64k --gpus 8 --cp 4 --json --tflops 100 --bandwidth 10", config=unsplittable(llama_3_8b())
+    )
+    assert report["estimated_hiding_length"] == round(4 * 2 * (11 * 512 / 10e9) / (4 * 33 * 128 / 100e12))
 
 
 def test_documents_and_windows(plan):
@@ -47,8 +62,8 @@ def test_documents_and_windows(plan):
 
 def test_the_recommended_configs_load(plan, tmp_path):
     _, report = plan("--seq-len 1M --gpus 8 --json --deepspeed --output", tmp_path / "ds.json")
-    assert report["fits"] and not report["memory"]["host_bytes"]
-    assert read_flag(json.loads((tmp_path / "ds.json").read_text())) == Flag(8, report["options"])
+    assert report["fits"] and report["parameters"] == 8_030_261_248
+    assert read_flag(json.loads((tmp_path / "ds.json").read_text())) == Flag(report["mesh"]["cp"], report["options"])
 
     _, text = plan("--seq-len 256k --gpus 16 --output", tmp_path / "fsdp.yaml", "--plot", tmp_path / "plan.png")
     config = load_config_from_file(str(tmp_path / "fsdp.yaml"))
@@ -60,11 +75,12 @@ def test_the_recommended_configs_load(plan, tmp_path):
 
 
 def test_no_config_is_offered_that_leaves_ringspan_off(plan):
-    assert plan("--seq-len 1k --gpus 8 --json")[1]["mesh"] == {"dp": 4, "cp": 2}
+    assert plan("--seq-len 1k --gpus 8 --json")[1]["mesh"]["cp"] == 2
     code, report = plan("--seq-len 1k --gpus 8 --cp 1 --json")
     assert (code, report["configs"]) == (0, None) and "call ringspan.parallelize(" in report["notes"][-1]
 
 
+@pytest.mark.slow
 def test_what_does_not_fit_gets_the_nearest_that_does(plan):
     request = "--gpu a100-40 --host-memory 0 --json"
     code, report = plan(f"--seq-len 512k --gpus 4 {request}")
@@ -88,6 +104,15 @@ def test_what_does_not_fit_gets_the_nearest_that_does(plan):
         ("--seq-len 1k --gpus 8 --docs missing.txt", "neither a length nor a file"),
         ("--seq-len 1k --gpus 8 --plot missing/plan.png", "folder that exists"),
         ("--seq-len 1k --gpus 8 --output ds.json", "with --deepspeed"),
+        ("--seq-len 1k --gpus 8 --lora -1", "--lora must be from 0"),
+        ("--seq-len 1k --gpus 8 --rows 0", "--rows must be from 1"),
+        ("--seq-len 1k --gpus 6 --cp 2 --rows 2", "shares 2 rows out evenly"),
+        ("--seq-len 1k --gpus 8 --pretrain --lora 8", "trains all weights"),
+        ("--seq-len 1k --gpus 8 --pretrain --zero 2", "shards with FSDP2"),
+        ("--seq-len 1k --gpus 8 --zero 2 --zero-offload all", "needs --zero 3"),
+        ("--seq-len 1k --gpus 8 --zero 2 --dtype fp32", "Leave --dtype out"),
+        ("--seq-len 1k --gpus 8 --measured README.md", "needs a report of `ringspan check`"),
+        ("--seq-len 1k --gpus 8 --docs docs 5", "one corpus alone"),
     ],
 )
 def test_bad_arguments(plan, capsys, arguments, message):
@@ -96,11 +121,56 @@ def test_bad_arguments(plan, capsys, arguments, message):
     assert message in capsys.readouterr().err
 
 
-@pytest.mark.parametrize(("kind", "message"), [("t5", "encoder-decoder"), ("mamba", "no attention layers")])
-def test_models_that_cannot_be_planned(plan, capsys, kind, message):
+def test_a_model_without_attention_cannot_be_planned(plan, capsys):
     with pytest.raises(SystemExit, match="2"):
-        plan("--seq-len 1k --gpus 8", config=AutoConfig.for_model(kind))
-    assert message in capsys.readouterr().err
+        plan("--seq-len 1k --gpus 8", config=AutoConfig.for_model("mamba"))
+    assert "no attention layers" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("kind", ["t5", "bloom", slow("xglm"), slow("mpt"), slow("reformer")])
+def test_a_refused_model_gets_that_answer_and_no_config(plan, tmp_path, kind):
+    code, report = plan("--seq-len 1k --gpus 8 --json --output", tmp_path / "a.yaml", config=AutoConfig.for_model(kind))
+    assert (code, report["fits"]) == (3, False) and report["refused"]
+    assert not (tmp_path / "a.yaml").exists()
+
+
+def test_lora_on_a_70b_model_fits_one_machine(plan):
+    config = llama(128256, 8192, 28672, 80, 64, 8)
+    code, report = plan("--seq-len 128k --gpus 8 --lora 16 --json", config=config)
+    kinds = report["memory"]["bytes_by_kind"]
+    adapters = 16 * 80 * (2 * (8192 + 8192) + 2 * (8192 + 1024) + 3 * (8192 + 28672))
+    assert code == 0 and "tp" not in report["mesh"]
+    assert kinds["weights"] == pytest.approx((2 * report["parameters"] + 4 * adapters) / 8)
+    assert (kinds["gradients"], kinds["optimizer state"]) == (4 * adapters / 8, 8 * adapters / 8)
+
+
+def test_the_fastest_is_recommended_and_offload_beats_a_second_forward(plan):
+    _, report = plan("--seq-len 1M --gpus 8 --json")
+    assert report["options"]["offload"] and "keep_attention" not in report["options"]
+    rates = [each["tokens_per_second"] for each in (report["time"], *report["runners_up"])]
+    assert len(rates) > 2 and rates == sorted(rates, reverse=True)
+    assert sum(report["time"]["seconds_by_kind"].values()) == pytest.approx(report["time"]["step_seconds"])
+
+
+def test_a_report_of_ringspan_check_replaces_the_nominal_rates(plan, tmp_path):
+    report = Report(tmp_path / "check.json", describe_machine(0) | {"card": "NVIDIA A100-SXM4-80GB"}, True)
+    figures = {"kernel_tflops": 78.0, "layer_tflops": 312.0}
+    report.add("kernel-speed", Job(1, 1, Sizes(), tmp_path), [Result("", "measured", "", figures)], 1)
+    request = "--seq-len 64k --gpus 2 --json --lora 8"
+    nominal, measured = (plan(request, *more)[1]["time"] for more in (["--gpu", "a100"], ["--measured", report.path]))
+    for kind, ratio in ("attention", 2), ("weights' arithmetic", 0.5):
+        assert measured["seconds_by_kind"][kind] / nominal["seconds_by_kind"][kind] == pytest.approx(ratio, rel=0.01)
+
+
+def test_a_corpus_and_its_token_folder_give_a_typical_row(tmp_path, capsys):
+    model, corpus = save_tiny_model(tmp_path / "model"), tmp_path / "corpus.jsonl"
+    corpus.write_text((json.dumps({"body": "a" * 99}) + "\n") * 50)
+    tokens = tokenize(corpus, AutoTokenizer.from_pretrained(model), tmp_path, "body").folder
+    for docs in corpus, tokens:
+        capsys.readouterr()
+        assert main([str(model), "--seq-len=1000", "--gpus=2", "--json", "--field=body", "--docs", str(docs)]) == 0
+        report = json.loads(capsys.readouterr().out)
+        assert (report["documents"], sum(report["layouts"]["zigzag"]["pairs_per_rank"])) == (10, 2 * 10 * 5050)
 
 
 def test_lengths_as_typed():

@@ -37,6 +37,11 @@ class LatentLayer(NamedTuple):
         heads_at_once = options.tile_kv_heads or self.heads // options.head_parallel
         return math.ceil(self.heads / max(1, heads_at_once)) * (self.latent_dim + self.rotary_dim)
 
+    def expansion_flops(self, load: Load, forwards: int) -> float:
+        """The backward expands again. Reading the weight off its module costs as much as `latent_dim` tokens."""
+        expansions = load.tokens + (forwards + 1 + BACKWARD_COST) * (load.fetched + self.latent_dim)
+        return expansions * 2 * self.latent_dim * self.heads * (self.key_dim - self.rotary_dim + self.value_dim)
+
     def seconds(self, load: Load, hardware: Hardware, cp: int, options: Options, latent: bool) -> float:
         """Attention's forward and backward: its arithmetic, or its transfers where those take longer."""
         forwards = 1 if options.keep_attention else 2
@@ -44,9 +49,7 @@ class LatentLayer(NamedTuple):
             (forwards + BACKWARD_COST + RESCORING_COST) * load.pairs * 2 * self.heads * (self.key_dim + self.value_dim)
         )
         if latent:
-            # The backward expands again. Reading the weight off its module costs as much as `latent_dim` tokens.
-            expansions = load.tokens + (forwards + 1 + BACKWARD_COST) * (load.fetched + self.latent_dim)
-            flops += expansions * 2 * self.latent_dim * self.heads * (self.key_dim - self.rotary_dim + self.value_dim)
+            flops += self.expansion_flops(load, forwards)
         sent = (forwards + 2) * load.fetched * self.numbers_sent(options, latent) * torch.bfloat16.itemsize
         return max(flops / hardware.flops_per_second, sent / hardware.bytes_per_second(cp))
 

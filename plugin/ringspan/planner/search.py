@@ -1,65 +1,143 @@
-"""Choosing the ring's size and the options, and finding the nearest thing that fits."""
+"""Trying every mesh with every set of options, and ranking by estimated time those that fit."""
 
 from bisect import bisect_left
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from itertools import product
+from typing import Any, NamedTuple
 
-from ringspan.options import Options
-from ringspan.planner.hardware import GIB, GPUS_PER_MACHINE, Hardware
+from ringspan.planner.hardware import GIB, GPUS_PER_MACHINE
+from ringspan.planner.job import Job, Setup
 from ringspan.planner.memory import Memory, estimate_memory
 from ringspan.planner.shape import Shape
+from ringspan.planner.timing import Timing, estimate_time
+from ringspan.planner.weights import stored
+from ringspan.planner.work import Work, count_work, masks_of
+from ringspan.schedule.layout import Layout
 
 MOST_TOKENS = 32 * 2**20  # a plan holds a few integers for each token of the row
 MOST_GPUS, LARGEST_RING = 16384, 256  # planning a ring costs the square of its size
 
-_TILES = [{}, {"tile_tokens": 8192}, {"tile_tokens": 8192, "tile_kv_heads": 1}]
+_TILE_TOKENS, _PASSES_OVER_HEADS = 8192, 8
 _CHECKPOINTS = [{}, {"keep_attention": False}, {"offload": True}, {"offload": True, "keep_attention": False}]
+_LENGTH_UNIT = 1024
 
 
-@dataclass(frozen=True)
-class Setup:
-    cp: int
-    options: dict[str, Any]  # those that differ from the defaults
+class Candidate(NamedTuple):
+    setup: Setup
     memory: Memory
+    timing: Timing
 
 
 @dataclass(frozen=True)
 class Search:
-    shape: Shape
-    hardware: Hardware
+    job: Job
     gpus: int
     cp: int | None = None  # None: any that divides the GPUs
 
-    def setups(self, length: int) -> Iterator[Setup]:
-        """In order of preference: the cheapest options, and with those the smallest ring."""
-        # At cp 1 the flag is off, and with it the tiled loss and the options that these figures count on.
-        sizes = [self.cp] if self.cp else [cp for cp in range(2, LARGEST_RING + 1) if not self.gpus % cp] or [1]
-        for options in (tiles | checkpoints for checkpoints in _CHECKPOINTS for tiles in _TILES):
-            for cp in sizes:
-                yield Setup(cp, options, estimate_memory(self.shape, length, self.gpus, cp, Options.parse(options)))
+    def ranking(self, docs: list[int]) -> list[Candidate]:
+        """Each mesh on which the row fits, with the simplest of its fastest options. Of equals, short steps lead."""
+        length, work = sum(docs), cache(partial(self._work, docs))
+        packed = is_packed(self.job.shape, docs)
+        best: dict[tuple[int, ...], Candidate] = {}
+        for setup in self.setups():
+            if self.fits(memory := estimate_memory(self.job, setup, length)):
+                timing = estimate_time(self.job, setup, work(setup.ring), length, packed)
+                mesh = setup.cp, setup.tp, setup.pp
+                if mesh not in best or timing.tokens_per_second > best[mesh].timing.tokens_per_second:
+                    best[mesh] = Candidate(setup, memory, timing)
+        return sorted(best.values(), key=lambda each: (-each.timing.tokens_per_second, each.timing.seconds))
 
-    def fits(self, setup: Setup) -> bool:
-        return setup.memory.total <= self.hardware.budget and setup.memory.host <= self.hardware.host_memory * GIB
+    def leanest(self, length: int) -> Setup:
+        """For a row that does not fit: what comes nearest."""
 
-    def best(self, length: int) -> Setup:
-        """The first setup that fits, or else the one that takes the least."""
-        setups = list(self.setups(length))
-        return next(filter(self.fits, setups), None) or min(setups, key=lambda s: (s.memory.total, s.memory.host))
+        def sizes(setup: Setup) -> tuple[int, int]:
+            memory = estimate_memory(self.job, setup, length)
+            return memory.total + memory.nccl, memory.host
 
-    def longest(self, offload: bool) -> int:
-        """The longest row that fits, in steps of 1024 tokens; 0 if none does."""
+        return min(self.setups(), key=sizes)
 
-        def too_long(length: int) -> bool:
-            return not any(self.fits(setup) for setup in self.setups(length) if offload or not setup.memory.host)
+    def fits(self, memory: Memory) -> bool:
+        hardware = self.job.hardware
+        return memory.total + memory.nccl <= hardware.budget and memory.host <= hardware.host_memory * GIB
 
-        return 1024 * bisect_left(range(1024, MOST_TOKENS + 1, 1024), True, key=too_long)
+    def longest(self, offload: bool) -> tuple[int, Setup | None]:
+        """The longest row that fits, in steps of 1024 tokens, and the simplest setup that takes it."""
+        longest, best = 0, None
+        for setup in sorted(self.setups(), key=lambda setup: -setup.cp):  # large rings soon rule the others out
+            is_too_long = partial(self._is_too_long, setup)
+            longer = range(longest + _LENGTH_UNIT, MOST_TOKENS + 1, _LENGTH_UNIT)
+            if longer and (offload or not setup.options.offload) and not is_too_long(longer[0]):
+                longest, best = longer[bisect_left(longer, True, key=is_too_long) - 1], setup
+        return longest, best
 
     def fewest_gpus(self, length: int) -> int | None:
         """With any size of ring; past one machine, in whole machines."""
         counts = [*range(1, GPUS_PER_MACHINE), *range(GPUS_PER_MACHINE, LARGEST_RING, GPUS_PER_MACHINE)]
-        for gpus in *counts, *range(LARGEST_RING, MOST_GPUS + 1, LARGEST_RING):
-            search = Search(self.shape, self.hardware, gpus, min(gpus, LARGEST_RING))
-            if any(map(search.fits, search.setups(length))):
-                return gpus
-        return None
+        counts += range(LARGEST_RING, MOST_GPUS + 1, LARGEST_RING)
+        return next((gpus for gpus in counts if replace(self, gpus=gpus, cp=None)._takes(length)), None)
+
+    def setups(self) -> Iterator[Setup]:
+        """The simplest first."""
+        return (setup for mesh in self.meshes() for setup in self._with_options(mesh))
+
+    def meshes(self) -> Iterator[Setup]:
+        limits, training = self.job.shape.limits, self.job.training
+        stages = _divisors(self.gpus, most=limits.stages if training.pipeline else 1)
+        # At cp 1 a config leaves ringspan off, and with it the tiled loss and the options that the figures count on.
+        least_cp = 1 if training.pipeline or self.gpus == 1 else 2
+        rings = [self.cp] if self.cp else [cp for cp in _divisors(self.gpus, LARGEST_RING) if cp >= least_cp] or [1]
+        for pp, tp, cp in product(stages, limits.tp if training.zero is None else [1], rings):
+            dp, spare = divmod(self.gpus, pp * cp * tp)
+            if spare or (tp > 1 and cp < least_cp):
+                continue
+            microbatches, spare = divmod(training.rows or dp * pp, dp)
+            if not spare and microbatches >= pp:
+                yield Setup(dp, cp, tp, pp, microbatches=microbatches)
+
+    def _with_options(self, mesh: Setup) -> Iterator[Setup]:
+        for parallel in self._parallel_options(mesh):
+            for options in self._memory_options(mesh, parallel.get("head_parallel", 1)):
+                yield replace(mesh, changes=parallel | options)
+
+    def _parallel_options(self, mesh: Setup) -> Iterator[dict[str, int]]:
+        shape = self.job.shape
+        heads, kv_heads = shape.heads // mesh.tp, max(1, shape.kv_heads // mesh.tp)
+        by_heads = [
+            size
+            for size in _divisors(mesh.cp, most=GPUS_PER_MACHINE if shape.limits.head_parallel else 1)
+            if not heads % size and not max(size, kv_heads) % min(size, kv_heads)
+        ]
+        by_experts = shape.limits.expert_parallel if self.job.training.zero is None else [1]
+        for experts, head_parallel in product((size for size in by_experts if not mesh.shards % size), by_heads):
+            sizes = {"head_parallel": head_parallel, "expert_parallel": experts}
+            yield {name: size for name, size in sizes.items() if size > 1}
+
+    def _memory_options(self, mesh: Setup, head_parallel: int) -> Iterator[dict[str, Any]]:
+        tiles: list[dict[str, Any]] = [{}, {"tile_tokens": _TILE_TOKENS}]
+        if (kv_heads := self.job.shape.kv_heads // (mesh.tp * head_parallel)) > 1:
+            tiles.append(tiles[1] | {"tile_kv_heads": -(-kv_heads // _PASSES_OVER_HEADS)})
+        return (each | checkpoints for checkpoints in _CHECKPOINTS for each in tiles)
+
+    def _is_too_long(self, setup: Setup, length: int) -> bool:
+        return not self.fits(estimate_memory(self.job, setup, length))
+
+    def _takes(self, length: int) -> bool:
+        """Whether any setup does. More replicas never need less than a larger ring."""
+        meshes = [mesh for mesh in self.meshes() if mesh.dp == 1 or mesh.cp == LARGEST_RING]
+        roomy = [mesh for mesh in meshes if sum(stored(self.job, mesh)[:3]) < self.job.hardware.budget]
+        return not all(self._is_too_long(setup, length) for mesh in roomy for setup in self._with_options(mesh))
+
+    def _work(self, docs: list[int], ring: int) -> Work:
+        """Zigzag gives all ranks nearly the same, so those at the ends and in the middle stand for the others."""
+        return count_work(Layout.zigzag(docs, ring), masks_of(self.job.shape, docs), {0, ring // 2, ring - 1})
+
+
+def is_packed(shape: Shape, docs: list[int]) -> bool:
+    """Windows and chunks need the same kernels as several documents do."""
+    return len(docs) > 1 or any(size for _, size in shape.masks)
+
+
+def _divisors(number: int, most: int) -> list[int]:
+    return [divisor for divisor in range(1, min(number, most) + 1) if not number % divisor]

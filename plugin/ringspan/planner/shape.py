@@ -1,28 +1,88 @@
 """The few numbers of a model that decide its memory and work."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from ringspan.planner.latent import LatentLayer
 from ringspan.training.flops import FlopModel
 
 
+class Weights(NamedTuple):
+    """Counts of parameters, by what can split them."""
+
+    split: int = 0  # by tp
+    experts: int = 0  # by expert_parallel
+    whole: int = 0  # by neither
+    adapted: int = 0  # LoRA's for each unit of its rank, on all linear layers. They are not part of the others.
+
+    def on_a_rank(self, tp: int = 1, expert_parallel: int = 1) -> float:
+        """Once FSDP has gathered them."""
+        return self.split / tp + self.experts / expert_parallel + self.whole
+
+
+class Experts(NamedTuple):
+    """The routed experts of one layer."""
+
+    layers: int  # that have them
+    per_token: int
+    width: int  # of one expert's MLP
+    shared_width: int  # of the MLP that all tokens visit besides
+    kept: int  # tensors of `width` that an expert's activation keeps for the backward
+    idle: int = 0  # Llama 4 runs the experts that a token did not choose as well, on zeros, and never in tiles
+
+    def run_per_token(self, expert_parallel: int) -> int:
+        return self.per_token + self.idle * (expert_parallel == 1)
+
+
+class Recurrence(NamedTuple):
+    """A layer that mixes tokens without attention, in bytes for each token, with transformers' own torch kernels."""
+
+    kept: int  # for the backward
+    relayed: int = 0  # more, on a ring
+    in_backward: int = 0  # more, while it is differentiated
+    beside_attention: bool = False  # in one layer
+    is_alone: bool = False  # in a layer that has no MLP
+
+
+class Limits(NamedTuple):
+    """The sizes that ringspan takes for this model."""
+
+    tp: tuple[int, ...] = (1,)
+    expert_parallel: tuple[int, ...] = (1,)
+    stages: int = 1  # the most
+    head_parallel: bool = True
+
+
 @dataclass(frozen=True)
 class Shape:
-    parameters: int
-    layer_parameters: int  # of the largest layer
-    outer_parameters: int  # outside the layers
+    all_layers: Weights
+    largest_layer: Weights
+    outer: Weights  # outside the layers
     layers: int
     vocabulary: int
     width: int
-    mlp_width: int  # for one token, over all its experts
+    mlp_width: int  # 0 if all layers have experts
     heads: int
     kv_heads: int
     head_dim: int
     value_dim: int
     norms: int  # in a layer, on the hidden states
     head_norms: bool  # on queries and keys
+    wide_norms: bool  # they scale in fp32, and so keep a second copy in it
+    gated_attention: bool  # its output is multiplied by a gate, which comes with the queries
     masks: dict[tuple[str, int], int]  # attention layers by ("full", 0), ("sliding", window) or ("chunked", size)
     positions: int | None  # the most that the config allows
     flops: FlopModel
+    limits: Limits
     caveats: list[str]  # for the reader of a report
     latent: LatentLayer | None = None
+    experts: Experts | None = None
+    recurrence: Recurrence | None = None
+
+    @property
+    def parameters(self) -> int:
+        return int(self.all_layers.on_a_rank() + self.outer.on_a_rank())
+
+    @property
+    def attention_layers(self) -> int:
+        return sum(self.masks.values())

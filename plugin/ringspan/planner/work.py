@@ -1,22 +1,20 @@
 """Work and traffic, read from the plans that the ring would run."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
-import torch
-
-from ringspan.options import Options
 from ringspan.planner.hardware import Hardware
+from ringspan.planner.job import BF16, Job, Setup
 from ringspan.planner.latent import Load
 from ringspan.planner.shape import Shape
 from ringspan.schedule.layout import Layout
 from ringspan.schedule.mask import Mask
 from ringspan.schedule.plan import make_plan
-from ringspan.training.flops import BACKWARD_COST, RESCORING_COST
 
 
 @dataclass(frozen=True)
 class Work:
-    """For each rank, summed over the attention layers."""
+    """For each place in a ring, summed over the attention layers."""
 
     pairs: list[int]  # of a query and a key that it sees
     fetched: list[int]  # tokens whose K/V arrive in the forward, and again in the backward
@@ -38,55 +36,48 @@ def masks_of(shape: Shape, docs: list[int]) -> list[tuple[Mask, int]]:
     return [(mask(*kind), layers) for kind, layers in shape.masks.items()]
 
 
-def count_work(layout: Layout, masks: list[tuple[Mask, int]]) -> Work:
-    pairs, fetched, returned = [0] * layout.cp, [0] * layout.cp, [0] * layout.cp
-    for mask, layers in masks:
-        for rank in range(layout.cp):
-            plan = make_plan(layout, mask, rank)
-            pairs[rank] += layers * sum(tiles.work for tiles in plan.all_tiles)
-            fetched[rank] += layers * sum(step.fetch.incoming for step in plan.steps)
-            returned[rank] += layers * sum(step.give_back.incoming for step in plan.steps)
-    return Work(pairs, fetched, returned)
+def count_work(layout: Layout, masks: list[tuple[Mask, int]], ranks: Iterable[int] | None = None) -> Work:
+    """For all ranks, or only for some."""
+    work = Work([], [], [])
+    for rank in range(layout.cp) if ranks is None else ranks:
+        plans = [(make_plan(layout, mask, rank), layers) for mask, layers in masks]
+        steps = [(step, layers) for plan, layers in plans for step in plan.steps]
+        work.pairs.append(sum(layers * tiles.work for plan, layers in plans for tiles in plan.all_tiles))
+        work.fetched.append(sum(layers * step.fetch.incoming for step, layers in steps))
+        work.returned.append(sum(layers * step.give_back.incoming for step, layers in steps))
+    return work
 
 
-def kv_bytes(shape: Shape, latent: bool = False) -> int:
-    """The size of one token's K and V in one layer, or of the latent that stands for them."""
+def load_of(work: Work, shape: Shape, setup: Setup, length: int) -> Load:
+    """The busiest rank's, in a mean attention layer. It does its share of the heads for its whole group."""
+    shares = shape.attention_layers * setup.options.head_parallel
+    return Load(length / setup.cp, max(work.pairs) / shares, max(work.fetched) / shares)
+
+
+def load_of_one_document(setup: Setup, length: int) -> Load:
+    """The same with no plan, for full causal attention."""
+    return Load(length / setup.cp, length**2 / 2 / setup.cp, length * (setup.ring - 1) / setup.cp)
+
+
+def sends_latent(job: Job, setup: Setup, load: Load) -> bool:
+    latent = job.shape.latent
+    return bool(latent and latent.sends_latent(load, job.hardware, setup.cp * setup.tp, setup.options))
+
+
+def kv_bytes(shape: Shape, setup: Setup, latent: bool) -> float:
+    """What the ranks of a head-parallel group together receive for one token in one layer: K and V, or a latent."""
     if latent and shape.latent:
-        return torch.bfloat16.itemsize * shape.latent.numbers_sent(Options(), latent)
-    return torch.bfloat16.itemsize * shape.kv_heads * (shape.head_dim + shape.value_dim)
+        own_heads = shape.latent._replace(heads=shape.heads // setup.tp)
+        return BF16 * own_heads.numbers_sent(setup.options, latent)
+    # Ranks that outnumber the K/V heads each get a copy of one.
+    return BF16 * max(shape.kv_heads / setup.tp, setup.options.head_parallel) * (shape.head_dim + shape.value_dim)
 
 
-def sends_latent(shape: Shape, hardware: Hardware, work: Work, length: int, options: Options) -> bool:
-    load = _load(shape, work, length)
-    return bool(shape.latent and shape.latent.sends_latent(load, hardware, len(work.pairs), options))
-
-
-def _load(shape: Shape, work: Work, length: int) -> Load:
-    """The busiest rank's, in a mean attention layer."""
-    layers = sum(shape.masks.values())
-    return Load(length / len(work.pairs), max(work.pairs) / layers, max(work.fetched) / layers)
-
-
-def hiding_length(shape: Shape, hardware: Hardware, cp: int) -> int:
+def hiding_length(shape: Shape, hardware: Hardware, setup: Setup) -> int:
     """The shortest single document at which each ring step of a full-attention forward outlasts its transfer."""
-    sample_length = 64 * cp
-    steps = make_plan(Layout.zigzag([sample_length], cp), Mask.documents([sample_length]), cp // 2).steps
+    ring, sample_length = setup.ring, 64 * setup.ring
+    steps = make_plan(Layout.zigzag([sample_length], ring), Mask.documents([sample_length]), ring // 2).steps
     keys_per_pair = max((step.fetch.incoming / step.tiles.work for step in steps), default=0)
-    key_seconds = kv_bytes(shape, latent=True) / hardware.bytes_per_second(cp)
-    pair_seconds = shape.flops.per_pair / hardware.flops_per_second
+    key_seconds = kv_bytes(shape, setup, latent=True) / hardware.bytes_per_second(setup.cp * setup.tp)
+    pair_seconds = shape.flops.per_pair / setup.tp / hardware.attention_flops_per_second()
     return round(sample_length * keys_per_pair * key_seconds / pair_seconds)  # pairs grow as the square of the keys
-
-
-def step_seconds(shape: Shape, hardware: Hardware, work: Work, length: int, options: Options) -> float:
-    """A training step on the busiest rank: its arithmetic, or its ring transfers where those take longer."""
-    cp = len(work.pairs)
-    weight_flops = (2 + BACKWARD_COST) * shape.flops.per_token * length / cp  # checkpointing runs the forward twice
-
-    if shape.latent and sends_latent(shape, hardware, work, length, options):
-        layer_seconds = shape.latent.seconds(_load(shape, work, length), hardware, cp, options, latent=True)
-        return weight_flops / hardware.flops_per_second + sum(shape.masks.values()) * layer_seconds
-    ring_forwards = 1 if options.keep_attention else 2
-    attention_flops = (ring_forwards + BACKWARD_COST + RESCORING_COST) * max(work.pairs) * shape.flops.per_pair
-    tokens_received = (ring_forwards + 1) * max(work.fetched) + max(work.returned)
-    transfer_seconds = tokens_received * kv_bytes(shape) / hardware.bytes_per_second(cp)
-    return weight_flops / hardware.flops_per_second + max(attention_flops / hardware.flops_per_second, transfer_seconds)

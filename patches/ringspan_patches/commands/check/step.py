@@ -17,10 +17,11 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 import ringspan
 from ringspan.comm.transport import as_transport
-from ringspan.options import Options
-from ringspan.planner.hardware import GIB, GPUS, Hardware
+from ringspan.planner import job as planned
+from ringspan.planner.hardware import GIB, GPUS, Hardware, gpu_named_in
 from ringspan.planner.memory import estimate_memory
-from ringspan.planner.work import count_work, masks_of, step_seconds
+from ringspan.planner.timing import estimate_time
+from ringspan.planner.work import count_work, masks_of
 from ringspan_patches.commands.check.clock import warm_seconds
 from ringspan_patches.commands.check.job import Job
 from ringspan_patches.commands.check.results import Check, Figures, Result
@@ -86,19 +87,14 @@ def _step(optimizer: torch.optim.Optimizer, forward_and_backward: Callable[[], T
 
 
 def _forecast(job: Job) -> Result:
-    shape, length, options = read_shape(_config(job)), _length(job), Options()
-    gpu = planner_gpu(torch.cuda.get_device_name() if job.gpus else "")
+    shape, length, setup = read_shape(_config(job)), _length(job), planned.Setup(cp=job.ranks)
+    # A card that the planner does not know gets an H100's forecast, under that name.
+    gpu = gpu_named_in(torch.cuda.get_device_name() if job.gpus else "") or "h100"
+    training = planned.Job(shape, Hardware(GPUS[gpu], host_memory=0))
     work = count_work(ringspan.Layout.zigzag([length], job.ranks), masks_of(shape, [length]))
-    seconds = step_seconds(shape, Hardware(GPUS[gpu], host_memory=0), work, length, options)
-    peak = estimate_memory(shape, length, job.ranks, job.ranks, options).total
+    seconds, peak = estimate_time(training, setup, work, length).seconds, estimate_memory(training, setup, length).total
     text = f"{seconds:.3g} s with one {gpu} for each rank, and {peak / GIB:.2f} GiB allocated on a rank"
     return Result("the planner's forecast", "measured", text, {"gpu": gpu, "seconds": seconds, "peak_bytes": peak})
-
-
-def planner_gpu(card: str) -> str:
-    """The planner's name for a card. One that it does not know gets an H100's forecast, under that name."""
-    card = card.lower().replace(" ", "")
-    return next((name for name in GPUS if name in card), "h100")
 
 
 def _length(job: Job) -> int:

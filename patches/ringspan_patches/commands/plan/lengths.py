@@ -9,6 +9,7 @@ from pathlib import Path
 MOST_DOCUMENTS = 2**17
 _LARGEST_FILE = 2**24
 _LENGTH = re.compile(r"(\d{1,15}(?:\.\d{1,9})?)\s*([km]?)")
+_LIST_OF_LENGTHS = re.compile(rb'[\xef\xbb\xbf\xfe\xff\s\["]*(\d|\]|$)')  # after any byte-order mark
 _UNITS = {"": 1, "k": 2**10, "m": 2**20}
 
 
@@ -28,6 +29,16 @@ def format_length(tokens: int) -> str:
         if tokens and not tokens % _UNITS[unit.lower()]:
             return f"{tokens // _UNITS[unit.lower()]}{unit}"
     return str(tokens)
+
+
+def names_a_corpus(word: str) -> bool:
+    """A file that is plain text by its name, or that begins with a length, is a list of lengths."""
+    path = Path(word)
+    if not path.is_file():
+        return path.is_dir() or any(wildcard in word for wildcard in "*?")
+    with path.open("rb") as file:
+        beginning = file.read(64).replace(b"\0", b"")
+    return path.suffix.lower() not in ("", ".txt") and not _LIST_OF_LENGTHS.match(beginning)
 
 
 def pack_row(words: list[str], tokens: int) -> list[int]:

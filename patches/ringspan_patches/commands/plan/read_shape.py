@@ -1,6 +1,7 @@
 """Reading the planner's `Shape` from a transformers config."""
 
 from collections import Counter
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -9,56 +10,132 @@ from transformers import AutoModelForCausalLM
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ringspan.errors import UnsupportedError
-from ringspan.planner.shape import Shape
+from ringspan.planner.hardware import GPUS_PER_MACHINE
+from ringspan.planner.shape import Experts, Limits, Shape, Weights
 from ringspan.training.flops import FlopModel
+from ringspan_patches.commands.plan.recurrences import read_recurrence
 from ringspan_patches.model import families
+from ringspan_patches.model.attach import path_to_decoder
 from ringspan_patches.model.latent_route import latent_shape
+from ringspan_patches.parallel.experts.stacks import Stack, find_stacks
+from ringspan_patches.parallel.stage import Stage
+from ringspan_patches.parallel.tensor_parallel import read_plan
 
 _EXPERTS = ("num_local_experts", "num_experts", "n_routed_experts")
+_INDEXED = ("indexed_attention", "compressed_sparse_attention", "heavily_compressed_attention")
+_WIDE_NORMS = ("Gemma", "GptOss", "Qwen3Next", "Qwen3_5", "Olmo")
 
 
 def read_shape(config: Any) -> Shape:
     """Weights are counted on the meta device, so nothing is downloaded or allocated."""
+    families.check_type(config.model_type)
     families.check_config(config)
     text = config.get_text_config()
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config, trust_remote_code=False)
     layers = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
     if not layers or not (heads := _first(text, "num_attention_heads")) or not (masks := _masks(text)):
-        raise UnsupportedError(f"{config.model_type} has no attention layers that the ring could run.")
-    layer, width = max(layers, key=_count), text.hidden_size
-    norms = [_count(module) for module in layer.children() if type(module).__name__.endswith("Norm")]
+        raise ValueError(f"{config.model_type} has no attention layers that the planner could count.")
+    width, layer = text.hidden_size, max(layers, key=_count)
     head_dim = _first(text, "qk_head_dim", "head_dim") or width // heads
     value_dim = _first(text, "v_head_dim") or head_dim
+    norms = [module for module in layer.children() if type(module).__name__.endswith("Norm")]
+    named = [(name.rpartition(".")[2], module) for name, module in model.named_modules()]
 
-    mlp_width = _first(text, "intermediate_size", "ffn_dim", "n_inner") or 4 * width
-    experts_per_token, caveats = _first(text, "num_experts_per_tok"), []
-    if experts_per_token and _first(text, *_EXPERTS):
-        # Each expert also gets a copy of the token, and makes one.
-        mlp_width = experts_per_token * ((_first(text, "moe_intermediate_size") or mlp_width) + width // 2)
-        caveats.append("Memory for mixture-of-experts layers is a rough estimate.")
-    if sum(masks.values()) < text.num_hidden_layers:
-        caveats.append("Layers without attention are counted as if they took as much memory as those with it.")
+    splits = _Splits(model)
+    experts = _experts(text, splits.stacks, layers)
+    recurrence, caveats = read_recurrence(layers)
+    is_indexed = not set(_INDEXED).isdisjoint(getattr(text, "layer_types", None) or ())
+    if is_indexed:
+        caveats.append("Layers with an indexer are counted as full attention, so both time and memory are rough.")
+    if experts and not splits.stacks:
+        caveats.append("These experts are not stacked as most models' are, so their memory is a rough estimate.")
+    has_dense_mlp = not experts or experts.layers < len(layers)
+    inside = {weight for each in layers for weight in each.parameters()}
     return Shape(
-        parameters=_count(model),
-        layer_parameters=_count(layer),
-        outer_parameters=_count(model) - _count(nn.ModuleList(layers)),
+        all_layers=splits.weights(inside),
+        largest_layer=splits.weights(layer.parameters()),
+        outer=splits.weights(set(model.parameters()) - inside)._replace(adapted=0),
         layers=text.num_hidden_layers,
         vocabulary=text.vocab_size,
         width=width,
-        mlp_width=mlp_width,
+        mlp_width=_mlp_width(text, named) * has_dense_mlp,
         heads=heads,
         kv_heads=_first(text, "num_key_value_heads") or heads,
         head_dim=head_dim,
         value_dim=value_dim,
         norms=max(2, len(norms)),
-        head_norms=any(name.endswith("q_norm") for name, _ in layer.named_modules()),
+        head_norms=any(name == "q_norm" for name, _ in named),
+        wide_norms=any(type(norm).__name__.startswith(_WIDE_NORMS) for norm in norms),
+        gated_attention=any(name == "q_proj" and _outputs(each) == 2 * heads * head_dim for name, each in named),
         masks=masks,
         positions=_first(text, "max_position_embeddings"),
-        flops=FlopModel.of(model, experts_per_token, heads, head_dim, value_dim),
+        flops=FlopModel.of(model, experts and experts.per_token, heads, head_dim, value_dim),
         caveats=caveats,
         latent=next((latent_shape(each) for each in model.modules() if hasattr(each, "expand_kv")), None),
+        experts=experts,
+        recurrence=recurrence,
+        limits=splits.limits(len(layers), head_parallel=not is_indexed),  # last, because it cuts the model up
     )
+
+
+class _Splits:
+    """What ringspan's own tp, pp and expert parallelism would do with this model, or refuse."""
+
+    def __init__(self, model: Any) -> None:
+        self._model, decoder = model, path_to_decoder(model)[-1]
+        plans = {size: _unless_refused(read_plan, model, size) for size in range(2, GPUS_PER_MACHINE + 1)}
+        self._tp_sizes = [size for size, plan in plans.items() if plan]
+        plan: dict[nn.Module, str] = next(filter(None, plans.values()), {})
+        self._by_tp = {x for module, style in plan.items() if "wise" in style for x in module.parameters()}
+        self.stacks: list[Stack] = _unless_refused(find_stacks, decoder, 1) or []
+        self._by_experts = {weight for stack in self.stacks for weight in stack.experts.parameters()}
+        self._linear = {module.weight for module in model.modules() if isinstance(module, nn.Linear)}
+
+    def weights(self, parameters: Iterable[nn.Parameter]) -> Weights:
+        counts: Counter[str] = Counter()
+        for weight in parameters:
+            kind = "experts" if weight in self._by_experts else "split" if weight in self._by_tp else "whole"
+            counts[kind] += weight.numel()
+            counts["adapted"] += sum(weight.shape) * (weight in self._linear)
+        return Weights(**counts)
+
+    def limits(self, layers: int, head_parallel: bool) -> Limits:
+        experts = self.stacks[0].count if self.stacks else 1
+        by_experts = tuple(size for size in range(1, experts + 1) if not experts % size)
+        stage = _unless_refused(Stage, self._model, 0, 2, torch.bfloat16)
+        return Limits((1, *self._tp_sizes), by_experts, layers if stage else 1, head_parallel)
+
+
+def _unless_refused(function: Callable[..., Any], *arguments: Any) -> Any:
+    try:
+        return function(*arguments)
+    except (UnsupportedError, ValueError):
+        return None
+
+
+def _experts(config: Any, stacks: list[Stack], layers: list[Any]) -> Experts | None:
+    if not (per_token := _first(config, "num_experts_per_tok", "top_k_experts", "moe_topk")):
+        return None
+    if not stacks:
+        width = _first(config, "moe_intermediate_size", "intermediate_size")
+        return Experts(len(layers), per_token, width, 0, kept=4) if width and _first(config, *_EXPERTS) else None
+    stack, hidden = stacks[0], config.hidden_size
+    width = _count(stack.experts) // (3 * stack.count * hidden)
+    shared = sum(_count(each) for name, each in stack.block.named_children() if name.startswith("shared"))
+    clamps = hasattr(stack.experts, "limit")  # as in gpt-oss, whose activation takes several steps
+    idle = (stack.count - per_token) * stack.goes_by_place
+    return Experts(len(stacks), per_token, width, shared // (3 * hidden), 8 if clamps else 4, idle)
+
+
+def _mlp_width(config: Any, named: list[tuple[str, nn.Module]]) -> int:
+    """Some families work it out from their config's, so the layers themselves come first."""
+    built = [_outputs(module) for name, module in named if name in ("up_proj", "w3")]
+    return max(built, default=0) or _first(config, "intermediate_size", "ffn_dim", "n_inner") or 4 * config.hidden_size
+
+
+def _outputs(module: nn.Module) -> int:
+    return getattr(module, "out_features", 0)
 
 
 def _count(module: nn.Module) -> int:
@@ -73,7 +150,7 @@ def _first(config: Any, *names: str) -> int | None:
 
 def _masks(config: Any) -> dict[tuple[str, int], int]:
     window, chunk = _first(config, "sliding_window"), _first(config, "attention_chunk_size")
-    kinds = {"full_attention": ("full", 0), "attention": ("full", 0)}
+    kinds = dict.fromkeys(("full_attention", "attention", "hybrid", *_INDEXED), ("full", 0))
     kinds |= {"sliding_attention": ("sliding", window or 0), "chunked_attention": ("chunked", chunk or 0)}
     default = ["sliding_attention" if window else "full_attention"] * config.num_hidden_layers
     return Counter(kinds[kind] for kind in getattr(config, "layer_types", None) or default if kind in kinds)

@@ -1,0 +1,138 @@
+"""The bytes of weights, gradients and optimizer state: those that a rank stores, gathers and sends."""
+
+from typing import NamedTuple
+
+from ringspan.planner.job import BF16, FP32, OPTIMIZERS, Job, Setup
+from ringspan.planner.shape import Weights
+
+_LIVE_UNDER_ZERO_3 = 10**9  # DeepSpeed's default for the parameters that it keeps gathered
+
+
+class Counts(NamedTuple):
+    """Parameters on one rank, before FSDP or ZeRO shards them."""
+
+    frozen: float
+    trained: float
+
+    @property
+    def total(self) -> float:
+        return self.frozen + self.trained
+
+
+class Stored(NamedTuple):
+    """Bytes that stay from step to step."""
+
+    weights: float
+    optimizer_state: float
+    gradients: float  # those of an earlier micro-batch
+    on_the_host: float = 0
+
+
+def count(weights: Weights, job: Job, setup: Setup, gathered: bool = False) -> Counts:
+    """`gathered` leaves out the experts of other ranks, which a rank never holds, though it stores as many."""
+    held = weights.on_a_rank(setup.tp, setup.options.expert_parallel if gathered else 1)
+    return Counts(held, job.training.lora * weights.adapted) if job.training.lora else Counts(0, held)
+
+
+def of_a_stage(job: Job, setup: Setup, gathered: bool = False) -> Counts:
+    """The fullest stage has the embeddings or the head, and any spare layer."""
+    shape = job.shape
+    layers, outer = (count(weights, job, setup, gathered) for weights in (shape.all_layers, outer_weights(job, setup)))
+    share = layers_per_stage(job, setup) / shape.layers
+    return Counts(*(share * inside + outside for inside, outside in zip(layers, outer, strict=True)))
+
+
+def outer_weights(job: Job, setup: Setup) -> Weights:
+    return job.shape.outer if setup.pp == 1 else Weights(whole=job.shape.vocabulary * job.shape.width)
+
+
+def layers_per_stage(job: Job, setup: Setup) -> int:
+    return -(-job.shape.layers // setup.pp)
+
+
+def stored(job: Job, setup: Setup) -> Stored:
+    counts = of_a_stage(job, setup)
+    return _under_fsdp(counts, job, setup) if job.training.zero is None else _under_zero(counts, job, setup)
+
+
+def _under_fsdp(counts: Counts, job: Job, setup: Setup) -> Stored:
+    training = job.training
+    frozen_size = FP32 if training.dtype == "fp32" else BF16
+    size = FP32 if training.lora else frozen_size
+    states, more_bytes = OPTIMIZERS[training.optimizer]
+    frozen, trained = (each / setup.shards for each in counts)
+    return Stored(frozen_size * frozen + size * trained, (states * size + more_bytes) * trained, size * trained)
+
+
+def _under_zero(counts: Counts, job: Job, setup: Setup) -> Stored:
+    """Weights and gradients are in bf16, and the optimizer has a copy in fp32. Each stage shards one more of them."""
+    stage, offload = job.training.zero or 0, job.training.zero_offload
+    states, more_bytes = OPTIMIZERS[job.training.optimizer]
+    of_optimizer, of_gradients, of_weights = (setup.shards if stage >= least else 1 for least in (1, 2, 3))
+    weights, gradients = BF16 * counts.total / of_weights, BF16 * counts.trained / of_gradients
+    optimizer = (FP32 * (1 + states) + more_bytes) * counts.trained / of_optimizer
+    if offload is None:
+        return Stored(weights, optimizer, gradients)
+    on_the_host = optimizer + FP32 * counts.trained / of_optimizer  # with the gradients
+    gradients = gradients if stage == 1 else 0
+    return (
+        Stored(0, 0, gradients, on_the_host + weights)
+        if offload == "all"
+        else Stored(weights, 0, gradients, on_the_host)
+    )
+
+
+class Buffers(NamedTuple):
+    """The bytes of gathered weights and unreduced gradients, at the fullest moments of a step."""
+
+    in_the_head: float
+    in_the_top_layer: float
+    in_a_lower_layer: float  # while the one above is reduced
+    at_the_end: float
+
+
+def buffers(job: Job, setup: Setup) -> Buffers:
+    shape, stage = job.shape, job.training.zero
+    layer, outer = (count(each, job, setup, gathered=True) for each in (shape.largest_layer, outer_weights(job, setup)))
+    head_gradient = 0 if job.training.lora else BF16 * min(outer.trained, shape.vocabulary * shape.width)
+    if stage is not None:
+        live = BF16 * (min(_LIVE_UNDER_ZERO_3, shape.parameters) + layer.total) * (stage == 3)
+        step = (
+            0 if job.training.zero_offload else FP32 * of_a_stage(job, setup).trained / (setup.shards if stage else 1)
+        )
+        in_layer = live + head_gradient + BF16 * layer.trained
+        return Buffers(live + head_gradient, in_layer, in_layer, step)  # the optimizer takes gradients in fp32
+    if setup.pp > 1:  # torch's schedule keeps a stage gathered, and reduces its gradients only after the last backward
+        whole = of_a_stage(job, setup, gathered=True)
+        return Buffers(*[BF16 * whole.total + FP32 * whole.trained] * 4)
+    # A layer's weights, the next one's on their way, and the head's gradient, which waits for the embedding's.
+    in_layer = BF16 * (outer.total + 2 * layer.total) + head_gradient
+    return Buffers(
+        BF16 * (outer.total + layer.total), in_layer, in_layer + FP32 * layer.trained, (BF16 + FP32) * outer.trained
+    )
+
+
+class Traffic(NamedTuple):
+    """The bytes that a rank receives from the others that share its weights, or copies to and from the host."""
+
+    per_microbatch: float
+    per_step: float
+    host: float = 0  # in a step
+
+
+def traffic(job: Job, setup: Setup) -> Traffic:
+    training, others = job.training, 1 - 1 / setup.shards
+    counts = of_a_stage(job, setup, gathered=True)
+    gather, trained = BF16 * counts.total * others, counts.trained * others
+    if training.zero is None:
+        if setup.pp > 1:
+            return Traffic(0, gather + FP32 * trained)
+        return Traffic(2 * gather + FP32 * trained, 0)  # the backward gathers again
+    each = BF16 * trained  # a reduce-scatter of the gradients, or a gather of the new weights
+    by_stage = {0: (0.0, 2 * each), 1: (0.0, 2 * each), 2: (each, each), 3: (2 * gather + each, 0.0)}
+    host = 0.0
+    if training.zero_offload:  # gradients leave in fp32 after each micro-batch, and new weights come back
+        host = (FP32 * setup.microbatches + BF16) * counts.trained / setup.shards
+    if training.zero_offload == "all":
+        host += 2 * setup.microbatches * BF16 * counts.total / setup.shards
+    return Traffic(*by_stage[training.zero], host)
