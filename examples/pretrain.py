@@ -46,6 +46,7 @@ def train(stage: training.Stage, progress: training.Progress, preemption: traini
         stage.validate(pipe, progress, stage.steps.start - 1)
         return
 
+    progress.restart_clock()
     for step in stage.steps:
         batch = next(stage.stream)
         loss = pipe.step(batch | stage.keywords)

@@ -41,6 +41,7 @@ def test_settings_as_people_save_them(tmp_path, encoding):
         (b"name: a\nextra: 0", "line 2: extra must be a mapping"),
         (b"steps: 2\nname:", "line 2: name must be text"),
         ("name: \u00e9\u00e9\n\nlr: \a".encode("utf-16"), "line 3: YAML does not allow the character"),
+        ("name:\xa0a\nsteps: 2".encode(), "line 1: .*no-break space"),
         (b"steps: 2", "does not set 'name'"),
         (b"", "line 1: write one"),
     ],

@@ -39,6 +39,7 @@ CONFIGS = {
     "llama": lambda: flat("llama"),
     "llama 3.1": llama_3_1,
     "partial": lambda: flat("glm", head_dim=16, partial_rotary_factor=0.5),
+    "proportional": lambda: flat("llama", rope_parameters={"rope_type": "proportional", "partial_rotary_factor": 0.5}),
     "phi3": lambda: flat("phi3", original_max_position_embeddings=512),
     "qwen3.5": qwen_3_5,
     "gemma3": gemma_3,

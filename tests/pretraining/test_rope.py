@@ -104,6 +104,7 @@ def test_a_row_beyond_the_reach_gets_a_warning_with_a_factor_that_ends_it(tmp_pa
         ("llama", {"partial_rotary_factor": 0.5}, "has no 'partial_rotary_factor' in this model"),
         ("llama", LONGROPE | {"long_factor": [1, 2, 3]}, "transformers does not accept it"),
         ("phi3", YARN, "transformers does not accept it"),
+        ("proportional", {"rope_type": "yarn", "factor": 4}, "how many of a head's channels rotate"),
         ("gpt2", YARN, "has no RoPE"),
         ("gpt2", {}, "a table of 512 positions"),
     ],

@@ -183,7 +183,11 @@ def _parse(text: str, where: str) -> tuple[Any, Any]:
         raise ValueError(f"{where}, line {line}: YAML does not allow the character {text[error.position]!r}.") from None
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise ValueError(f"{where}, line {line}: {error.problem}.") from None
+        hint = ""
+        if ":\xa0" in text:  # text from a web page has them, and YAML notices only on a later line
+            line = text[: text.index(":\xa0")].count("\n") + 1
+            hint = " The colon is followed by a no-break space, so type a plain one."
+        raise ValueError(f"{where}, line {line}: {error.problem}.{hint}") from None
 
 
 def _convert(entry: _Entry, field_type: Any, least: float) -> Any:

@@ -2,7 +2,6 @@
 
 import copy
 import json
-import re
 import sys
 from typing import Any
 
@@ -21,14 +20,20 @@ class Architecture:
         self._text = self.config.get_text_config()
         self.source_dtype = self.config.dtype or self._text.dtype or torch.float32
         # Some configs have rope_parameters that their model does not use, so the buffers decide.
-        rotates = any("inv_freq" in name for name, _ in self.blank().named_buffers())
-        self._rope = Rope(self._text) if rotates and getattr(self._text, "rope_parameters", None) else None
+        self._channels = self._rotating_channels()
+        self._rope = Rope(self._text) if self._channels and getattr(self._text, "rope_parameters", None) else None
 
     def blank(self) -> Any:
         """The model as it now is, on the meta device and with a config of its own."""
-        with torch.device("meta"):
-            config = copy.deepcopy(self.config)
-            return AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=False)
+        try:
+            with torch.device("meta"):
+                config = copy.deepcopy(self.config)
+                return AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=False)
+        except (KeyError, TypeError) as error:
+            raise ValueError(f"Cannot build {self._name} with this config: {error!r}") from error
+
+    def _rotating_channels(self) -> dict[str, int]:
+        return {name: buffer.numel() for name, buffer in self.blank().named_buffers() if "inv_freq" in name}
 
     def as_json(self) -> dict[str, Any]:
         return json.loads(self.config.to_json_string(use_diff=False))
@@ -47,6 +52,10 @@ class Architecture:
                 self._rope.merge(run.rope_scaling, run.seq_len)
             elif run.rope_scaling:
                 self._rope.scale(run.rope_scaling, run.seq_len)
+            if run.rope_scaling and self._rotating_channels() != self._channels:  # as with YaRN on Gemma 4
+                raise ValueError(
+                    "it would change how many of a head's channels rotate. Set factor or rope_theta alone."
+                )
         except ValueError as error:
             raise ValueError(f"rope_scaling: {error}") from error
 
@@ -103,10 +112,12 @@ def router_keywords(model: Any, run: PretrainSettings) -> tuple[dict[str, bool],
     In the config, the switch would reach the export, and slow down or break every use of it.
     """
     text = model.config.get_text_config()
-    if not any(re.search("expert|router", name) for name, _ in model.named_parameters()):
-        return {}, []
+    names = " ".join(name for name, _ in model.named_parameters())
     if not hasattr(sys.modules[type(model).__module__], "load_balancing_loss_func"):
-        return {}, [f"transformers gives {text.model_type} no auxiliary loss, so nothing balances its experts."]
+        unbalanced = f"transformers gives {text.model_type} no auxiliary loss, so nothing balances its experts."
+        return {}, [unbalanced] * ("expert" in names)
+    if "expert" not in names and "router" not in names:  # a dense model of a family that may have experts
+        return {}, []
     asked = run.config | run.config.get("text_config", {})
     if not (run.router_loss and asked.get("output_router_logits", True)):
         return {"output_router_logits": False}, ["The router's auxiliary loss is off."]

@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 from transformers import AutoTokenizer
 
+from ringspan.comm import timeouts
 from ringspan.comm.mesh import init_mesh
 from ringspan.options import Options
 from ringspan_patches.pretraining import corpus
@@ -42,7 +43,7 @@ class Curriculum:
 
     def __init__(self, settings: PretrainSettings) -> None:
         asked, self._output = stage_settings(settings), Path(settings.output)
-        init_mesh(timeout=Options.parse(asked[0].options).timeout)  # only the record tells which mesh comes first
+        init_mesh(timeout=_timeout(asked[0]))  # only the record tells which mesh comes first
         self.done, self._record = read_record(self._output)
         self._plans = plan_stages(asked, self.done, self._record)
         self.steps = self._plans[-1].last
@@ -68,6 +69,7 @@ class Curriculum:
             plan, stage = self._stages.pop(0)
             if len(self._plans) > 1:
                 say(f"stage {plan.index + 1} of {len(self._plans)}")
+            timeouts.choose({"timeout": _timeout(plan.settings)})
             yield stage
             if self._stages:
                 release([stage.mesh, *stage._weight_meshes])
@@ -96,7 +98,7 @@ class Curriculum:
 
     def _prepare(self, plan: Plan) -> Stage:
         run, blank, start = plan.settings, plan.architecture.blank(), max(self.done, plan.before)
-        mesh = init_mesh(run.cp, run.tp, run.pp, timeout=Options.parse(run.options).timeout)
+        mesh = init_mesh(run.cp, run.tp, run.pp, timeout=_timeout(run))
         steps = range(start + 1, (start if run.evaluate_only else plan.last) + 1)
         keywords, router = router_keywords(blank, run)
         lines = [f"{blank.num_parameters():,} weights, pp x dp x cp x tp = {tuple(mesh.shape)}", *plan.reach]
@@ -145,3 +147,7 @@ class Curriculum:
                 f"order. Documents of {', '.join(map(str, seen))} that an earlier stage has read may come again."
             )
         return False, lines
+
+
+def _timeout(run: PretrainSettings) -> int:
+    return Options.parse(run.options).timeout

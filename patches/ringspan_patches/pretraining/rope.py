@@ -19,6 +19,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 Parameters = dict[str, Any]
 
 _ORIGINAL = "original_max_position_embeddings"
+_WINDOWED = "sliding_attention", "main"  # the second is DeepSeek-V4's name for those layers
 # For each rope_type, the keys that it needs and those that it may have.
 _KEYS = {
     "default": ("", ""),
@@ -122,7 +123,7 @@ class Rope:
 
     def _long_layers(self) -> list[str | None]:
         """A sliding window meets no longer distances in a longer row."""
-        return [layers for layers in self._reaches if "sliding" not in (layers or "")] or list(self._reaches)
+        return [layers for layers in self._reaches if layers not in _WINDOWED] or list(self._reaches)
 
     def _shortest(self) -> str | None:
         return min(self._long_layers(), key=lambda layers: self._reaches[layers].tokens)

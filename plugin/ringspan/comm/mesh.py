@@ -96,7 +96,9 @@ def device_of(mesh: DeviceMesh) -> torch.device:
 
 def _mesh_with_own_groups(device: str, ranks: torch.Tensor, axes: tuple[str, ...]) -> DeviceMesh:
     """torch gives the default group to an axis that spans the world, unless that axis names a backend."""
-    backend, world = str(dist.get_backend_config()), dist.get_world_size()
+    # Ending a group that was made as "cpu:gloo,cuda:gloo" prints a warning, so plain gloo keeps its short name.
+    backend = "gloo" if dist.get_backend() == "gloo" else str(dist.get_backend_config())
+    world = dist.get_world_size()
 
     def names_a_backend(axis: str, size: int) -> bool:
         return axis == "cp" or size == world > 1  # even a ring of one has its own group

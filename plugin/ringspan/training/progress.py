@@ -105,6 +105,10 @@ class Progress:
         """
         mean_loss = world_mean(loss)
         self._report(number, f"validation loss {mean_loss:.4f}", {"validation_loss": mean_loss} | others)
+        self.restart_clock()
+
+    def restart_clock(self) -> None:
+        """Do not count the time since the last report towards the next step, as after loading a model."""
         self._since = time.perf_counter()
 
     def close(self) -> None:
