@@ -15,8 +15,8 @@ from ringspan.training import Checkpoints, Preemption, clip_grad_norm
 
 def end_while_saving(checkpoints, ending):
     if dist.get_rank() == 1:
-        sync = os.fsync
-        os.fsync = lambda descriptor: (time.sleep(1), sync(descriptor))
+        sync, delays = os.fsync, iter([15])  # once, for longer than rank 0 needs to exit
+        os.fsync = lambda descriptor: (time.sleep(next(delays, 0)), sync(descriptor))
     checkpoints.save(1, background=True)
     if ending == "raise" and dist.get_rank() == 0:
         raise ZeroDivisionError
