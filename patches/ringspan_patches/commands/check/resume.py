@@ -35,14 +35,17 @@ def check_resume(name: str, job: Job) -> Iterator[Result]:
     first = Run(job, seed=0)
     forward_and_backward(first.model, make_batch(job, packed=False))
     first.optimizer.step()
-    first.checkpoints.save(1)
+    saved, weights = first.state(), first.weights()
+    first.checkpoints.save(1, background=True)
+    first.optimizer.step()  # it must not reach the files
+    first.checkpoints.wait()
 
     resumed = Run(job, seed=1)
     resumed.checkpoints.load(1)
-    yield _same_state(f"{name}, weights and optimizer", resumed.state(), first.state())
+    yield _same_state(f"{name}, weights and optimizer", resumed.state(), saved)
 
     untouched, batch = small_llama(job), make_batch(job, packed=True)
-    untouched.load_state_dict(first.weights())
+    untouched.load_state_dict(weights)
     outcome = forward_and_backward(resumed.model, batch)
     resumed.optimizer.step()  # it raises if the moments came back on the wrong device
     yield judge(f"{name}, the next step", outcome, untouched, batch, autocast=False)
