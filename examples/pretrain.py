@@ -43,7 +43,7 @@ def train(stage: training.Stage, progress: training.Progress, preemption: traini
     schedule = get_scheduler("cosine_with_min_lr", optimizer, run.warmup_steps, run.steps, decay)
     checkpoints = stage.restore(pipe, optimizer, schedule)  # from this stage's newest, or the last of the one before
     if run.evaluate_only:
-        stage.validate(pipe, progress, stage.steps.start - 1)
+        stage.validate(pipe, progress, stage.steps.start - 1, preemption)
         return
 
     progress.restart_clock()
@@ -59,11 +59,11 @@ def train(stage: training.Stage, progress: training.Progress, preemption: traini
         progress.step(step, loss, run.rows * run.seq_len, flops(batch["position_ids"]), lr=lr, grad_norm=norm)
 
         is_last = step == stage.steps[-1]
-        if preemption.requested() and not is_last:
+        if step % run.validate_every == 0 or is_last:
+            stage.validate(pipe, progress, step, preemption)
+        if preemption.requested():
             checkpoints.save(step, record=stage.record)
             return
-        if step % run.validate_every == 0 or is_last:
-            stage.validate(pipe, progress, step)
         if step % run.save_every == 0 or is_last:
             checkpoints.save(step, background=run.save_in_background, record=stage.record)
 
@@ -87,7 +87,7 @@ def main(run: Settings) -> None:
             train(stage, progress, preemption)
             if preemption.requested():
                 if dist.get_rank() == 0:
-                    print("stopped by a signal, with a checkpoint; the same command resumes from it")
+                    print("stopped by a signal; the same command goes on, and no step is lost")
                 break
 
 

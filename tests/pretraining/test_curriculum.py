@@ -70,6 +70,29 @@ def test_a_preempted_curriculum_ends_as_an_unbroken_one(ranks, arguments, unbrok
     assert_same(exported(tmp_path), exported(unbroken), 0)
 
 
+def run_until_signalled_in_validation(*arguments):
+    """Returns what the run prints, and how many batches it has validated."""
+    score = Pipeline.token_logprobs
+
+    def scoring(pipe, batch):
+        if dist.get_rank() == 1:
+            os.kill(os.getpid(), signal.SIGTERM)
+        return score(pipe, batch)
+
+    with patch.object(Pipeline, "token_logprobs", autospec=True, side_effect=scoring) as scored:
+        return run(*arguments), scored.call_count
+
+
+@pytest.mark.parametrize("step", [slow(1), slow(3)], ids=["inside the run", "at its last step"])
+def test_a_signal_does_not_wait_for_the_validation(ranks, arguments, tmp_path, step):
+    changes = "steps=3", f"validate_every={step}", "save_every=9", "validation_tokens=1500"
+    printed, batches = ranks(2, run_until_signalled_in_validation, arguments, tmp_path, *changes)[0]
+    assert batches == 1 and "validation loss" not in printed and "stopped by a signal" in printed
+    assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == [f"step-{step:08}"]
+    ranks(2, run, arguments, tmp_path, *changes)
+    assert len(logged(tmp_path)) == 3 and exported(tmp_path)
+
+
 @pytest.mark.slow
 def test_a_stage_can_be_added_to_a_finished_run(ranks, arguments, unbroken, tmp_path):
     ranks(2, run, arguments, tmp_path, "steps=3", DROPOUT)

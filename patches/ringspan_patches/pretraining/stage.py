@@ -12,6 +12,7 @@ from torch.optim.lr_scheduler import LambdaLR
 from ringspan.comm.failures import fail_on_all_ranks
 from ringspan.training.checkpoints import Checkpoints
 from ringspan.training.divergence import require_finite
+from ringspan.training.preemption import Preemption
 from ringspan.training.progress import Progress
 from ringspan.training.stream import PackedStream
 from ringspan_patches.parallel.loading import load_generation_config
@@ -83,19 +84,23 @@ class Stage:
             say(self.stream.describe())
         return Checkpoints(folder, pipe, optimizer, keep=self.settings.keep, schedule=schedule, data=self.stream)
 
-    def validate(self, pipe: Pipeline, progress: Progress, step: int) -> None:
+    def validate(self, pipe: Pipeline, progress: Progress, step: int, preemption: Preemption | None = None) -> None:
         """Report the loss on all of the validation data, and by position.
 
         Args:
             pipe: The model. It is left in training mode.
             progress: Where the losses are logged.
             step: The number of the last training step.
+            preemption: Once it is requested, the validation is given up, so that there is time left to save.
 
         Raises:
             ValueError: The loss is not finite, or the data has no target.
         """
         assert self._validation is not None
-        losses = validation_losses(pipe, self._validation, self.mesh)
+        losses = validation_losses(pipe, self._validation, self.mesh, preemption)
+        if losses is None:
+            say(f"A signal has cut the validation of step {step} short. evaluate_only=true does it again.")
+            return
         by_position = {f"validation_loss_by_position/{span}": loss for span, loss in losses.by_position.items()}
         progress.validation(step, losses.mean, **by_position)
         say("  by position  " + "  ".join(f"{span}: {loss:.4f}" for span, loss in losses.by_position.items()))

@@ -9,6 +9,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from ringspan.comm.mesh import device_of
 from ringspan.nn.loss import IGNORED
+from ringspan.training.preemption import Preemption
 from ringspan.training.stream import PackedStream
 from ringspan_patches.parallel.pipeline import Pipeline
 
@@ -22,12 +23,20 @@ class Losses:
     by_position: dict[str, float]  # by a bucket's first and last position, as "32-63"
 
 
-def validation_losses(pipe: Pipeline, stream: PackedStream, mesh: DeviceMesh) -> Losses:
-    """The cross-entropy alone, with every target of the stream's data counted once. Every rank gets the same."""
+def validation_losses(
+    pipe: Pipeline, stream: PackedStream, mesh: DeviceMesh, preemption: Preemption | None
+) -> Losses | None:
+    """The cross-entropy alone, with every target of the stream's data counted once. Every rank gets the same.
+
+    That is None if a signal comes before the last batch.
+    """
     starts = torch.tensor(_STARTS, device=device_of(mesh))
     sums, counts = totals = torch.zeros(2, len(starts), dtype=torch.float64, device=starts.device)
     pipe.eval()
     for batch in stream.once():
+        if preemption and preemption.requested():
+            pipe.train()
+            return None
         is_target = batch["labels"][:, 1:] != IGNORED  # [rows, length - 1], like the log-probabilities
         losses = -pipe.token_logprobs(batch)[is_target].double()
         buckets = torch.bucketize(batch["position_ids"][:, 1:][is_target], starts, right=True) - 1
