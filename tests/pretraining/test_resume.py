@@ -54,6 +54,14 @@ def test_the_optimizer_can_be_overridden_from_the_next_step_on(ranks, arguments,
     assert_same(exported(output), before, 0)
 
 
+@pytest.mark.slow
+def test_a_new_stage_says_that_it_takes_what_the_last_one_ignores(ranks, arguments, output):
+    (printed,) = ranks(1, run, arguments, output, "lr=0.25", "stages=[{steps: 2}, {steps: 1, rows: 2}]")
+    assert "stage 1: The checkpoint's lr=0.01 holds" in printed
+    assert "stage 2: lr=0.25 holds from this stage on, in place of the checkpoint's 0.01." in printed
+    assert printed.count("from this stage on") == 1 and logged(output, "lr")[-1] == 0.25
+
+
 def check_refusals(arguments, output, other_model, other_data):
     for changes, message in [
         (["rope_scaling={rope_type: yarn, factor: 8.0}"], "has rope_parameters=.*factor: 4.0.*would spoil it"),

@@ -11,7 +11,14 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from ringspan_patches.pretraining.architecture import Architecture
-from ringspan_patches.pretraining.record import Record, StageRecord, as_json, compare_configs, reconcile
+from ringspan_patches.pretraining.record import (
+    Record,
+    StageRecord,
+    as_json,
+    compare_configs,
+    ignored_until_now,
+    reconcile,
+)
 from ringspan_patches.pretraining.settings import PretrainSettings, naming_the_stage
 
 
@@ -41,6 +48,8 @@ def plan_stages(asked: list[PretrainSettings], done: int, record: Record) -> lis
     for index, run in enumerate(asked):
         with naming_the_stage(index, len(asked)):
             plans.append(_plan(run, plans[-1] if plans else None, done, record))
+        if index and index == len(record.stages):  # the first stage that has not begun
+            plans[-1].changes += ignored_until_now(run, asked[index - 1], plans[-2].settings)
     return plans
 
 

@@ -124,6 +124,17 @@ def _why_the_stored_holds(name: str, asked: PretrainSettings, is_finished: bool)
     return "It was settled at the start." if name in _DECIDED_AT_THE_START else None
 
 
+def ignored_until_now(asked: PretrainSettings, asked_before: PretrainSettings, held: PretrainSettings) -> list[str]:
+    """A line for each value that a new stage inherits, although the checkpoint's held in the stage before it."""
+    new, inherited, old = (as_json(asdict(each)) for each in (asked, asked_before, held))
+    return [
+        f"{name}={_shown(new[name])} holds from this stage on, in place of the checkpoint's {_shown(old[name])}."
+        for name in new
+        if name not in {*_NEVER_COMPARED, "from_scratch", "validation_tokens"}
+        and new[name] == inherited[name] != old[name]
+    ]
+
+
 def compare_configs(stored: dict[str, Any], config: dict[str, Any]) -> list[str]:
     """Stop if the checkpoint's weights would mean something else under `config`. Returns a line for other changes."""
     lines = []
