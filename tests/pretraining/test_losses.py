@@ -1,6 +1,8 @@
 """The validation loss by position, and a router's auxiliary loss, against the plain model in one process."""
 
 from collections import defaultdict
+from contextlib import redirect_stdout
+from io import StringIO
 from unittest.mock import patch
 
 import pytest
@@ -10,7 +12,7 @@ from transformers import AutoModelForCausalLM
 
 from ringspan import training
 from ringspan_patches.parallel.pipeline import Pipeline
-from tests.pretraining.runs import exported_config, logged, run, small_run
+from tests.pretraining.runs import CONFIG, exported_config, logged, run, small_run
 from tests.support.breadth import slow
 from tests.support.models import assert_same, gradients
 
@@ -52,6 +54,23 @@ def test_losses_by_position_are_those_of_each_document_alone(ranks, tmp_path, na
     for scalar, expected in plain_losses(trained / "model", documents).items():
         for output, logs in (trained, "logs"), (trained, "logs/evaluation"), (only, "logs/evaluation"):
             assert logged(output, scalar, logs).tolist() == pytest.approx([expected], rel=1e-5)
+
+
+def start(arguments):
+    with redirect_stdout(StringIO()) as printed:
+        training.Curriculum(training.read_settings(training.PretrainSettings, CONFIG, arguments))
+    return printed.getvalue()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("split", "warns"), [("train", True), ("validation", False)])
+def test_validating_on_the_training_data_gets_a_warning(ranks, tmp_path, split, warns):
+    (corpus := tmp_path / "corpus").mkdir()
+    for name, text in ("train", "Some text. " * 20), ("validation", "Other words. " * 20):
+        (corpus / f"{name}.txt").write_text(text)
+    data = f"data={corpus}", f"validation_data={{path: {corpus}, split: {split}}}"
+    (printed,) = ranks(1, start, [*small_run(tmp_path / "source"), *data, f"output={tmp_path}"])
+    assert (f"warning: validation_data has the very documents of {corpus}" in printed) == warns
 
 
 def first_step(*arguments):

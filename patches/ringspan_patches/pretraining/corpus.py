@@ -91,6 +91,12 @@ def _fingerprint(documents: Documents) -> str:
     return f"{documents.tokens}-{checksum:08x}{'-masked' * documents.has_mask}"
 
 
+def trained_on(validation: list[Documents], parts: list[Part]) -> list[str]:
+    """The paths of the sources that are also validated on as a whole."""
+    fingerprints = set(map(_fingerprint, validation))
+    return [str(part.source.path) for part in parts if part.fingerprint in fingerprints]
+
+
 def mix_of(parts: list[Part], run: PretrainSettings) -> list[Any]:
     """Stages with the same mix read on in one stream."""
     sources = [(part.fingerprint, part.source.weight, part.source.upsample) for part in parts]

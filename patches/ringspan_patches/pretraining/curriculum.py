@@ -104,8 +104,8 @@ class Curriculum:
         lines = [f"{blank.num_parameters():,} weights, pp x dp x cp x tp = {tuple(mesh.shape)}", *plan.reach]
 
         stream, validation, reads_on = None, None, False
+        parts = self._corpus.parts(run) if steps else []
         if steps:
-            parts = self._corpus.parts(run)
             reads_on, data = self._follow_the_data(plan, parts)
             stream = corpus.training_stream(parts, run, mesh, plan.record.shuffle)
             lines += [*router, *data]
@@ -113,6 +113,11 @@ class Curriculum:
             corpora = self._corpus.validation(run)
             validation = corpus.validation_stream(corpora, run, mesh)
             lines.append(f"Validation has {sum(each.tokens for each in corpora):,} tokens.")
+            lines += [
+                f"warning: validation_data has the very documents of {path}, which are trained on. "
+                "For another split of a folder or of a data set on the Hub, write {path: ..., split: validation}."
+                for path in corpus.trained_on(corpora, parts)
+            ]
         say("\n  ".join([self._heading(plan), *lines]))
 
         record = replace(self._record, stages=[each.record for each in self._plans[: plan.index + 1]]).as_json()
