@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from tests.pretraining.runs import CONFIG, logged, run
+from tests.pretraining.runs import CONFIG, exported_config, logged, run
 from tests.released.write_run import SETTINGS, save_inputs
 from tests.support.breadth import slow
 from tests.support.files import ROOT
@@ -44,5 +44,6 @@ def test_its_export_tells_its_rope_and_it_takes_longer_rows(ranks, begun):
     arguments, output = begun
     ranks(1, run, arguments, output, "steps=3")
     ranks(1, refuse_another_rope, arguments, output)
-    ranks(1, run, arguments, output, "seq_len=128")
-    assert len(logged(output)) == 3
+    ranks(1, run, arguments, output, "seq_len=128", "steps=5")
+    ranks(1, run, arguments, output, "seq_len=300")  # beyond the config's length, which is now on record
+    assert len(logged(output)) == 3 and exported_config(output)["max_position_embeddings"] == 300

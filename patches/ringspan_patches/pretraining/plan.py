@@ -63,7 +63,10 @@ def _plan(run: PretrainSettings, previous: Plan | None, done: int, record: Recor
     architecture = copy.deepcopy(previous.architecture) if previous else Architecture(run)
     if previous:
         architecture.note_training(previous.settings.seq_len)
-    architecture.scale_rope(run, as_first_release=not previous and record.first_release is not None)
+    as_first_release = not previous and record.first_release is not None
+    # That release's scaling also sets the config's length, which must first be compared as the checkpoint has it.
+    length = stored.length if as_first_release and stored and stored.length else run.seq_len
+    architecture.scale_rope(replace(run, seq_len=length), as_first_release)
     if stored:
         architecture.lengthen(stored.length or run.seq_len, has_weights=False)
         changes += compare_configs(stored.config, architecture.as_json())
