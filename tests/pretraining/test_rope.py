@@ -7,10 +7,11 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from ringspan.training import PretrainSettings
+from ringspan_patches.pretraining.architecture import Architecture
 from ringspan_patches.pretraining.plan import plan_stages
 from ringspan_patches.pretraining.record import Record
 from ringspan_patches.pretraining.settings import stage_settings
-from tests.pretraining.models import CONFIGS, save_config
+from tests.pretraining.models import CONFIGS, flat, save_config
 
 YARN = {"rope_type": "yarn", "factor": 4.0}
 LONGROPE = {"rope_type": "longrope", "short_factor": [1, 1, 1, 1], "long_factor": [1, 2, 3, 4]}
@@ -147,3 +148,12 @@ def test_config_reaches_a_nested_text_model(tmp_path):
     (plan,) = plans(tmp_path, "gemma3", config={"num_hidden_layers": 1})
     plan.architecture.config.save_pretrained(tmp_path / "changed")
     assert AutoConfig.from_pretrained(tmp_path / "changed").text_config.layer_types == ["sliding_attention"]
+
+
+def test_the_types_of_layer_follow_their_number(tmp_path):
+    flat("qwen3").save_pretrained(tmp_path / "qwen3")
+    for layers in 1, 5:
+        run = PretrainSettings(str(tmp_path / "qwen3"), "no data", config={"num_hidden_layers": layers})
+        assert Architecture(run).config.layer_types == ["full_attention"] * layers
+    with pytest.raises(ValueError, match=r"several types\. For 3, set layer_types"):
+        plans(tmp_path, "gemma3", config={"num_hidden_layers": 3})

@@ -29,7 +29,7 @@ class Architecture:
             with torch.device("meta"):
                 config = copy.deepcopy(self.config)
                 return AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=False)
-        except (KeyError, TypeError) as error:
+        except (LookupError, TypeError) as error:
             raise ValueError(f"Cannot build {self._name} with this config: {error!r}") from error
 
     def _rotating_channels(self) -> dict[str, int]:
@@ -99,11 +99,18 @@ def _read_config(run: PretrainSettings) -> Any:
             setattr(text, name, changes[name])
         elif name in unknown:
             raise ValueError(f"The config of {run.model} has no {name!r}.")
-    if "num_hidden_layers" in changes and "layer_types" not in changes and vars(text).get("layer_types"):
-        text.layer_types = text.layer_types[: text.num_hidden_layers]  # or the export would not load
+    for name in "layer_types", "mlp_layer_types":  # or the model would not build, or its export not load
+        if "num_hidden_layers" in changes and name not in changes and (kinds := vars(text).get(name)):
+            setattr(text, name, _for_layers(kinds, text.num_hidden_layers, name))
     if "rope_parameters" in changes:
         text.standardize_rope_params()
     return config
+
+
+def _for_layers(kinds: list[str], layers: int, name: str) -> list[str]:
+    if layers > len(kinds) and len(set(kinds)) > 1:
+        raise ValueError(f"The model's {len(kinds)} layers are of several types. For {layers}, set {name} in `config`.")
+    return (kinds * layers)[:layers]
 
 
 def router_keywords(model: Any, run: PretrainSettings) -> tuple[dict[str, bool], list[str]]:
