@@ -1,10 +1,11 @@
 """`rope_scaling`: the frequencies that the model then computes, how far it reaches, and what is refused."""
 
 import math
+from unittest.mock import patch
 
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, modeling_rope_utils
 
 from ringspan.training import PretrainSettings
 from ringspan_patches.pretraining.architecture import Architecture
@@ -157,3 +158,10 @@ def test_the_types_of_layer_follow_their_number(tmp_path):
         assert Architecture(run).config.layer_types == ["full_attention"] * layers
     with pytest.raises(ValueError, match=r"several types\. For 3, set layer_types"):
         plans(tmp_path, "gemma3", config={"num_hidden_layers": 3})
+
+
+def test_transformers_does_not_warn_of_stages_whose_factors_fit_their_lengths(tmp_path):
+    stages = [{"seq_len": 512 * factor, "rope_scaling": YARN | {"factor": factor}} for factor in (2, 8)]
+    with patch.object(modeling_rope_utils.logger, "warning_once") as warn:
+        plans(tmp_path, "llama", stages=stages)
+    warn.assert_not_called()

@@ -87,7 +87,7 @@ class Rope:
                 self._config.max_position_embeddings = round(self._reaches[layers].length)
             self._parameters(layers).clear()
             self._parameters(layers).update(new)
-        self._check_with_transformers()
+        self._check_with_transformers(seq_len)
 
     def merge(self, scaling: Parameters, seq_len: int) -> None:
         """As the first release applied both. A run that it began must keep the frequencies that it got."""
@@ -95,7 +95,7 @@ class Rope:
             self._config.rope_parameters |= scaling
             self._config.standardize_rope_params()
             parameters = self._config.rope_parameters
-            self._check_with_transformers()
+            self._check_with_transformers(seq_len)
             self._reaches[None] = Reach(parameters.get(_ORIGINAL, self._reaches[None].length), self._factor(parameters))
         if scaling.get("rope_type") != "dynamic":
             self._config.max_position_embeddings = max(self._config.max_position_embeddings, seq_len)
@@ -205,10 +205,12 @@ class Rope:
         values = self._config.to_dict()  # a config with a head_dim for each layer refuses to give it as an attribute
         return values.get("head_dim") or self._config.hidden_size // self._config.num_attention_heads
 
-    def _check_with_transformers(self) -> None:
+    def _check_with_transformers(self, seq_len: int) -> None:
         """The export must load with these very parameters. Phi-3, for one, takes "yarn" to mean longrope."""
+        # With the length of the stage before, transformers would warn that YaRN's factor does not fit it.
+        length = {"max_position_embeddings": max(seq_len, self._config.max_position_embeddings)}
         try:
-            reloaded = type(self._config).from_dict(copy.deepcopy(self._config.to_dict()))
+            reloaded = type(self._config).from_dict(copy.deepcopy(self._config.to_dict()) | length)
             for layers in self._reaches:
                 if compute := ROPE_INIT_FUNCTIONS.get(self._parameters(layers)["rope_type"]):
                     compute(reloaded, seq_len=2**40, layer_type=layers)  # longrope has other factors for long rows
