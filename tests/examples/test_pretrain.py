@@ -78,7 +78,7 @@ def test_existing_weights_get_a_longer_context(ranks, arguments, tmp_path):
     assert_same(load_file(tmp_path / "model/model.safetensors"), load_file(original / "model.safetensors"), 0)
 
 
-@pytest.mark.parametrize("from_scratch", [slow("true"), "false"])
+@pytest.mark.parametrize("from_scratch", [slow("true"), slow("false")])
 def test_the_export_keeps_the_sources_dtype_and_generation_config(ranks, tmp_path, from_scratch):
     arguments = small_run(source := tmp_path / "source")
     AutoModelForCausalLM.from_pretrained(source, dtype=torch.bfloat16).save_pretrained(source)

@@ -187,6 +187,7 @@ def check_last_stages(arguments, output):
             run(arguments, output, f"stages=[{FIRST}, {stage}]")
 
 
+@pytest.mark.slow
 def test_all_stages_are_checked_before_the_first_trains(ranks, arguments, tmp_path):
     ranks(2, check_last_stages, arguments, tmp_path)
     assert not (tmp_path / "logs").exists()

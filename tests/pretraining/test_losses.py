@@ -89,7 +89,7 @@ def first_step(*arguments):
 @pytest.mark.parametrize(
     ("name", "world", "changes", "is_on"),
     [
-        ("mixtral", 1, [], True),
+        slow("mixtral", 1, [], True),
         slow("mixtral", 2, ["cp=2", "microbatches=2"], True),
         ("mixtral", 2, ["pp=2", "microbatches=2"], True),
         slow("qwen3.5 moe", 1, ["microbatches=2"], True),

@@ -44,6 +44,7 @@ def test_what_is_left_out_comes_from_the_checkpoint(ranks, arguments, output, tm
     assert_same(exported(output), exported(tmp_path / "unbroken"), 0)
 
 
+@pytest.mark.slow
 def test_the_optimizer_can_be_overridden_from_the_next_step_on(ranks, arguments, output):
     before = exported(output)
     (printed,) = ranks(1, run, arguments, output, "steps=3", "lr=0", "override_optimizer=true")
@@ -83,6 +84,7 @@ def test_a_change_that_would_spoil_the_run_stops_it(ranks, model, arguments, two
     assert exported_config(output) == exported_config(two_steps)
 
 
+@pytest.mark.slow
 def test_moved_files_dropout_and_rows_longer_than_the_validation_data_resume(ranks, model, arguments, output, tmp_path):
     moved = shutil.copytree(model, tmp_path / "moved")
     changes = f"model={moved}", f"data={moved / 'tokens'}", "config={attention_dropout: 0.1}", "seq_len=1024", "rows=1"
@@ -96,6 +98,7 @@ def test_moved_files_dropout_and_rows_longer_than_the_validation_data_resume(ran
     )
 
 
+@pytest.mark.slow
 def test_an_export_is_never_overwritten(ranks, arguments, two_steps, output):
     written = (output / "model/model.safetensors").stat().st_ino
     (printed,) = ranks(1, run, arguments, output, "steps=2", "lr=1")
@@ -108,6 +111,7 @@ def test_an_export_is_never_overwritten(ranks, arguments, two_steps, output):
     assert_same(exported(output, "model-earlier-1"), exported(two_steps), 0)
 
 
+@pytest.mark.slow
 def test_a_run_that_died_before_its_export_needs_no_data_for_it(ranks, arguments, two_steps, output):
     (output / "model").rename(output / "model.partial")
     ranks(2, run, arguments, output, "steps=2", "data=gone.jsonl", "cp=2")

@@ -14,7 +14,7 @@ from ringspan.training.folder import Folder
 from ringspan_patches.parallel.pipeline import Pipeline
 from ringspan_patches.pretraining.console import say
 
-_ORIGIN = "exported_from.txt"
+_ORIGIN = "exported_from.txt"  # which checkpoint it is, so that a finished run is not exported twice
 
 
 def is_exported(output: Path, step: int, dtype: torch.dtype) -> bool:
