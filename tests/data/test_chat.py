@@ -48,6 +48,7 @@ def targets(documents, tokenizer):
         ("llama3_1", "{}<|eot_id|>", "{}<|eot_id|>"),
         ("gemma3", "{}<end_of_turn>\n", "{}<end_of_turn>\n"),
         ("mistral", " {}</s>", " {}</s>"),
+        ("glm4moe", "\n<think></think>\n{}<|user|>", "\n<think></think>\n{}"),
         ("phi3", "{}<|end|>\n", "{}<|end|>\n"),
         ("qwen3", "{}<|im_end|>\n", "<think>\n\n</think>\n\n{}<|im_end|>\n"),
         ("qwen3_5_think", "{}<|im_end|>\n", "\n</think>\n\n{}<|im_end|>\n"),

@@ -78,7 +78,8 @@ class ChatEncoder:
                 return None
             if not (answered.startswith(prompt) and text.startswith(answered)):
                 return None
-            spans.append((len(prompt), len(answered)))
+            stop = next((token for token in self._stops if text.startswith(token, len(answered))), "")
+            spans.append((len(prompt), len(answered) + len(stop)))
         return spans
 
     def _between_markers(self, chat: Conversation, turns: list[int], text: str) -> list[Span]:
@@ -105,6 +106,15 @@ class ChatEncoder:
             return _ANSWER["content"] not in self._render([_QUESTION, _ANSWER])
         except Exception:
             return False
+
+    @cached_property
+    def _stops(self) -> list[str]:
+        """Where nothing closes a turn, as with GLM, the model stops by writing the added token that opens the next."""
+        try:
+            is_open = self._render([_QUESTION, _ANSWER]).endswith(_ANSWER["content"])
+        except Exception:
+            return []
+        return sorted(self._tokenizer.get_added_vocab(), key=len, reverse=True) if is_open else []
 
     @cached_property
     def _markers(self) -> tuple[str, str, list[str]]:
