@@ -134,6 +134,16 @@ def test_a_refused_model_gets_that_answer_and_no_config(plan, tmp_path, kind):
     assert not (tmp_path / "a.yaml").exists()
 
 
+@pytest.mark.slow
+def test_a_vision_language_model_is_planned_but_not_for_pretraining(plan, capsys):
+    config = AutoConfig.for_model("qwen3_vl")
+    code, report = plan("--seq-len 64k --gpus 8 --json", config=config)
+    assert code == 0 and report["command"]
+    with pytest.raises(SystemExit, match="2"):
+        plan("--seq-len 64k --gpus 8 --pretrain", config=config)
+    assert "only causal language models" in capsys.readouterr().err
+
+
 def test_lora_on_a_70b_model_fits_one_machine(plan):
     config = llama(128256, 8192, 28672, 80, 64, 8)
     code, report = plan("--seq-len 128k --gpus 8 --lora 16 --json", config=config)

@@ -15,10 +15,10 @@ from ringspan.planner.shape import Shape
 from ringspan.planner.work import masks_of
 from ringspan_patches.commands.own_ranks import FAILED, REFUSED, quiet_transformers
 from ringspan_patches.commands.plan.arguments import check_outputs, hardware_of, kind_of, make_parser, training_of
-from ringspan_patches.commands.plan.configs import FILE_NAMES, Names
+from ringspan_patches.commands.plan.configs import FILE_NAMES, Kind, Names
 from ringspan_patches.commands.plan.corpus import corpus_lengths, typical_row
 from ringspan_patches.commands.plan.lengths import MOST_DOCUMENTS, format_length, names_a_corpus, pack_row, parse_length
-from ringspan_patches.commands.plan.read_shape import read_shape
+from ringspan_patches.commands.plan.read_shape import is_causal_lm, read_shape
 from ringspan_patches.commands.plan.report import make_report
 from ringspan_patches.commands.plan.text import as_text
 from ringspan_patches.commands.plan.trial import try_on_a_ring
@@ -34,7 +34,7 @@ def main(argv: list[str]) -> int:
         training, hardware, kind = training_of(args), hardware_of(args), kind_of(args)
         check_outputs(args)
         docs = _row(args)
-        search = Search(Job(_shape(args.model), hardware, training), args.gpus, args.cp)
+        search = Search(Job(_shape(args.model, kind), hardware, training), args.gpus, args.cp)
         if not any(search.meshes()):
             raise ValueError(
                 f"No mesh of {args.gpus} GPUs shares {args.rows} rows out evenly. Change --rows, --gpus or --cp."
@@ -82,7 +82,7 @@ def _corpus(args: argparse.Namespace) -> str | None:
     return corpora[0] if corpora else None
 
 
-def _shape(model: str) -> Shape:
+def _shape(model: str, kind: Kind) -> Shape:
     try:
         config = AutoConfig.from_pretrained(model, trust_remote_code=False)
         shape = read_shape(config)
@@ -91,8 +91,10 @@ def _shape(model: str) -> Shape:
     except Exception as error:  # a config is checked by its own class, which may raise anything
         cause = " ".join(str(error).split("\n")[:2])[:300]
         raise ValueError(
-            f"Cannot plan for {model}. Give the hub name, folder or config.json of a causal language model. {cause}"
+            f"Cannot plan for {model}. Give the hub name, folder or config.json of a language model. {cause}"
         ) from error
+    if kind == "pretrain" and not is_causal_lm(config):
+        raise ValueError(f"examples/pretrain.py trains only causal language models, and {config.model_type} is none.")
     return replace(shape, caveats=shape.caveats + try_on_a_ring(config))
 
 

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from ringspan_patches.model.latent_route import latent_shape
 from ringspan_patches.parallel.experts.stacks import Stack, find_stacks
 from ringspan_patches.parallel.stage import Stage
 from ringspan_patches.parallel.tensor_parallel import read_plan
+from ringspan_patches.verify.models import auto_class
 
 _EXPERTS = ("num_local_experts", "num_experts", "n_routed_experts")
 _INDEXED = ("indexed_attention", "compressed_sparse_attention", "heavily_compressed_attention")
@@ -30,19 +32,20 @@ def read_shape(config: Any) -> Shape:
     """Weights are counted on the meta device, so nothing is downloaded or allocated."""
     families.check_type(config.model_type)
     families.check_config(config)
-    text = config.get_text_config()
     with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(config, trust_remote_code=False)
-    layers = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
+        auto = AutoModelForCausalLM if is_causal_lm(config) else auto_class(config)
+        model = auto.from_config(config, trust_remote_code=False)
+    decoder = path_to_decoder(model)[-1]  # a vision tower has weights to store, but the row does not pass through it
+    text, layers = decoder.config.get_text_config(), _layers(decoder)
     if not layers or not (heads := _first(text, "num_attention_heads")) or not (masks := _masks(text)):
         raise ValueError(f"{config.model_type} has no attention layers that the planner could count.")
     width, layer = text.hidden_size, max(layers, key=_count)
     head_dim = _first(text, "qk_head_dim", "head_dim") or width // heads
     value_dim = _first(text, "v_head_dim") or head_dim
     norms = [module for module in layer.children() if type(module).__name__.endswith("Norm")]
-    named = [(name.rpartition(".")[2], module) for name, module in model.named_modules()]
+    named = [(name.rpartition(".")[2], module) for name, module in decoder.named_modules()]
 
-    splits = _Splits(model)
+    splits = _Splits(model, decoder)
     experts = _experts(text, splits.stacks, layers)
     recurrence, caveats = read_recurrence(layers)
     is_indexed = not set(_INDEXED).isdisjoint(getattr(text, "layer_types", None) or ())
@@ -51,7 +54,8 @@ def read_shape(config: Any) -> Shape:
     if experts and not splits.stacks:
         caveats.append("These experts are not stacked as most models' are, so their memory is a rough estimate.")
     has_dense_mlp = not experts or experts.layers < len(layers)
-    inside = {weight for each in layers for weight in each.parameters()}
+    inside = {weight for each in _layers(model) for weight in each.parameters()}
+    flops = FlopModel.of(decoder, experts and experts.per_token, heads, head_dim, value_dim)
     return Shape(
         all_layers=splits.weights(inside),
         largest_layer=splits.weights(layer.parameters()),
@@ -70,7 +74,7 @@ def read_shape(config: Any) -> Shape:
         gated_attention=any(name == "q_proj" and _outputs(each) == 2 * heads * head_dim for name, each in named),
         masks=masks,
         positions=_first(text, "max_position_embeddings"),
-        flops=FlopModel.of(model, experts and experts.per_token, heads, head_dim, value_dim),
+        flops=replace(flops, per_token=flops.per_token + 2 * text.vocab_size * width),  # with the head
         caveats=caveats,
         latent=next((latent_shape(each) for each in model.modules() if hasattr(each, "expand_kv")), None),
         experts=experts,
@@ -79,11 +83,16 @@ def read_shape(config: Any) -> Shape:
     )
 
 
+def is_causal_lm(config: Any) -> bool:
+    """Whether `AutoModelForCausalLM` builds it. It builds only some of the vision-language models."""
+    return type(config) in AutoModelForCausalLM._model_mapping
+
+
 class _Splits:
     """What ringspan's own tp, pp and expert parallelism would do with this model, or refuse."""
 
-    def __init__(self, model: Any) -> None:
-        self._model, decoder = model, path_to_decoder(model)[-1]
+    def __init__(self, model: Any, decoder: nn.Module) -> None:
+        self._model = model
         plans = {size: _unless_refused(read_plan, model, size) for size in range(2, GPUS_PER_MACHINE + 1)}
         self._tp_sizes = [size for size, plan in plans.items() if plan]
         plan: dict[nn.Module, str] = next(filter(None, plans.values()), {})
@@ -134,6 +143,10 @@ def _mlp_width(config: Any, named: list[tuple[str, nn.Module]]) -> int:
     return max(built, default=0) or _first(config, "intermediate_size", "ffn_dim", "n_inner") or 4 * config.hidden_size
 
 
+def _layers(model: nn.Module) -> list[nn.Module]:
+    return [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
+
+
 def _outputs(module: nn.Module) -> int:
     return getattr(module, "out_features", 0)
 
@@ -144,13 +157,20 @@ def _count(module: nn.Module) -> int:
 
 def _first(config: Any, *names: str) -> int | None:
     """The first of these settings that the config has. Of one that is given per layer, the largest."""
-    values = (getattr(config, name, None) for name in names)
-    return next((max(value) if isinstance(value, list) else value for value in values if value), None)
+    for name in names:
+        if name in (getattr(config, "per_layer_attributes", None) or ()):
+            value: Any = [getattr(layer, name) or 0 for layer in config.per_layer_config]
+        else:
+            value = getattr(config, name, None)
+        if largest := max(value, default=0) if isinstance(value, list) else value:
+            return largest
+    return None
 
 
 def _masks(config: Any) -> dict[tuple[str, int], int]:
     window, chunk = _first(config, "sliding_window"), _first(config, "attention_chunk_size")
     kinds = dict.fromkeys(("full_attention", "attention", "hybrid", *_INDEXED), ("full", 0))
-    kinds |= {"sliding_attention": ("sliding", window or 0), "chunked_attention": ("chunked", chunk or 0)}
+    kinds |= dict.fromkeys(("sliding_attention", "hybrid_sliding"), ("sliding", window or 0))
+    kinds["chunked_attention"] = ("chunked", chunk or 0)
     default = ["sliding_attention" if window else "full_attention"] * config.num_hidden_layers
     return Counter(kinds[kind] for kind in getattr(config, "layer_types", None) or default if kind in kinds)
