@@ -127,7 +127,7 @@ def test_a_model_without_attention_cannot_be_planned(plan, capsys):
     assert "no attention layers" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("kind", ["t5", "bloom", slow("xglm"), slow("mpt"), slow("reformer")])
+@pytest.mark.parametrize("kind", ["t5", "bloom", *map(slow, ["xglm", "mpt", "reformer", "rwkv", "paligemma", "xlm"])])
 def test_a_refused_model_gets_that_answer_and_no_config(plan, tmp_path, kind):
     code, report = plan("--seq-len 1k --gpus 8 --json --output", tmp_path / "a.yaml", config=AutoConfig.for_model(kind))
     assert (code, report["fits"]) == (3, False) and report["refused"]

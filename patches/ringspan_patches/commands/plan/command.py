@@ -85,6 +85,7 @@ def _corpus(args: argparse.Namespace) -> str | None:
 def _shape(model: str, kind: Kind) -> Shape:
     try:
         config = AutoConfig.from_pretrained(model, trust_remote_code=False)
+        doubts = try_on_a_ring(config)  # first, because the shape of a refused model may not be readable
         shape = read_shape(config)
     except UnsupportedError:
         raise
@@ -95,7 +96,7 @@ def _shape(model: str, kind: Kind) -> Shape:
         ) from error
     if kind == "pretrain" and not is_causal_lm(config):
         raise ValueError(f"examples/pretrain.py trains only causal language models, and {config.model_type} is none.")
-    return replace(shape, caveats=shape.caveats + try_on_a_ring(config))
+    return replace(shape, caveats=shape.caveats + doubts)
 
 
 def _names(args: argparse.Namespace) -> Names:

@@ -21,7 +21,9 @@ def try_on_a_ring(config: Any) -> list[str]:
 
     def train(transport: Transport) -> None:
         model, ids = models[transport.rank], torch.arange(4, 4 + _TOKENS)[None]
-        model.gradient_checkpointing_enable()
+        # Mamba runs on a ring without checkpointing, so it must not be called refused. It has no plan in any case.
+        if model.supports_gradient_checkpointing and hasattr(config.get_text_config(), "num_attention_heads"):
+            model.gradient_checkpointing_enable()
         attach(model, transport, Options())
         model(input_ids=ids, labels=ids, use_cache=False).loss.backward()
 
