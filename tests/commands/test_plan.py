@@ -144,6 +144,15 @@ def test_a_vision_language_model_is_planned_but_not_for_pretraining(plan, capsys
     assert "only causal language models" in capsys.readouterr().err
 
 
+@pytest.mark.slow
+def test_a_document_past_the_learned_positions_is_refused(plan):
+    config = AutoConfig.for_model("gpt2")
+    code, report = plan("--seq-len 1025 --gpus 2 --json", config=config)
+    assert code == 3 and "wpe has learned only 1024" in report["refused"]
+    assert plan("--seq-len 8k --gpus 2 --docs 1024", config=config)[0] == 0
+    assert plan("--seq-len 8k --gpus 2 --pretrain", config=config)[0] == 0
+
+
 def test_lora_on_a_70b_model_fits_one_machine(plan):
     config = llama(128256, 8192, 28672, 80, 64, 8)
     code, report = plan("--seq-len 128k --gpus 8 --lora 16 --json", config=config)

@@ -34,7 +34,7 @@ def main(argv: list[str]) -> int:
         training, hardware, kind = training_of(args), hardware_of(args), kind_of(args)
         check_outputs(args)
         docs = _row(args)
-        search = Search(Job(_shape(args.model, kind), hardware, training), args.gpus, args.cp)
+        search = Search(Job(_shape(args.model, kind, max(docs)), hardware, training), args.gpus, args.cp)
         if not any(search.meshes()):
             raise ValueError(
                 f"No mesh of {args.gpus} GPUs shares {args.rows} rows out evenly. Change --rows, --gpus or --cp."
@@ -82,11 +82,11 @@ def _corpus(args: argparse.Namespace) -> str | None:
     return corpora[0] if corpora else None
 
 
-def _shape(model: str, kind: Kind) -> Shape:
+def _shape(model: str, kind: Kind, longest_document: int) -> Shape:
     try:
         config = AutoConfig.from_pretrained(model, trust_remote_code=False)
         doubts = try_on_a_ring(config)  # first, because the shape of a refused model may not be readable
-        shape = read_shape(config)
+        shape = read_shape(config, 1 if kind == "pretrain" else longest_document)  # from scratch, a table can grow
     except UnsupportedError:
         raise
     except Exception as error:  # a config is checked by its own class, which may raise anything

@@ -28,7 +28,7 @@ _INDEXED = ("indexed_attention", "compressed_sparse_attention", "heavily_compres
 _WIDE_NORMS = ("Gemma", "GptOss", "Qwen3Next", "Qwen3_5", "Olmo")
 
 
-def read_shape(config: Any) -> Shape:
+def read_shape(config: Any, longest_document: int = 1) -> Shape:
     """Weights are counted on the meta device, so nothing is downloaded or allocated."""
     families.check_type(config.model_type)
     families.check_config(config)
@@ -36,6 +36,7 @@ def read_shape(config: Any) -> Shape:
         auto = AutoModelForCausalLM if is_causal_lm(config) else auto_class(config)
         model = auto.from_config(config, trust_remote_code=False)
     decoder = path_to_decoder(model)[-1]  # a vision tower has weights to store, but the row does not pass through it
+    _check_learned_positions(decoder, longest_document)
     text, layers = decoder.config.get_text_config(), _layers(decoder)
     if not layers or not (heads := _first(text, "num_attention_heads")) or not (masks := _masks(text)):
         raise ValueError(f"{config.model_type} has no attention layers that the planner could count.")
@@ -86,6 +87,13 @@ def read_shape(config: Any) -> Shape:
 def is_causal_lm(config: Any) -> bool:
     """Whether `AutoModelForCausalLM` builds it. It builds only some of the vision-language models."""
     return type(config) in AutoModelForCausalLM._model_mapping
+
+
+def _check_learned_positions(decoder: nn.Module, tokens: int) -> None:
+    try:
+        families.check_positions({module: name for name, module in decoder.named_modules()}, torch.tensor(tokens - 1))
+    except ValueError as error:
+        raise UnsupportedError(f"{error} For rows of several documents, give --docs.") from None
 
 
 class _Splits:
