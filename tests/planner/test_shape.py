@@ -29,3 +29,10 @@ def test_every_attention_layer_is_counted(kind):
 @pytest.mark.slow
 def test_of_heads_that_differ_between_layers_the_widest_counts():
     assert shape_of("gemma4_text").head_dim == 512
+
+
+@pytest.mark.parametrize(
+    ("kind", "sizes"), [("llama", (1, 2, 4, 8)), ("gpt_neox", (1, 2, 4, 8)), ("olmo2", (1,)), ("phi3", (1,))]
+)
+def test_tp_is_tried_only_where_it_shares_out_whole_heads(kind, sizes):
+    assert shape_of(kind, num_hidden_layers=2).limits.tp == sizes

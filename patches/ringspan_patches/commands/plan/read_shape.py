@@ -25,6 +25,7 @@ from ringspan_patches.verify.models import auto_class
 
 _EXPERTS = ("num_local_experts", "num_experts", "n_routed_experts")
 _INDEXED = ("indexed_attention", "compressed_sparse_attention", "heavily_compressed_attention")
+_QUERY_PROJECTIONS = ("q_proj", "q_b_proj", "qkv_proj", "query_key_value")
 _WIDE_NORMS = ("Gemma", "GptOss", "Qwen3Next", "Qwen3_5", "Olmo")
 
 
@@ -46,7 +47,7 @@ def read_shape(config: Any, longest_document: int = 1) -> Shape:
     norms = [module for module in layer.children() if type(module).__name__.endswith("Norm")]
     named = [(name.rpartition(".")[2], module) for name, module in decoder.named_modules()]
 
-    splits = _Splits(model, decoder)
+    splits = _Splits(model, decoder, heads)
     experts = _experts(text, splits.stacks, layers)
     recurrence, caveats = read_recurrence(layers)
     is_indexed = not set(_INDEXED).isdisjoint(getattr(text, "layer_types", None) or ())
@@ -99,10 +100,11 @@ def _check_learned_positions(decoder: nn.Module, tokens: int) -> None:
 class _Splits:
     """What ringspan's own tp, pp and expert parallelism would do with this model, or refuse."""
 
-    def __init__(self, model: Any, decoder: nn.Module) -> None:
+    def __init__(self, model: Any, decoder: nn.Module, heads: int) -> None:
         self._model = model
-        plans = {size: _unless_refused(read_plan, model, size) for size in range(2, GPUS_PER_MACHINE + 1)}
-        self._tp_sizes = [size for size, plan in plans.items() if plan]
+        sizes = [size for size in range(2, GPUS_PER_MACHINE + 1) if not heads % size]
+        plans = {size: _unless_refused(read_plan, model, size) for size in sizes}
+        self._tp_sizes = [size for size, plan in plans.items() if plan and _shares_out_heads(plan, decoder)]
         plan: dict[nn.Module, str] = next(filter(None, plans.values()), {})
         self._by_tp = {x for module, style in plan.items() if "wise" in style for x in module.parameters()}
         self.stacks: list[Stack] = _unless_refused(find_stacks, decoder, 1) or []
@@ -122,6 +124,12 @@ class _Splits:
         by_experts = tuple(size for size in range(1, experts + 1) if not experts % size)
         stage = _unless_refused(Stage, self._model, 0, 2, torch.bfloat16)
         return Limits((1, *self._tp_sizes), by_experts, layers if stage else 1, head_parallel)
+
+
+def _shares_out_heads(plan: dict[nn.Module, str], decoder: nn.Module) -> bool:
+    """Some plans gather the queries again, so that every rank does all of attention. The figures assume none does."""
+    styles = {plan.get(module) for name, module in decoder.named_modules() if name.endswith(_QUERY_PROJECTIONS)}
+    return "colwise" in styles
 
 
 def _unless_refused(function: Callable[..., Any], *arguments: Any) -> Any:
