@@ -110,6 +110,7 @@ def test_what_does_not_fit_gets_the_nearest_that_does(plan):
         ("--seq-len 1k --gpus 8 --pretrain --lora 8", "trains all weights"),
         ("--seq-len 1k --gpus 8 --pretrain --zero 2", "shards with FSDP2"),
         ("--seq-len 1k --gpus 8 --zero 2 --zero-offload all", "needs --zero 3"),
+        ("--seq-len 1k --gpus 8 --zero-offload all --optimizer sgd", "swaps sgd for Adam"),
         ("--seq-len 1k --gpus 8 --zero 2 --dtype fp32", "Leave --dtype out"),
         ("--seq-len 1k --gpus 8 --measured README.md", "needs a report of `ringspan check`"),
         ("--seq-len 1k --gpus 8 --docs docs 5", "one corpus alone"),

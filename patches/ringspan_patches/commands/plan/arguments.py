@@ -78,6 +78,8 @@ def training_of(args: argparse.Namespace) -> Training:
         raise ValueError("DeepSpeed keeps the weights in bf16, and its optimizer a copy in fp32. Leave --dtype out.")
     if args.zero_offload and (stage or 0) < (least := 3 if args.zero_offload == "all" else 1):
         raise ValueError(f"--zero-offload {args.zero_offload} needs --zero {least}{' or more' * (least < 3)}.")
+    if args.zero_offload and args.optimizer != "adamw":
+        raise ValueError(f"With --zero-offload, accelerate swaps {args.optimizer} for Adam. Leave one of them out.")
     dtype: Any = args.dtype or ("bf16" if args.lora or kind == "deepspeed" else "fp32")
     return Training(args.lora, dtype, args.optimizer, stage, args.zero_offload, args.rows, kind == "pretrain")
 
