@@ -81,6 +81,15 @@ def test_no_config_is_offered_that_leaves_ringspan_off(plan):
 
 
 @pytest.mark.slow
+def test_without_a_ring_the_figures_are_those_of_parallelize(plan):
+    request = "--seq-len 1k --gpus 8 --cp 1 --json"
+    assert plan(request, "--deepspeed")[1]["memory"] == plan(request)[1]["memory"]
+    configs = plan(request, "--pretrain")[1]["configs"]
+    assert [kind for kind, config in configs.items() if config] == ["pretrain"]
+    assert plan("--seq-len 1k --gpus 8 --zero-offload optimizer --json")[1]["fewest_gpus"] == 2
+
+
+@pytest.mark.slow
 def test_what_does_not_fit_gets_the_nearest_that_does(plan):
     request = "--gpu a100-40 --host-memory 0 --json"
     code, report = plan(f"--seq-len 512k --gpus 4 {request}")
@@ -111,6 +120,7 @@ def test_what_does_not_fit_gets_the_nearest_that_does(plan):
         ("--seq-len 1k --gpus 8 --pretrain --zero 2", "shards with FSDP2"),
         ("--seq-len 1k --gpus 8 --zero 2 --zero-offload all", "needs --zero 3"),
         ("--seq-len 1k --gpus 8 --zero-offload all --optimizer sgd", "swaps sgd for Adam"),
+        ("--seq-len 1k --gpus 1 --zero-offload optimizer", "DeepSpeed runs without ringspan"),
         ("--seq-len 1k --gpus 8 --zero 2 --dtype fp32", "Leave --dtype out"),
         ("--seq-len 1k --gpus 8 --measured README.md", "needs a report of `ringspan check`"),
         ("--seq-len 1k --gpus 8 --docs docs 5", "one corpus alone"),

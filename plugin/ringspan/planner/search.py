@@ -90,7 +90,8 @@ class Search:
         rings = [self.cp] if self.cp else [cp for cp in _divisors(self.gpus, LARGEST_RING) if cp >= least_cp] or [1]
         for pp, tp, cp in product(stages, limits.tp if training.zero is None else [1], rings):
             dp, spare = divmod(self.gpus, pp * cp * tp)
-            if spare or (tp > 1 and cp < least_cp):
+            # What is left for cp 1 is a plain call of `parallelize`, which has no ZeRO.
+            if spare or (tp > 1 and cp < least_cp) or (cp == 1 and training.zero is not None):
                 continue
             microbatches, spare = divmod(training.rows or dp * pp, dp)
             if not spare and microbatches >= pp:

@@ -67,27 +67,40 @@ def kind_of(args: argparse.Namespace) -> Kind:
 
 def training_of(args: argparse.Namespace) -> Training:
     kind = kind_of(args)
-    stage = None if kind != "deepspeed" else 3 if args.zero is None else args.zero
+    stage = _zero_stage(args) if kind == "deepspeed" else None
     if not 0 <= args.lora <= _HIGHEST_RANK:
         raise ValueError(f"--lora must be from 0 to {_HIGHEST_RANK}, not {args.lora}.")
     if args.rows is not None and not 1 <= args.rows <= _MOST_ROWS:
         raise ValueError(f"--rows must be from 1 to {_MOST_ROWS}, not {args.rows}.")
     if kind == "pretrain" and (args.lora or args.dtype == "bf16" or args.optimizer != "adamw"):
         raise ValueError("examples/pretrain.py trains all weights in fp32 with AdamW. Plan that, or drop --pretrain.")
-    if kind == "deepspeed" and args.dtype == "fp32":
+    if stage is not None and args.dtype == "fp32":
         raise ValueError("DeepSpeed keeps the weights in bf16, and its optimizer a copy in fp32. Leave --dtype out.")
     if args.zero_offload and (stage or 0) < (least := 3 if args.zero_offload == "all" else 1):
         raise ValueError(f"--zero-offload {args.zero_offload} needs --zero {least}{' or more' * (least < 3)}.")
     if args.zero_offload and args.optimizer != "adamw":
         raise ValueError(f"With --zero-offload, accelerate swaps {args.optimizer} for Adam. Leave one of them out.")
-    dtype: Any = args.dtype or ("bf16" if args.lora or kind == "deepspeed" else "fp32")
+    dtype: Any = args.dtype or ("bf16" if args.lora or stage is not None else "fp32")
     return Training(args.lora, dtype, args.optimizer, stage, args.zero_offload, args.rows, kind == "pretrain")
+
+
+def _zero_stage(args: argparse.Namespace) -> int | None:
+    """Without a ring, the answer is a call of `parallelize`, which shards with FSDP2."""
+    if args.cp != 1 and len(_ring_sizes(args)) > 1:
+        return 3 if args.zero is None else args.zero
+    if args.zero is not None or args.zero_offload:
+        raise ValueError("At cp 1, DeepSpeed runs without ringspan. Plan a ring of 2 or more, or leave ZeRO out.")
+    return None
+
+
+def _ring_sizes(args: argparse.Namespace) -> list[int]:
+    return [cp for cp in range(1, LARGEST_RING + 1) if not args.gpus % cp]
 
 
 def hardware_of(args: argparse.Namespace) -> Hardware:
     if not 1 <= args.gpus <= MOST_GPUS:
         raise ValueError(f"--gpus must be from 1 to {MOST_GPUS}, not {args.gpus}.")
-    sizes = [cp for cp in range(1, LARGEST_RING + 1) if not args.gpus % cp]
+    sizes = _ring_sizes(args)
     if args.cp not in (None, *sizes):
         nearest = min(sizes, key=lambda cp: abs(cp - args.cp))
         raise ValueError(

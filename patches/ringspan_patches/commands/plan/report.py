@@ -113,7 +113,7 @@ def _configs(search: Search, docs: list[int], setup: Setup, kind: Kind, names: N
             continue
         alternative = replace(alternative, optimizer=training.optimizer, rows=training.rows)
         ranking = replace(search, job=replace(search.job, training=alternative)).ranking(docs)
-        configs[framework] = write(ranking[0].setup, alternative) if ranking else None
+        configs[framework] = write(ranking[0].setup, alternative) if ranking and ranking[0].setup.cp > 1 else None
     return configs | ({"pretrain": pretrain_config(setup, sum(docs), names)} if kind == "pretrain" else {})
 
 
