@@ -33,8 +33,9 @@ class Layer:
         self.q, self.out = (self._size(shape.heads * dim / setup.tp) for dim in (shape.head_dim, shape.value_dim))
         self.kv = self._size(shape.kv_heads * (shape.head_dim + shape.value_dim) / setup.tp)
         self.passes = passes_over_heads(job, setup)
-        # A norm keeps its input. Outside tiles that is a copy in fp32, and it keeps its result too.
-        self.norm = 1 if options.tile_tokens else 2 + (2 if shape.wide_norms else self.trains_weights)
+        # A norm keeps its input. Outside tiles and torch's own kernels, that is a copy in fp32, with the result.
+        self.norm_copies = not (options.tile_tokens or shape.fused_norms)
+        self.norm = 2 + (2 if shape.wide_norms else self.trains_weights) if self.norm_copies else 1
         self.tile_share = min(1, (options.tile_tokens or tokens) / tokens)
         parks = options.offload and self.passes > 1 and self.q > MOST_KEPT_QUERIES
         self.parked = (self.q + self.out + self.kv) * parks  # on the host, while the MLP is differentiated
@@ -46,9 +47,9 @@ class Layer:
             if recurrence.beside_attention:
                 mixers = [Mixer(mixers[0].kept + mixers[1].kept, mixers[0].kept + mixers[1].most)]
         # The layer's input and its output's gradient, and the first norm with its output.
-        first = (3 if self.options.tile_tokens else 3 + self.norm) * self.hidden
+        first = (3 + self.norm * self.norm_copies) * self.hidden
         later_norms = ((self.shape.norms - 1) * self.norm + 1) * self.hidden
-        in_norm = 0 if self.options.tile_tokens else 8 * self.hidden
+        in_norm = 8 * self.hidden * self.norm_copies
         in_mlp = max(self._mlp(self.shape.mlp_width), self._experts(self.shape.experts), in_norm)
         if recurrence and recurrence.is_alone:
             return first + max(in_mlp, *(max(mixer.most, mixer.kept + in_norm) for mixer in mixers))
@@ -95,9 +96,9 @@ class Layer:
         return Mixer(kept, kept + self.tokens * recurrence.in_backward)
 
     def _mlp(self, width: int) -> float:
-        """The gate, the other projection, the activation and the product; and two gradients of their size."""
         split = width / self.setup.tp
-        return 6 * self._size(split) * self.tile_share + self._around_tiles(3 * self.shape.width * split)
+        matrices, tensors = self.shape.mlp
+        return tensors * self._size(split) * self.tile_share + self._around_tiles(matrices * self.shape.width * split)
 
     def _experts(self, experts: Experts | None) -> float:
         """Each of a token's experts gets a copy of it, and makes one."""

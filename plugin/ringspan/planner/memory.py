@@ -38,7 +38,7 @@ def estimate_memory(job: Job, setup: Setup, length: int) -> Memory:
     checkpoint = checkpoint_bytes(job, setup, tokens)
     # The first of pp stages has begun pp micro-batches before the first one's backward reaches it.
     checkpoints = weights.layers_per_stage(job, setup) * setup.pp
-    last_norm = layer.hidden * (1 if options.tile_tokens else 5)
+    last_norm = layer.hidden * (5 if layer.norm_copies else 1)
     offloaded = round_up(int(checkpoint * checkpoints + max(last_norm, layer.parked)), SLAB) * options.offload
     waiting = 0 if options.offload else checkpoint
     prefetched = checkpoint * (options.offload and checkpoint <= MOST_PREFETCHED)

@@ -20,6 +20,13 @@ class Weights(NamedTuple):
         return self.split / tp + self.experts / expert_parallel + self.whole
 
 
+class Mlp(NamedTuple):
+    """By default it is gated, and holds both projections, the activation, the product and two gradients."""
+
+    matrices: int = 3
+    tensors: int = 6  # of its inner width, at the fullest moment of its backward
+
+
 class Experts(NamedTuple):
     """The routed experts of one layer."""
 
@@ -62,6 +69,7 @@ class Shape:
     vocabulary: int
     width: int
     mlp_width: int  # 0 if all layers have experts
+    mlp: Mlp
     heads: int
     kv_heads: int
     head_dim: int
@@ -69,6 +77,7 @@ class Shape:
     norms: int  # in a layer, on the hidden states
     head_norms: bool  # on queries and keys
     wide_norms: bool  # they scale in fp32, and so keep a second copy in it
+    fused_norms: bool  # they are torch's own, and keep nothing but their input
     gated_attention: bool  # its output is multiplied by a gate, which comes with the queries
     masks: dict[tuple[str, int], int]  # attention layers by ("full", 0), ("sliding", window) or ("chunked", size)
     positions: int | None  # the most that the config allows

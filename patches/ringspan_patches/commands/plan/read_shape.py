@@ -12,7 +12,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ringspan.errors import UnsupportedError
 from ringspan.planner.hardware import GPUS_PER_MACHINE
-from ringspan.planner.shape import Experts, Limits, Shape, Weights
+from ringspan.planner.shape import Experts, Limits, Mlp, Shape, Weights
 from ringspan.training.flops import FlopModel
 from ringspan_patches.commands.plan.recurrences import read_recurrence
 from ringspan_patches.model import families
@@ -26,6 +26,7 @@ from ringspan_patches.verify.models import auto_class
 _EXPERTS = ("num_local_experts", "num_experts", "n_routed_experts")
 _INDEXED = ("indexed_attention", "compressed_sparse_attention", "heavily_compressed_attention")
 _QUERY_PROJECTIONS = ("q_proj", "q_b_proj", "qkv_proj", "query_key_value")
+_ONE_KERNEL = ("gelu", "gelu_pytorch_tanh", "relu", "silu")  # other activations keep their steps' results too
 _WIDE_NORMS = ("Gemma", "GptOss", "Qwen3Next", "Qwen3_5", "Olmo")
 
 
@@ -55,7 +56,7 @@ def read_shape(config: Any, longest_document: int = 1) -> Shape:
         caveats.append("Layers with an indexer are counted as full attention, so both time and memory are rough.")
     if experts and not splits.stacks:
         caveats.append("These experts are not stacked as most models' are, so their memory is a rough estimate.")
-    has_dense_mlp = not experts or experts.layers < len(layers)
+    mlp_width = _mlp_width(text, named) if not experts or experts.layers < len(layers) else 0
     inside = {weight for each in _layers(model) for weight in each.parameters()}
     flops = FlopModel.of(decoder, experts and experts.per_token, heads, head_dim, value_dim)
     return Shape(
@@ -65,14 +66,16 @@ def read_shape(config: Any, longest_document: int = 1) -> Shape:
         layers=text.num_hidden_layers,
         vocabulary=text.vocab_size,
         width=width,
-        mlp_width=_mlp_width(text, named) * has_dense_mlp,
+        mlp_width=mlp_width,
+        mlp=_mlp(text, layers, mlp_width),
         heads=heads,
-        kv_heads=_first(text, "num_key_value_heads") or heads,
+        kv_heads=_kv_heads(text) or heads,
         head_dim=head_dim,
         value_dim=value_dim,
         norms=max(2, len(norms)),
         head_norms=any(name == "q_norm" for name, _ in named),
         wide_norms=any(type(norm).__name__.startswith(_WIDE_NORMS) for norm in norms),
+        fused_norms=bool(norms) and all(type(norm) in (nn.LayerNorm, nn.RMSNorm) for norm in norms),
         gated_attention=any(name == "q_proj" and _outputs(each) == 2 * heads * head_dim for name, each in named),
         masks=masks,
         positions=_first(text, "max_position_embeddings"),
@@ -153,10 +156,26 @@ def _experts(config: Any, stacks: list[Stack], layers: list[Any]) -> Experts | N
     return Experts(len(stacks), per_token, width, shared // (3 * hidden), 8 if clamps else 4, idle)
 
 
+def _kv_heads(config: Any) -> int | None:
+    """Falcon's newer layers repeat K and V for each head before attention."""
+    if getattr(config, "multi_query", False) and not getattr(config, "new_decoder_architecture", False):
+        return 1
+    return _first(config, "num_key_value_heads")
+
+
 def _mlp_width(config: Any, named: list[tuple[str, nn.Module]]) -> int:
     """Some families work it out from their config's, so the layers themselves come first."""
     built = [_outputs(module) for name, module in named if name in ("up_proj", "w3")]
     return max(built, default=0) or _first(config, "intermediate_size", "ffn_dim", "n_inner") or 4 * config.hidden_size
+
+
+def _mlp(config: Any, layers: list[nn.Module], inner: int) -> Mlp:
+    """A plain one has one matrix up and one down. A gate is a second one up, or doubles the first."""
+    shapes = (Counter(tuple(weight.shape) for weight in layer.parameters()) for layer in layers)
+    if not any(each[inner, config.hidden_size] == each[config.hidden_size, inner] == 1 for each in shapes):
+        return Mlp()
+    activation = _first(config, "hidden_act", "activation_function", "activation")
+    return Mlp(matrices=2, tensors=3 if activation in _ONE_KERNEL else 5)
 
 
 def _layers(model: nn.Module) -> list[nn.Module]:
@@ -171,7 +190,7 @@ def _count(module: nn.Module) -> int:
     return sum(weight.numel() for weight in module.parameters())
 
 
-def _first(config: Any, *names: str) -> int | None:
+def _first(config: Any, *names: str) -> Any:
     """The first of these settings that the config has. Of one that is given per layer, the largest."""
     for name in names:
         if name in (getattr(config, "per_layer_attributes", None) or ()):
