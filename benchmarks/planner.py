@@ -2,7 +2,9 @@
 
 import argparse
 from collections.abc import Iterator
+from contextlib import nullcontext
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import torch
 from transformers import AutoConfig
@@ -68,7 +70,8 @@ class Case(NamedTuple):
         config, setup, training = MODELS[self.model], self.setup, self.training
         stored = torch.float32 if training.dtype == "fp32" else torch.bfloat16
         job = {"tp": setup.tp, "lora": training.lora, "stored": stored}
-        traced = trace(config(), self.tokens, setup.gpus, setup.cp, setup.options, **job)
+        with patch("torch.autocast", lambda *_, **__: nullcontext()):  # PEFT turns it off, and meta tensors have none
+            traced = trace(config(), self.tokens, setup.gpus, setup.cp, setup.options, **job)
         # On meta tensors, the ring takes a network for its link.
         planned = estimate_memory(
             Job(read_shape(config()), Hardware.of(torch.device("meta")), training), setup, self.tokens
@@ -102,6 +105,8 @@ CASES = [
     Case("Arcee", 2**18, on(4)),
     Case("Mixtral", 2**18, on(4)),
     Case("Mixtral", 2**17, on(4, **TILES)),
+    Case("Mixtral", 2**15, on(4), LORA),
+    Case("Qwen3 MoE", 2**16, on(4), LORA),
     Case("Qwen3 MoE", 2**19, on(4)),
     Case("Qwen3 MoE", 2**17, on(4, **TILES)),
     Case("gpt-oss", 2**18, on(4)),

@@ -1,7 +1,9 @@
 """What the planner reads from the configs of different families."""
 
 import pytest
-from transformers import AutoConfig
+import torch
+from peft import LoraConfig, get_peft_model
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from ringspan_patches.commands.plan.read_shape import read_shape
 from tests.support.breadth import slow
@@ -36,3 +38,13 @@ def test_of_heads_that_differ_between_layers_the_widest_counts():
 )
 def test_tp_is_tried_only_where_it_shares_out_whole_heads(kind, sizes):
     assert shape_of(kind, num_hidden_layers=2).limits.tp == sizes
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["mixtral", "qwen3_moe", "deepseek_v3", "gpt_oss", "llama4_text"])
+def test_adapters_are_counted_as_peft_makes_them(kind):
+    config = AutoConfig.for_model(kind, num_hidden_layers=4)
+    with torch.device("meta"):
+        model = get_peft_model(AutoModelForCausalLM.from_config(config), LoraConfig(r=8, target_modules="all-linear"))
+    weights, (trained, _) = read_shape(config).all_layers, model.get_nb_trainable_parameters()
+    assert 8 * (weights.adapted + weights.adapted_experts) == pytest.approx(trained, rel=0.02)  # routers are left out

@@ -115,7 +115,9 @@ class Layer:
         shared = 4 * self._size(experts.shared_width) * (not self.options.tile_tokens)
         weights = self.shape.largest_layer.experts / size
         one_tiles_gradient = BF16 * weights * (tile_share < 1 and self.trains_weights)
-        working = (max(in_activation, in_sum) + sent) * tile_share + shared
+        # PEFT adds its adapters to a copy of the experts, and makes that copy's gradient one matrix at a time.
+        adapted = 4 / 3 * BF16 * weights * bool(self.shape.largest_layer.adapted_experts and not self.trains_weights)
+        working = (max(in_activation, in_sum) + sent) * tile_share + shared + adapted
         return max(working + self._around_tiles(weights) + one_tiles_gradient, self._mlp(experts.shared_width))
 
     def _around_tiles(self, weights: float) -> float:

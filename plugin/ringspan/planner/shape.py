@@ -14,6 +14,7 @@ class Weights(NamedTuple):
     experts: int = 0  # by expert_parallel
     whole: int = 0  # by neither
     adapted: int = 0  # LoRA's for each unit of its rank, on all linear layers. They are not part of the others.
+    adapted_experts: int = 0  # the same on the experts
 
     def on_a_rank(self, tp: int = 1, expert_parallel: int = 1) -> float:
         """Once FSDP has gathered them."""

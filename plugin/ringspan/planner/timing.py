@@ -85,10 +85,14 @@ class _Row:
         shape, tp, stage_share = self.shape, self.setup.tp, self.layers / self.shape.layers
         head = 2 * shape.vocabulary * shape.width
         in_layers = shape.flops.per_token - head - 2 * shape.all_layers.split * (1 - 1 / tp)
+        flops = (1 + self.backward) * head / tp
         if experts := shape.experts:
             idle = experts.run_per_token(self.options.expert_parallel) - experts.per_token
-            in_layers += 2 * 3 * shape.width * experts.width * idle * experts.layers
-        flops = (self.forwards + self.backward) * in_layers * stage_share + (1 + self.backward) * head / tp
+            one_expert = 2 * 3 * shape.width * experts.width * experts.layers
+            in_layers += one_expert * idle
+            if self.job.training.lora and shape.all_layers.adapted_experts:  # PEFT needs their weights' gradients
+                flops += one_expert * experts.per_token * stage_share
+        flops += (self.forwards + self.backward) * in_layers * stage_share
         # Norms and residuals are not split, so with tp each rank repeats them: some 300 bytes for each feature.
         flops += _BYTE * 300 * shape.width * self.layers * (1 - 1 / tp)
         return self.tokens * flops / self.hardware.flops_per_second + self._in_tiles()

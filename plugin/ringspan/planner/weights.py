@@ -30,8 +30,10 @@ class Stored(NamedTuple):
 
 def count(weights: Weights, job: Job, setup: Setup, gathered: bool = False) -> Counts:
     """`gathered` leaves out the experts of other ranks, which a rank never holds, though it stores as many."""
-    held = weights.on_a_rank(setup.tp, setup.options.expert_parallel if gathered else 1)
-    return Counts(held, job.training.lora * weights.adapted) if job.training.lora else Counts(0, held)
+    expert_parallel = setup.options.expert_parallel if gathered else 1
+    held = weights.on_a_rank(setup.tp, expert_parallel)
+    adapters = job.training.lora * (weights.adapted + weights.adapted_experts / expert_parallel)
+    return Counts(held, adapters) if job.training.lora else Counts(0, held)
 
 
 def of_a_stage(job: Job, setup: Setup, gathered: bool = False) -> Counts:

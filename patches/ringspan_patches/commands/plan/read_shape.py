@@ -27,6 +27,8 @@ _EXPERTS = ("num_local_experts", "num_experts", "n_routed_experts")
 _INDEXED = ("indexed_attention", "compressed_sparse_attention", "heavily_compressed_attention")
 _QUERY_PROJECTIONS = ("q_proj", "q_b_proj", "qkv_proj", "query_key_value")
 _ONE_KERNEL = ("gelu", "gelu_pytorch_tanh", "relu", "silu")  # other activations keep their steps' results too
+# PEFT's "all-linear" adapts experts that were once linear layers, and gives two fused ones twice the rank.
+_EXPERT_RANKS = {"gate_up_proj": 2, "down_proj": 1}
 _WIDE_NORMS = ("Gemma", "GptOss", "Qwen3Next", "Qwen3_5", "Olmo")
 
 
@@ -112,6 +114,12 @@ class _Splits:
         self._by_tp = {x for module, style in plan.items() if "wise" in style for x in module.parameters()}
         self.stacks: list[Stack] = _unless_refused(find_stacks, decoder, 1) or []
         self._by_experts = {weight for stack in self.stacks for weight in stack.experts.parameters()}
+        self._expert_ranks = {
+            weight: _EXPERT_RANKS.get(name)
+            for stack in self.stacks
+            if not stack.goes_by_place and not getattr(stack.experts, "is_transposed", False)
+            for name, weight in stack.experts.named_parameters()
+        }
         self._linear = {module.weight for module in model.modules() if isinstance(module, nn.Linear)}
 
     def weights(self, parameters: Iterable[nn.Parameter]) -> Weights:
@@ -120,6 +128,8 @@ class _Splits:
             kind = "experts" if weight in self._by_experts else "split" if weight in self._by_tp else "whole"
             counts[kind] += weight.numel()
             counts["adapted"] += sum(weight.shape) * (weight in self._linear)
+            if ranks := self._expert_ranks.get(weight):
+                counts["adapted_experts"] += ranks * len(weight) * sum(weight.shape[1:])
         return Weights(**counts)
 
     def limits(self, layers: int, head_parallel: bool) -> Limits:
