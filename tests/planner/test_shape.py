@@ -48,3 +48,7 @@ def test_adapters_are_counted_as_peft_makes_them(kind):
         model = get_peft_model(AutoModelForCausalLM.from_config(config), LoraConfig(r=8, target_modules="all-linear"))
     weights, (trained, _) = read_shape(config).all_layers, model.get_nb_trainable_parameters()
     assert 8 * (weights.adapted + weights.adapted_experts) == pytest.approx(trained, rel=0.02)  # routers are left out
+
+
+def test_a_recurrence_without_a_formula_gets_a_note():
+    assert "rough" in shape_of("minimax", num_hidden_layers=2).caveats[0]

@@ -53,9 +53,12 @@ def read_shape(config: Any, longest_document: int = 1) -> Shape:
     splits = _Splits(model, decoder, heads)
     experts = _experts(text, splits.stacks, layers)
     recurrence, caveats = read_recurrence(layers)
-    is_indexed = not set(_INDEXED).isdisjoint(getattr(text, "layer_types", None) or ())
+    layer_types = set(getattr(text, "layer_types", None) or ())
+    is_indexed = not layer_types.isdisjoint(_INDEXED)
     if is_indexed:
         caveats.append("Layers with an indexer are counted as full attention, so both time and memory are rough.")
+    if not recurrence and "linear_attention" in layer_types:
+        caveats.append("Layers with linear attention are counted as full attention, so their memory is rough.")
     if experts and not splits.stacks:
         caveats.append("These experts are not stacked as most models' are, so their memory is a rough estimate.")
     mlp_width = _mlp_width(text, named) if not experts or experts.layers < len(layers) else 0
