@@ -111,6 +111,7 @@ def test_what_does_not_fit_gets_the_nearest_that_does(plan):
         ("--seq-len 1k --gpus 8 --memory nan", "--memory must be from"),
         ("--seq-len 32M --gpus 8 --docs 1", "more than 131,072 documents"),
         ("--seq-len 1k --gpus 8 --docs missing.txt", "neither a length nor a file"),
+        pytest.param(f"--seq-len 1k --gpus 8 --docs {'1000,' * 60}", "name too long", id="a pasted list"),
         ("--seq-len 1k --gpus 8 --plot missing/plan.png", "folder that exists"),
         ("--seq-len 1k --gpus 8 --output ds.json", "with --deepspeed"),
         ("--seq-len 1k --gpus 8 --lora -1", "--lora must be from 0"),

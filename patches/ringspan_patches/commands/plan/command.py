@@ -43,7 +43,7 @@ def main(argv: list[str]) -> int:
         answer = {"model": args.model, "fits": False, "refused": str(refusal)}
         print(json.dumps(answer, indent=2) if args.json else f"ringspan refuses {args.model}. {refusal}")
         return REFUSED
-    except ValueError as error:
+    except (ValueError, OSError) as error:
         parser.exit(FAILED, f"ringspan plan: {error}\n")
 
     names = _names(args)
