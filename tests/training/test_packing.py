@@ -212,6 +212,18 @@ def test_longer_rows_mend_the_documents_that_are_still_unused(tmp_path):
     assert [len(piece) for (batch,) in steps for piece in pieces_of(batch)].count(30) == 7
 
 
+@pytest.mark.parametrize("short", [0, 3000], ids=["alone", "in a mix"])
+def test_longer_rows_find_most_of_the_long_documents_unbroken(short):
+    lengths = [torch.full((400,), 8 * 64), *[lognormal(short, 20, 0.5)] * bool(short)]
+    sources = make_sources(list(map(only_lengths, lengths)), None)
+    before, after = (WholeRows(sources, token_shares(sources, None), length, 0) for length in (64, 8 * 64))
+    used = [next(before) for _ in range(len(before.preview()) // 2)]
+    assert len({row[0].start // (8 * 64) for row in used[800:864] if row[0].source == 0}) >= 20  # steps stay varied
+    after.seek(before.place())
+    sizes = torch.tensor([piece.size for row in after.preview() for piece in row if piece.source == 0])
+    assert sizes[sizes == 8 * 64].sum() > 0.8 * sizes.sum()
+
+
 def test_a_resume_with_other_data_or_settings_names_the_cause(web, books, tmp_path):
     saved = {"documents": [web, books], "packing": "whole", "weights": [7, 3], "upsample": {20: 2}, "seed": 1}
     _, state = read_steps(count=1, rows=2, length=16, **saved)

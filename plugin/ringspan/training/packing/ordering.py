@@ -16,6 +16,7 @@ from ringspan.training.packing.shuffle import scrambled
 
 _GROUP = 8  # rows. A larger group would suit more replicas, and leave a step with less variety.
 _GOLDEN_STEP = 0x9E3779B9  # the golden ratio's fraction, of 2 ** 32
+_OPEN_SHARE, _FEWEST_OPEN = 1 / 8, 16  # of a window's long documents, those that are being read at one time
 
 
 def order_rows(pieces: Pieces, rows: list[list[int]], rows_before: int, seed: int) -> list[int]:
@@ -45,3 +46,27 @@ def order_rows(pieces: Pieces, rows: list[list[int]], rows_before: int, seed: in
     groups = groups.gather(1, (noise[groups] >> 6).argsort(dim=1, stable=True))
     ends = ends[(noise[ends] >> 6).argsort(stable=True)]
     return torch.cat([ends[:leading], groups.flatten(), ends[leading:]]).tolist()
+
+
+def read_long_documents_in_turn(pieces: Pieces, rows: list[list[int]], length: int, seed: int) -> list[list[int]]:
+    """Swap a source's full rows, which all cost the same, so that few of its documents are begun and not finished.
+
+    Scattered, they would leave nearly every long document in shreds for a stage that goes on with longer rows.
+
+    scattered    c2 a1 d1 b2 | c1 b1 a2 d2        stopping here leaves a half of each
+    in turn      a1 b1 a2 b2 | c1 d1 c2 d2        and here c and d whole
+    """
+    firsts = pieces[[row[0] for row in rows]]
+    swapped = torch.arange(len(rows))
+    for source in firsts.source.unique():
+        places = ((firsts.source == source) & (firsts.size == length)).nonzero()[:, 0]
+        full = firsts[places]
+        entries, document = full.entry.unique(return_inverse=True)
+        if len(entries) < 2 * _FEWEST_OPEN:  # a step would hold too few of them
+            continue
+        turn = scrambled(entries + seed).argsort(stable=True).argsort()[document]
+        begins = torch.zeros_like(entries).scatter_reduce(0, document, full.start, "amin", include_self=False)
+        progress = (full.start - begins[document]).double() / full.document_size
+        due = turn + progress * max(_FEWEST_OPEN, _OPEN_SHARE * len(entries))
+        swapped[places] = places[due.argsort(stable=True)]
+    return [rows[index] for index in swapped.tolist()]

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from ringspan.training.packing.best_fit import pack
-from ringspan.training.packing.ordering import order_rows
+from ringspan.training.packing.ordering import order_rows, read_long_documents_in_turn
 from ringspan.training.packing.pieces import Pieces
 from ringspan.training.packing.remainders import spread_remainders
 from ringspan.training.packing.shuffle import scrambled
@@ -85,7 +85,8 @@ class _Window:
     def __init__(self, pieces: Pieces, length: int, rows_before: int, seed: int, cursors_after: list[Cursor]) -> None:
         pieces = pieces[scrambled(torch.arange(len(pieces)) + seed).argsort(stable=True)]  # mixes the sources
         self._pieces, rows = spread_remainders(pieces, pack(pieces.size, length), length)
-        self.rows = [rows[index] for index in order_rows(self._pieces, rows, rows_before, seed)]
+        rows = [rows[index] for index in order_rows(self._pieces, rows, rows_before, seed)]
+        self.rows = read_long_documents_in_turn(self._pieces, rows, length, seed)
         self.cursors_after = cursors_after
 
     def row(self, index: int) -> Row:
