@@ -26,7 +26,8 @@ from ringspan_patches.verify.models import auto_class
 _EXPERTS = ("num_local_experts", "num_experts", "n_routed_experts")
 _INDEXED = ("indexed_attention", "compressed_sparse_attention", "heavily_compressed_attention")
 _QUERY_PROJECTIONS = ("q_proj", "q_b_proj", "qkv_proj", "query_key_value")
-_ONE_KERNEL = ("gelu", "gelu_pytorch_tanh", "relu", "silu")  # other activations keep their steps' results too
+# The tensors that an MLP without a gate holds, by its activation. One that takes several steps keeps their results.
+_PLAIN_MLP_TENSORS = {"gelu": 3, "gelu_pytorch_tanh": 3, "relu": 3, "silu": 3, "gelu_new": 7}
 # PEFT's "all-linear" adapts experts that were once linear layers, and gives two fused ones twice the rank.
 _EXPERT_RANKS = {"gate_up_proj": 2, "down_proj": 1}
 _WIDE_NORMS = ("Gemma", "GptOss", "Qwen3Next", "Qwen3_5", "Olmo")
@@ -188,7 +189,7 @@ def _mlp(config: Any, layers: list[nn.Module], inner: int) -> Mlp:
     if not any(each[inner, config.hidden_size] == each[config.hidden_size, inner] == 1 for each in shapes):
         return Mlp()
     activation = _first(config, "hidden_act", "activation_function", "activation")
-    return Mlp(matrices=2, tensors=3 if activation in _ONE_KERNEL else 5)
+    return Mlp(matrices=2, tensors=_PLAIN_MLP_TENSORS.get(activation, 5))
 
 
 def _layers(model: nn.Module) -> list[nn.Module]:
