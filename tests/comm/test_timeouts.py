@@ -2,6 +2,7 @@
 
 import os
 import time
+import traceback
 from unittest import mock
 
 import pytest
@@ -97,7 +98,7 @@ def stall(folder, sizes, options, place, stalled, timeout):
             reach("wait")
             checkpoints.wait()
     except RuntimeError as error:
-        (folder / "message").write_text(f"{type(error).__name__}: {error}")
+        (folder / "message").write_text("".join(traceback.format_exception_only(error)))
         (folder / f"{dist.get_rank()}.stopped").touch()
         time.sleep(PATIENT)
 
@@ -120,8 +121,9 @@ def test_all_stop_when_one_stalls(fresh_ranks, tmp_path, world, sizes, options, 
     """A wait that the timeout does not reach would outlast the fixture's patience."""
     with pytest.raises(AssertionError, match="all others have stopped"):
         fresh_ranks(world, stall, tmp_path, sizes, options, place, stalled, 2 * world, timeout=PATIENT - 10)
+    assert f"Rank {stalled} did not arrive" in (message := (tmp_path / "message").read_text())
     if world == 2 and not options:
-        assert (message := (tmp_path / "message").read_text()).startswith("RingError") and "`timeout`" in message
+        assert message.startswith("ringspan.errors.RingError") and "`timeout`" in message
 
 
 def be_slow_at_long_work(folder, port):

@@ -113,9 +113,12 @@ def watch_tokens(model):
 
 
 def outcome(trainer):
-    """All that was logged, but for times, and the weights."""
+    """All that was logged, but for times and the ring's costs, and the weights."""
     timed = ("runtime", "per_second", "time")
-    logs = [{k: v for k, v in log.items() if not k.endswith(timed)} for log in trainer.state.log_history]
+    logs = [
+        {k: v for k, v in log.items() if not (k.endswith(timed) or k.startswith("ringspan/"))}
+        for log in trainer.state.log_history
+    ]
     return {"logs": logs, "weights": weights(trainer.model)}
 
 

@@ -17,6 +17,7 @@ from ringspan.comm.in_process import play_ring
 from ringspan.kernels.base import Scoring
 from ringspan.options import Options
 from ringspan.schedule.mask import Mask
+from ringspan.training import Meter
 from tests.support.breadth import slow
 from tests.support.dense import assert_equal, dense, random_inputs
 from tests.support.latent import latent_model
@@ -38,7 +39,7 @@ def check_compiled(backend, checkpointing, data_parallel="ddp", make=tiny_model,
     forward = Executor.forward
     Executor.forward = lambda *args: forwards.append(1) or forward(*args)
 
-    counts, held = [], []
+    counts, held, meter = [], [], Meter()
     for batch in plain_batch(1, 40), packed_batch([7, 33]), packed_batch([21, 2, 9, 25]), plain_batch(1, 27):
         assert_same(step(model, batch), step(plain, batch))
         counts.append(compiler.frame_count)
@@ -47,6 +48,7 @@ def check_compiled(backend, checkpointing, data_parallel="ddp", make=tiny_model,
     assert counts[0] < LAYERS or (data_parallel == "fsdp" and torch.__version__ < "2.13"), counts  # layers share graphs
     assert len(forwards) == 4 * LAYERS * (2 if "tile_kv_heads" in options else 1)
     assert held[1] == held[-1], held
+    assert (costs := meter.read()).wait_share > 0 and costs.tflops > 0
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,6 @@
 """The ring that a flag asked for: its process groups, and what its ranks must have in common."""
 
 import io
-import sys
 import warnings
 from collections.abc import Iterator, Mapping
 from datetime import timedelta
@@ -23,6 +22,7 @@ from ringspan_patches.frameworks import patching
 
 if TYPE_CHECKING:
     from ringspan_patches.model.on_ring import ModelOnRing
+    from ringspan_patches.model.reporting import FirstLine
 
 Value = TypeVar("Value")
 
@@ -91,7 +91,8 @@ class Ring:
     def __init__(self, cp: int, tp: int, options: Mapping[str, Any], device: torch.device) -> None:
         self.topology = Topology.of_world(dist.get_world_size(), cp, tp)
         self.dp, self.cp, self.tp = self.topology.dp, cp, tp
-        self.has_model, self._announced, self._timeout_given = False, False, "timeout" in options
+        self._first_line: FirstLine | None = None
+        self.has_model, self._timeout_given = False, "timeout" in options
         timeouts.make_job_groups(owns_default_group=self._timeout_given)
         self.options, self.device = timeouts.choose(options), device
         self.transport = self._connect(self.topology.rings(), carries_a_ring=True)
@@ -123,6 +124,7 @@ class Ring:
 
     def _attach_one(self, wrapped: nn.Module) -> "ModelOnRing":
         from ringspan_patches.model.attach import attach, transformers_model
+        from ringspan_patches.model.reporting import FirstLine
 
         model = transformers_model(wrapped)
         if getattr(model, "is_distributed_loading_by_transformers", False):
@@ -133,7 +135,8 @@ class Ring:
         if _checkpointing and not model.is_gradient_checkpointing:
             model.gradient_checkpointing_enable()
         on_ring = attach(wrapped, self.transport, self.options)
-        on_ring.after_forward = self._announce
+        on_ring.after_forward = self._first_line = self._first_line or FirstLine(self.topology)
+        on_ring.counter.ranks_per_replica = self.cp * self.tp
         on_ring.replicas = self.peers if self.dp > 1 else None
         # Trainer's label smoothing shifts labels only for a model whose name it knows, and FSDP2 changes the name.
         model._get_name = partial(str, model._get_name())
@@ -162,20 +165,6 @@ class Ring:
         """The first rank's batches, however random. The others load too, to keep their generators in step."""
         while (batch := self.first_ranks(next(batches, StopIteration))) is not StopIteration:
             yield batch  # type: ignore[misc]
-
-    @torch.compiler.disable
-    def _announce(self, shard: Any) -> None:
-        """The one line that shows that the ring is on, with what the first forward really did."""
-        if dist.get_rank() == 0 and not self._announced:
-            self._announced, counts = True, shard.layout.counts
-            kernels = " + ".join(sorted(shard.attention.kernel_names))
-            shared = " distinct ones" if sum(counts) < len(shard.batch.stretches) else ""
-            print(
-                f"ringspan: dp={self.dp} cp={self.cp} tp={self.tp}, kernel {kernels}, "
-                f"{max(counts):,} tokens per rank of the first batch's {sum(counts):,}{shared}",
-                file=sys.stderr,
-                flush=True,
-            )
 
     def _connect(self, groups: list[list[int]], carries_a_ring: bool = False) -> GroupTransport:
         timeout = timedelta(seconds=self.options.timeout)

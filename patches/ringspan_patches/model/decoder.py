@@ -63,6 +63,7 @@ def run_layers(ring: ModelOnRing, step: Step, shard: Shard, forward: Method, loc
     step.run_late_checks()
     guard_sums(step.summing_layers, step.survey.names, len(shard.slots))
     ring.averaging.watch(outputs)
+    ring.counter.count(shard, step.survey)
     if ring.after_forward:
         ring.after_forward(shard)
     return outputs

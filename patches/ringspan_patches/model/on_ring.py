@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ringspan.comm.agreement import gather_on_host, outline, require_agreement
+from ringspan.comm.timeline import named
 from ringspan.comm.transport import Transport
 from ringspan.errors import UnsupportedError
 from ringspan.nn.averaging import Averaging
@@ -26,6 +27,7 @@ from ringspan_patches.model.latent_route import sends_latents
 from ringspan_patches.model.media.towers import towers_of
 from ringspan_patches.model.prefixes.sharing import Sharing
 from ringspan_patches.model.provenance import forward_author
+from ringspan_patches.model.reporting import WorkCounter
 from ringspan_patches.model.shard import Shard
 from ringspan_patches.model.step import Step
 from ringspan_patches.model.support.findings import FindingsCache
@@ -64,6 +66,7 @@ class ModelOnRing:
         self.tensor_parallel: Transport | None = None
         self.summing_over_tp: Callable[[Tensor], Tensor] | None = None
         self.is_pipeline_stage = False
+        self.counter = WorkCounter(self.model, self.decoder, transport.size)
         self.checks: list[Callable[[Step], None]] = []  # at the start of each step
         self.after_forward: Callable[[Shard], None] | None = None
         self.equip: Callable[[ModelOnRing], None] | None = None  # gives new modules their interceptors
@@ -129,7 +132,8 @@ class ModelOnRing:
         findings = self.findings(step, inputs)
         batch = step.read(inputs, findings)
         forest = self.sharing.forest(step, batch, inputs, findings) if may_share else None
-        shard = step.lay_out(batch, tokens_of(inputs).device, forest)
+        with named("layout"):
+            shard = step.lay_out(batch, tokens_of(inputs).device, forest)
         if latent_layers:
             shard.sends_latents = sends_latents(self, latent_layers, shard)
             shard.summing_over_tp = self.summing_over_tp

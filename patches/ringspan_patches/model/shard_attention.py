@@ -1,8 +1,9 @@
 """The attention of all layers on one shard: a plan for each mask, and the results that a recompute will want."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
+from math import inf
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +11,7 @@ from torch.nn.functional import pad
 
 from ringspan.attention.cache import AttentionCache
 from ringspan.attention.heads import HeadWeights
+from ringspan.attention.latent import value_dim
 from ringspan.attention.ring import RingAttention
 from ringspan.comm.host_memory import Offloader
 from ringspan.kernels.base import Scoring
@@ -33,23 +35,32 @@ class ShardAttention:
         self._keep = keep and torch.is_grad_enabled()
         self._caches: dict[nn.Module, AttentionCache] = defaultdict(partial(AttentionCache, offloader))
         self._calls: Counter[nn.Module] = Counter()
+        self._is_finished = False
+        self._work: list[tuple[RingAttention, float, tuple[int, int, int]]] = []  # by call, without recomputes
 
     @property
     def kernel_names(self) -> set[str]:
         return {ring.kernel.name for ring in self._rings.values() if ring.kernel}
+
+    def work(self) -> Iterator[tuple[float, tuple[int, int, int]]]:
+        """For each call in the forward: its pairs of a query and a key, and its heads, key width and value width."""
+        return ((min(ring.pairs, most_pairs), sizes) for ring, most_pairs, sizes in self._work)
 
     def __call__(
         self, layer: nn.Module, mask: MaskFunction, operands: list[Tensor], scoring: Scoring, may_keep: bool = True
     ) -> Tensor:
         (q, k, v), (sinks, expansion) = map(self._without_spare, operands[:3]), HeadWeights.among(operands)
         cache = self.cache_of(layer) if may_keep else None
-        return self._with_spare(self._ring(layer, mask)(q, k, v, scoring, sinks, cache, expansion))
+        return self._with_spare(
+            self._noting_work(layer, mask, operands, scoring)(q, k, v, scoring, sinks, cache, expansion)
+        )
 
     def forward(
         self, layer: nn.Module, mask: MaskFunction, operands: list[Tensor], scoring: Scoring
     ) -> tuple[Tensor, Tensor]:
         """For a compiled layer, which keeps the output and the log-sum-exp itself."""
-        run_ring = partial(self._ring(layer, mask).forward, list(map(self._without_spare, operands)), scoring)
+        ring = self._noting_work(layer, mask, operands, scoring)
+        run_ring = partial(ring.forward, list(map(self._without_spare, operands)), scoring)
         cache = self.cache_of(layer) if self._checkpoints else None
         out, lse = cache.recall_or(run_ring) if cache else run_ring()
         if cache and cache.recording:  # the compiler may write over what it gets, while a kept result must last
@@ -76,7 +87,7 @@ class ShardAttention:
 
     def finish(self) -> None:
         """The forward is over. Any later attention is a checkpoint's recompute."""
-        self._keep = False
+        self._keep, self._is_finished = False, True
         # A layer that ran twice could not tell which of its results a recompute wants.
         self._caches = {layer: cache for layer, cache in self._caches.items() if self._calls[layer] == 1}
         for cache in self._caches.values():
@@ -86,6 +97,16 @@ class ShardAttention:
         if mask not in self._rings:
             self._rings[mask] = self._plan(layer, mask)
         return self._rings[mask]
+
+    def _noting_work(
+        self, layer: nn.Module, mask: MaskFunction, operands: list[Tensor], scoring: Scoring
+    ) -> RingAttention:
+        ring, (q, _, v, *_) = self._ring(layer, mask), operands
+        if not self._is_finished:
+            most_pairs = inf if scoring.selected is None else scoring.selected.numel()
+            sizes = q.shape[2], q.shape[3], value_dim(q, v, HeadWeights.among(operands).expansion)
+            self._work.append((ring, most_pairs, sizes))
+        return ring
 
     def cache_of(self, layer: nn.Module) -> AttentionCache | None:
         if not self._keep:

@@ -13,6 +13,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from ringspan.comm import timeouts
 from ringspan.comm.failures import gather_objects
 from ringspan.comm.mesh import AXES, MESH_SHAPE, REPLICA, device_of, expert_mesh, weight_mesh
+from ringspan.comm.topology import Topology
 from ringspan.comm.transport import GroupTransport
 from ringspan.errors import UnsupportedError
 from ringspan.nn.ddp import replicate
@@ -22,6 +23,7 @@ from ringspan.nn.weights import equalize_weights
 from ringspan.options import OptionArguments, Options
 from ringspan_patches.model.attach import attach, path_to_decoder, separate_models, transformers_model
 from ringspan_patches.model.on_ring import ModelOnRing, ring_of
+from ringspan_patches.model.reporting import FirstLine
 from ringspan_patches.model.survey import Survey
 from ringspan_patches.parallel.experts.spreading import spread_experts
 from ringspan_patches.parallel.experts.stacks import find_stacks, refuse_dense
@@ -141,6 +143,8 @@ class Placement:
         model, inner = self.model, transformers_model(self.model)
         ring = attach(model, self._connect(), self.options)
         ring.is_pipeline_stage = self.mesh["pp"].size() > 1
+        ring.after_forward = FirstLine(Topology(*self.mesh.shape))
+        ring.counter.ranks_per_replica = self.mesh.size() // self.mesh["dp"].size()
         if self.mesh["dp"].size() > 1:
             ring.replicas = GroupTransport(self.mesh.get_group("dp"))
         if self.data_parallel:

@@ -10,14 +10,15 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule
-from torch.distributed.pipelining import PipelineStage, Schedule1F1B
+from torch.distributed.pipelining import Schedule1F1B
 from torch.nn.functional import pad
 from transformers.loss.loss_utils import ForCausalLMLoss
 
-from ringspan.comm import timeouts
+from ringspan.comm import stalls, timeouts
 from ringspan.comm.agreement import require_agreement
 from ringspan.comm.failures import fail_on_all_ranks
 from ringspan.comm.mesh import device_of, stage_group
+from ringspan.comm.timeline import waiting
 from ringspan.comm.transport import GroupTransport
 from ringspan.errors import RingError, UnsupportedError
 from ringspan.nn.fsdp import Sharding
@@ -41,6 +42,7 @@ from ringspan_patches.parallel.router_loss import (
     wants_router_logits,
 )
 from ringspan_patches.parallel.stage import Stage
+from ringspan_patches.parallel.timed_stage import TimedStage
 
 _COMPARED = ("input_ids", "labels", "attention_mask", "position_ids", "cu_seq_lens_q", "output_router_logits")
 
@@ -120,7 +122,8 @@ class Pipeline(ModelPart):
         if router_loss is None:
             return self._run(parts)
         # The second pass must route as the first does, so it starts from the same buffers and draws the same noise.
-        with router_loss.counting(), leaving_no_trace(self.model.modules()), undoing_draws(self._device):
+        uncounted = swapped(self._ring.counter, "is_on", False)  # like a recompute, it is no part of the MFU
+        with uncounted, router_loss.counting(), leaving_no_trace(self.model.modules()), undoing_draws(self._device):
             self._run(parts)
         with router_loss.weighing():
             return self._run(parts) + router_loss.value
@@ -272,18 +275,20 @@ class Pipeline(ModelPart):
         hidden = torch.empty(1, self._capacity, stage.width, dtype=stage.dtype, device="meta", requires_grad=training)
         loss = torch.empty((), dtype=torch.float32, device="meta", requires_grad=training)
         shapes = () if stage.is_first else hidden, loss if stage.is_last else hidden  # of what comes in and goes out
-        mine = PipelineStage(self, self._peers.rank, self.stages, self._device, *shapes, group=self._peers.group)
+        mine = TimedStage(self, self._peers.rank, self.stages, self._device, *shapes, group=self._peers.group)
         schedule = Schedule1F1B(mine, self._count, loss_fn=lambda loss, _: loss, scale_grads=False)
         losses: list[Tensor] = []
         run = schedule.step if training else schedule.eval
         try:
-            run(target=torch.zeros(self._count), losses=losses, return_outputs=False)
+            with waiting("for other stages"):
+                run(target=torch.zeros(self._count), losses=losses, return_outputs=False)
         except RuntimeError as error:
             if "failed to run" in str(error).lower() and error.__cause__:  # torch's wrapper hides the real error
                 raise error.__cause__ from None
+            cause = stalls.here.verdict or "If a rank has died, raised or skipped a step, read its log."
             raise RingError(
-                f"Stage {self._peers.rank} (rank {dist.get_rank()}) could not finish its step. If a rank has died, "
-                f"raised or skipped a step, read its log. If it was only slow, raise the `timeout` option. {error}"
+                f"Stage {self._peers.rank} (rank {dist.get_rank()}) could not finish its step. {cause} "
+                f"If it was only slow, raise the `timeout` option. {error}"
             ) from error
         return losses
 

@@ -131,6 +131,7 @@ def _check_complete(name: str, block: nn.Module, plan: dict[nn.Module, str]) -> 
 def apply_plan(ring: ModelOnRing, plan: dict[nn.Module, str], mesh: DeviceMesh) -> None:
     """Attention then sees this rank's heads only, and the ring needs to know no more."""
     model, ring.tensor_parallel = ring.model, GroupTransport(mesh.get_group())
+    ring.counter.tp = mesh.size()
     ring.checks.append(_SameWork(ring.tensor_parallel, device_of(mesh), model, plan))
     ring.summing_over_tp = partial(_summing_gradient, mesh=mesh)
     in_decoder = set(ring.decoder.modules())

@@ -25,6 +25,7 @@ from ringspan.attention.latent import Unpacker
 from ringspan.attention.selection import selected_among
 from ringspan.attention.totals import OutputTotal, Total
 from ringspan.attention.transfers import Pair, Traffic
+from ringspan.comm.timeline import named
 from ringspan.comm.transport import Transport
 from ringspan.kernels.base import MOST_VALUES, Call, Kernel, Scoring, Share, round_up
 from ringspan.schedule.pacing import Timetable
@@ -52,9 +53,11 @@ class Executor:
                 out.add(Share(call.queries, *self.kernel.forward(call, *operands, scoring)))
 
         with _no_autocast(q):
-            attend([self.timetable.local], [k, v])
-            for this_round, block in traffic.blocks():
-                attend(this_round.tiles, block)
+            with named("forward local"):
+                attend([self.timetable.local], [k, v])
+            for number, (this_round, block) in enumerate(traffic.blocks(), 1):
+                with named(f"forward ring step {number}"):
+                    attend(this_round.tiles, block)
             return out.result().contiguous().detach(), out.lse  # autograd takes no view of a kernel's result
 
     def backward(
@@ -78,12 +81,15 @@ class Executor:
         if self.scoring.dropout:  # it is drawn call by call, so the backward must make the forward's calls
             first, last = [self.timetable.local], []
         with _no_autocast(q):
-            differentiate(first, [k, v], own_grads)
-            for this_round, block in traffic.blocks():
+            with named("backward local"):
+                differentiate(first, [k, v], own_grads)
+            for number, (this_round, block) in enumerate(traffic.blocks(), 1):
                 block_grads = list(map(Total, block))
-                differentiate(this_round.tiles, block, block_grads)
+                with named(f"backward ring step {number}"):
+                    differentiate(this_round.tiles, block, block_grads)
                 traffic.give_back(this_round, block_grads, own_grads)
-            differentiate(last, [k, v], own_grads)
+            with named("backward local"):
+                differentiate(last, [k, v], own_grads)
             last_shares = traffic.arrived_gradients()
             dk, dv = (total.result(borrowed=shares) for total, shares in zip(own_grads, last_shares, strict=True))
             return [dq.result(), dk, dv, *unpacker.weight_gradients()]

@@ -16,6 +16,7 @@ from ringspan.attention.latent import value_dim
 from ringspan.attention.selection import numbers_by_arrival, sorted_without_repeats
 from ringspan.comm.collectives import HeadExchange
 from ringspan.comm.host_memory import Offloader
+from ringspan.comm.timeline import named
 from ringspan.comm.transport import SubTransport, Transport
 from ringspan.kernels import choose_kernel
 from ringspan.kernels.base import MOST_VALUES, Kernel, Scoring
@@ -25,6 +26,7 @@ from ringspan.schedule.layout import Layout, runs_of
 from ringspan.schedule.mask import Mask
 from ringspan.schedule.pacing import make_timetable
 from ringspan.schedule.plan import make_plan
+from ringspan.schedule.tiles import Tiles
 
 # Bytes of a shard's queries. Above this, `offload` with `tile_kv_heads` also parks q, k, v and the output.
 MOST_KEPT_QUERIES = 2**32
@@ -66,8 +68,15 @@ class RingAttention:
             layout = layout.merged(degree)
         self.transport, self._tokens, self._device = transport, sum(layout.doc_lengths), device
         self._common_keys = mask.common.count if mask.common else 0
-        self.plan = make_plan(layout, mask, transport.rank, options.route)
-        self.timetable = make_timetable(self.plan, layout, mask)
+        with named("plan"):
+            self.plan = make_plan(layout, mask, transport.rank, options.route)
+            self.timetable = make_timetable(self.plan, layout, mask)
+
+    @cached_property
+    def pairs(self) -> float:
+        """The pairs of a query and a key that this rank computes, on average over all heads."""
+        tiles = Tiles(torch.cat([each.table for each in self.plan.all_tiles]))
+        return tiles.work / self.options.head_parallel
 
     def __call__(
         self,

@@ -8,6 +8,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from ringspan.comm.timeline import waiting
 from ringspan.comm.transport import Transport
 from ringspan.errors import RingError
 from ringspan.schedule.ranges import to_device
@@ -70,13 +71,14 @@ def _exchange(purpose: object, values: list[object], transport: Transport, devic
     return everyone[:, 1:]
 
 
-def gather_on_host(mine: Tensor, transport: Transport, device: torch.device) -> Tensor:
+def gather_on_host(mine: Tensor, transport: Transport, device: torch.device, moment: str = "to start a step") -> Tensor:
     """[ranks, ...] from host to host, by way of `device`.
 
     A GPU may still be busy with the last optimizer step. A stream of its own lets these few numbers pass that work.
     """
-    with torch.cuda.stream(_express_stream(device)) if device.type == "cuda" else nullcontext():
-        return transport.all_gather(to_device(mine, device)).cpu()
+    # The wait is timed on the stream that computes, so only as far as it leaves that one idle.
+    with waiting(moment), torch.cuda.stream(_express_stream(device)) if device.type == "cuda" else nullcontext():
+        return transport.all_gather(to_device(mine, device), moment).cpu()
 
 
 @cache

@@ -19,6 +19,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from ringspan.comm import stalls
+from ringspan.comm.timeline import waiting
 from ringspan.errors import RingError
 from ringspan.options import Options
 
@@ -49,6 +51,7 @@ def make_job_groups(owns_default_group: bool) -> None:
         job.prompt = dist.new_group(timeout=patience, group_desc="ringspan_prompt")
         job.patient = dist.new_group(timeout=patience, group_desc="ringspan_patient") if owns_default_group else None
         limit([job.prompt])
+        stalls.watch(seconds)
 
 
 def choose(options: Mapping[str, Any]) -> Options:
@@ -114,12 +117,14 @@ def all_reduce(tensor: torch.Tensor, moment: str, op: Any = dist.ReduceOp.SUM) -
 def explaining_silence(peers: str, moment: str) -> Iterator[None]:
     """Around communication: turn the backend's error into one that says who did not answer, and what to do."""
     try:
-        yield
+        with waiting(moment):
+            yield
     except torch.OutOfMemoryError:
         raise
     except RuntimeError as error:
+        cause = stalls.here.verdict or "A rank has died, raised or skipped a step: read its log."
         raise RingError(
-            f"Rank {dist.get_rank()} got no answer from {peers} {moment}. A rank has died, "
-            "raised or skipped a step: read its log. If it was only slow, raise the `timeout` option. "
+            f"Rank {dist.get_rank()} got no answer from {peers} {moment}. {cause} "
+            "If it was only slow, raise the `timeout` option. "
             f"torch says: {error}"
         ) from error

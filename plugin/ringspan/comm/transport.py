@@ -12,6 +12,7 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor
 
+from ringspan.comm import stalls
 from ringspan.comm.timeouts import explaining_silence, limit_of
 
 Messages = Sequence[tuple[int, Tensor]]  # each with its peer
@@ -73,11 +74,13 @@ class GroupTransport(Transport):
     def all_gather(self, tensor: Tensor, moment: str = "to start a step") -> Tensor:
         """A collective, because NCCL sets buffers aside for each peer that ever gets a message of its own."""
         everyone = tensor.new_empty(self.size, *tensor.shape)
+        stalls.count_collective(self.group)
         with self._naming_silent_peers(range(self.size), moment):
             dist.all_gather(list(everyone), tensor.contiguous(), self.group)
         return everyone
 
     def all_reduce(self, share: Tensor) -> Tensor:
+        stalls.count_collective(self.group)
         with self._naming_silent_peers(range(self.size), "to sum a result"):
             dist.all_reduce(total := share.contiguous(), dist.ReduceOp.SUM, self.group)
         return total
@@ -89,6 +92,7 @@ class GroupTransport(Transport):
             for peer, data in messages
         ]
         peers = {peer for peer, _ in (*sends, *receives)}
+        stalls.count_messages(batch)
         with self._naming_silent_peers(peers, "in the middle of the ring"):
             works = dist.batch_isend_irecv(batch) if batch else []
 

@@ -9,6 +9,7 @@ import warnings
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from torch import Tensor, nn
 from torch.autograd import Variable
 from torch.utils._pytree import tree_leaves
 
+from ringspan.comm.timeline import waiting
 from ringspan.nn.gathering import OneCall
 
 
@@ -109,6 +111,7 @@ class WatchedAveraging(Averaging, ABC):
         self._arrived: set[Tensor] = set()  # the weights that got a gradient in this backward
         self._in_use: set[Tensor] = set()  # those with a real one, from this backward or an earlier one
         self._in_backward = self._accumulating = self._weight_was_asked = False
+        self._wait = ExitStack()  # it spans torch's own last step, in which DDP waits for the gradients
 
     def stand_in(self, zero: Tensor, weights: Sequence[Tensor]) -> Tensor:
         """The zeros come at the end of the backward. This only makes sure that there is a backward."""
@@ -118,6 +121,7 @@ class WatchedAveraging(Averaging, ABC):
 
     @torch.compiler.disable
     def watch(self, outputs: Any) -> None:
+        self._wait.close()  # a backward that raised may have left it open
         for tensor in tree_leaves(outputs) if torch.is_grad_enabled() else ():
             if isinstance(tensor, Tensor) and tensor.grad_fn is not None:
                 tensor.register_hook(self._backward_hook())
@@ -179,7 +183,9 @@ class WatchedAveraging(Averaging, ABC):
         self._in_use |= self._arrived
         if self._accumulating:  # `torch.autograd.grad` leaves the weights alone
             self._complete()
+            self._wait.enter_context(waiting("to average the gradients"))
             Variable._execution_engine.queue_callback(self._settle)
+            Variable._execution_engine.queue_callback(self._wait.close)
         elif self._weight_was_asked:
             warnings.warn(
                 "torch.autograd.grad gives a weight's gradient from this rank's tokens alone, because only backward() "

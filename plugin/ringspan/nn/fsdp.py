@@ -1,7 +1,7 @@
 """Sharding weights over dp x cp with torch's FSDP2."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any, NamedTuple
@@ -14,11 +14,19 @@ from torch.distributed.tensor import DTensor
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 from torch.utils._pytree import tree_leaves
 
+from ringspan.comm.timeline import waiting
 from ringspan.errors import UnsupportedError
 from ringspan.nn.averaging import WatchedAveraging
 from ringspan.nn.weights import ModelPart
 
 _REPLACED = "_ringspan_replaced"
+# The methods of FSDP's groups of weights in which the host waits on gloo, and the stream that computes on NCCL.
+_WAITS = {
+    "unshard": "to gather weights",
+    "wait_for_unshard": "to gather weights",
+    "post_backward": "to average the gradients",
+    "finalize_backward": "to average the gradients",
+}
 
 
 def shard_weights(
@@ -64,6 +72,8 @@ class Sharding(WatchedAveraging):
         self._reduced_last: dict[nn.Module, bool] = {}  # at the end of the backward, for want of an input's gradient
         for unit in self._slots:
             unit.register_forward_pre_hook(self._enter_unit, with_kwargs=True)
+            if mesh.size() > 1:
+                _time_waits(unit)
         root.register_forward_hook(self._note_forward, prepend=True)  # so that `_complete` comes before FSDP's end
 
     def drop_unused(self) -> None:
@@ -114,6 +124,20 @@ class Sharding(WatchedAveraging):
 
     def _settle(self) -> None:
         self.drop_unused()
+
+
+def _time_waits(unit: Any) -> None:
+    state = unit._get_fsdp_state()
+    groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
+    for group in filter(None, groups):
+        for name, purpose in _WAITS.items():
+            setattr(group, name, partial(_wait_in, purpose, getattr(type(group), name), group))
+
+
+@torch.compiler.disable
+def _wait_in(purpose: str, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    with waiting(purpose):
+        return method(*args, **kwargs)
 
 
 def _own_slots(module: nn.Module) -> Iterator[_Slot]:

@@ -9,6 +9,7 @@ from ringspan.training.divergence import require_finite
 from ringspan.training.documents import Documents
 from ringspan.training.flops import flops_per_token
 from ringspan.training.folder import CheckpointError
+from ringspan.training.meter import Meter
 from ringspan.training.preemption import Preemption
 from ringspan.training.progress import Progress, world_mean
 from ringspan.training.stream import PackedStream
@@ -38,6 +39,7 @@ __all__ = [
     "Checkpoints",
     "Curriculum",
     "Documents",
+    "Meter",
     "PackedRows",
     "PackedStream",
     "Preemption",

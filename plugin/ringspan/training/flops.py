@@ -1,26 +1,38 @@
-"""How much arithmetic a model does, and how much a GPU can do. The progress line and the planner both count here."""
+"""How much arithmetic a model does, and how much a GPU can do. The meter and the planner both count here."""
 
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from math import prod
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 BACKWARD_COST = 2  # in forwards: a product has one gradient for each of its two operands
 RESCORING_COST = 0.5  # in forwards: attention's backward computes the scores again, which is one product of two
 
-# Dense bf16 TFLOP/s, as the makers state them. The first name that a device's name contains counts.
+# Dense bf16 TFLOP/s. The first name that a device's name contains counts. docs/monitoring.md has the sources.
 PEAK_TFLOPS = {
+    "GB300": 2500,
+    "GB200": 2500,
+    "B300": 2250,
+    "NVIDIA B200": 2250,
     "H100 PCIe": 756,
     "H100 NVL": 835,
     "H200 NVL": 835,
     "H100": 989,
     "H200": 989,
+    "H20": 148,
     "A100": 312,
     "L40S": 362,
-    "NVIDIA B200": 2250,
+    "RTX PRO 6000 Blackwell Max-Q": 439,
+    "RTX PRO 6000 Blackwell Workstation": 504,
+    "RTX PRO 6000": 500,
     "RTX 4090": 165,
+    "MI355X": 2500,
+    "MI325X": 1300,
+    "MI300X": 1300,
 }
 
 
@@ -30,35 +42,79 @@ def peak_flops(device: torch.device) -> float | None:
     return next((1e12 * peak for known, peak in PEAK_TFLOPS.items() if known in name), None)
 
 
+def flops_per_pair(heads: int, key_dim: int, value_dim: int) -> int:
+    """In one attention layer's forward, for a query and a key that it sees."""
+    return 2 * heads * (key_dim + value_dim)
+
+
 @dataclass(frozen=True)
 class FlopModel:
     """The matrix products of one forward. A multiplication and its addition count as two FLOPs."""
 
     per_token: int  # in all the layers' weights and the head
     per_pair: int  # in one attention layer, for a query and a key that it sees
+    frozen_per_token: int = 0  # the part of `per_token` whose weights get no gradient
 
     @classmethod
     def of(cls, model: Any, experts_per_token: int | None, heads: int, key_dim: int, value_dim: int) -> "FlopModel":
-        """Only the weights' shapes are read, so `model` may be on the meta device."""
-        multiplied, embeddings = 0, model.get_input_embeddings()
-        for module in model.modules():
-            if module is embeddings:  # a look-up multiplies nothing
-                continue
-            for weight in module.parameters(recurse=False):
-                if weight.ndim == 2:
-                    multiplied += weight.numel()
-                elif weight.ndim == 3:  # [experts, ...]
-                    multiplied += weight[0].numel() * (experts_per_token or len(weight))
-        return cls(per_token=2 * multiplied, per_pair=2 * heads * (key_dim + value_dim))
+        """Only the weights' shapes are read, so `model` may be on the meta device, or sharded."""
+        products = _products(model, model.get_input_embeddings(), experts_per_token)
+        return cls._summing(products, flops_per_pair(heads, key_dim, value_dim))
+
+    @classmethod
+    def of_text(cls, model: Any, decoder: Any) -> "FlopModel":
+        """The decoder's weights and the head's, which every token passes. `per_pair` is left at 0."""
+        names = "num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k"
+        visited = next(filter(None, (getattr(decoder.config, name, None) for name in names)), None)
+        visited = max(visited) if isinstance(visited, list) else visited
+        # Another pipeline stage's head has a stand-in here, which may hold a tied weight.
+        head = model.get_output_embeddings()
+        has_head = head is not None and any(isinstance(module, nn.Linear) for module in head.modules())
+        parts = nn.ModuleList([decoder, head] if has_head else [decoder])
+        return cls._summing(_products(parts, decoder.get_input_embeddings(), visited), 0)
+
+    @classmethod
+    def _summing(cls, products: Iterable[tuple[float, bool]], per_pair: int) -> "FlopModel":
+        sizes = list(products)
+        frozen = sum(size for size, is_trained in sizes if not is_trained)
+        return cls(round(2 * sum(size for size, _ in sizes)), per_pair, round(2 * frozen))
+
+    @property
+    def per_trained_token(self) -> int:
+        """Forward and backward. Of a frozen weight's two gradients, only that of its input is computed."""
+        return (1 + BACKWARD_COST) * self.per_token - self.frozen_per_token
+
+
+def _products(
+    module: nn.Module, embeddings: nn.Module, visited: int | None, share: float = 1
+) -> Iterator[tuple[float, bool]]:
+    """For each weight: how many of its numbers a token is multiplied by, and whether it is trained."""
+    if module is embeddings or isinstance(module, nn.Embedding):  # a look-up multiplies nothing
+        return
+    # These hold all experts' weights, or PEFT's adapters for them, in tensors of any shape.
+    if type(module).__name__.endswith(("Experts", "ParamWrapper")) and (experts := getattr(module, "num_experts", 0)):
+        share = min(1, (visited or experts) / experts)
+    for weight in module.parameters(recurse=False):
+        # ZeRO-3 and bitsandbytes keep the true shape beside the weight.
+        shape = getattr(weight, "ds_shape", None) or (getattr(weight, "quant_state", None) or weight).shape
+        if len(shape) == 2:
+            yield share * prod(shape), weight.requires_grad
+        elif len(shape) == 3:  # [experts, ...], or a convolution's [channels, ...]
+            used = shape[0] if isinstance(module, nn.Conv1d) else visited or shape[0]
+            yield used * prod(shape[1:]), weight.requires_grad
+    for name, child in module.named_children():
+        if name != "original_module":  # PEFT runs its copy of that
+            yield from _products(child, embeddings, visited, share)
 
 
 def flops_per_token(model: Any) -> Callable[[Tensor], float]:
-    """Count a model's arithmetic, for the MFU in the progress line.
+    """Work a model's arithmetic out from its config. `Progress` and `Meter` count it by themselves on a ring.
 
-    Only what a token needs counts: the keys that it sees and the experts that it visits, without any recompute.
+    Only what a token needs counts: the keys that it sees, the experts that it visits and the gradients of weights
+    that are trained, without any recompute.
 
     Args:
-        model: The whole transformers model, before `parallelize` or `pipeline` has divided it.
+        model: The whole transformers model with its adapters, before `parallelize` or `pipeline` has divided it.
 
     Returns:
         A function from a batch's position IDs, of any shape, to the mean FLOPs of one of its tokens,
@@ -66,15 +122,23 @@ def flops_per_token(model: Any) -> Callable[[Tensor], float]:
     """
     config = model.config.get_text_config()
     heads, window = config.num_attention_heads, getattr(config, "sliding_window", None)
-    head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
-    flops = FlopModel.of(model, getattr(config, "num_experts_per_tok", None), heads, head_dim, head_dim)
+    key_dim = getattr(config, "qk_head_dim", None) or getattr(config, "head_dim", None) or config.hidden_size // heads
+    per_pair = flops_per_pair(heads, key_dim, getattr(config, "v_head_dim", None) or key_dim)
+    per_token = FlopModel.of_text(model, model.get_decoder()).per_trained_token
+    chunk, selected = getattr(config, "attention_chunk_size", None), getattr(config, "index_topk", None)
     kinds = getattr(config, "layer_types", None)
-    kinds = kinds or ["sliding_attention" if window else "full_attention"] * config.num_hidden_layers
-    full_layers, sliding_layers = kinds.count("full_attention"), kinds.count("sliding_attention")
+    layers = Counter(kinds or ["sliding_attention" if window else "full_attention"] * config.num_hidden_layers)
+
+    def keys_seen(kind: str, positions: Tensor) -> Tensor:
+        if kind == "chunked_attention" and chunk:
+            return positions % chunk + 1
+        if kind == "linear_attention" or not kind.endswith("attention"):
+            return torch.zeros_like(positions)
+        most = window if kind == "sliding_attention" else selected
+        return (positions + 1).clamp(max=most) if most else positions + 1
 
     def count(positions: Tensor) -> float:
-        keys_seen = positions.float() + 1
-        pairs = full_layers * keys_seen + sliding_layers * keys_seen.clamp(max=window or 0)
-        return (1 + BACKWARD_COST) * (flops.per_token + flops.per_pair * pairs.mean().item())
+        pairs = sum(number * keys_seen(kind, positions.float()).mean().item() for kind, number in layers.items())
+        return per_token + (1 + BACKWARD_COST) * per_pair * pairs
 
     return count

@@ -1,9 +1,7 @@
 """The progress line of a training run."""
 
-import resource
-import sys
-import time
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +11,7 @@ from torch import Tensor
 
 from ringspan.comm import timeouts
 from ringspan.training.flops import peak_flops
+from ringspan.training.meter import Meter
 from ringspan.training.trackers import print_line, start_trackers
 
 
@@ -30,15 +29,8 @@ def world_mean(value: Tensor) -> float:
     return total.item() / dist.get_world_size()
 
 
-def peak_memory(device: torch.device) -> int:
-    """Bytes: what torch has allocated on a GPU, or the whole process on a CPU."""
-    if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device)
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-
-
 class Progress:
-    """A line for each step, with the loss, speed and memory. Every rank makes every call, and rank 0 prints.
+    """A line for each step, with the loss and a `Meter`'s figures. Every rank makes every call, and rank 0 prints.
 
     If a tracker or standard output fails, as on a full disk, rank 0 warns once and the training goes on without it.
 
@@ -69,7 +61,7 @@ class Progress:
         self.steps = steps
         names = [trackers] if isinstance(trackers, str) else trackers
         self._trackers = start_trackers(names, None if logs is None else Path(logs), done, project, config)
-        self._since = time.perf_counter()
+        self._meter = Meter()
 
     def step(self, number: int, loss: Tensor, tokens: int, flops_per_token: float = 0, **others: float) -> None:
         """Report a training step. Its time is counted from the previous report.
@@ -78,22 +70,18 @@ class Progress:
             number: The step's number.
             loss: This replica's loss, as a scalar on the training device.
             tokens: The step's tokens, over all replicas.
-            flops_per_token: This replica's figure, from the function that `flops_per_token(model)` returns.
-                With it, and on a GPU whose peak is known, the line shows the MFU.
+            flops_per_token: This replica's figure for the MFU, in place of what the models on the ring count
+                themselves. The function that `flops_per_token(model)` returns gives one.
             **others: More numbers for the logs, by name. Rank 0's values are logged.
         """
-        mean_loss = world_mean(loss)  # waits for the device, so the clock is right
-        peak = torch.tensor(peak_memory(loss.device), device=loss.device)
-        timeouts.all_reduce(peak, "to report a step", dist.ReduceOp.MAX)
-        work = world_mean(torch.tensor(flops_per_token, device=loss.device))
-        now = time.perf_counter()
-        rate, self._since, memory = tokens / (now - self._since), now, peak.item() / 2**30
-        line = f"loss {mean_loss:.4f}  {rate:,.0f} tokens/s  "
-        if work and (ceiling := peak_flops(loss.device)):
-            others["mfu"] = work * rate / (ceiling * dist.get_world_size())
-            line += f"MFU {others['mfu']:.1%}  "
-        line += f"peak memory {memory:.2f} GiB per rank"
-        self._report(number, line, {"loss": mean_loss, "tokens_per_second": rate, "peak_memory_gib": memory} | others)
+        mean_loss = world_mean(loss)  # waits for the device, so the whole step is in this reading
+        given = world_mean(torch.tensor(flops_per_token, device=loss.device))
+        costs = self._meter.read()
+        costs = replace(costs, tokens_per_second=tokens / costs.seconds)
+        if given:
+            rate, peak = given * costs.tokens_per_second / dist.get_world_size(), peak_flops(loss.device)
+            costs = replace(costs, tflops=rate / 1e12, mfu=rate / peak if peak else None)
+        self._report(number, f"loss {mean_loss:.4f}  {costs}", {"loss": mean_loss} | costs.as_dict() | others)
 
     def validation(self, number: int, loss: Tensor, **others: float) -> None:
         """Report a validation loss. The time that validation took is not counted towards the next step.
@@ -109,7 +97,7 @@ class Progress:
 
     def restart_clock(self) -> None:
         """Do not count the time since the last report towards the next step, as after loading a model."""
-        self._since = time.perf_counter()
+        self._meter.restart()
 
     def close(self) -> None:
         """Finish the logs, and wait up to a minute for each tracker to do so. Later reports are only printed."""

@@ -6,6 +6,7 @@ import torch
 
 from ringspan.nn.intercept import swapped
 from ringspan_patches.frameworks.for_accelerate.replicas import StateWithoutCp, current_ring, without_cp
+from ringspan_patches.frameworks.for_trainer.costs import CostLog
 from ringspan_patches.frameworks.for_trainer.retry import ready_to_retry
 from ringspan_patches.frameworks.patching import Function, unsupported_version
 from ringspan_patches.frameworks.ring import Ring
@@ -29,6 +30,7 @@ def put_on_the_ring(plain: Function, trainer: Any, *args: Any, **kwargs: Any) ->
         if trainer.args.auto_find_batch_size:
             trainer.training_step = ready_to_retry(trainer)(trainer.training_step)
         _check_counting(trainer, ring)
+        CostLog(trainer)
 
 
 def _check_counting(trainer: Any, ring: Ring) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
+from ringspan.comm.timeline import named
 from ringspan.nn.gathering import without_gathering
 from ringspan.nn.intercept import Arguments, Method, plain_method, swapped
 from ringspan_patches.model.head.predictions import Predictions
@@ -63,7 +64,7 @@ def _on_local_tokens(model: Any, step: Step, trls_forward: Method, inputs: dict[
     predictions = Predictions.of(shard, targets.ids, *per_token.values())
     local = dict(zip(("shift_labels", *per_token), predictions.asked, strict=True))
     outputs.last_hidden_state = predictions.hidden(hidden)
-    with ring.run(HeadAlone(outputs)), without_gathering(ring.path[1:]):
+    with named("loss"), ring.run(HeadAlone(outputs)), without_gathering(ring.path[1:]):
         result = trls_forward(**inputs | local)
 
     for name, value in result.items():

@@ -10,6 +10,7 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule, register_fsdp_forward_method
 
 from ringspan.comm.agreement import gather_on_host
+from ringspan.comm.timeline import working
 from ringspan.errors import UnsupportedError
 from ringspan.nn.intercept import Method, intercepting, plain_method, swapped
 from ringspan_patches.model import families
@@ -90,6 +91,7 @@ class GenerateOnRing:
         if loop.streamer is not None:
             arguments["streamer"] = StreamsOnlyThePrompt(loop.streamer)
         with ExitStack() as stack:
+            stack.enter_context(working("generate", throughout=True))
             stack.enter_context(loop.attached())
             stack.enter_context(_uncompiled(ring.root))
             if config.num_return_sequences in (None, 1):  # else the loop needs the images' features to repeat them

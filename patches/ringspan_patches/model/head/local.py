@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ringspan.comm.collectives import unshard
+from ringspan.comm.timeline import named
 from ringspan.nn.gathering import OneCall
 from ringspan.nn.loss import IGNORED, tiled_logprobs, tiled_loss
 from ringspan.nn.randomness import own_random_stream
@@ -36,7 +37,7 @@ class LocalHead(ExitStack):
         """[rows, length] on every rank."""
         predictions = Predictions.of(self._shard, targets.ids)
         hidden, (ids,) = predictions.hidden(self._call.input), predictions.asked
-        with own_random_stream(self._shard.transport.rank, hidden.device):
+        with named("loss"), own_random_stream(self._shard.transport.rank, hidden.device):
             local = tiled_logprobs(self._head.logits, hidden.squeeze(0), ids[0])
         return predictions.restore(self._call.finish(local)[None])
 
@@ -45,7 +46,7 @@ class LocalHead(ExitStack):
         transport, predictions = self._shard.transport, Predictions.of(self._shard, targets.ids)
         hidden, (ids,), repeats = predictions.hidden(self._call.input), predictions.asked, predictions.repeats
         divisor = targets.divisor.to(hidden.device)
-        with own_random_stream(transport.rank, hidden.device):
+        with named("loss"), own_random_stream(transport.rank, hidden.device):
             if fused is None:
                 share = tiled_loss(self._head.logits, hidden.squeeze(0), ids[0], divisor, repeats)
             else:
