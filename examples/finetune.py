@@ -63,11 +63,16 @@ def main(args: argparse.Namespace) -> None:
     model = ringspan.parallelize(model, mesh, compute_dtype=torch.bfloat16 if device == "cuda" else None)
     optimizer = torch.optim.AdamW(model.parameters(), lr=args.lr, weight_decay=0, fused=True)
 
+    def count_targets(rows: torch.Tensor) -> int:
+        """Rows of chat differ much in it. Dividing by the parts' mean count makes all targets weigh the same."""
+        return max(1, int((data.batch(rows.flatten(), "cpu")["labels"] != -100).sum()))
+
     def report_held_out_loss(moment: str) -> float:
         model.eval()
         with torch.no_grad():
-            rows = torch.arange(training_rows, len(data)).split(args.rows)
-            losses = torch.stack([model(**data.batch(row, device), output_logits=False).loss for row in rows])
+            parts = (rows := torch.arange(training_rows, len(data))).split(args.rows)
+            keywords = {"num_items_in_batch": count_targets(rows) / len(parts), "output_logits": False}
+            losses = torch.stack([model(**data.batch(part, device), **keywords).loss for part in parts])
         loss = world_mean(losses.mean())
         say(f"held-out loss {moment}: {loss:.4f}")
         return loss
@@ -84,7 +89,7 @@ def main(args: argparse.Namespace) -> None:
     model.train()
     progress = Progress(args.steps)
     for step, rows in enumerate(order.view(args.steps, replicas, args.rows), 1):
-        loss = model(**data.batch(rows[replica], device)).loss
+        loss = model(**data.batch(rows[replica], device), num_items_in_batch=count_targets(rows) / replicas).loss
         loss.backward()
         norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()

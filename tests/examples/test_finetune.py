@@ -4,6 +4,9 @@ import json
 import re
 import runpy
 import sys
+from contextlib import redirect_stdout
+from io import StringIO
+from unittest.mock import patch
 
 import huggingface_hub
 import pytest
@@ -11,7 +14,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import ringspan
-from ringspan.training import PackedRows
+from ringspan.training import Documents, PackedRows
 from tests.support.files import ROOT, TEXTS, free_port, run_python, save_tiny_model
 
 
@@ -45,6 +48,24 @@ def test_accelerate_launch_trains_and_saves_a_plain_model(model_folder, tmp_path
     saved = AutoModelForCausalLM.from_pretrained(tmp_path / "out")
     loss = saved(**rows.batch(torch.tensor([-1]), "cpu"), use_cache=False).loss
     assert loss.item() == pytest.approx(after, abs=1e-4)
+
+
+def printed_losses(*arguments):
+    sys.argv = ["finetune.py", *map(str, arguments)]
+    with patch("torch.distributed.destroy_process_group"), redirect_stdout(StringIO()) as printed:
+        runpy.run_path(str(ROOT / "examples/finetune.py"), run_name="__main__")
+    return [float(loss) for loss in re.findall(r"loss(?: \w+:)? ([\d.]+)", printed.getvalue())]
+
+
+@pytest.mark.slow
+def test_all_targets_of_chat_data_weigh_the_same_on_any_mesh(ranks, model_folder, tmp_path):
+    rows = [list(text.encode()[:32]) for text in TEXTS if len(text) > 32][:12]
+    masks = ([place >= (30, 2, 24)[number % 3] for place in range(32)] for number in range(12))
+    data = Documents.write(tmp_path / "chats", rows, masks=masks).folder
+    common = model_folder, data, "--seq-len", 32, "--steps", 3, "--lr", 0.01, "--held-out", 2, "--output", tmp_path
+    (alone,) = ranks(1, printed_losses, *common, "--rows", 2)
+    replicas, _ = ranks(2, printed_losses, *common, "--rows", 1, "--cp", 1)
+    assert len(alone) == 5 and replicas == pytest.approx(alone, abs=2e-4)
 
 
 def check_errors(model, folder):
