@@ -165,6 +165,11 @@ def test_a_document_past_the_learned_positions_is_refused(plan):
     assert plan("--seq-len 8k --gpus 2 --pretrain", config=config)[0] == 0
 
 
+@pytest.mark.slow
+def test_adafactor_under_fsdp_gets_a_warning(plan):
+    assert "Note: Trainer's adafactor fails" in plan("--seq-len 1k --gpus 2 --optimizer adafactor")[1]
+
+
 def test_lora_on_a_70b_model_fits_one_machine(plan):
     config = llama(128256, 8192, 28672, 80, 64, 8)
     code, report = plan("--seq-len 128k --gpus 8 --lora 16 --json", config=config)
