@@ -117,6 +117,7 @@ def test_the_docs_list_the_private_names_of_the_patches():
     for patch in PATCHES:
         names = ".".join((patch.path, *patch.needs)).split(".")
         private[patch.library] |= {name for name in names if re.match("_[^_]", name)}
+    private = {library: names for library, names in private.items() if names}
     section = (ROOT / "docs/private-names.md").read_text().partition("## The patches of")[2]
     rows = re.findall(r"^\| (\w+) \| (`.*?) \|(.*)\|$", section, re.MULTILINE)
     assert {library.lower(): set(re.findall(r"`(\w+)`", checked)) for library, checked, _ in rows} == private

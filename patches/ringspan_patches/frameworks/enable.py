@@ -6,6 +6,7 @@ from typing import Any, Unpack
 
 from ringspan.options import OptionArguments
 from ringspan_patches.frameworks import ring
+from ringspan_patches.frameworks.for_accelerate.rank_counts import end_set_up
 from ringspan_patches.frameworks.for_accelerate.replicas import shared_state
 from ringspan_patches.frameworks.for_deepspeed.flag import read_flag
 from ringspan_patches.frameworks.patch_list import PATCHES
@@ -63,6 +64,7 @@ def undo() -> None:
     for patch in reversed(PATCHES):
         patch.undo()
     ring.forget_rings_and_options()
+    end_set_up()
 
 
 def _made_with_the_flag() -> str | None:

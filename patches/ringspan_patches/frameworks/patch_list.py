@@ -3,7 +3,15 @@
 The wrappers' modules import those libraries only inside functions, so reading this list loads none of them.
 """
 
-from ringspan_patches.frameworks.for_accelerate import experts, prepare, replicas, state, tensor_parallel
+from ringspan_patches.frameworks.for_accelerate import (
+    experts,
+    prepare,
+    rank_counts,
+    replicas,
+    schedules,
+    state,
+    tensor_parallel,
+)
 from ringspan_patches.frameworks.for_accelerate.replicas import call_without_cp
 from ringspan_patches.frameworks.for_deepspeed import engine
 from ringspan_patches.frameworks.for_trainer import arguments, outputs, trainer
@@ -92,8 +100,24 @@ PATCHES = [
     ),
     Patch(
         "accelerate:scheduler.AcceleratedScheduler.__init__",
-        prepare.warn_about_step_counts,
+        schedules.warn_about_step_counts,
+        "A script that multiplies its steps by the world size would stretch its schedule.",
+    ),
+    Patch(
+        "torch.optim.lr_scheduler:LRScheduler.__init__",
+        schedules.count_steps_by_replica,
         "A script that multiplies its steps by num_processes would stretch its schedule.",
+        with_overrides=True,
+    ),
+    Patch(
+        "accelerate:utils.deepspeed.DummyScheduler.__init__",
+        schedules.count_steps_by_replica,
+        "It holds the steps of the scheduler in DeepSpeed's config.",
+    ),
+    Patch(
+        "accelerate:Accelerator.backward",
+        rank_counts.end_at_the_first_backward,
+        "Once training runs, num_processes is a plain int again.",
     ),
     # accelerate: inside `without_cp()`, a ring counts as one process.
     Patch(

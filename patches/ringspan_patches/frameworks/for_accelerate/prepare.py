@@ -1,6 +1,5 @@
 """`Accelerator.prepare`: models go on the ring, and loaders and schedulers count a ring as one process."""
 
-import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
@@ -127,16 +126,3 @@ def share_batches(plain: Function, loader: Any, *args: Any, **kwargs: Any) -> No
 
 def _batches(loader: Any) -> Iterator[Any]:
     return ring.same_batches(iter(loader)) if (ring := current_ring()) else iter(loader)
-
-
-def warn_about_step_counts(plain: Function, prepared: Any, *args: Any, **kwargs: Any) -> None:
-    from accelerate.state import AcceleratorState
-
-    plain(prepared, *args, **kwargs)
-    per_process = prepared.step_with_optimizer and not prepared.split_batches
-    if (ring := current_ring()) and per_process and AcceleratorState().is_main_process:
-        warnings.warn(
-            f"A prepared scheduler advances by {ring.peers.size} per step, as it would without cp. If the script "
-            f"multiplies its step counts by accelerator.num_processes, divide that by cp_size, {ring.cp}.",
-            stacklevel=1,
-        )

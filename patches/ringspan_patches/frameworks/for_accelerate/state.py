@@ -9,6 +9,7 @@ import torch
 
 from ringspan.comm.topology import Topology
 from ringspan.errors import UnsupportedError
+from ringspan_patches.frameworks.for_accelerate.rank_counts import begin_set_up
 from ringspan_patches.frameworks.for_accelerate.replicas import current_ring, shared_state, without_cp
 from ringspan_patches.frameworks.for_deepspeed.flag import Flag, autotp_size, join_switches
 from ringspan_patches.frameworks.patching import Function, require
@@ -98,6 +99,7 @@ def _set_up_with_a_ring(plain: Function, call: inspect.BoundArguments, flag: Fla
     except Exception:
         AcceleratorState._reset_state()  # or the next Accelerator would take it for a finished one
         raise
+    begin_set_up(flag.size)
 
 
 def _flag(plugins: list[Any], cp_size: int) -> Flag:
