@@ -13,6 +13,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.utils._pytree import tree_map_only
 
+from ringspan import remedies
 from ringspan.comm import timeouts
 from ringspan.comm.topology import Topology
 from ringspan.comm.transport import GroupTransport, ring_group_options
@@ -29,15 +30,15 @@ Value = TypeVar("Value")
 _options: dict[str, Any] = {}  # from `enable`
 _rings: dict[object, "Ring"] = {}  # those that this process has started, by their settings
 _command_line: dict[str, Any] = {}  # the options from `ringspan run`
-_checkpointing = False
+_by_ringspan_run = _checkpointing = False
 
 
 def obey_the_command_line(options: Mapping[str, Any], checkpointing: bool) -> None:
     """With `checkpointing`, every model that goes on a ring gets gradient checkpointing."""
-    global _checkpointing
+    global _by_ringspan_run, _checkpointing
     add_options(options)
     _command_line.update(options)
-    _checkpointing = checkpointing
+    _by_ringspan_run, _checkpointing = True, checkpointing
 
 
 def add_options(options: Mapping[str, Any]) -> None:
@@ -53,7 +54,13 @@ def add_options(options: Mapping[str, Any]) -> None:
     _options.update(options)
 
 
-def start_ring(cp: int, tp: int, options: Mapping[str, Any], device: torch.device) -> "Ring":
+def start_ring(
+    cp: int,
+    tp: int,
+    options: Mapping[str, Any],
+    device: torch.device,
+    framework: remedies.Framework | None = "accelerate",
+) -> "Ring":
     """Every rank must call it. `options` are those in the DeepSpeed config. Equal calls share one ring."""
     for name in options.keys() & _options.keys():
         if options[name] != _options[name]:
@@ -61,6 +68,9 @@ def start_ring(cp: int, tp: int, options: Mapping[str, Any], device: torch.devic
                 f"{name} is {options[name]!r} in the DeepSpeed config, but {_options[name]!r} in "
                 f"{'`ringspan run --set`' if name in _command_line else 'ringspan.enable()'}. Set it in one place."
             )
+    in_the_script = _options.keys() - _command_line.keys()
+    replicas = dist.get_world_size() // (cp * tp)
+    remedies.started(remedies.Start(framework, replicas, cp * tp, _by_ringspan_run, in_the_script, set(options)))
     options = _options | dict(options)
     settings = cp, tp, frozenset(options.items()), device, dist.group.WORLD
     if settings not in _rings:
@@ -69,18 +79,21 @@ def start_ring(cp: int, tp: int, options: Mapping[str, Any], device: torch.devic
 
 
 def forget_rings_and_options() -> None:
+    global _by_ringspan_run, _checkpointing
     _rings.clear()
     _options.clear()
     _command_line.clear()
-    obey_the_command_line({}, checkpointing=False)
+    _by_ringspan_run = _checkpointing = False
+    remedies.started(remedies.Start())
 
 
 def stay_off(options: Mapping[str, Any]) -> None:
     """Warn of options that have no effect. If a ring runs, this is only a second engine or Accelerator beside it."""
-    if not _rings and (unused := _options | dict(options)):
+    if not _rings and (unused := [*(_options | dict(options)), *["--checkpointing"] * _checkpointing]):
         warnings.warn(
             f"The context-parallel size is 1, so ringspan is off and ignores {', '.join(unused)}. "
-            "To use them without a ring, call ringspan.parallelize.",
+            'Set accelerate\'s cp_size, or "context_parallel" in the DeepSpeed config, above 1. '
+            "Options without a ring need ringspan.parallelize.",
             stacklevel=1,
         )
 

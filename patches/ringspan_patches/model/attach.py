@@ -5,6 +5,7 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedModel
 
+from ringspan import remedies
 from ringspan.comm.transport import Transport
 from ringspan.errors import UnsupportedError
 from ringspan.nn.intercept import intercept
@@ -74,9 +75,7 @@ def _check(wrapped: nn.Module, model: nn.Module, transport: Transport, options: 
 def transformers_model(wrapped: nn.Module) -> Any:
     """The model inside wrappers such as PEFT's. One that reads text goes before, say, an image encoder beside it."""
     if not (models := _outermost(wrapped)):
-        raise ValueError(
-            f"{type(wrapped).__name__} is not a transformers model. For other models, call ringspan.ring_attention."
-        )
+        raise ValueError(f"{type(wrapped).__name__} is not a transformers model. {remedies.other_model()}")
     return next(filter(_reads_text, models), models[0])
 
 

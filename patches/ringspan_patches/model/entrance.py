@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ringspan import remedies
 from ringspan.errors import UnsupportedError
 from ringspan.nn.intercept import Arguments, Method
 from ringspan_patches.model.media.merging import Merging
@@ -42,7 +43,7 @@ class EntranceForward:
             if self.is_trunk and step.single_token is not None and not _same_memory(outputs[0], step.single_token):
                 raise UnsupportedError(
                     f"{type(module).__name__} changes its decoder's output, so the loss cannot run in tiles. "
-                    "Pass output_logits=True."
+                    f"{remedies.keyword('output_logits=True')}"
                 )
             return outputs
 

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ringspan import remedies
 from ringspan.comm.agreement import gather_on_host, outline, require_agreement
 from ringspan.comm.timeline import named
 from ringspan.comm.transport import Transport
@@ -40,7 +41,6 @@ _COMPARED = (
     *("labels", "shift_labels", "token_type_ids"),
 )
 _COMPARED_LATE = "input_ids", "labels", "shift_labels"  # in a text model, their values decide no message
-_SAME_BATCH = "Give every rank of a ring the same whole batch: pick samples by the mesh's dp rank, not the world's."
 
 
 class Unsharded:
@@ -195,7 +195,7 @@ class ModelOnRing:
         late = {name: inputs[name] for name in _COMPARED_LATE if is_text_model and isinstance(inputs.get(name), Tensor)}
         self._compare_ranks(inputs, device, only_outlines=late)
         if late:
-            step.late_checks.append(partial(require_agreement, late, self.transport, device, _SAME_BATCH))
+            step.late_checks.append(partial(require_agreement, late, self.transport, device, _same_batch()))
         return step
 
     def _compare_ranks(
@@ -213,12 +213,16 @@ class ModelOnRing:
         kinds = [(name, isinstance(x, Tensor), isinstance(x, bool) and x) for name, x in given.items()]
         values["their other arguments"] = kinds
         values["training mode or torch.no_grad"] = self.decoder.training, torch.is_grad_enabled()
-        require_agreement(values, self.transport, device, _SAME_BATCH)
+        require_agreement(values, self.transport, device, _same_batch())
         # Now all ranks are known to have the same further tensors, such as pixels or the targets of an own head.
         if others := {
             name: comparable(x) for name, x in given.items() if isinstance(x, Tensor) and x.ndim and name not in values
         }:
-            require_agreement(others, self.transport, device, _SAME_BATCH)
+            require_agreement(others, self.transport, device, _same_batch())
+
+
+def _same_batch() -> str:
+    return f"Give every rank of a ring the same whole batch: {remedies.same_batch()}"
 
 
 def _is_decoding(inputs: Mapping[str, Any], may_start: bool) -> bool:

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ringspan import remedies
 from ringspan.comm.host_memory import Offloader
 from ringspan.comm.transport import Transport
 from ringspan.errors import UnsupportedError
@@ -124,7 +125,7 @@ class Step:
         if not self.survey.checkpoints:
             raise ValueError(
                 "offload moves gradient checkpoints to the host, but this model makes none. "
-                "Turn on gradient checkpointing, or turn off offload."
+                f"{remedies.checkpointing()}, or turn off offload."
             )
         return Offloader()
 

@@ -10,6 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import register_fsdp_forward_method
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from ringspan import remedies
 from ringspan.comm import timeouts
 from ringspan.comm.failures import gather_objects
 from ringspan.comm.mesh import AXES, MESH_SHAPE, REPLICA, device_of, expert_mesh, weight_mesh
@@ -100,6 +101,7 @@ class Placement:
         source: str | Path | None,
         options: Options,
     ) -> None:
+        remedies.started(remedies.Start("mesh"))
         if data_parallel not in ("fsdp", "ddp", None):
             raise ValueError(f'data_parallel must be "fsdp", "ddp" or None, not {data_parallel!r}.')
         if getattr(mesh, "mesh_dim_names", None) != AXES:

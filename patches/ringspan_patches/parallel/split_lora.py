@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
+from ringspan import remedies
 from ringspan.errors import UnsupportedError
 from ringspan.nn.intercept import Method
 from ringspan_patches.parallel.adapters import Place
@@ -28,7 +29,7 @@ def styles_of_adapter(place: Place, style: str) -> dict[nn.Module, str]:
     if unknown := variants | {type(adapter).__name__} - {"Linear"}:
         raise UnsupportedError(
             f"{place.name} has PEFT's {min(unknown)}, but tensor parallelism splits only LoRA and DoRA on a module. "
-            "Use tp=1."
+            f"Use {remedies.tp()}=1."
         )
     styles = dict.fromkeys(adapter.lora_magnitude_vector.values(), DORA_COLWISE if style == "colwise" else DORA)
     if style == "colwise":

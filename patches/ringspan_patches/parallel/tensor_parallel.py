@@ -12,6 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, RowwiseParallel, parallelize_module
 
+from ringspan import remedies
 from ringspan.comm.agreement import require_agreement
 from ringspan.comm.collectives import entering_the_shard, leaving_the_shard
 from ringspan.comm.mesh import device_of
@@ -49,10 +50,14 @@ def read_plan(model: Any, size: int) -> dict[nn.Module, str]:
     """The style of each module that tensor parallelism changes. It refuses what cannot be split `size` ways."""
     rules = model.tp_plan or {}
     if not {"colwise", "rowwise", "rowwise_split_input"} & set(rules.values()):
-        raise UnsupportedError(f"{type(model).__name__} has no tp_plan for its layers. Use tp=1, or set model.tp_plan.")
+        raise UnsupportedError(
+            f"{type(model).__name__} has no tp_plan for its layers. Use {remedies.tp()}=1, or set model.tp_plan."
+        )
     for rule, style in rules.items():
         if style not in (*_SPLITS, _SHARED_WEIGHTS, _SHARED_KEY, "replicate"):
-            raise UnsupportedError(f"The tp_plan gives {rule} the style {style!r}, which ringspan lacks. Use tp=1.")
+            raise UnsupportedError(
+                f"The tp_plan gives {rule} the style {style!r}, which ringspan lacks. Use {remedies.tp()}=1."
+            )
     places, plan = list(plain_places(model)), {}
     for place in places:
         if found := rules.get(re.sub(r"(?<=\.)\d+(?=\.|$)", "*", place.name)):
@@ -97,7 +102,7 @@ def _check_split(name: str, module: Any, style: str, parent: Any, size: int) -> 
     if style in _SPLITS and not issubclass(type(module), kind := _SPLITS[style][0]):
         raise UnsupportedError(
             f"{name} is a {type(module).__module__}.{type(module).__name__}, but tensor parallelism splits only "
-            f"torch's {kind.__name__}. With quantized weights, or adapters other than LoRA, use tp=1."
+            f"torch's {kind.__name__}. With quantized weights, or adapters other than LoRA, use {remedies.tp()}=1."
         )
     if style not in ("colwise", "rowwise"):
         return
@@ -107,15 +112,21 @@ def _check_split(name: str, module: Any, style: str, parent: Any, size: int) -> 
         counts[label] = features // parent.head_dim
     for label, count in (counts | {f"features of {name}": features}).items():
         if count % size:
-            raise ValueError(f"tp={size} does not divide the {count} {label}. Choose a tp that does; cp has no limit.")
+            raise ValueError(
+                f"{remedies.tp()}={size} does not divide the {count} {label}. Choose a size that does; cp has no limit."
+            )
 
 
 def _check_complete(name: str, block: nn.Module, plan: dict[nn.Module, str]) -> None:
     """Between its split layers, a block sees only one rank's features. Not every plan allows for that."""
     if getattr(block, "activation_sparsity", 0):  # Gemma 3n
-        raise UnsupportedError(f"{name} takes a mean over all of its features, which tp would split. Use tp=1.")
+        raise UnsupportedError(
+            f"{name} takes a mean over all of its features, which tp would split. Use {remedies.tp()}=1."
+        )
     if interceptor_for(getattr(block, "indexer", None)):
-        raise UnsupportedError(f"{name} has an indexer that goes by its heads, which tp would split. Use tp=1.")
+        raise UnsupportedError(
+            f"{name} has an indexer that goes by its heads, which tp would split. Use {remedies.tp()}=1."
+        )
     for place in plain_places(block):
         if place.name.partition(".")[0] == "indexer":  # each rank runs all of it, and its weights get no gradient
             continue
@@ -123,8 +134,9 @@ def _check_complete(name: str, block: nn.Module, plan: dict[nn.Module, str]) -> 
         if weight and place.name not in _BEFORE_THE_HEADS and place.module not in plan:
             part = f"{place.name}.{weight}".lstrip(".")
             raise UnsupportedError(
-                f"The tp_plan splits {name} but leaves out its {part}, whose gradient might then be wrong. Use tp=1, "
-                f'or add it to model.tp_plan: "{_SHARED_WEIGHTS}" if it sees split features, else "replicate".'
+                f"The tp_plan splits {name} but leaves out its {part}, whose gradient might then be wrong. "
+                f'Use {remedies.tp()}=1, or add it to model.tp_plan: "{_SHARED_WEIGHTS}" if it sees split features, '
+                'else "replicate".'
             )
 
 
@@ -217,7 +229,7 @@ class _SameWork:
                 )
         names = ("input_ids", "inputs_embeds", "attention_mask", "position_ids", "labels")
         tensors = {name: x if isinstance(x := step.inputs.get(name), Tensor) else None for name in names}
-        remedy = "Tensor-parallel ranks need the same batch too: pick samples by the mesh's dp rank."
+        remedy = f"Tensor-parallel ranks need the same batch too: {remedies.same_batch()}"
         require_agreement(tensors, self.ranks, self.device, remedy)
         if step.decoder.training:  # the same dropout; the device's seed is drawn from this
             torch.set_rng_state(self.ranks.all_gather(torch.get_rng_state().to(self.device))[0].cpu())

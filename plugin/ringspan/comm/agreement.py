@@ -8,6 +8,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from ringspan import remedies
 from ringspan.comm.timeline import waiting
 from ringspan.comm.transport import Transport
 from ringspan.errors import RingError
@@ -17,10 +18,6 @@ _PRIME = 2**31 - 1
 _BLOCK = 1024  # integers that are hashed side by side
 _ROWS, _SAMPLES = 15, 32  # values in one message, and numbers from each
 _FLOAT_TOLERANCE = 0.05  # relative: floats may come from a device's own arithmetic, so they need only be close
-_ONLY_SOME = (
-    "If only some ranks read a sharded output, as in `if rank == 0: print(logits)`, they ask for a gather that the "
-    'others never join. Read it on every rank of the ring, or set outputs="whole".'
-)
 
 
 class PartedWays(RingError):
@@ -53,7 +50,14 @@ def meet(purpose: object, transport: Transport, device: torch.device) -> None:
     except PartedWays:
         raise
     except RingError as error:  # the others may be waiting somewhere else
-        raise RingError(f"{_ONLY_SOME} {error}") from error.__cause__
+        raise RingError(f"{_only_some()} {error}") from error.__cause__
+
+
+def _only_some() -> str:
+    return (
+        "If only some ranks read a sharded output, as in `if rank == 0: print(logits)`, they ask for a gather that the "
+        f"others never join. Read it on every rank of the ring, or set {remedies.option('outputs', 'whole')}."
+    )
 
 
 def _exchange(purpose: object, values: list[object], transport: Transport, device: torch.device) -> Tensor:
@@ -66,7 +70,7 @@ def _exchange(purpose: object, values: list[object], transport: Transport, devic
     everyone = gather_on_host(table, transport, device)
     if elsewhere := (everyone[:, 0, 0] != everyone[0, 0, 0]).nonzero()[:, 0].tolist():
         raise PartedWays(
-            f"Ranks {transport.names[0]} and {transport.names[elsewhere[0]]} are out of step. {_ONLY_SOME}"
+            f"Ranks {transport.names[0]} and {transport.names[elsewhere[0]]} are out of step. {_only_some()}"
         )
     return everyone[:, 1:]
 

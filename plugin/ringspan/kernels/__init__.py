@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ringspan import remedies
 from ringspan.errors import UnsupportedError
 from ringspan.kernels.base import Kernel, Scoring
 from ringspan.kernels.cpu import CpuKernel
@@ -97,7 +98,7 @@ def _warn_of_tiled(call: str) -> None:
     warnings.warn(
         f"No fused attention kernel runs {call}, so ringspan uses its tiled one, which is exact but much slower. "
         "A softcap needs bf16 or fp16 and a flash-attn package, and no fused kernel takes dropout or float64. "
-        'kernel="tiled" silences this warning.',
+        f"{remedies.option('kernel', 'tiled')} silences this warning.",
         stacklevel=1,
     )
 
@@ -107,6 +108,6 @@ def _warn_of_gathered(call: str) -> None:
     warnings.warn(
         f"No fused sparse kernel runs {call}, so ringspan uses its gathered one, which is exact but much slower. "
         "The fused ones need Triton and bf16 or fp16, and take neither dropout nor deterministic algorithms. "
-        'kernel="gathered" silences this warning.',
+        f"{remedies.option('kernel', 'gathered')} silences this warning.",
         stacklevel=1,
     )

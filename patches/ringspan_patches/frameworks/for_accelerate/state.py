@@ -115,7 +115,9 @@ def _choose_backend(state: Any, fsdp_plugin: Any) -> None:
     if state.distributed_type == DistributedType.MEGATRON_LM:
         raise UnsupportedError("cp_size cannot be combined with Megatron-LM. Use FSDP2, DDP or DeepSpeed.")
     if fsdp_plugin is not None and fsdp_plugin.fsdp_version != 2:
-        raise UnsupportedError("cp_size cannot be combined with FSDP1. Set fsdp_version to 2.")
+        raise UnsupportedError(
+            'cp_size cannot be combined with FSDP1. Set fsdp_version to 2 (Trainer calls it "version").'
+        )
     if fsdp_plugin is not None and state.distributed_type == DistributedType.MULTI_CPU:
         # FSDP2 runs on gloo, but the CPU is missing from accelerate's list of devices for it.
         state.distributed_type = PartialState().distributed_type = DistributedType.FSDP

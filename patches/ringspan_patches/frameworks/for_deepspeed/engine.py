@@ -8,9 +8,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from ringspan import remedies
 from ringspan.comm.topology import Topology
 from ringspan.errors import UnsupportedError
 from ringspan.nn.intercept import swapped
+from ringspan_patches.frameworks.for_accelerate.replicas import current_ring
 from ringspan_patches.frameworks.for_deepspeed.flag import autotp_size, read_flag
 from ringspan_patches.frameworks.for_deepspeed.idle_towers import IdleTowers
 from ringspan_patches.frameworks.patching import Function, require
@@ -49,7 +51,8 @@ def start_if_asked(plain: Function, engine: Any, *args: Any, **kwargs: Any) -> N
             '"context_parallel" cannot be combined with an mpu or mesh_param, as Ulysses and PipelineModule use. '
             'Leave them out. For Ulysses on the ring, write "head_parallel" in "context_parallel".'
         )
-    ring = start_ring(flag.size, autotp_size(config), flag.options, _device())
+    framework = remedies.start().framework if current_ring() else "deepspeed"  # accelerate may be making the engine
+    ring = start_ring(flag.size, autotp_size(config), flag.options, _device(), framework)
     ring.refuse_expert_parallel("DeepSpeed")
     models = ring.attach(given["model"])
     vars(engine)["_ring"] = ring

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from ringspan import remedies
 from ringspan.comm.agreement import PartedWays
 from ringspan.errors import RingError
 from ringspan.nn.intercept import swapped
@@ -95,7 +96,7 @@ def _try_sharded(on_ring: Any, name: str, function: Function, *args: Any, **kwar
     on_ring.trainer_needs_whole_outputs = True
     warnings.warn(
         f"{name} was given sharded outputs, but {cause}. It has run again on whole ones, which every rank builds from "
-        'now on. outputs="whole" avoids the first try.',
+        f"now on. {remedies.option('outputs', 'whole')} avoids the first try.",
         stacklevel=1,
     )
     return result

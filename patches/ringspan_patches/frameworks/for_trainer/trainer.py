@@ -1,9 +1,11 @@
 """A Trainer on a ring. Its methods are wrapped on the object, so those of subclasses are covered too."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
 
+from ringspan import remedies
 from ringspan.nn.intercept import swapped
 from ringspan_patches.frameworks.for_accelerate.replicas import StateWithoutCp, current_ring, without_cp
 from ringspan_patches.frameworks.for_trainer.costs import CostLog
@@ -24,6 +26,7 @@ COUNTING_METHODS = (
 def put_on_the_ring(plain: Function, trainer: Any, *args: Any, **kwargs: Any) -> None:
     plain(trainer, *args, **kwargs)
     if ring := current_ring():
+        remedies.started(replace(remedies.start(), framework="trainer"))
         ring.attach(trainer.model)
         for name in COUNTING_METHODS:
             setattr(trainer, name, without_cp()(getattr(trainer, name)))

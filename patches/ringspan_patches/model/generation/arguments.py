@@ -9,6 +9,7 @@ from torch import Tensor
 from transformers import DynamicCache, GenerationConfig, GenerationMixin
 from transformers.generation import GenerationMode
 
+from ringspan import remedies
 from ringspan.comm.agreement import require_agreement
 from ringspan_patches.model.attention import peculiarity_of
 from ringspan_patches.model.keywords import CACHE_NAMES, is_on
@@ -105,7 +106,7 @@ def compare_ranks(ring: ModelOnRing, arguments: Mapping[str, Any], device: torch
         "which arguments of generate they give": list(given),
         "model.generation_config": _comparable(getattr(ring.model, "generation_config", None)),
     }
-    remedy = "Every rank of a ring must call generate with the same arguments: pick prompts by the mesh's dp rank."
+    remedy = f"Every rank of a ring must call generate with the same arguments: {remedies.same_batch()}"
     for ranks in filter(None, (ring.transport, ring.tensor_parallel)):
         require_agreement(outline, ranks, device, remedy)
     for ranks in filter(None, (ring.transport, ring.tensor_parallel)):

@@ -39,7 +39,9 @@ def token_logprobs(model: nn.Module, **inputs: Any) -> Tensor:
         targets = read_targets(scored | labels_on_real_tokens(scored, warn=False), logits.shape[-1])
         return _from_whole_logits(logits, targets)[:, :-1]
     if not any(map(ring_of, model.modules())):
-        raise ValueError("token_logprobs needs a model that has been through `ringspan.parallelize`.")
+        raise ValueError(
+            "token_logprobs needs a model that has been through `parallelize`, or prepared after `enable`."
+        )
     # It goes through the model's own forward, because DDP, FSDP and ZeRO act only around that.
     return model(**inputs | {"use_cache": False}, _wanted="logprobs").logprobs
 

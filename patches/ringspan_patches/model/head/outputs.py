@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from transformers.loss import loss_utils
 
+from ringspan import remedies
 from ringspan_patches.model.batch import tokens_of
 from ringspan_patches.model.head.alone import Head
 from ringspan_patches.model.on_ring import ModelOnRing
@@ -61,8 +62,9 @@ def whole_logits_cannot_fit(step: Step, head: Head, inputs: Mapping[str, Any]) -
     if not fits_somewhere and _only_libraries_see_them(step, ring, head, inputs):
         return True
     warnings.warn(
-        'Every rank builds the whole batch\'s logits, which take over 1 GiB. With outputs="sharded", each holds only '
-        'its own tokens\'. outputs="whole" silences this warning.',
+        "Every rank builds the whole batch's logits, which take over 1 GiB. "
+        f"With {remedies.option('outputs', 'sharded')}, each holds only its own tokens'. "
+        f"{remedies.option('outputs', 'whole')} silences this warning.",
         stacklevel=1,
     )
     return False

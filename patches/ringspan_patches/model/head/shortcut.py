@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from transformers.loss import loss_utils
 
+from ringspan import remedies
 from ringspan.nn.intercept import plain_method
 from ringspan_patches.model.head.alone import Head
 from ringspan_patches.model.head.rehearsal import Rehearsals
@@ -81,7 +82,8 @@ def _is_clear(step: Step, ring: ModelOnRing, obstacle: str | None) -> bool:
     if obstacle and not step.shards_outputs:
         warnings.warn(
             f"{type(ring.model).__name__} {obstacle}. The result is exact, but every rank runs the head on the whole "
-            'batch, which costs time and memory. With outputs="sharded", each runs it on its own tokens.',
+            f"batch, which costs time and memory. With {remedies.option('outputs', 'sharded')}, "
+            "each runs it on its own tokens.",
             stacklevel=1,
         )
     return obstacle is None

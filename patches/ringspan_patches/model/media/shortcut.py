@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from ringspan import remedies
 from ringspan.comm.agreement import gather_on_host, require_agreement
 from ringspan.nn.gathering import any_gathers, without_hooks
 from ringspan.nn.intercept import plain_method
@@ -63,7 +64,8 @@ def pieces_to_deal(ring: ModelOnRing, step: Step, model: Any, inputs: Mapping[st
     else:
         if step.runs_own_code:  # it may have drawn other pixels on each rank
             tensors = {name: x if isinstance(x := inputs.get(name), Tensor) else None for name in _arguments(model)}
-            require_agreement(tensors, ring.transport, step.device, "Give every rank of a ring the same media.")
+            remedy = f"Give every rank of a ring the same media: {remedies.same_batch()}"
+            require_agreement(tensors, ring.transport, step.device, remedy)
         pieces, obstacle = None, "has a hook or an input on another rank that rules out splitting its towers"
         try:
             pieces = _cut(ring, step, family, model, inputs)

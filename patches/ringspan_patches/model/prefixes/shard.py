@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ringspan import remedies
 from ringspan.comm.collectives import HeadExchange, unshard
 from ringspan.errors import UnsupportedError
 from ringspan.schedule.forest import Forest
@@ -90,6 +91,7 @@ def _forest_mask(forest: Forest, batch: Batch, function: MaskFunction, layer: st
     original = read_mask(function, batch, layer)
     if not forest.is_alike_under(original):  # the model has made another mask than it did for the probe
         raise UnsupportedError(
-            f"{layer} has a mask under which a shared prefix differs from row to row. Set share_prefixes=False."
+            f"{layer} has a mask under which a shared prefix differs from row to row. "
+            f"Set {remedies.option('share_prefixes', False)}."
         )
     return forest.mask(original)

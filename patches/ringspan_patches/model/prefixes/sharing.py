@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
+from ringspan import remedies
 from ringspan.errors import UnsupportedError
 from ringspan.nn.intercept import plain_method
 from ringspan.nn.randomness import has_dropout
@@ -73,7 +74,7 @@ class Sharing:
         if obstacle:
             warnings.warn(
                 f"Rows of this batch begin alike, but each is computed in full, because {obstacle}. "
-                "share_prefixes=False silences this warning.",
+                f"{remedies.option('share_prefixes', False)} silences this warning.",
                 stacklevel=1,
             )
         return None

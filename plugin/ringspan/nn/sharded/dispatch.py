@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
+from ringspan import remedies
 from ringspan.errors import RingError, UnsupportedError
 from ringspan.nn.sharded.spread import NotLocal
 from ringspan.nn.sharded.tensor import ShardedTensor, part_of_any, unwrap
@@ -64,7 +65,7 @@ def call(function: Function, args: Any, kwargs: dict[str, Any]) -> Any:
     if name in _RAW_MEMORY:
         raise UnsupportedError(
             f"A sharded output has no memory of its whole shape, so {name} ({_caller()[0]}) cannot work. Hand the "
-            'kernel `.full_tensor()`, or set outputs="whole".'
+            f"kernel `.full_tensor()`, or set {remedies.option('outputs', 'whole')}."
         )
     try:
         return _by_rule(name, function, args, kwargs, gathers_small_results=True)

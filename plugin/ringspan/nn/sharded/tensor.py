@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from ringspan import remedies
 from ringspan.errors import UnsupportedError
 from ringspan.nn.sharded.form import Form
 from ringspan.nn.sharded.selector import Selector
@@ -81,7 +82,7 @@ class ShardedTensor(Tensor):
     def assign(self, part: Tensor) -> None:
         """An edit in place. Parts are replaced and never written to, so it is handed on to the base and the views."""
         if any(view.is_in_use for view in self._root()._gathered_views):
-            raise UnsupportedError(_GATHERED_VIEW)
+            raise UnsupportedError(_gathered_view())
         if torch.is_grad_enabled() and self.is_leaf and self.requires_grad:
             raise RuntimeError("a leaf Variable that requires grad is being used in an in-place operation.")
         self._replace(part, edited_through=None)
@@ -127,10 +128,11 @@ class ShardedTensor(Tensor):
         return call_below_autograd(operator, args, kwargs or {})
 
 
-_GATHERED_VIEW = (
-    "A sharded output and a gathered view of it are two copies, so an edit in place of one would miss the other. "
-    'Call .clone() before the edit, or set outputs="whole".'
-)
+def _gathered_view() -> str:
+    return (
+        "A sharded output and a gathered view of it are two copies, so an edit in place of one would miss the other. "
+        f"Call .clone() before the edit, or set {remedies.option('outputs', 'whole')}."
+    )
 
 
 def _gradient_if(enabled: bool) -> Any:
@@ -156,7 +158,7 @@ def wrap_view(view: View, form: Form, strides: Sequence[int]) -> ShardedTensor:
 
 def unwrap(tensor: ShardedTensor) -> Tensor:
     if any(view.was_edited for view in tensor._root()._gathered_views):
-        raise UnsupportedError(_GATHERED_VIEW)
+        raise UnsupportedError(_gathered_view())
     return _Unwrap.apply(tensor)
 
 
