@@ -1,5 +1,6 @@
 """A hand-written accelerate loop with cp_size, against plain torch in one process."""
 
+import copy
 import os
 import signal
 import warnings
@@ -13,7 +14,7 @@ from accelerate import Accelerator, DeepSpeedPlugin, FullyShardedDataParallelPlu
 from peft import LoraConfig, get_peft_model
 from torch.nn.functional import pad
 from torch.utils.data import DataLoader
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, BertConfig, BertForMaskedLM
 
 import ringspan
 from ringspan import RingError, UnsupportedError
@@ -28,7 +29,7 @@ from tests.frameworks.common import (
     weights,
 )
 from tests.support.breadth import cases
-from tests.support.models import assert_same, plain_batch, tiny_model
+from tests.support.models import VOCABULARY, assert_same, plain_batch, tiny_model
 
 
 def make_accelerator(backend, cp, **settings):
@@ -245,3 +246,27 @@ def test_a_model_that_fsdp2_has_prepared_exports_plain_files(job, tmp_path):
     assert AutoModelForCausalLM.from_pretrained(tmp_path / "half").dtype == torch.bfloat16
     loaded = AutoModelForCausalLM.from_pretrained(tmp_path / "whole")
     assert_same(loaded.state_dict(), tiny_model(tie_word_embeddings=True).state_dict(), tolerance=0)
+
+
+def check_a_masked_language_model(folder, tied):
+    """Its wrap policy names the module around the embedding, and its head holds one bias under two names."""
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
+    no_dropout = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+    torch.manual_seed(0)
+    plain = BertForMaskedLM(BertConfig(vocab_size=VOCABULARY, tie_word_embeddings=tied, **sizes, **no_dropout))
+    accelerator, model = make_accelerator("fsdp", 2), copy.deepcopy(plain)
+    accelerator.state.fsdp_plugin.cpu_ram_efficient_loading = True  # as in configs/fsdp2.yaml
+    trainees = [(plain, torch.optim.SGD(plain.parameters(), 0.1))]
+    trainees += [accelerator.prepare(model, torch.optim.SGD(model.parameters(), 0.1))]
+    for each, optimizer in trainees * 2:
+        each(**collate(samples(2))).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    model.save_pretrained(folder, is_main_process=accelerator.is_main_process, save_function=accelerator.save)
+    assert_same(BertForMaskedLM.from_pretrained(folder).state_dict(), plain.state_dict())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tied", [True, False])
+def test_bert_trains_and_exports_under_fsdp2(job, tied):
+    job(2, check_a_masked_language_model, tied)

@@ -5,11 +5,11 @@ from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
-import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel as DDP
 
-from ringspan.nn.intercept import intercept, swapped
+from ringspan.nn.intercept import intercept
+from ringspan_patches.frameworks.for_accelerate.fsdp_units import skipping_unworkable_units
 from ringspan_patches.frameworks.for_accelerate.replicas import StateWithoutCp, current_ring, without_cp
 from ringspan_patches.frameworks.patching import Function
 
@@ -17,10 +17,10 @@ from ringspan_patches.frameworks.patching import Function
 def prepare_on_the_ring(plain: Function, accelerator: Any, *objects: Any, **kwargs: Any) -> Any:
     if (ring := current_ring()) is None:
         return plain(accelerator, *objects, **kwargs)
-    _attach([each for each in objects if isinstance(each, nn.Module)])
+    _attach(models := [each for each in objects if isinstance(each, nn.Module)])
     if accelerator.is_fsdp2:
         ring.limit_wait(*_fsdp_mesh(accelerator).get_all_groups())
-    with without_cp(), _leaving_the_head_to_the_root(accelerator):
+    with without_cp(), skipping_unworkable_units(accelerator, models):
         prepared = plain(accelerator, *objects, **kwargs)
     for each in prepared if len(objects) > 1 else [prepared]:
         if isinstance(each, nn.Module):
@@ -30,20 +30,6 @@ def prepare_on_the_ring(plain: Function, accelerator: Any, *objects: Any, **kwar
 
 def _fsdp_mesh(accelerator: Any) -> Any:
     return accelerator.torch_device_mesh[tuple(accelerator.parallelism_config.fsdp_dim_names)]
-
-
-def _leaving_the_head_to_the_root(accelerator: Any) -> AbstractContextManager[None]:
-    """accelerate makes one FSDP unit of the last norm and the head. Older torch needs each to run exactly once."""
-    if not accelerator.is_fsdp2 or torch.__version__ >= "2.13":
-        return nullcontext()
-    from torch.distributed import fsdp
-
-    fully_shard = fsdp.fully_shard
-
-    def shard_single_modules(module: Any, **settings: Any) -> Any:
-        return module if isinstance(module, list) else fully_shard(module, **settings)
-
-    return swapped(fsdp, "fully_shard", shard_single_modules)
 
 
 def prepare_model_on_the_ring(
