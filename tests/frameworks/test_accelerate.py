@@ -270,3 +270,22 @@ def check_a_masked_language_model(folder, tied):
 @pytest.mark.parametrize("tied", [True, False])
 def test_bert_trains_and_exports_under_fsdp2(job, tied):
     job(2, check_a_masked_language_model, tied)
+
+
+def check_export_without_a_state_dict(folder, backend):
+    """As run_clm_no_trainer.py saves."""
+    model, accelerator = tiny_model(tie_word_embeddings=True), make_accelerator(backend, 2)
+    loader = DataLoader(samples(2), 2, collate_fn=collate)
+    model, optimizer, loader = accelerator.prepare(model, torch.optim.SGD(model.parameters(), 0.1), loader)
+    accelerator.backward(model(**next(iter(loader))).loss)
+    optimizer.step()
+    unwrapped = accelerator.unwrap_model(model)
+    unwrapped.save_pretrained(folder, is_main_process=accelerator.is_main_process, save_function=accelerator.save)
+    return weights(model)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["ddp", "fsdp", "zero2", "zero3"])
+def test_an_export_without_a_state_dict_holds_the_trained_weights(job, tmp_path, backend):
+    trained = job(2, check_export_without_a_state_dict, backend, folder=tmp_path)
+    assert_same(weights(AutoModelForCausalLM.from_pretrained(tmp_path)), trained, tolerance=0)

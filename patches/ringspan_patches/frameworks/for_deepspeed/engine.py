@@ -15,6 +15,7 @@ from ringspan.nn.intercept import swapped
 from ringspan_patches.frameworks.for_accelerate.replicas import current_ring
 from ringspan_patches.frameworks.for_deepspeed.flag import autotp_size, read_flag
 from ringspan_patches.frameworks.for_deepspeed.idle_towers import IdleTowers
+from ringspan_patches.frameworks.for_deepspeed.saving import gather_weights_for_saving
 from ringspan_patches.frameworks.patching import Function, require
 from ringspan_patches.frameworks.ring import start_ring, stay_off
 
@@ -58,6 +59,7 @@ def start_if_asked(plain: Function, engine: Any, *args: Any, **kwargs: Any) -> N
     vars(engine)["_ring"] = ring
     plain(engine, *args, **kwargs)
     ring.limit_wait(engine.data_parallel_group, engine.seq_data_parallel_group)
+    gather_weights_for_saving(engine)
     towers = {weight: model.averaging for model in models for weight in model.tower_weights() if weight.requires_grad}
     if towers and isinstance(engine.basic_optimizer, torch.optim.Optimizer):
         IdleTowers(engine, ring, towers)
