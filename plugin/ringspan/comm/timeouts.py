@@ -19,6 +19,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from ringspan import remedies
 from ringspan.comm import stalls
 from ringspan.comm.timeline import waiting
 from ringspan.errors import RingError
@@ -125,6 +126,6 @@ def explaining_silence(peers: str, moment: str) -> Iterator[None]:
         cause = stalls.here.verdict or "A rank has died, raised or skipped a step: read its log."
         raise RingError(
             f"Rank {dist.get_rank()} got no answer from {peers} {moment}. {cause} "
-            "If it was only slow, raise the `timeout` option. "
+            f"If it was only slow, {remedies.longer_timeout()}. "
             f"torch says: {error}"
         ) from error
