@@ -89,6 +89,16 @@ def test_running_an_unedited_script(reference, arguments, tmp_path, launcher, co
     assert_trained_like_one_process(tmp_path, reference, arguments)
 
 
+@pytest.mark.slow
+def test_expert_parallel_in_a_process_that_has_imported_nothing(reference, arguments, tmp_path):
+    tiny_model("mixtral", num_local_experts=4).save_pretrained(tmp_path / "model")
+    arguments, launch = [str(tmp_path / "model"), *arguments[1:]], LAUNCHERS["accelerate"].format(port=free_port())
+    command = *launch.split(), "ringspan", "run", "--set", "expert_parallel=2", script.__file__, *arguments
+    code, output = run_python("-m", *command, "--output_dir", tmp_path / "out")
+    assert code == 0, output
+    assert_trained_like_one_process(tmp_path / "out", reference, arguments)
+
+
 def test_the_script_runs_as_under_python_and_no_library_is_loaded_for_it(tmp_path):
     (tmp_path / "beside.py").write_text("NAME = 'beside'")
     (tmp_path / "my script.py").write_text(
