@@ -202,9 +202,12 @@ def test_a_corpus_and_its_token_folder_give_a_typical_row(tmp_path, capsys):
     model, corpus = save_tiny_model(tmp_path / "model"), tmp_path / "corpus.jsonl"
     corpus.write_text((json.dumps({"body": "a" * 99}) + "\n") * 50)
     tokens = tokenize(corpus, AutoTokenizer.from_pretrained(model), tmp_path, "body").folder
-    for docs in corpus, tokens:
+    (shard := tmp_path / "shard").write_text(corpus.read_text())
+    for docs in [corpus], [tokens], [shard, "--format=jsonl"]:
         capsys.readouterr()
-        assert main([str(model), "--seq-len=1000", "--gpus=2", "--json", "--field=body", "--docs", str(docs)]) == 0
+        assert (
+            main([str(model), "--seq-len=1000", "--gpus=2", "--json", "--field=body", "--docs", *map(str, docs)]) == 0
+        )
         report = json.loads(capsys.readouterr().out)
         assert (report["documents"], sum(report["layouts"]["zigzag"]["pairs_per_rank"])) == (10, 2 * 10 * 5050)
 

@@ -31,6 +31,7 @@ def make_parser() -> argparse.ArgumentParser:
     add = parser.add_argument_group("the job").add_argument
     add("--docs", nargs="+", metavar="DOCS", help="document lengths, files of them, a corpus or a token folder")
     add("--field", default="text", help="the corpus's field that holds the text (default: text)")
+    add("--format", default="auto", help="what the corpus's files hold, if their names do not tell")
     add("--rows", type=int, help="rows in a step, over all replicas (default: one for each ring)")
     add("--lora", type=int, default=0, metavar="RANK", help="train LoRA on all linear layers, and not the weights")
     add("--dtype", choices=["fp32", "bf16"], help="of the stored weights (default: bf16 with --lora, else fp32)")

@@ -71,12 +71,12 @@ def _row(args: argparse.Namespace) -> list[int]:
     if (length := parse_length(args.seq_len)) > MOST_TOKENS:
         raise ValueError(f"--seq-len {args.seq_len} is past the planner's limit. Ask for {format_length(MOST_TOKENS)}.")
     if corpus := _corpus(args):
-        return typical_row(corpus_lengths(corpus, args.model, args.field), length, MOST_DOCUMENTS)
+        return typical_row(corpus_lengths(corpus, args.model, args.field, args.format), length, MOST_DOCUMENTS)
     return pack_row(args.docs, length) if args.docs else [length]
 
 
 def _corpus(args: argparse.Namespace) -> str | None:
-    corpora = [word for word in args.docs or () if names_a_corpus(word)]
+    corpora = [word for word in args.docs or () if args.format != "auto" or names_a_corpus(word)]
     if corpora and len(args.docs) > 1:
         raise ValueError(f"Give --docs one corpus alone, such as {corpora[0]}, a folder or a pattern in quotes.")
     return corpora[0] if corpora else None
@@ -107,4 +107,5 @@ def _names(args: argparse.Namespace) -> Names:
         script=args.script or ("examples/pretrain.py" if kind == "pretrain" else "train.py"),
         data=_corpus(args) or "corpus.jsonl",
         text_field=args.field,
+        data_format=args.format,
     )

@@ -24,6 +24,7 @@ class Names:
     script: str
     data: str
     text_field: str
+    data_format: str
 
 
 def machines_for(gpus: int) -> int:
@@ -73,7 +74,8 @@ def deepspeed_config(setup: Setup, training: Training) -> dict[str, Any]:
 
 
 def pretrain_config(setup: Setup, length: int, names: Names) -> str:
-    settings = {"model": names.model, "data": names.data, "text_field": names.text_field, "packing": "whole"}
+    data = {"data": names.data, "data_format": names.data_format, "text_field": names.text_field, "packing": "whole"}
+    settings = {"model": names.model, **data}
     sizes = {"seq_len": length, "rows": setup.rows, "microbatches": setup.microbatches}
     mesh = {"cp": setup.cp, "tp": setup.tp, "pp": setup.pp, "bf16": True, "recompute": True, "options": setup.changes}
     heading = "# It trains from scratch. configs/pretrain.yaml explains these settings, and has the others.\n"

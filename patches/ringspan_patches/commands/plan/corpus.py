@@ -15,13 +15,13 @@ _SAMPLED_DOCUMENTS = 2**16
 _ROWS = 256
 
 
-def corpus_lengths(path: str, model: str, field: str) -> list[int]:
+def corpus_lengths(path: str, model: str, field: str, format: str) -> list[int]:
     """A sample of the documents' lengths in tokens."""
     if is_token_folder(Path(path)):
         lengths = Documents.open(path).edges.diff()
         return lengths[:: -(-len(lengths) // _SAMPLED_DOCUMENTS)].tolist()
     sizes, characters, beginnings = [], 0, ""
-    for text in islice(read_texts(path, field), _SAMPLED_DOCUMENTS):
+    for text in islice(read_texts(path, field, format=format), _SAMPLED_DOCUMENTS):
         sizes.append(len(text))
         characters += len(text)
         beginnings += text[: min(_TOKENIZED_CHARACTERS - len(beginnings), _TOKENIZED_CHARACTERS // 16)]
