@@ -16,7 +16,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM, GenerationConfig
+from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from examples import pretrain
 from ringspan import training
@@ -69,12 +69,14 @@ def test_a_run_on_changing_meshes_has_the_losses_of_one_process(ranks, arguments
 
 def test_existing_weights_get_a_longer_context(ranks, arguments, tmp_path):
     changes = ["from_scratch=false", "rope_scaling={rope_type: yarn, factor: 2.0}", "seq_len=1024", "rows=1"]
+    original = Path(arguments[0].removeprefix("model="))
+    AutoTokenizer.from_pretrained(original, model_max_length=512).save_pretrained(original)
     ranks(2, run, arguments, tmp_path, *changes, "cp=2", "steps=1", "lr=0", "bf16=true")
+    assert AutoTokenizer.from_pretrained(tmp_path / "model").model_max_length == 1024
     model = AutoModelForCausalLM.from_pretrained(tmp_path / "model")
     assert model.config.max_position_embeddings == 1024
     expected = {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 512}
     assert expected.items() <= model.config.rope_parameters.items()
-    original = Path(arguments[0].removeprefix("model="))
     assert_same(load_file(tmp_path / "model/model.safetensors"), load_file(original / "model.safetensors"), 0)
 
 

@@ -120,6 +120,8 @@ class Stage:
         if run.from_scratch and not any(name.endswith("token_id") for name in run.config):
             with fail_on_all_ranks(OSError):
                 load_generation_config(pipe.model, run.model)
+        # Or `truncation=True` would go on cutting texts at the source's length.
+        self._tokenizer.model_max_length = max(self._tokenizer.model_max_length, run.seq_len)
         export(pipe, self._tokenizer, Path(run.output), self.steps.stop - 1, self._export_dtype)
 
 
