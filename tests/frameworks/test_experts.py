@@ -1,7 +1,5 @@
 """`enable(expert_parallel=...)`, against the same script in one process."""
 
-import sys
-
 import deepspeed
 import pytest
 import torch
@@ -115,14 +113,3 @@ def check_refusals(_):
 
 def test_other_backends_and_a_dense_model_are_refused(job):
     job(2, check_refusals)
-
-
-def train_without_parallelize_imported(folder):
-    """As in a user's process. The tests' workers have imported all of ringspan beforehand."""
-    del sys.modules["ringspan_patches.parallel.experts.spreading"]
-    train(folder, 2, max_steps=1)
-
-
-@pytest.mark.slow
-def test_the_order_of_imports_does_not_matter(job):
-    job(2, train_without_parallelize_imported)

@@ -1,6 +1,5 @@
 """The option `expert_parallel` under accelerate's FSDP2. The experts are sharded first, on a mesh of their own."""
 
-from importlib import import_module
 from typing import Any
 
 from torch import nn
@@ -19,8 +18,6 @@ def shard_experts_first(plain: Function, accelerator: Any, model: nn.Module) -> 
         return plain(accelerator, model)
     from torch.distributed import fsdp
 
-    # Now, because a first import inside the block would bind the stand-in in place of torch's `fully_shard`.
-    import_module("ringspan_patches.parallel.experts.spreading")
     with swapped(fsdp, "fully_shard", _ExpertsFirst(ring, model, fsdp.fully_shard)):
         return plain(accelerator, model)
 
