@@ -8,7 +8,7 @@ DEEPSPEED = ["deepspeed>=0.20.3,<0.21"]
 TRL = ["trl>=1.20,<2"]
 PLOT = ["matplotlib>=3.8"]
 CHECKS = ["pytest>=8", "pytest-timeout", "pytest-xdist", "ruff", "mypy", "import-linter"]
-TESTED_WITH = ["peft>=0.22", "liger-kernel>=0.8", "pillow", 'triton>=3.6; sys_platform == "linux"']
+TESTED_WITH = ["peft>=0.22", "liger-kernel>=0.8", "omegaconf", "pillow", 'triton>=3.6; sys_platform == "linux"']
 TEST_HELPERS = ["huggingface-hub", "psutil", "setuptools>=68", "tokenizers"]
 
 setup(

@@ -12,6 +12,7 @@ import torch.distributed as dist
 import yaml
 from accelerate import Accelerator, DeepSpeedPlugin, PartialState
 from accelerate.utils import DummyOptim, DummyScheduler
+from omegaconf import OmegaConf
 from torch.optim.lr_scheduler import (
     CosineAnnealingLR,
     LambdaLR,
@@ -137,9 +138,12 @@ def check_a_count_is_stored_as_an_int(accelerator):
     settings, file = {"ranks": accelerator.num_processes, "rows": 4 * accelerator.num_processes}, io.BytesIO()
     torch.save(settings, file)
     file.seek(0)
-    texts = json.dumps(settings), yaml.safe_dump(settings), yaml.dump(settings)
+    texts = json.dumps(settings), yaml.safe_dump(settings), yaml.dump(settings), OmegaConf.to_yaml(settings)
     for stored in torch.load(file), *map(yaml.safe_load, texts):
         assert stored == {"ranks": 2, "rows": 8} and type(stored["rows"]) is int
+    config = OmegaConf.create()
+    config.rows = settings["rows"]
+    assert (config.rows, type(config.rows)) == (8, int)
     assert [0] * settings["ranks"] == (torch.zeros(2) / settings["ranks"]).tolist()
 
     model = accelerator.prepare(tiny_model())

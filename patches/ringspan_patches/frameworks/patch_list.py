@@ -119,6 +119,11 @@ PATCHES = [
         rank_counts.end_at_the_first_backward,
         "Once training runs, num_processes is a plain int again.",
     ),
+    Patch(
+        "omegaconf.nodes:ValueNode.validate_and_convert",
+        rank_counts.store_a_plain_int,
+        "OmegaConf, and so Hydra, refuses a subclass of int, which num_processes is until then.",
+    ),
     # accelerate: inside `without_cp()`, a ring counts as one process.
     Patch(
         "accelerate:ParallelismConfig.cp_enabled",

@@ -138,6 +138,10 @@ def begin_set_up(cp: int) -> None:
         dumper.add_representer(RankCount, dumper.represent_int)
 
 
+def store_a_plain_int(plain: Function, node: Any, value: Any) -> Any:
+    return plain(node, int(value) if isinstance(value, RankCount) else value)
+
+
 def end_set_up() -> None:
     if not _set_up.is_over:
         from accelerate.state import AcceleratorState, PartialState
