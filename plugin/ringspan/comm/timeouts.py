@@ -11,7 +11,7 @@ and no ring, it serves as both.
 
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
@@ -115,10 +115,10 @@ def all_reduce(tensor: torch.Tensor, moment: str, op: Any = dist.ReduceOp.SUM) -
 
 
 @contextmanager
-def explaining_silence(peers: str, moment: str) -> Iterator[None]:
+def explaining_silence(peers: str, moment: str, waits: bool = True) -> Iterator[None]:
     """Around communication: turn the backend's error into one that says who did not answer, and what to do."""
     try:
-        with waiting(moment):
+        with waiting(moment) if waits else nullcontext():
             yield
     except torch.OutOfMemoryError:
         raise

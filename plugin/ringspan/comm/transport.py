@@ -93,7 +93,7 @@ class GroupTransport(Transport):
         ]
         peers = {peer for peer, _ in (*sends, *receives)}
         stalls.count_messages(batch)
-        with self._naming_silent_peers(peers, "in the middle of the ring"):
+        with self._naming_silent_peers(peers, "in the middle of the ring", waits=False):
             works = dist.batch_isend_irecv(batch) if batch else []
 
         # gloo's messages ignore a timeout set after the group was made. NCCL's obey it, and would block the host.
@@ -109,9 +109,11 @@ class GroupTransport(Transport):
 
         return wait
 
-    def _naming_silent_peers(self, peers: Iterable[int], moment: str) -> AbstractContextManager[None]:
+    def _naming_silent_peers(
+        self, peers: Iterable[int], moment: str, waits: bool = True
+    ) -> AbstractContextManager[None]:
         others = ", ".join(str(self.names[peer]) for peer in sorted(peers) if peer != self.rank)
-        return explaining_silence(f"rank {others}", moment)
+        return explaining_silence(f"rank {others}", moment, waits)
 
 
 def ring_group_options(timeout: timedelta | None = None) -> Any:
