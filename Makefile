@@ -38,6 +38,7 @@ bench: $(VENV)/installed
 	$(BIN)/python -m benchmarks.bench
 	$(BIN)/python -m benchmarks.memory
 	$(BIN)/python -m benchmarks.checkpoints
+	$(BIN)/python -m benchmarks.monitoring
 
 # On a GPU machine's own torch and transformers: nothing is installed. ARGS may name parts and flags.
 gpu-check:
