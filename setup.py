@@ -9,7 +9,7 @@ TRL = ["trl>=1.20,<2"]
 PLOT = ["matplotlib>=3.8"]
 CHECKS = ["pytest>=8", "pytest-timeout", "pytest-xdist", "ruff", "mypy", "import-linter"]
 TESTED_WITH = ["peft>=0.22", "liger-kernel>=0.8", "omegaconf", "pillow", 'triton>=3.6; sys_platform == "linux"']
-TEST_HELPERS = ["huggingface-hub", "psutil", "setuptools>=68", "tokenizers"]
+TEST_HELPERS = ["psutil", "setuptools>=68", "tokenizers"]
 
 setup(
     name="ringspan",
@@ -26,6 +26,7 @@ setup(
         "transformers>=5.17,<6",
         "accelerate>=1.15,<2",
         "datasets>=4.0",
+        "huggingface-hub>=1.0",
         "numpy>=1.17",  # for Tensor.numpy(), as torch does not require it
         "pyarrow>=15",
         "pydantic>=2.7,<3",

@@ -22,7 +22,6 @@ def train(stage: training.Stage, progress: training.Progress, preemption: traini
     torch.manual_seed(run.seed + stage.mesh.get_local_rank("dp"))  # for dropout; the weights follow rank 0's seed
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(stage.config, dtype=torch.float32, trust_remote_code=False)
-    flops = training.flops_per_token(model)
     if run.recompute:
         model.gradient_checkpointing_enable()
     pipe = ringspan.pipeline(
@@ -48,15 +47,14 @@ def train(stage: training.Stage, progress: training.Progress, preemption: traini
 
     progress.restart_clock()
     for step in stage.steps:
-        batch = next(stage.stream)
-        loss = pipe.step(batch | stage.keywords)
+        loss = pipe.step(next(stage.stream) | stage.keywords)
         norm = training.clip_grad_norm(pipe, run.max_grad_norm).item()
         lr = optimizer.param_groups[0]["lr"]
         optimizer.step()
         schedule.step()
         optimizer.zero_grad()
         training.require_finite(pipe, step, loss=loss, gradient_norm=norm)
-        progress.step(step, loss, run.rows * run.seq_len, flops(batch["position_ids"]), lr=lr, grad_norm=norm)
+        progress.step(step, loss, run.rows * run.seq_len, lr=lr, grad_norm=norm)
 
         is_last = step == stage.steps[-1]
         if step % run.validate_every == 0 or is_last:

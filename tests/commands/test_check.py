@@ -198,7 +198,7 @@ def test_a_wrong_kernel_fails_and_no_other(job):
     with wrong_gradients(1.02):
         results = run_here(attention.PLAYED, replace(job, ranks=1))
     kernels = {status: {r.name.split()[0] for r in results if r.status == status} for status in ("ok", "failed")}
-    assert kernels == {"ok": {"tiled"}, "failed": {"cpu"}}
+    assert kernels == {"ok": {"tiled", "gathered"}, "failed": {"cpu"}}
 
 
 def with_wrong_gradients(factor, check, name, job):

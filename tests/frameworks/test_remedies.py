@@ -59,6 +59,7 @@ def check_deepspeed(folder):
     message = remedy_for_different_batches(lambda: engine(**next(iter(by_world_rank()))))
     assert "deepspeed.initialize(training_data=...)" in message and "accelerator" not in message
     check_the_sampler(message, engine)
+    loader.num_local_io_workers = 0  # DeepSpeed's own workers are slow to start, and would outlive the test
     assert engine(**next(iter(loader))).loss.isfinite()
 
     logits = engine(**plain_batch(), output_logits=True).logits

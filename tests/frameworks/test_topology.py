@@ -31,12 +31,11 @@ def test_sizes_that_do_not_fit_are_named(world, sizes, message):
 
 
 def check_own_groups():
-    for sizes, replicas in ({}, 1), ({}, 2), ({"cp": 2}, 1), ({"tp": 2}, 1):
+    for sizes, replicas in ({}, 1), ({}, 2), ({"cp": 2}, 1), ({"tp": 2}, 1), ({"pp": 2}, 1):
         mesh = init_mesh(**sizes)
         groups = [*mesh.get_all_groups(), *weight_mesh(mesh, replicas).get_all_groups(), dist.group.WORLD]
         assert len({group.group_name for group in groups if group.size() == 2}) == 3, (sizes, replicas)
-    assert init_mesh(pp=2).get_group("pp") is dist.group.WORLD  # a new group would wait for gloo's 30 minutes
 
 
-def test_only_a_pipeline_on_gloo_uses_the_default_group(fresh_ranks):
+def test_no_axis_uses_the_default_group(fresh_ranks):
     fresh_ranks(2, check_own_groups)

@@ -214,7 +214,7 @@ def wave(shape):
     return torch.arange(torch.Size(shape).numel(), dtype=torch.float64).view(shape).mul(1.7).sin()
 
 
-@pytest.mark.parametrize("seeds", [range(120), pytest.param(range(120, 4000), marks=pytest.mark.slow)], ids=str)
+@pytest.mark.parametrize("seeds", [range(50), pytest.param(range(50, 4000), marks=pytest.mark.slow)], ids=str)
 @pytest.mark.filterwarnings("ignore:.*cannot run on a rank's own tokens")
 def test_random_chains_of_operations(seeds):
     refused = 0

@@ -17,7 +17,7 @@ OUR_OWN = {"ringspan", "ringspan_patches", "examples", "benchmarks", "tests"}
 # packages are in no import statement: plugin/ringspan/kernels looks for them by name.
 ON_DEMAND = {
     "triton": "plugin/ringspan/kernels/",  # comes with torch on a GPU
-    "deepspeed": "patches/ringspan_patches/frameworks/",
+    "deepspeed": ("patches/ringspan_patches/frameworks/", "patches/ringspan_patches/commands/check/zero.py"),
     "trl": "patches/ringspan_patches/frameworks/",
     "matplotlib": "patches/ringspan_patches/commands/",
 }
@@ -63,7 +63,7 @@ def test_every_import_is_declared(folder, extras):
     undeclared = []
     for file in files:
         for module in third_party_imports(ROOT / file):
-            on_demand = module in ON_DEMAND and file.is_relative_to(ON_DEMAND[module])
+            on_demand = module in ON_DEMAND and file.as_posix().startswith(ON_DEMAND[module])
             allowed = declared("dev") if on_demand else declared(*extras)
             if allowed.isdisjoint(map(project_name, providers().get(module, [module]))):
                 undeclared.append(f"{file} imports {module}")

@@ -52,7 +52,10 @@ def probe(bench: Bench, like: Mapping[str, Any]) -> Findings:
     if tokens_of(short).is_meta:  # there are no values to look at
         return Findings(first.attention_layers, next(families.position_rules(decoder.config)), True)
     if any(x.isnan().any() for x in first.results):
-        raise ValueError(f"{name} gives NaN on ordinary tokens. Load or initialize its weights first.")
+        raise ValueError(
+            f"{name} gives NaN on ordinary tokens. Load or initialize its weights first. "
+            "If it has been training, it has diverged: lower the learning rate."
+        )
 
     tolerance = max(1e-3, *(4 * torch.finfo(x.dtype).eps for x in first.results))
     long = _example(decoder, like, _longest(decoder.config))
