@@ -40,7 +40,8 @@ def test_sft(job, reference, backend, changes):
 
 
 def dpo(folder, backend="ddp", cp=1, lora=False, prompt=range(3, 9), **changes):
-    args = DPOConfig(**settings(folder, backend, cp, beta=0.5, learning_rate=0.002, **changes))
+    # A reward is beta times a difference of sums near 240, which fp32 holds in steps of 1.5e-5.
+    args = DPOConfig(**settings(folder, backend, cp, beta=0.1, learning_rate=0.01, **changes))
     data = texts(24, prompt=prompt, chosen=37, rejected=22)
     adapter = LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False) if lora else None
     if args.precompute_ref_log_probs:  # it keeps its results beside the data

@@ -42,7 +42,8 @@ def check_steps(cp, data_parallel, kind="llama", lora=False, reentrant=None, **o
         lambda seed: plain_batch(3, 21 + seed, seed),
         lambda seed: packed_batch([17, 1, 9 + seed], seed),
         lambda seed: padded_batch([5, 19], "left", seed),
-        lambda seed: plain_batch(1, 3, seed),  # a ring of four has a rank with no token
+        # A ring of four has a rank with no token. In one row of three, random adapters' gradients nearly cancel.
+        lambda seed: plain_batch(4 if lora else 1, 3, seed),
     ):
         batches = [make(replica) for replica in range(mesh["dp"].size())]
         result = step(model, batches[mesh.get_local_rank("dp")])
