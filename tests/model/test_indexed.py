@@ -56,7 +56,8 @@ BATCHES = {
 
 @pytest.mark.parametrize(("kind", "batch"), cases(INDEXED, BATCHES, quick=[("glm_moe_dsa", "left")]))
 def test_loss_and_gradients_are_exact(kind, batch):
-    assert_exact(indexed(kind), BATCHES[batch], 3)
+    # The one target of two tokens sees one key. K's gradient is then zero, and in fp32 nothing but rounding.
+    assert_exact(indexed(kind).to(torch.float64 if batch == "two tokens" else torch.float32), BATCHES[batch], 3)
 
 
 def selections(model, batch):
