@@ -6,6 +6,7 @@ import json
 import math
 import warnings
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -23,7 +24,7 @@ from torch.optim.lr_scheduler import (
     SequentialLR,
 )
 from torch.utils.data import DataLoader
-from transformers import get_scheduler
+from transformers import get_scheduler, get_wsd_schedule
 
 import ringspan
 from ringspan import UnsupportedError
@@ -70,6 +71,7 @@ CORRECTED = {
     "no warm-up": lambda o, n: get_scheduler("cosine", o, 0 * n, STEPS * n),
     "a difference": lambda o, n: CosineAnnealingLR(o, STEPS * n - 2 * n),
     "a quotient": lambda o, n: LinearLR(o, total_iters=math.ceil(15 * n // 3)),
+    "round": lambda o, n: linear(o, math.trunc(3 * n), round(STEPS * n)),
     "two schedulers": lambda o, n: with_a_warm_up(o, 3 * n, STEPS * n),
     "a list": lambda o, n: MultiStepLR(o, [2 * n, 5 * n]),
     "one cycle": lambda o, n: OneCycleLR(o, 0.1, epochs=2, steps_per_epoch=6 * n),
@@ -80,6 +82,9 @@ STOPPED = {
     "a tenth of the total": lambda o, n: linear(o, STEPS * n // 10, STEPS * n),
     "a warm-up of its own": lambda o, n: with_a_warm_up(o, int(0.2 * STEPS * n), STEPS * n),
     "int": lambda o, n: linear(o, 0, int(STEPS * n)),
+    "a float total": lambda o, n: linear(o, 3 * n, float(STEPS) * n),
+    "a NumPy total": lambda o, n: linear(o, 3 * n, np.int64(STEPS) * n),
+    "a share for the decay": lambda o, n: get_wsd_schedule(o, 2 * n, int(0.3 * STEPS * n), STEPS * n),
     "a loader's length": lambda o, n: linear(o, 2 * n, math.ceil(STEPS / n) * n),
     "a closure": lambda o, n: in_a_closure(o, 3 * n),
     "an attribute": lambda o, n: in_the_arguments(o, 3 * n),

@@ -15,7 +15,7 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from types import FrameType
-from typing import Any
+from typing import Any, SupportsIndex
 from weakref import WeakValueDictionary
 
 import torch
@@ -73,7 +73,10 @@ class RankCount(int):
     def __ceil__(self) -> int:
         return self
 
-    __floor__ = __ceil__
+    __floor__ = __trunc__ = __ceil__
+
+    def __round__(self, digits: SupportsIndex | None = None) -> int:
+        return self if digits is None else round(int(self), digits)
 
     def __int__(self) -> int:
         if self.is_product and not self.may_allow_for_cp and not _set_up.is_over:

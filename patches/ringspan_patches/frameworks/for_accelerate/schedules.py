@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
+from numbers import Real
 from types import FunctionType
 from typing import Any
 
@@ -19,7 +20,9 @@ from ringspan_patches.frameworks.for_accelerate.rank_counts import RankCount, se
 from ringspan_patches.frameworks.for_accelerate.replicas import current_ring, shared_state
 from ringspan_patches.frameworks.patching import Function
 
-_WARM_UP = re.compile("warm|milestones")  # in the name of an argument
+# In the name of an argument.
+_PHASE = re.compile("warm|milestones|decay_steps|stable_steps")
+_LENGTH = re.compile("steps|iters|T_max")
 
 
 def count_steps_by_replica(plain: Function, scheduler: Any, *args: Any, **kwargs: Any) -> None:
@@ -34,7 +37,7 @@ def count_steps_by_replica(plain: Function, scheduler: Any, *args: Any, **kwargs
         changes = " and ".join(f"{count} to {count.without_cp}" for count in too_large)
         _warn(
             f"The script has multiplied its scheduler's steps by accelerator.num_processes. {_explanation()} "
-            f"ringspan has changed {changes}. Write {_replicas()} there to silence this warning."
+            f"ringspan has changed {changes}. Write {_replicas()} there instead."
         )
     call.arguments.update(_with_plain_counts(settings))
     vars(scheduler).update(_with_plain_counts(vars(scheduler)))
@@ -53,7 +56,10 @@ def _counts_to_correct(settings: list[tuple[str, Any]]) -> list[RankCount]:
         in_doubt += too_large
     # A plain warm-up beside such a total may be `0.1 * total`, which Python works out without asking the count.
     if too_large or any(id(value) in set_up().corrected for value in values):  # or SequentialLR holds a corrected one
-        in_doubt += [value for name, value in settings if _WARM_UP.search(name) and _is_plain_count(value)]
+        plain = [(name, value) for name, value in settings if _is_plain_count(value)]
+        in_doubt += [value for name, value in plain if _PHASE.search(name)]
+        # Nor does a float or one of NumPy's numbers ask it, so a length of such a type may be a product too.
+        in_doubt += [value for name, value in plain if _LENGTH.search(name) and type(value) is not int]
     if in_doubt:
         raise UnsupportedError(
             "The script has multiplied its scheduler's steps by accelerator.num_processes, and ringspan cannot put "
@@ -68,7 +74,7 @@ def _is_too_large(count: RankCount) -> bool:
 
 
 def _is_plain_count(value: Any) -> bool:
-    return type(value) in (int, float) and value >= 1
+    return isinstance(value, Real) and not isinstance(value, bool | RankCount) and float(value) >= 1
 
 
 def _rounded_counts(values: list[Any]) -> list[Any]:
