@@ -67,7 +67,10 @@ def same_batch() -> str:
     sampler = f"DistributedSampler(data, num_replicas={_start.replicas}, rank={replica})"
     how = {
         "accelerate": f"pass a loader with no DistributedSampler through accelerator.prepare, or else use {sampler}",
-        "trainer": "keep Trainer's own loaders, or return self.accelerator.prepare(loader) from your get_*_dataloader",
+        "trainer": (
+            "keep Trainer's own loaders, or have your get_*_dataloader make a loader with no DistributedSampler "
+            "and return self.accelerator.prepare(loader)"
+        ),
         "deepspeed": f"take the loader from deepspeed.initialize(training_data=...), or else use {sampler}",
     }
     if not _start.by_a_flag:

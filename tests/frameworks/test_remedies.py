@@ -100,7 +100,9 @@ def check_trainer(folder, backend):
         trainer.follows_the_remedy = follows_the_remedy
         return trainer.train()
 
-    assert "self.accelerator.prepare(loader)" in remedy_for_different_batches(lambda: train(False))
+    message = remedy_for_different_batches(lambda: train(False))
+    assert "self.accelerator.prepare(loader)" in message
+    assert "no DistributedSampler" in message  # a prepared loader that keeps one gives only a part of the data
     assert remedies.option("outputs", "whole") == "`ringspan run --set outputs=whole`"
     assert remedies.keyword("output_logits=True").startswith("Let the data collator add")
     assert train(True).training_loss > 0
