@@ -2,6 +2,7 @@
 
 import io
 import sys
+import threading
 import time
 
 import pytest
@@ -44,7 +45,7 @@ def stall_and_recover(sizes, place, stalled):
             for _ in range(600):
                 if stalls.here.verdict:
                     break
-                time.sleep(0.1)
+                threading.Event().wait(0.1)  # inside Python's own modules, like a loader that waits for a worker
             time.sleep(0.5)  # for the others to print theirs
 
     model = tiny_model()

@@ -162,8 +162,13 @@ class _Watcher(threading.Thread):
         self._store.append(self._key, json.dumps([self._rank, report and asdict(report)]) + "\n")
 
     def _place(self) -> str:
-        frames = traceback.extract_stack(sys._current_frames()[self._trainer], _FRAMES)
-        return ", called from ".join(f"{frame.name} ({frame.filename}:{frame.lineno})" for frame in reversed(frames))
+        """Without Python's own modules: every wait for a worker, a queue or a socket ends in the same few of those."""
+        places = [
+            f"{frame.f_code.co_name} ({frame.f_code.co_filename}:{line})"
+            for frame, line in traceback.walk_stack(sys._current_frames()[self._trainer])
+            if str(frame.f_globals.get("__name__")).partition(".")[0] not in sys.stdlib_module_names
+        ]
+        return ", called from ".join(places[:_FRAMES])
 
     def _timeout(self) -> float:
         """A default group that the user started may give up sooner than ringspan's groups."""
