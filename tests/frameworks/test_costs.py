@@ -3,15 +3,17 @@
 import io
 import time
 from contextlib import redirect_stderr
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
-from transformers import Trainer, TrainingArguments
+from transformers import Trainer, TrainerCallback, TrainingArguments
 from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 
-from ringspan.comm import stalls, timeouts
-from ringspan.training import flops_per_token
+from ringspan.comm import stalls, timeline, timeouts
+from ringspan.training import flops_per_token, meter
 from tests.frameworks.common import collate, samples, trainer_arguments
 from tests.frameworks.trl_common import settings, texts
 from tests.support.breadth import slow
@@ -49,6 +51,31 @@ def test_training_logs_count_each_token_once(job, world, backend):
     assert total(logs, "tokens_per_second") == pytest.approx(len(positions))
     expected = len(positions) * flops_per_token(tiny_model())(positions)
     assert total(logs, "tflops") * 1e12 * world == pytest.approx(expected)
+
+
+def upload_after_a_save(folder):
+    """Only rank 0's upload moves the clocks, which the ranks share."""
+
+    class Upload(TrainerCallback):
+        def on_save(self, args, state, control, **_):
+            if state.is_world_process_zero:
+                time.sleep(0.5)  # for the other rank to reach its next wait
+                store.add("now", 100)
+
+    changes = {"max_steps": 2, "logging_steps": 2, "save_strategy": "steps", "save_steps": 1}
+    args = TrainingArguments(**trainer_arguments(folder, "ddp", 2, **changes))
+    trainer = Trainer(tiny_model(), args, collate, samples(32), callbacks=[Upload()])
+    store = dist.distributed_c10d._get_default_store()
+    clock = SimpleNamespace(perf_counter=lambda: store.add("now", 0))
+    with mock.patch.object(timeline, "time", clock), mock.patch.object(meter, "time", clock):
+        trainer.train()
+    return trainer.state.log_history[0]
+
+
+@pytest.mark.slow
+def test_what_rank_0_does_after_a_save_is_left_out(job):
+    log = job(2, upload_after_a_save)
+    assert log["ringspan/seconds"] < 1 and log["ringspan/wait_share"] == 0
 
 
 def train_with_trl(folder, name):

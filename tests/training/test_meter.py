@@ -139,6 +139,23 @@ def test_a_late_rank_is_the_slowest_and_the_other_waits(ranks, place, layout):
     assert costs == others and costs.slowest_rank == 1 and costs.wait_share == pytest.approx(0.5)
 
 
+def test_a_pause_outlasts_a_restart_and_one_plain_process_can_read(monkeypatch):
+    clock = SimpleNamespace(now=0, perf_counter=lambda: clock.now)
+    for module in timeline, meter:
+        monkeypatch.setattr(module, "time", clock)
+    monkeypatch.setattr(dist, "is_initialized", lambda: False)
+    reader = Meter()
+    clock.now += 1
+    with reader.paused():
+        reader.restart()
+        meter.count_forward(1000, 1)
+        clock.now += 10
+    meter.count_forward(8, 1)
+    clock.now += 2
+    costs = reader.read()
+    assert (costs.seconds, costs.tokens_per_second, costs.wait_share, costs.slowdown) == (2, 4, 0, 1)
+
+
 def test_more_work_is_no_slowdown():
     def costs(wait_shares, flops):
         rows = [[10, share, 100, 2**30, 1e3, work] for share, work in zip(wait_shares, flops, strict=True)]

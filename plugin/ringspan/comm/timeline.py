@@ -79,10 +79,14 @@ class Timeline:
 
     def __init__(self) -> None:
         self.is_paused = False
+        self.restart()
+        _timelines.add(self)
+
+    def restart(self) -> None:
+        """Forget the time so far. A pause goes on."""
         self._seconds: dict[Activity, float] = {"working": 0.0, "waiting": 0.0, "paused": 0.0}
         self._marks: deque[_Mark] = deque()
         self.mark()
-        _timelines.add(self)
 
     def follow(self) -> None:
         """Note the present activity, if it is a new one."""

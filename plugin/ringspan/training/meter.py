@@ -67,19 +67,23 @@ class Meter:
     """
 
     def __init__(self, group: dist.ProcessGroup | None = None) -> None:
-        self._group = group
+        self._group, self._timeline = group, Timeline()
         self.restart()
         _meters.add(self)
 
     def restart(self) -> None:
         """Forget what was measured since the last reading."""
-        self._timeline, self._since = Timeline(), time.perf_counter()
+        self._timeline.restart()
+        self._since = time.perf_counter()
         self._tokens = 0.0
         self._flops: list[float] = []  # by forward
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        """Leave a block out of the figures, such as an evaluation or a save."""
+        """Leave a block out of the figures, such as an evaluation or a save.
+
+        It pauses only this rank's clocks. If one rank has more to do in the block, end the block with a barrier.
+        """
         timeline, was_paused = self._timeline, self._timeline.is_paused
         timeline.is_paused = True
         timeline.mark()
@@ -111,8 +115,10 @@ class Meter:
         return compare_ranks(self._of_each_rank(mine))
 
     def _of_each_rank(self, numbers: list[float]) -> Tensor:
-        transport = as_transport(timeouts.prompt_group() if self._group is None else self._group)
         mine = torch.tensor(numbers, dtype=torch.float64, device="cpu")
+        if not dist.is_initialized():  # a script for a ring, started as one plain process
+            return mine[None]
+        transport = as_transport(timeouts.prompt_group() if self._group is None else self._group)
         return gather_on_host(mine, transport, job_device(), "to report a step")
 
 

@@ -36,10 +36,16 @@ class CostLog:
     def _between_steps(self, plain: Function, *args: Any, **kwargs: Any) -> Any:
         if self._meter is None:
             return plain(*args, **kwargs)
-        self._is_due = self._trainer.control.should_log
+        control = self._trainer.control
+        self._is_due, saves_or_evaluates = control.should_log, control.should_save or control.should_evaluate
+        needs_a_barrier = saves_or_evaluates and not control.should_training_stop
         try:
             with self._meter.paused():
-                return plain(*args, **kwargs)
+                result = plain(*args, **kwargs)
+                # Rank 0 may still be busy, as with an upload. In the next step, that would look like a slow link.
+                if needs_a_barrier:
+                    self._trainer.accelerator.wait_for_everyone()
+                return result
         finally:
             self._is_due = False
 
