@@ -15,13 +15,14 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 import ringspan
 from benchmarks.harness import run_ranks
 from benchmarks.report import HEADER, Result
-from benchmarks.resident import peak_bytes, resident_bytes
+from benchmarks.resident import peak_bytes, resident_bytes, return_freed_tensors
 from ringspan.nn.weights import local_part
 from ringspan.training import Checkpoints
 from ringspan.training.state import ShardedState
 
 
 def measure(folder: Path, width: int, rounds: int) -> list[Result]:
+    return_freed_tensors()
     config = LlamaConfig(hidden_size=width, intermediate_size=4 * width, num_hidden_layers=4, vocab_size=16 * width)
     model = ringspan.parallelize(AutoModelForCausalLM.from_config(config), ringspan.init_mesh(cp=2))
     optimizer, ids = torch.optim.AdamW(model.parameters()), torch.arange(16)[None]

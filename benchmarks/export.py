@@ -9,7 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 import ringspan
 from benchmarks.harness import run_ranks
 from benchmarks.report import Result
-from benchmarks.resident import peak_bytes, resident_bytes
+from benchmarks.resident import peak_bytes, resident_bytes, return_freed_tensors
 
 
 def export(quick: bool) -> list[Result]:
@@ -21,6 +21,7 @@ def export(quick: bool) -> list[Result]:
 
 
 def _measure(config: AutoConfig) -> tuple[int, dict[str, float]]:
+    return_freed_tensors()
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config)
     ringspan.parallelize(model, ringspan.init_mesh(cp=2))

@@ -15,7 +15,7 @@ import ringspan
 from benchmarks.harness import run_ranks
 from benchmarks.memory_trace import Peak, Training, trace
 from benchmarks.report import HEADER, Result
-from benchmarks.resident import peak_bytes, resident_bytes
+from benchmarks.resident import peak_bytes, resident_bytes, return_freed_tensors
 from ringspan.options import Options
 from ringspan.planner.hardware import GIB, GPUS, Hardware
 from ringspan.planner.job import Job, Setup
@@ -95,6 +95,7 @@ def method() -> list[Result]:
 
 def measure(config: Any, tokens: int, options: Options) -> dict[str, int]:
     """The fullest rank's peak of resident bytes: over those before the step, and before the model."""
+    return_freed_tensors()
     cp = dist.get_world_size()
     rehearsal = Training(config, cp, options, None, "cpu")  # loads the code and the libraries' own buffers
     rehearsal.step(512 * cp)

@@ -12,7 +12,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 import ringspan
 from benchmarks.harness import run_ranks
 from benchmarks.report import Result
-from benchmarks.resident import peak_bytes, resident_bytes
+from benchmarks.resident import peak_bytes, resident_bytes, return_freed_tensors
 
 CP, VOCABULARY = 4, 16384
 Loss = Callable[[nn.Module, Tensor], Tensor]
@@ -66,6 +66,7 @@ def own_losses(quick: bool) -> list[Result]:
 
 def _peak(case: str, length: int, outputs: Any) -> int:
     """The fullest rank's, in a forward and backward, over what it held before."""
+    return_freed_tensors()
     model_class, loss = CASES[case]
     torch.manual_seed(0)
     shape = {"hidden_size": 64, "intermediate_size": 256, "num_attention_heads": 2, "num_hidden_layers": 2}

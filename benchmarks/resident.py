@@ -6,10 +6,13 @@ from collections.abc import Callable
 from pathlib import Path
 
 
+def return_freed_tensors() -> None:
+    """Call it before any large tensor is made. One that lands in a gap of the heap stays resident after it is freed."""
+    ctypes.CDLL("libc.so.6").mallopt(-3, 16384)  # M_MMAP_THRESHOLD
+
+
 def resident_bytes(field: str = "VmRSS") -> int:
-    libc = ctypes.CDLL("libc.so.6")
-    libc.mallopt(-3, 16384)  # M_MMAP_THRESHOLD
-    libc.malloc_trim(0)
+    ctypes.CDLL("libc.so.6").malloc_trim(0)
     return 1024 * int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0])
 
 
