@@ -184,8 +184,7 @@ class WatchedAveraging(Averaging, ABC):
         if self._accumulating:  # `torch.autograd.grad` leaves the weights alone
             self._complete()
             self._wait.enter_context(waiting("to average the gradients"))
-            Variable._execution_engine.queue_callback(self._settle)
-            Variable._execution_engine.queue_callback(self._wait.close)
+            Variable._execution_engine.queue_callback(self._settle_and_end_the_wait)
         elif self._weight_was_asked:
             warnings.warn(
                 "torch.autograd.grad gives a weight's gradient from this rank's tokens alone, because only backward() "
@@ -194,6 +193,10 @@ class WatchedAveraging(Averaging, ABC):
             )
         self._arrived.clear()
         self._accumulating = self._weight_was_asked = False
+
+    def _settle_and_end_the_wait(self) -> None:
+        with self._wait:  # an error passes through it, and so gets the name of a rank that has stalled
+            self._settle()
 
     def _drop_unused(self, groups: Sequence[dist.ProcessGroup], device: torch.device) -> None:
         """Take the zeros away again from the weights that no rank of `groups` used."""
