@@ -21,7 +21,7 @@ from ringspan_patches.commands.check.job import CPU_SIZES, Job, Sizes
 from ringspan_patches.commands.check.parts import PARTS, Part
 from ringspan_patches.commands.check.report import RATES, Report, describe_machine
 from ringspan_patches.commands.check.results import Check, Result
-from tests.kernels.conftest import pretend_gpu  # noqa: F401
+from tests.kernels.conftest import hub, pretend_gpu  # noqa: F401
 from tests.support.breadth import slow
 from tests.support.files import run_python
 
@@ -235,10 +235,11 @@ def test_low_efficiency_fails(ring, least, status):
 
 @pytest.mark.slow
 def test_every_gpu_kernel_gets_a_case(pretend_gpu, job):  # noqa: F811
-    pretend_gpu(9, ["flash2", "flash3", "flash4"])
-    sizes = Sizes(head_dim=16, played_ranks=2)
+    """But for the two that are written in Triton, which have no stand-in."""
+    pretend_gpu(9, ["flash2", "flash3", "flash4", "flash_mla"])
+    sizes = Sizes(head_dim=128, played_ranks=2)  # FlashMLA takes only a latent of 512
     results = run_here(attention.PLAYED, replace(job, ranks=1, sizes=sizes))
-    assert [result.name for result in results if result.status != "ok"] == ["fused merge"]
+    assert [result.name for result in results if result.status != "ok"] == ["fused merge", "listed kernel"]
 
 
 def with_a_flash_op_on_the_cpu(measure, name, job):
