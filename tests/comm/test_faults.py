@@ -99,6 +99,7 @@ def train_on_new_packings(steps):
     for number in range(1, steps + 1):
         step(model, packed_batch([rng.randint(2, 60) for _ in range(rng.randint(1, 6))], number))
         if number in (steps // 5, steps):
+            time.sleep(0.5)  # gloo's thread lets go of a collective's tensors only after it has reported it done
             tensors = sum(issubclass(type(thing), torch.Tensor) for thing in gc.get_objects())
             alive.append((tensors, len(tickets._held), psutil.Process().memory_info().rss))
     return alive
