@@ -19,6 +19,7 @@ from transformers import (
     GenerationConfig,
     LlamaForCausalLM,
     PreTrainedModel,
+    __version__,
     modeling_utils,
 )
 
@@ -188,8 +189,14 @@ def check_generation_config(folder):
     found = on_mesh(model, {}, weights=folder / "sampling")[0].generation_config
     assert (found.temperature, found.eos_token_id, found.max_new_tokens) == (0.6, [2, 5], 7)
     assert on_mesh(empty_like(model), {}, weights=folder / "none")[0].generation_config.eos_token_id == 2
-    on_mesh(empty_like(model), {}, weights=folder / "odd")[0].save_pretrained(folder / "out")
-    assert json.loads((folder / "out/generation_config.json").read_text())["temperature"] == 0.6
+    if __version__ >= "5.27":  # 5.17 saves no such config, even unchanged
+        on_mesh(empty_like(model), {}, weights=folder / "odd")[0].save_pretrained(folder / "out")
+        assert json.loads((folder / "out/generation_config.json").read_text())["temperature"] == 0.6
+    changed = empty_like(model)
+    changed.generation_config.max_new_tokens = 7
+    with pytest.warns(UserWarning, match="(?s)generation config is left out.*do_sample"):
+        on_mesh(changed, {}, weights=folder / "odd")[0].save_pretrained(folder / "out")
+    assert json.loads((folder / "out/generation_config.json").read_text())["max_new_tokens"] == 7
     with pytest.warns(UserWarning, match="generation config is left out"):
         on_mesh(empty_like(model), {}, weights=folder / "damaged")
 

@@ -5,6 +5,7 @@ import math
 import warnings
 from contextlib import ExitStack
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -220,14 +221,20 @@ def load_generation_config(model: Any, source: str) -> None:
         return
     try:
         loaded = GenerationConfig.from_pretrained(source)
-    except OSError as error:
-        warnings.warn(f"The source's generation config is left out. {error}", stacklevel=1)
-        return
-    untouched = vars(type(model.generation_config).from_model_config(model.config))
-    for name, value in vars(model.generation_config).items():
-        if not name.startswith("_") and value != untouched.get(name):
+        for name, value in _set_by_the_user(model).items():
             setattr(loaded, name, value)
-    model.generation_config = loaded
+        with TemporaryDirectory() as folder:
+            loaded.save_pretrained(folder)  # one that transformers will not save would fail the export, after the run
+    except (OSError, ValueError) as error:
+        warnings.warn(f"The source's generation config is left out. {error}", stacklevel=1)
+    else:
+        model.generation_config = loaded
+
+
+def _set_by_the_user(model: Any) -> dict[str, Any]:
+    untouched = vars(type(model.generation_config).from_model_config(model.config))
+    public = {name: value for name, value in vars(model.generation_config).items() if not name.startswith("_")}
+    return {name: value for name, value in public.items() if value != untouched.get(name)}
 
 
 def _weight_files(source: str) -> list[str]:
