@@ -89,7 +89,7 @@ def settings(folder, backend, cp, **changes):
 
 def online_settings(folder, backend, cp, **changes):
     """Completions end early at random, so they have unequal lengths."""
-    sampling = {"max_completion_length": 6, "generation_kwargs": {"sequence_bias": [[[0], 4.0]]}}
+    sampling = {"max_completion_length": 6, "generation_kwargs": {"sequence_bias": {(0,): 4.0}}}
     return settings(folder, backend, cp, **{"max_steps": 3, "learning_rate": 0.01} | sampling | changes)
 
 
