@@ -6,21 +6,64 @@ os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1", HF_DATASETS_
 
 import pytest
 
-from tests.support.ranks import Ranks
+from tests import simulated
+from tests.support import devices  # neither imports torch, which must come after the simulated device
+
+
+def pytest_addoption(parser):
+    parser.addoption("--device", choices=devices.NAMES, default="cpu", help="for the tests in tests/device")
+
+
+def pytest_configure(config):
+    try:
+        devices.choose(config.getoption("device"))
+    except simulated.Unavailable as cause:
+        if os.environ.get("CI"):
+            raise pytest.UsageError(f"CI must not skip the simulated device, but {cause}.") from None
+        pytest.exit(
+            f"SKIPPED all of tests/device, and so every CUDA branch. The simulated device is missing: {cause}.", 0
+        )
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` reads the marks
+def pytest_collection_modifyitems(items):
+    """On the CPU, the other folders cover what tests/device does. The other devices run only tests that take one."""
+
+    def belongs(item):
+        if item.get_closest_marker("simulated_only"):
+            return devices.chosen() == "simulated"
+        return devices.chosen() == "cpu" or "device" in item.fixturenames
+
+    items[:] = filter(belongs, items)
+    for item in items:
+        if devices.chosen() == "cpu" and item.path.parent.name == "device":
+            item.add_marker(pytest.mark.slow)
+
+
+@pytest.fixture
+def device():
+    """The `torch.device` of this run. On the simulated one, a race fails the test."""
+    yield devices.current()
+    assert not simulated.take_races()
+
+
+def _ranks():
+    from tests.support.ranks import Ranks
+
+    with Ranks() as pool:
+        yield pool
 
 
 @pytest.fixture(scope="module")
 def ranks():
-    """`ranks(world, function, *args)` runs a module-level function on gloo ranks that stay alive.
+    """`ranks(world, function, *args)` runs a module-level function on ranks that stay alive.
 
     They last for one file: torch's caches keep every mesh, and each of its groups keeps a thread polling.
     """
-    with Ranks() as pool:
-        yield pool
+    yield from _ranks()
 
 
 @pytest.fixture
 def fresh_ranks():
     """The same on processes of this test's own, for code that patches libraries or kills a rank."""
-    with Ranks() as pool:
-        yield pool
+    yield from _ranks()

@@ -1,16 +1,21 @@
 """What every worker would otherwise import for itself."""
-# ruff: noqa: F401
+# ruff: noqa: E402, F401
 
 import gc
 
-import deepspeed  # `save_pretrained` imports it
+from tests.support import devices
+
+devices.choose(devices.chosen())
+if devices.chosen() == "cpu":  # a GPU machine need not have these
+    import deepspeed  # `save_pretrained` imports it
+    import torch.utils.tensorboard
+
 import peft
 import pytest
 import torch.distributed.checkpoint
 import torch.distributed.fsdp
 import torch.distributed.pipelining
 import torch.distributed.tensor.parallel
-import torch.utils.tensorboard
 import transformers.models.llama.modeling_llama
 from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 

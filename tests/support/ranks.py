@@ -1,4 +1,4 @@
-"""Worker processes that play the ranks of a gloo world, test after test."""
+"""Worker processes that play the ranks of a world, test after test, on the run's device."""
 
 import gc
 import multiprocessing
@@ -13,7 +13,8 @@ from multiprocessing.connection import wait
 import torch.distributed as dist
 from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 
-from tests.support import nccl_rules
+from tests import simulated
+from tests.support import devices, nccl_rules
 
 # Workers are forked from a server that has done the slow imports once.
 _context = multiprocessing.get_context("forkserver")
@@ -75,9 +76,10 @@ def _serve(pipe):
         try:
             rank, world, store, function, args, kwargs = pickle.loads(pipe.recv_bytes())
             os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world), LOCAL_WORLD_SIZE=str(world))
-            dist.init_process_group("gloo", f"file://{store}", timedelta(seconds=200), world, rank)
+            dist.init_process_group(devices.take_a_seat(rank), f"file://{store}", timedelta(seconds=200), world, rank)
             recorder.log.clear()
             answer = pickle.dumps((None, (function(*args, **kwargs), recorder.log)))
+            assert not (races := simulated.take_races()), "\n".join(races)
             dist.barrier()
             dist.destroy_process_group()
             _clear_sharding_prop_cache()  # or an equal mesh of the next world would stand for this one's groups
