@@ -110,7 +110,7 @@ PATCHES = [
         with_overrides=True,
     ),
     Patch(
-        "accelerate:utils.deepspeed.DummyScheduler.__init__",
+        "accelerate.utils.deepspeed:DummyScheduler.__init__",  # without DeepSpeed, accelerate does not import it
         schedules.count_steps_by_replica,
         "It holds the steps of the scheduler in DeepSpeed's config.",
     ),
