@@ -8,6 +8,7 @@ import resource
 import shutil
 import signal
 import sys
+import threading
 from fractions import Fraction
 from types import SimpleNamespace
 
@@ -233,11 +234,13 @@ def save_until(event, number, checkpoints):
     def watch(name, arguments):
         on_disk = name in ("open", "os.rename", "os.mkdir", "os.remove", "os.rmdir")
         if on_disk and not str(arguments[0]).endswith((".py", ".pyc")) and next(events) == event:
-            signal.raise_signal(number)
+            signal.pthread_kill(threading.main_thread().ident, number)
+            if threading.current_thread() is not threading.main_thread():
+                threading.Event().wait()  # or how far the writer gets before the exit would depend on the disk's speed
 
     status = 1
     try:
-        signal.signal(signal.SIGINT, signal.default_int_handler)
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits "ignore"
         sys.addaudithook(watch)
         checkpoints.save(2)
         status = 0
@@ -271,5 +274,4 @@ def check_interruptions(folder, number):
 def test_a_save_may_be_cut_short_anywhere(ranks, tmp_path, number):
     (outcomes,) = ranks(1, check_interruptions, tmp_path, number)
     assert outcomes == sorted(outcomes) and set(outcomes) == {1, 2}
-    if number == signal.SIGKILL:  # Ctrl-C does not stop the writer's thread
-        assert outcomes.count(1) > 5 and outcomes.count(2) > 2  # both the writing and the clearing up were hit
+    assert outcomes.count(1) > 5 and outcomes.count(2) > 2  # both the writing and the clearing up were hit
