@@ -104,7 +104,6 @@ def _search_share(rows: Tensor) -> float:
     search = ring.sharing.forest
 
     def timed_search(step: Any, *arguments: Any) -> Any:
-        step.run_late_checks()  # an unshared step makes these too, a little later
         start = time.perf_counter()
         forest = search(step, *arguments)
         searches.append(time.perf_counter() - start)

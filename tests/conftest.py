@@ -20,9 +20,7 @@ def pytest_configure(config):
     except simulated.Unavailable as cause:
         if os.environ.get("CI"):
             raise pytest.UsageError(f"CI must not skip the simulated device, but {cause}.") from None
-        pytest.exit(
-            f"SKIPPED all of tests/device, and so every CUDA branch. The simulated device is missing: {cause}.", 0
-        )
+        pytest.exit(f"SKIPPED tests/device, and so every CUDA branch. There is no simulated device: {cause}.", 0)
 
 
 @pytest.hookimpl(tryfirst=True)  # before `-m` reads the marks

@@ -50,10 +50,10 @@ def test_the_stock_loss(computed, words, batch, cp):
     assert sum(computed) == distinct_tokens(words)
 
 
-def test_packed_rows_share_again_from_their_second_batch(computed):
+def test_packed_rows_share_whatever_the_batch_before_did(computed):
     batches = packed_batch([20, 30]), shared_documents(TREE), shared_documents(TREE)
     on_ring(tiny_model(), 1, lambda model: [model(**batch) for batch in batches])
-    assert computed == [50, batches[1]["input_ids"].numel(), distinct_tokens(TREE)]
+    assert computed == [50, distinct_tokens(TREE), distinct_tokens(TREE)]
 
 
 def test_each_row_keeps_its_own_labels(computed):

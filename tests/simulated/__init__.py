@@ -37,7 +37,7 @@ from tests.simulated.log import Log, Wait, listener, take_races, watch
 
 __all__ = ["Log", "Unavailable", "Wait", "build", "is_running", "start", "take_races", "watch"]
 
-DEVICES = 8
+DEVICES = 4
 
 
 def start():

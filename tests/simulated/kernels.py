@@ -3,6 +3,7 @@
 import ctypes
 import sys
 import warnings
+from collections import defaultdict
 from functools import wraps
 from types import SimpleNamespace
 
@@ -74,6 +75,32 @@ def _fused_merge():
     return SimpleNamespace(merge_consecutive=kernel("merge", consecutive), merge_scattered=kernel("merge", scattered))
 
 
+def _listed_programs():
+    """In place of the Triton programs of the sparse kernel, likewise. Each is called as `program[grid](...)`."""
+
+    def gathered(direction, *operands, selected, scale, joined):
+        from ringspan.kernels.base import Scoring
+        from ringspan.kernels.sparse import GatheredKernel
+
+        scoring = Scoring(scale, selected=selected, keys_begin_with_values=bool(joined))
+        return getattr(GatheredKernel(), direction)(None, *operands, scoring)
+
+    def fill(outputs, results):
+        for output, result in zip(outputs, results, strict=True):
+            output.copy_(result)
+
+    def forward(q, k, v, selected, lengths, out, lse, width, scale, *, V_IN_Q, **tuning):
+        fill((out, lse), gathered("forward", q, k, v, selected=selected, scale=scale, joined=V_IN_Q))
+
+    def backward(q, k, v, selected, lengths, grad, out, lse, dq, dk, dv, width, scale, *, V_IN_Q, **tuning):
+        fill((dq, dk, dv), gathered("backward", grad, q, k, v, out, lse, selected=selected, scale=scale, joined=V_IN_Q))
+
+    return SimpleNamespace(
+        forward=defaultdict(lambda: kernel("listed_attention_forward", forward)),
+        backward=defaultdict(lambda: kernel("listed_attention_backward", backward)),
+    )
+
+
 def _histc(x, bins=100, min=0, max=0):
     """CUDA's takes integers too."""
     return torch.histc(x.double(), bins, min, max).to(x.dtype)
@@ -83,6 +110,8 @@ def install():
     for name, body in (flash_stand_in.ATEN_OPS | dense_stand_in.ATEN_OPS).items():
         _aten.impl(name, kernel(name, body), "CUDA")
     _aten.impl("record_stream", lambda x, stream: library.native.record_stream_of(x._cdata, stream.stream_id), "CUDA")
+    _aten.impl("_grouped_mm", kernel("_grouped_mm", torch._grouped_mm), "CUDA")  # torch's fallback would read `offs`
     with warnings.catch_warnings(action="ignore"):  # of overriding the native one
         _aten.impl("histc", kernel("histc", _histc), "CUDA")
     sys.modules["ringspan.kernels.fused_merge"] = _fused_merge()
+    sys.modules["ringspan.kernels.listed_programs"] = _listed_programs()

@@ -47,8 +47,8 @@ def watch():
 
 
 def take_races():
-    """Those since the last call, each once."""
-    races = sorted(set(_races))
+    """The first few since the last call. One missing wait may race with every later kernel."""
+    races = list(dict.fromkeys(_races))[:5]
     _races.clear()
     return races
 

@@ -1,5 +1,6 @@
 """`torch.cuda` for the CPU build, made of torch's generic streams and events, which the native device guard serves."""
 
+import time
 from types import SimpleNamespace
 
 import torch
@@ -15,6 +16,9 @@ PROPERTIES = SimpleNamespace(  # an H100's
     total_memory=80 * GIB,
     multi_processor_count=132,
     warp_size=32,
+    clock_rate=1_980_000,  # kHz
+    memory_clock_rate=2_619_000,
+    memory_bus_width=5120,
     L2_cache_size=50 * 2**20,
 )
 
@@ -58,6 +62,11 @@ class Event(torch.Event):
 
     def record(self, stream=None):
         super().record(stream or current_stream())
+        self._recorded_at = time.perf_counter()
+
+    def elapsed_time(self, end):
+        """The host's time, in milliseconds, which says nothing about a GPU's."""
+        return 1000 * (end._recorded_at - self._recorded_at)
 
     def wait(self, stream=None):
         super().wait(stream or current_stream())

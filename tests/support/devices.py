@@ -19,6 +19,7 @@ def choose(name):
         simulated.start()
     if name == "cuda":
         os.environ.setdefault("USE_HUB_KERNELS", "0")  # the tests download nothing
+        os.environ["NVIDIA_TF32_OVERRIDE"] = "0"  # or fp32 convolutions would have ten bits
 
 
 def current():

@@ -52,7 +52,7 @@ def _without_timm(build, config, **settings):
 
 def media_batch(model, images=(), videos=(), clips=(), rows=1, seed=0, **for_images):
     """`images` are sizes from 1 to 3, `videos` counts of frames, and `clips` lengths. Rows are padded on the right."""
-    with torch.random.fork_rng():
+    with torch.random.fork_rng([]):
         torch.manual_seed(seed)
         media, runs = {}, []
         makers = partial(_images, **for_images), _videos, _clips

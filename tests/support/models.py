@@ -47,7 +47,7 @@ def tiny_model(kind="llama", auto=AutoModelForCausalLM, attention="eager", **cha
 
 
 def saved_and_loaded(model):
-    with tempfile.TemporaryDirectory() as folder, torch.random.fork_rng():
+    with tempfile.TemporaryDirectory() as folder, torch.random.fork_rng([]):
         with patch.object(dist, "is_initialized", lambda: False):  # or only rank 0 would write
             model.save_pretrained(folder)
         loaded = type(model).from_pretrained(folder, attn_implementation=model.config._attn_implementation)
@@ -107,14 +107,21 @@ def averaged_over_world(result):
     return {name: tensor / dist.get_world_size() for name, tensor in result.items()}
 
 
-def assert_same(result, expected, tolerance=1e-5):
-    """Each tensor within `tolerance` of its own norm. A gradient that is all rounding error, like a
-    key bias's, is held to a hundredth of the largest one instead."""
+def errors_of(result, expected):
+    """Each tensor's error, and the scale to hold it to, which is its own norm. A gradient that is all rounding
+    error, like a key bias's, is held to a hundredth of the largest one instead."""
     assert result.keys() == expected.keys()
     floor = 0.01 * max((x.norm() for name, x in expected.items() if name != "loss"), default=0)
-    for name, reference in expected.items():
-        error = (result[name] - reference).norm()
-        assert error <= tolerance * max(reference.norm(), floor), f"{name} is off by {error / reference.norm():.1e}"
+    return {name: ((result[name] - x).norm(), max(x.norm(), floor)) for name, x in expected.items()}
+
+
+def worst_error(result, expected):
+    return max(error / scale for error, scale in errors_of(result, expected).values())
+
+
+def assert_same(result, expected, tolerance=1e-5):
+    for name, (error, scale) in errors_of(result, expected).items():
+        assert error <= tolerance * scale, f"{name} is off by {error / scale:.1e}, and {tolerance:.1e} is allowed"
 
 
 def on_ring(model, cp, play, **options):

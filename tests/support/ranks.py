@@ -10,6 +10,7 @@ import traceback
 from datetime import timedelta
 from multiprocessing.connection import wait
 
+import torch
 import torch.distributed as dist
 from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 
@@ -79,8 +80,10 @@ def _serve(pipe):
             dist.init_process_group(devices.take_a_seat(rank), f"file://{store}", timedelta(seconds=200), world, rank)
             recorder.log.clear()
             answer = pickle.dumps((None, (function(*args, **kwargs), recorder.log)))
+            if devices.chosen() != "cpu":
+                torch.cuda.synchronize()  # an error may have left work in flight, on memory that the next test gets
             assert not (races := simulated.take_races()), "\n".join(races)
-            dist.barrier()
+            dist.barrier(device_ids=None if devices.chosen() == "cpu" else [devices.current().index])
             dist.destroy_process_group()
             _clear_sharding_prop_cache()  # or an equal mesh of the next world would stand for this one's groups
         except EOFError:

@@ -9,7 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from ringspan.comm.host_copies import HostCopies
 from ringspan.errors import UnsupportedError
+from ringspan.nn.sharded import ShardedTensor
 from ringspan.schedule.ranges import Ranges
 from ringspan_patches.model.documents import PlainModel, document_starts, slots_after
 
@@ -63,6 +65,24 @@ def tokens_of(inputs: Mapping[str, Any]) -> Tensor:
         found = list(tokens.shape) if isinstance(tokens, Tensor) else type(tokens).__name__
         raise ValueError(f"Pass input_ids as [rows, length] or inputs_embeds as [rows, length, width], not {found}.")
     return tokens
+
+
+def read_by_the_host(inputs: Mapping[str, Any]) -> dict[str, Tensor]:
+    """The arguments that describe the batch, with at most a few numbers for each token: IDs, masks, labels, grids."""
+
+    def is_one(name: str, x: Tensor) -> bool:
+        if name == "position_ids":  # beside images it has several axes
+            return True
+        return x.ndim in (1, 2) and (name == "attention_mask" or not x.is_floating_point())
+
+    plain = {name: x for name, x in inputs.items() if isinstance(x, Tensor) and not isinstance(x, ShardedTensor)}
+    return {name: x for name, x in plain.items() if is_one(name, x)}
+
+
+@torch.compiler.disable
+def on_host(inputs: Mapping[str, Any], copies: HostCopies) -> dict[str, Any]:
+    wanted = read_by_the_host(inputs)
+    return {**inputs, **dict(zip(wanted, copies.of(*wanted.values()), strict=True))}
 
 
 def with_padding_mask(inputs: Mapping[str, Any]) -> dict[str, Any]:

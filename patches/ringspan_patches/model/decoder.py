@@ -10,11 +10,13 @@ import torch
 from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
 
+from ringspan.comm.host_copies import late_check
 from ringspan.errors import UnsupportedError
 from ringspan.nn.intercept import Arguments, Method
 from ringspan.nn.offload import offloading
 from ringspan.nn.randomness import own_random_stream
-from ringspan.nn.sharded import FEW_NUMBERS
+from ringspan.nn.sharded import FEW_NUMBERS, ShardedTensor
+from ringspan.schedule.ranges import to_device
 from ringspan_patches.model import families
 from ringspan_patches.model.on_ring import HeadAlone, ModelOnRing
 from ringspan_patches.model.prefixes.shard import ForestShard
@@ -60,7 +62,6 @@ def run_layers(ring: ModelOnRing, step: Step, shard: Shard, forward: Method, loc
             stack.enter_context(offloading(shard.offloader, len(shard.slots)))
         outputs = forward(**local_inputs)
     shard.finish()
-    step.run_late_checks()
     guard_sums(step.summing_layers, step.survey.names, len(shard.slots))
     ring.averaging.watch(outputs)
     ring.counter.count(shard, step.survey)
@@ -108,7 +109,7 @@ def _whole(step: Step, shard: Shard, name: str, value: Any) -> Any:
             whole = whole.addcmul(padding.to(whole.dtype), uneven)
         elif step.runs_own_code:
             whole = whole + padding.to(whole.dtype) * _FAINT
-        whole.register_hook(partial(_refuse_padding, shard.real))
+        whole.register_hook(partial(_refuse_padding, (~shard.batch.real).nonzero().T))
     if whole.requires_grad and name == "hidden_states":
         _watch_for_gradient_hooks(value, whole)
     return whole
@@ -130,13 +131,22 @@ def _watch_for_gradient_hooks(local: Tensor, whole: Tensor) -> None:
     local.register_hook(warn)
 
 
-def _refuse_padding(real: Tensor, grad: Tensor | None) -> None:
-    """All ranks see the same gradient, so all raise. An overflow in fp16 is no sign of use."""
-    if grad is not None and grad[~real].nan_to_num(0, 0, 0).any():
-        raise UnsupportedError(
-            "The loss depends on outputs at padding positions, which ringspan does not compute. Leave them out of "
-            "the loss, check that config.pad_token_id is the batch's padding, or pass rows without padding."
-        )
+def _refuse_padding(padding: Tensor, grad: Tensor | None) -> None:
+    """`padding` is [2, places], on the host. All ranks see the same gradient, so all raise.
+
+    An overflow in fp16 is no sign of use.
+    """
+
+    def refuse(is_used: Tensor) -> None:
+        if is_used:
+            raise UnsupportedError(
+                "The loss depends on outputs at padding positions, which ringspan does not compute. Leave them out of "
+                "the loss, check that config.pad_token_id is the batch's padding, or pass rows without padding."
+            )
+
+    if grad is not None:
+        rows, columns = padding if isinstance(grad, ShardedTensor) else to_device(padding, grad.device)
+        late_check(grad[rows, columns].nan_to_num(0, 0, 0).any(), refuse)()
 
 
 class Generate:

@@ -1,17 +1,17 @@
 """What ringspan keeps beside a transformers model. Every interceptor on the model has this one object."""
 
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ringspan import remedies
-from ringspan.comm.agreement import gather_on_host, outline, require_agreement
+from ringspan.comm.agreement import outline, require_agreement
+from ringspan.comm.host_link import any_rank, gather_on_host
 from ringspan.comm.timeline import named
 from ringspan.comm.transport import Transport
 from ringspan.errors import UnsupportedError
@@ -27,7 +27,6 @@ from ringspan_patches.model.latent import defer_expansions
 from ringspan_patches.model.latent_route import sends_latents
 from ringspan_patches.model.media.towers import towers_of
 from ringspan_patches.model.prefixes.sharing import Sharing
-from ringspan_patches.model.provenance import forward_author
 from ringspan_patches.model.reporting import WorkCounter
 from ringspan_patches.model.shard import Shard
 from ringspan_patches.model.step import Step
@@ -40,7 +39,9 @@ _COMPARED = (
     *("input_ids", "inputs_embeds", "attention_mask", "position_ids", "cu_seq_lens_q"),
     *("labels", "shift_labels", "token_type_ids"),
 )
-_COMPARED_LATE = "input_ids", "labels", "shift_labels"  # in a text model, their values decide no message
+
+# What may hold on some ranks only, such as that a module has a hook, and must send all of them the same way.
+Question = Callable[[Step], bool]
 
 
 class Unsharded:
@@ -84,15 +85,18 @@ class ModelOnRing:
             self.running = before
 
     @contextmanager
-    def step(self, inputs: Mapping[str, Any]) -> Iterator[Step | None]:
-        """Around a forward of the whole model. It yields None for one that must run unsharded."""
+    def step(self, inputs: Mapping[str, Any], questions: Mapping[str, Question] | None = None) -> Iterator[Step | None]:
+        """Around a forward of the whole model. It yields None for one that must run unsharded.
+
+        The `questions` are settled as the ranks compare their inputs, and their answers are in `step.on_any_rank`.
+        """
         if isinstance(self.running, Unsharded):
             yield None
         elif _is_decoding(inputs, may_start=not (self.is_pipeline_stage or inputs.get("_wanted") == "layers")):
             with self.unsharded():
                 yield None
         else:
-            step = self._begin(inputs)
+            step = self._begin(inputs, questions or {})
             with self.run(step), step.cleanup:
                 yield step
 
@@ -126,7 +130,7 @@ class ModelOnRing:
     def shard(self, step: Step, inputs: Mapping[str, Any], may_share: bool = False) -> Shard:
         """Lay the decoder's arguments out over the ring, or refuse them or the model."""
         if step.runs_own_code:
-            self._compare_ranks(inputs, step.device)
+            self._compare_ranks(step, inputs)
         step.check(inputs)
         latent_layers = defer_expansions(step.survey.in_decoder)
         findings = self.findings(step, inputs)
@@ -165,19 +169,19 @@ class ModelOnRing:
     def on_any_rank(self, holds: bool, device: torch.device) -> bool:
         """Whether something holds on any rank that works on this batch."""
         for ranks in filter(None, (self.transport, self.tensor_parallel)):
-            if ranks.size > 1 and device.type != "meta":
-                holds = bool(gather_on_host(torch.tensor(int(holds), device="cpu"), ranks, device).any())
+            (holds,) = any_rank([holds], ranks, device)
         return holds
 
     def first_ranks(self, value: Tensor, device: torch.device) -> Tensor:
-        """The value of the first rank that works on this batch, on all of them. It travels by way of `device`."""
-        first = value.to(device)
+        """The value of the first rank that works on this batch, on all of them. `device` is that of the messages."""
+        moment = "to follow the first rank"
         for ranks in filter(None, (self.transport, self.tensor_parallel)):
-            first = ranks.all_gather(first, "to follow the first rank")[0]
-        return first.to(value.device)
+            values = gather_on_host(value, ranks, device, moment) if value.is_cpu else ranks.all_gather(value, moment)
+            value = values[0]
+        return value
 
     @torch.compiler.disable
-    def _begin(self, inputs: Mapping[str, Any]) -> Step:
+    def _begin(self, inputs: Mapping[str, Any], questions: Mapping[str, Question]) -> Step:
         survey = Survey(self.root, self.decoder)
         if self.equip and not self._findings.is_current(survey):
             self.equip(self)
@@ -191,34 +195,30 @@ class ModelOnRing:
         step.shards_outputs = self.options.outputs == "sharded" and self.transport.size > 1
         for check in self.checks:
             check(step)
-        is_text_model = self.model.config is self.decoder.config and forward_author(self.model) is not None
-        late = {name: inputs[name] for name in _COMPARED_LATE if is_text_model and isinstance(inputs.get(name), Tensor)}
-        self._compare_ranks(inputs, device, only_outlines=late)
-        if late:
-            step.late_checks.append(partial(require_agreement, late, self.transport, device, _same_batch()))
+        answers = [question(step) for question in questions.values()]
+        if self.tensor_parallel:
+            answers = any_rank(answers, self.tensor_parallel, device)
+        step.on_any_rank = dict(zip(questions, self._compare_ranks(step, inputs, answers), strict=True))
         return step
 
-    def _compare_ranks(
-        self, inputs: Mapping[str, Any], device: torch.device, only_outlines: Iterable[str] = ()
-    ) -> None:
+    def _compare_ranks(self, step: Step, inputs: Mapping[str, Any], flags: Sequence[bool] = ()) -> list[bool]:
+        """In one collective, which also tells whether each of the `flags` is set on any rank."""
+
         def comparable(value: Any) -> object:
             if isinstance(value, ShardedTensor):  # such as a teacher's logits: no two ranks hold the same values
                 return outline(value)
             return value if isinstance(value, Tensor | int | float | None) else type(value).__name__
 
         values = {name: comparable(inputs.get(name)) for name in _COMPARED}
-        values |= {name: outline(values[name]) for name in only_outlines}
-        # Switches such as output_hidden_states decide which messages a rank sends.
         given = {name: value for name, value in sorted(inputs.items()) if value is not None}
-        kinds = [(name, isinstance(x, Tensor), isinstance(x, bool) and x) for name, x in given.items()]
+        # Such as pixels, or the targets of the user's own head.
+        further = {name: x for name, x in given.items() if isinstance(x, Tensor) and x.ndim and name not in values}
+        # Switches such as output_hidden_states decide which messages a rank sends.
+        kinds = [(name, name in further, isinstance(x, bool) and x) for name, x in given.items()]
         values["their other arguments"] = kinds
         values["training mode or torch.no_grad"] = self.decoder.training, torch.is_grad_enabled()
-        require_agreement(values, self.transport, device, _same_batch())
-        # Now all ranks are known to have the same further tensors, such as pixels or the targets of an own head.
-        if others := {
-            name: comparable(x) for name, x in given.items() if isinstance(x, Tensor) and x.ndim and name not in values
-        }:
-            require_agreement(others, self.transport, device, _same_batch())
+        values |= {name: comparable(x) for name, x in further.items()}
+        return require_agreement(values, self.transport, step.device, _same_batch(), step.copies, flags)
 
 
 def _same_batch() -> str:

@@ -172,9 +172,13 @@ class Shard(DecoderRun):
     @cached_property
     def places(self) -> tuple[Tensor, ...]:
         """The slots of each rank's tokens, on the device."""
+        return self.slots_by_rank.expanded(self.device).split(self.layout.counts)
+
+    @cached_property
+    def slots_by_rank(self) -> Ranges:
+        """Those of the first rank's tokens, then those of the second's, and so on."""
         by_rank = self.layout.owners.argsort(stable=True)
-        runs = Ranges(self.layout.starts[by_rank], self.layout.sizes[by_rank])
-        return self.slots_of(runs).expanded(self.device).split(self.layout.counts)
+        return self.slots_of(Ranges(self.layout.starts[by_rank], self.layout.sizes[by_rank]))
 
     @cached_property
     def head_exchange(self) -> HeadExchange:

@@ -6,13 +6,13 @@ batch -> Step -> Shard -> local tokens -> layers -> local hidden states -> head 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ringspan import remedies
+from ringspan.comm.host_copies import HostCopies
 from ringspan.comm.host_memory import Offloader
 from ringspan.comm.transport import Transport
 from ringspan.errors import UnsupportedError
@@ -22,7 +22,7 @@ from ringspan.options import Options
 from ringspan.schedule.forest import Forest
 from ringspan_patches.model import families
 from ringspan_patches.model.attention import RingMask
-from ringspan_patches.model.batch import Batch, check_ids, read_batch, tokens_of
+from ringspan_patches.model.batch import Batch, check_ids, on_host, read_batch, read_by_the_host, tokens_of
 from ringspan_patches.model.documents import PlainModel, keeps_cache
 from ringspan_patches.model.keywords import CACHE_NAMES, REFUSALS, ROLES, Role, is_on
 from ringspan_patches.model.media.addresses import AddressBook
@@ -54,15 +54,21 @@ class Step:
     addresses: dict[str, Tensor] = field(default_factory=dict)  # by the decoder's argument, [rows, length, 1]
     book: AddressBook | None = None
     summing_layers: Sequence[nn.Module] = ()  # those in which the probe has seen a sum over tokens
-    # Checks of values on the device. Before the layers, they would leave it idle while the host plans.
-    late_checks: list[Callable[[], object]] = field(default_factory=list)
+    on_any_rank: dict[str, bool] = field(default_factory=dict)  # the answers to the questions that began the step
     cleanup: ExitStack = field(default_factory=ExitStack)
+    copies: HostCopies = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.copies = HostCopies(read_by_the_host(self.inputs).values())
+
+    def on_host(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        """The same arguments, with a copy on the host in place of each that the host reads."""
+        return on_host(inputs, self.copies)
 
     def targets(self, inputs: Mapping[str, Any], warn: bool = True) -> Targets:
         """A causal model's, for the whole batch. They are checked here, on every rank, before any is sharded."""
-        self.run_late_checks()  # the ranks must have the same labels before any refuses them
-        check_labels(inputs)
-        return read_targets({**inputs, **labels_on_real_tokens(inputs, warn=warn)}, self.decoder.config.vocab_size)
+        check_labels(inputs := self.on_host(inputs))
+        return read_targets(inputs | labels_on_real_tokens(inputs, warn=warn), self.decoder.config.vocab_size)
 
     def check(self, inputs: Mapping[str, Any]) -> None:
         """Refuse the decoder's arguments, or let them through to `read`."""
@@ -72,31 +78,23 @@ class Step:
         for name, refusal in REFUSALS.items():
             if is_on(given.get(name)):
                 raise UnsupportedError(refusal)
-        if inputs.get("input_ids") is not None and self._vocabulary:
-            self.late_checks.append(partial(check_ids, "input_ids", tokens_of(inputs), self._vocabulary))
+        vocabulary = getattr(self.decoder.get_input_embeddings(), "num_embeddings", None)
+        if inputs.get("input_ids") is not None and vocabulary:
+            check_ids("input_ids", tokens_of(self.on_host(inputs)), vocabulary)
         self.survey.warn_of_hooks()
-
-    @torch.compiler.disable
-    def run_late_checks(self) -> None:
-        while self.late_checks:
-            self.late_checks.pop(0)()
-
-    @property
-    def _vocabulary(self) -> int | None:
-        return getattr(self.decoder.get_input_embeddings(), "num_embeddings", None)
 
     def read(self, inputs: Mapping[str, Any], findings: Findings) -> Batch:
         """The decoder's arguments as a batch of documents."""
-        padding = inputs.get("attention_mask")
-        if made := ring_masks(padding):
-            padding = made[0].padding
+        if made := ring_masks(inputs.get("attention_mask")):
+            inputs = {**inputs, "attention_mask": made[0].padding}
+        inputs = self.on_host(inputs)
         positions = inputs.get("position_ids")
         # The probe cannot tell for positions with several axes. Those that have one for the text do read it.
         reads_positions = findings.separates_documents or getattr(positions, "ndim", 2) == 3
         has_cache = any(inputs.get(name) is not None for name in CACHE_NAMES)
         caching = has_cache or keeps_cache(self.decoder, inputs.get("use_cache"))
         plain = PlainModel(self.uses_flash_attention, caching, reads_positions)
-        batch = read_batch(inputs, padding, findings.default_positions, plain)
+        batch = read_batch(inputs, inputs.get("attention_mask"), findings.default_positions, plain)
         layer_names = {layer: self.survey.names[layer] for layer in self.survey.in_decoder}
         families.check_positions(layer_names, batch.positions)
         families.check_embeddings(layer_names)
@@ -138,10 +136,9 @@ class Step:
             if ROLES.get(name) not in (Role.BOUNDARY, Role.FOR_THE_LOSS) and name not in CACHE_NAMES
         }
         if self.book:
-            self.run_late_checks()  # a bad ID must not reach a table on one rank alone
             del local["input_ids"]
             local |= {name: self.book.local(shard, addresses, name) for name, addresses in self.addresses.items()}
-        local |= local_deepstack(shard, inputs, self.book)
+        local |= local_deepstack(shard, self.on_host(inputs), self.book)
         while self.towers:
             embeddings = local.get("inputs_embeds")
             joined = self.towers.pop().finish_before(torch.zeros(()) if embeddings is None else embeddings)
@@ -170,8 +167,6 @@ class Step:
         # Users' code may have made it from whole values, even from the decoder's output, which need whole gradients.
         if self.runs_own_code or self.inputs.get(name) is not None:
             value = shard.with_whole_gradient(value)
-        if name == "input_ids" and self._vocabulary:  # a bad ID must not fail here, on one rank, before it is checked
-            return shard.take(value).clamp_(0, self._vocabulary - 1)
         return shard.take(value)
 
 

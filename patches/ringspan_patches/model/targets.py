@@ -14,23 +14,23 @@ import torch
 from torch import Tensor
 
 from ringspan.nn.loss import IGNORED
+from ringspan.schedule.ranges import to_device
 from ringspan_patches.model.batch import check_ids, tokens_of
 
 
 @dataclass(frozen=True)
 class Targets:
-    ids: Tensor  # [rows, length], IGNORED where a token has none
+    ids: Tensor  # [rows, length] on the host, IGNORED where a token has none
     stated_count: Tensor | int | None = None  # the caller's `num_items_in_batch`
 
     @property
     def count(self) -> Tensor:
         return (self.ids != IGNORED).sum()
 
-    @property
-    def divisor(self) -> Tensor:
+    def divisor(self, device: torch.device) -> Tensor:
         """What the summed loss is divided by. It is 1 where there is no target, so that the gradients are zero."""
         count = self.count if self.stated_count is None else torch.as_tensor(self.stated_count)
-        return count.masked_fill(count == 0, 1)
+        return to_device(count.masked_fill(count == 0, 1), device)
 
 
 def shifted(x: Tensor, fill: int) -> Tensor:
@@ -59,7 +59,7 @@ def check_labels(inputs: Mapping[str, Any]) -> None:
 
 
 def labels_on_real_tokens(inputs: Mapping[str, Any], causal: bool = True, warn: bool = True) -> dict[str, Tensor]:
-    """The labels again, without those that would be predicted from padding, which the ring does not compute."""
+    """The labels without those that would be predicted from padding, which the ring does not compute, if any would."""
     name = "labels" if inputs.get("shift_labels") is None else "shift_labels"
     labels, padding = inputs.get(name), inputs.get("attention_mask")
     if not (isinstance(labels, Tensor) and isinstance(padding, Tensor)):
@@ -70,7 +70,9 @@ def labels_on_real_tokens(inputs: Mapping[str, Any], causal: bool = True, warn: 
     if causal and name == "labels":  # a label is predicted from the token before it
         lost = torch.cat([torch.zeros_like(lost[:, :1]), lost[:, :-1]], dim=1)
     ignored = inputs.get("ignore_index", IGNORED)
-    if warn and (labels[lost] != ignored).any():
+    if labels.is_meta or not (lost & (labels != ignored)).any():
+        return {}
+    if warn:
         warnings.warn(
             "Some labels would be predicted from a padding position. They are left out of the loss; "
             "set them to -100 to get the same loss without ringspan.",

@@ -1,8 +1,9 @@
 """`ringspan.parallelize`: the ring, and the weights spread over the mesh."""
 
 import copy
+from functools import partial
 from pathlib import Path
-from typing import Literal, TypeVar, Unpack
+from typing import Any, Literal, TypeVar, Unpack
 
 import torch
 from torch import nn
@@ -13,6 +14,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from ringspan import remedies
 from ringspan.comm import timeouts
 from ringspan.comm.failures import gather_objects
+from ringspan.comm.host_copies import upload_all
 from ringspan.comm.mesh import AXES, MESH_SHAPE, REPLICA, device_of, expert_mesh, weight_mesh
 from ringspan.comm.topology import Topology
 from ringspan.comm.transport import GroupTransport
@@ -162,6 +164,8 @@ class Placement:
         with replacing_weights(model):
             self._split_weights(root, ring)
         self._start_averaging(root, ring)
+        if self.mesh.device_type == "cuda":  # before FSDP's hook, which would move the batch with a wait
+            root.register_forward_pre_hook(partial(_move_batch, device_of(self.mesh)), prepend=True, with_kwargs=True)
         vars(root).update({REPLICA: self.mesh.get_local_rank("dp"), MESH_SHAPE: tuple(self.mesh.shape)})
         return ring
 
@@ -196,6 +200,11 @@ class Placement:
             self.model.to(self.mesh.device_type)
         if self.blank is None:
             equalize_weights(self.model, self.weight_mesh["replicate" if self.data_parallel else "shard"])
+
+
+@torch.compiler.disable
+def _move_batch(device: torch.device, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return tuple(upload_all(dict(enumerate(args)), device).values()), upload_all(kwargs, device)
 
 
 def _without_values(model: Model) -> Model:

@@ -1,6 +1,6 @@
 """`ringspan.pipeline`: a step over micro-batches, on torch's 1F1B schedule."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, Unpack, cast
@@ -17,6 +17,8 @@ from transformers.loss.loss_utils import ForCausalLMLoss
 from ringspan.comm import stalls, timeouts
 from ringspan.comm.agreement import require_agreement
 from ringspan.comm.failures import fail_on_all_ranks
+from ringspan.comm.host_copies import HostCopies, upload_all
+from ringspan.comm.host_link import any_rank
 from ringspan.comm.mesh import device_of, stage_group
 from ringspan.comm.timeline import waiting
 from ringspan.comm.transport import GroupTransport
@@ -28,6 +30,7 @@ from ringspan.nn.state import leaving_no_trace
 from ringspan.nn.weights import ModelPart, local_part
 from ringspan.options import OptionArguments
 from ringspan_patches.model.attach import transformers_model
+from ringspan_patches.model.batch import on_host, read_by_the_host
 from ringspan_patches.model.head.logprobs import token_logprobs
 from ringspan_patches.model.prefixes.shard import ForestShard
 from ringspan_patches.model.provenance import forward_author
@@ -184,14 +187,16 @@ class Pipeline(ModelPart):
 
     def _split(self, batch: Inputs | Sequence[Inputs]) -> Sequence[Inputs]:
         """The micro-batches, on the device and checked by all stages."""
+        is_whole = isinstance(batch, Mapping)
+        given = [cast(Inputs, batch)] if is_whole else cast(Sequence[Inputs], batch)
+        copies = HostCopies(x for part in given for x in read_by_the_host(part).values())
+        given = [on_host(part, copies) for part in given]
         if self.stages > 1:
-            self._compare_stages([batch] if hasattr(batch, "keys") else batch)
-        parts = microbatches(batch, self._count, self._ring.decoder.config.vocab_size)
-        parts = [{name: x.to(self._device) if isinstance(x, Tensor) else x for name, x in p.items()} for p in parts]
+            self._compare_stages(given)
+        parts = microbatches(given[0] if is_whole else given, self._count, self._ring.decoder.config.vocab_size)
+        parts = [upload_all(part, self._device) for part in parts]
         if self.stages > 1:
-            with fail_on_all_ranks(None, group=self._peers.group), torch.no_grad():
-                self(measure=parts)
-            self._settle_sharing()
+            self._prepare_stages(parts)
         return parts
 
     def _run(self, parts: Sequence[Inputs]) -> Tensor:
@@ -256,14 +261,23 @@ class Pipeline(ModelPart):
                 step.local_inputs(shard, part)
                 unshared = step.lay_out(shard.batch, shard.device, None) if isinstance(shard, ForestShard) else shard
                 lengths.append((len(shard.slots), len(unshared.slots)))
-            step.run_late_checks()
         self._capacities = {True: max(shared for shared, _ in lengths), False: max(plain for _, plain in lengths)}
 
-    def _settle_sharing(self) -> None:
-        """A stage knows only its own layers, and all must lay the tokens out alike."""
-        sharing = self._ring.sharing
-        obstacles = self._peers.all_gather(torch.tensor(int(sharing.has_met_an_obstacle), device=self._device))
-        sharing.settled = not obstacles.any()
+    def _prepare_stages(self, parts: Sequence[Inputs]) -> None:
+        """If one stage refuses the batch, all do. And each knows only its own layers, but all must share alike."""
+        sharing, failure = self._ring.sharing, None
+        try:
+            with torch.no_grad():
+                self(measure=parts)
+        except Exception as error:
+            failure = error
+        flags = failure is not None, sharing.has_met_an_obstacle
+        any_failure, any_obstacle = any_rank(flags, self._peers, self._device)
+        if any_failure:
+            with fail_on_all_ranks(None, group=self._peers.group):
+                if failure:
+                    raise failure
+        sharing.settled = not any_obstacle
 
     @property
     def _capacity(self) -> int:
@@ -314,7 +328,7 @@ class Pipeline(ModelPart):
         self._peers.exchange([(other, mine)], [(other, theirs)])()
         return theirs
 
-    def _compare_stages(self, parts: Any) -> None:
+    def _compare_stages(self, parts: Sequence[Inputs]) -> None:
         values: dict[str, object] = {"torch.no_grad": torch.is_grad_enabled()}
         for name in _COMPARED:
             given = [torch.as_tensor(part[name]).flatten() for part in parts if part.get(name) is not None]

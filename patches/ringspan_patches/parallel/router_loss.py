@@ -22,6 +22,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from ringspan.comm.failures import gather_objects
+from ringspan.comm.host_link import any_rank
 from ringspan.comm.transport import GroupTransport
 from ringspan.errors import UnsupportedError
 from ringspan.nn.intercept import plain_method, swapped
@@ -162,10 +163,8 @@ def has_router_loss(
     function = getattr(_home(ring.model), _FUNCTION, None)
     is_unusual = wanted and function is not None and not _is_the_usual_loss(function)
     is_seen = wanted and _own_code_sees_outputs(ring, outermost)
-    findings = torch.tensor([wanted, is_seen, is_unusual], device=device).int()
     for group in groups:
-        dist.all_reduce(findings, dist.ReduceOp.MAX, group)
-    wanted, is_seen, is_unusual = findings.bool().tolist()
+        wanted, is_seen, is_unusual = any_rank([wanted, is_seen, is_unusual], GroupTransport(group), device)
 
     name = type(ring.model).__name__
     if is_seen:

@@ -15,6 +15,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, Ro
 from ringspan import remedies
 from ringspan.comm.agreement import require_agreement
 from ringspan.comm.collectives import entering_the_shard, leaving_the_shard
+from ringspan.comm.host_link import gather_on_host
 from ringspan.comm.mesh import device_of
 from ringspan.comm.transport import GroupTransport
 from ringspan.errors import UnsupportedError
@@ -230,6 +231,6 @@ class _SameWork:
         names = ("input_ids", "inputs_embeds", "attention_mask", "position_ids", "labels")
         tensors = {name: x if isinstance(x := step.inputs.get(name), Tensor) else None for name in names}
         remedy = f"Tensor-parallel ranks need the same batch too: {remedies.same_batch()}"
-        require_agreement(tensors, self.ranks, self.device, remedy)
+        require_agreement(tensors, self.ranks, self.device, remedy, step.copies)
         if step.decoder.training:  # the same dropout; the device's seed is drawn from this
-            torch.set_rng_state(self.ranks.all_gather(torch.get_rng_state().to(self.device))[0].cpu())
+            torch.set_rng_state(gather_on_host(torch.get_rng_state(), self.ranks, self.device)[0].clone())

@@ -1,15 +1,15 @@
 """Checking that the ranks of a ring were given the same thing, before a mismatch can hang them."""
 
 import zlib
-from collections.abc import Mapping
-from contextlib import nullcontext
+from collections.abc import Mapping, Sequence
 from functools import cache
 
 import torch
 from torch import Tensor
 
 from ringspan import remedies
-from ringspan.comm.timeline import waiting
+from ringspan.comm.host_copies import HostCopies
+from ringspan.comm.host_link import gather_on_host
 from ringspan.comm.transport import Transport
 from ringspan.errors import RingError
 from ringspan.schedule.ranges import to_device
@@ -24,16 +24,25 @@ class PartedWays(RingError):
     """The ranks have come to one exchange for different purposes. All of them raise it, so the ring can go on."""
 
 
-def require_agreement(values: Mapping[str, object], transport: Transport, device: torch.device, remedy: str) -> None:
-    """Raise on every rank unless all hold equal `values`. The names must be the same on all ranks.
+def require_agreement(
+    values: Mapping[str, object],
+    transport: Transport,
+    device: torch.device,
+    remedy: str,
+    copies: HostCopies | None = None,
+    flags: Sequence[bool] = (),
+) -> list[bool]:
+    """Raise on every rank unless all hold equal `values`. Returns whether each of the `flags` is set on any rank.
 
-    It costs one small collective, so call it per batch, not per layer. Only a value on the device makes the host
-    wait for the device.
+    It costs one small collective for 15 values, so call it per batch, not per layer. Ranks may differ in their further
+    names only if they differ in one of the first 15 values. If any is on a GPU, the host waits for it once.
     """
-    names = list(values)
+    if transport.size == 1 or device.type == "meta":
+        return list(flags)
+    names, fingerprints = list(values), _fingerprints(list(values.values()), copies or HostCopies())
     for first in range(0, len(names), _ROWS):
-        table = _exchange("start a step", [values[name] for name in names[first : first + _ROWS]], transport, device)
-        hashes, samples = table[..., 0], table[..., 1:].nan_to_num()  # [ranks, values, ...]
+        table = _exchange("start a step", transport, device, fingerprints[first : first + _ROWS], flags)
+        hashes, samples = table[:, 1:, 0], table[:, 1:, 1:].nan_to_num()  # [ranks, values, ...]
         samples_differ = (samples - samples[0]).norm(dim=-1) > _FLOAT_TOLERANCE * samples[0].norm(dim=-1)
         if differences := ((hashes != hashes[0]) | samples_differ).nonzero().tolist():
             rank, value = differences[0]
@@ -41,12 +50,15 @@ def require_agreement(values: Mapping[str, object], transport: Transport, device
                 f"Ranks {transport.names[0]} and {transport.names[rank]} are in one ring, "
                 f"but differ in {names[first + value]}. {remedy}"
             )
+    return table[:, 0, 1 : 1 + len(flags)].any(0).tolist()
 
 
 def meet(purpose: object, transport: Transport, device: torch.device) -> None:
     """Raise on every rank unless all have come for the same purpose. For collectives that users set off."""
+    if transport.size == 1 or device.type == "meta":
+        return
     try:
-        _exchange(purpose, [], transport, device)
+        _exchange(purpose, transport, device)
     except PartedWays:
         raise
     except RingError as error:  # the others may be waiting somewhere else
@@ -60,34 +72,29 @@ def _only_some() -> str:
     )
 
 
-def _exchange(purpose: object, values: list[object], transport: Transport, device: torch.device) -> Tensor:
-    """[ranks, rows, 1 + samples]. It always has one size, so ranks that are out of step still hear each other."""
+def _exchange(
+    purpose: object,
+    transport: Transport,
+    device: torch.device,
+    fingerprints: Tensor | None = None,
+    flags: Sequence[bool] = (),
+) -> Tensor:
+    """All ranks' tables. They always have one size, so ranks that are out of step still hear each other.
+
+    row 0      the purpose's hash | flags
+    the rest   a value's hash     | its samples
+    """
     table = torch.zeros(1 + _ROWS, 1 + _SAMPLES, dtype=torch.float64, device="cpu")
-    if transport.size == 1 or device.type == "meta":
-        return table[None, 1:]
-    for fingerprint, value in zip(table, [purpose, *values], strict=False):
-        _take_fingerprint(fingerprint, value)
+    table[0, : 1 + len(flags)] = table.new_tensor([_hash_outline(purpose), *flags])
+    if fingerprints is not None:
+        table[1 : 1 + len(fingerprints)] = fingerprints
     everyone = gather_on_host(table, transport, device)
-    if elsewhere := (everyone[:, 0, 0] != everyone[0, 0, 0]).nonzero()[:, 0].tolist():
+    purposes = everyone[:, 0, 0].tolist()
+    if elsewhere := [rank for rank, theirs in enumerate(purposes) if theirs != purposes[0]]:
         raise PartedWays(
             f"Ranks {transport.names[0]} and {transport.names[elsewhere[0]]} are out of step. {_only_some()}"
         )
-    return everyone[:, 1:]
-
-
-def gather_on_host(mine: Tensor, transport: Transport, device: torch.device, moment: str = "to start a step") -> Tensor:
-    """[ranks, ...] from host to host, by way of `device`.
-
-    A GPU may still be busy with the last optimizer step. A stream of its own lets these few numbers pass that work.
-    """
-    # The wait is timed on the stream that computes, so only as far as it leaves that one idle.
-    with waiting(moment), torch.cuda.stream(_express_stream(device)) if device.type == "cuda" else nullcontext():
-        return transport.all_gather(to_device(mine, device), moment).cpu()
-
-
-@cache
-def _express_stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device, priority=-1)
+    return everyone
 
 
 def outline(value: object) -> object:
@@ -95,15 +102,32 @@ def outline(value: object) -> object:
     return (tuple(value.shape), value.dtype) if isinstance(value, Tensor) else value
 
 
-def _take_fingerprint(fingerprint: Tensor, value: object) -> None:
-    """[1 + samples]: a hash of all that must be equal, then a sample of what must be close."""
-    fingerprint[0] = zlib.crc32(repr(outline(value)).encode())
-    if isinstance(value, Tensor) and value.numel():
-        flat = value.detach().flatten()
-        if flat.is_floating_point():
-            fingerprint[1:] = flat[torch.arange(_SAMPLES, device=flat.device) * (len(flat) - 1) // (_SAMPLES - 1)].cpu()
+def _hash_outline(value: object) -> int:
+    return zlib.crc32(repr(outline(value)).encode())
+
+
+def _fingerprints(values: list[object], copies: HostCopies) -> Tensor:
+    """[values, 1 + samples]: a hash of all that must be equal, then a sample of what must be close."""
+    fingerprints = torch.zeros(len(values), 1 + _SAMPLES, dtype=torch.float64, device="cpu")
+    hashes = list(map(_hash_outline, values))
+    tensors = {row: x for row, x in enumerate(values) if isinstance(x, Tensor) and x.numel()}
+    # What the host needs anyway is digested there. The rest, which may be a whole video, is digested where it is.
+    on_host = copies.of(*(x if copies.expects(x) else _digest(x) for x in tensors.values()))
+    for (row, x), read in zip(tensors.items(), on_host, strict=True):
+        digest = _digest(read) if copies.expects(x) else read
+        if x.is_floating_point():
+            fingerprints[row, 1:] = digest
         else:
-            fingerprint[0] += int(_hash_integers(flat))
+            hashes[row] += int(digest)
+    fingerprints[:, 0] = fingerprints.new_tensor(hashes)
+    return fingerprints
+
+
+def _digest(x: Tensor) -> Tensor:
+    flat = x.detach().flatten()
+    if flat.is_floating_point():
+        return flat[torch.arange(_SAMPLES, device=flat.device) * (len(flat) - 1) // (_SAMPLES - 1)]
+    return _hash_integers(flat)
 
 
 def _hash_integers(flat: Tensor) -> Tensor:

@@ -20,11 +20,15 @@ class Dispatch:
     def __init__(self, owners: Tensor, transport: Transport) -> None:
         """`owners` is [tokens, choices]: the rank that holds each chosen expert."""
         ranks = torch.arange(transport.size, device=owners.device)
-        goes = (owners == ranks[:, None, None]).any(2)  # [ranks, tokens]
-        counts = transport.all_gather(goes.sum(1), "to send tokens to their experts").cpu()  # [from, to]
+        is_there = owners == ranks[:, None, None]  # [ranks, tokens, choices]
+        goes = is_there.any(2)
+        # The sizes of the messages depend on the routing, so this is the one place where the host waits for it.
+        mine = torch.stack([goes.sum(1), is_there.sum((1, 2))])
+        tokens, choices = transport.all_gather(mine, "to send tokens to their experts").cpu().unbind(1)  # [from, to]
         self._transport, self._total = transport, len(owners)
-        self._outgoing, self._incoming = counts[transport.rank].tolist(), counts[:, transport.rank].tolist()
-        self._tokens = goes.nonzero()[:, 1]  # of each row that is sent
+        self._outgoing, self._incoming = tokens[transport.rank].tolist(), tokens[:, transport.rank].tolist()
+        self._tokens = goes.nonzero_static(size=sum(self._outgoing))[:, 1]  # of each row that is sent
+        self.choices_here = int(choices[:, transport.rank].sum())  # of all ranks' tokens, for this rank's experts
 
     def send(self, *values: Tensor) -> tuple[Tensor, ...]:
         """From [this rank's tokens, ...] to [the tokens of all ranks that have an expert here, ...]."""

@@ -75,13 +75,13 @@ class GroupTransport(Transport):
         """A collective, because NCCL sets buffers aside for each peer that ever gets a message of its own."""
         everyone = tensor.new_empty(self.size, *tensor.shape)
         stalls.count_collective(self.group)
-        with self._naming_silent_peers(range(self.size), moment):
+        with self.naming_silent_peers(range(self.size), moment):
             dist.all_gather(list(everyone), tensor.contiguous(), self.group)
         return everyone
 
     def all_reduce(self, share: Tensor) -> Tensor:
         stalls.count_collective(self.group)
-        with self._naming_silent_peers(range(self.size), "to sum a result"):
+        with self.naming_silent_peers(range(self.size), "to sum a result"):
             dist.all_reduce(total := share.contiguous(), dist.ReduceOp.SUM, self.group)
         return total
 
@@ -93,7 +93,7 @@ class GroupTransport(Transport):
         ]
         peers = {peer for peer, _ in (*sends, *receives)}
         stalls.count_messages(batch)
-        with self._naming_silent_peers(peers, "in the middle of the ring", waits=False):
+        with self.naming_silent_peers(peers, "in the middle of the ring", waits=False):
             works = dist.batch_isend_irecv(batch) if batch else []
 
         # gloo's messages ignore a timeout set after the group was made. NCCL's obey it, and would block the host.
@@ -102,14 +102,14 @@ class GroupTransport(Transport):
         wait_arguments = [timeout] if timeout and on_gloo else []
 
         def wait() -> None:
-            with self._naming_silent_peers(peers, "in the middle of the ring"):
+            with self.naming_silent_peers(peers, "in the middle of the ring"):
                 while works:
                     works.pop(0).wait(*wait_arguments)
             batch.clear()  # it kept the buffers alive
 
         return wait
 
-    def _naming_silent_peers(
+    def naming_silent_peers(
         self, peers: Iterable[int], moment: str, waits: bool = True
     ) -> AbstractContextManager[None]:
         others = ", ".join(str(self.names[peer]) for peer in sorted(peers) if peer != self.rank)

@@ -1,4 +1,7 @@
-"""The loss and log-probabilities, a tile of tokens at a time, so that no whole logits are ever built."""
+"""The loss and log-probabilities, a tile of tokens at a time, so that no whole logits are ever built.
+
+Tokens without a target are skipped. Pass the targets on the host, which can then count them without a wait.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -8,6 +11,7 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from ringspan.nn.tiling import in_tiles, sum_in_tiles
+from ringspan.schedule.ranges import to_device
 
 IGNORED = -100
 
@@ -21,10 +25,8 @@ def tile_size(width: int) -> int:
 
 def tiled_logprobs(head: Head, hidden: Tensor, targets: Tensor) -> Tensor:
     """[tokens]; zero where the target is IGNORED."""
-    rows = _scored(targets)
-    losses = in_tiles(
-        partial(_losses, head), (hidden.index_select(0, rows), targets[rows]), tile_size(hidden.shape[-1])
-    )
+    rows, ids = _scored(hidden.device, targets)
+    losses = in_tiles(partial(_losses, head), (hidden.index_select(0, rows), ids), tile_size(hidden.shape[-1]))
     return losses.new_zeros(len(targets)).index_put((rows,), -losses)
 
 
@@ -34,9 +36,9 @@ def tiled_loss(head: Head, hidden: Tensor, targets: Tensor, count: Tensor, repea
     device = "cpu" if hidden.is_meta else hidden.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else hidden.dtype
     if dtype == torch.float16:  # its gradients would underflow before the loss scale is known
-        return -(tiled_logprobs(head, hidden, targets) * repeats).sum() / count
-    rows = _scored(targets)
-    inputs = hidden.index_select(0, rows), targets[rows], repeats[rows]
+        return -(tiled_logprobs(head, hidden, targets) * to_device(repeats, hidden.device)).sum() / count
+    rows, *scored = _scored(hidden.device, targets, repeats)
+    inputs = hidden.index_select(0, rows), *scored
 
     def share(hidden: Tensor, targets: Tensor, repeats: Tensor) -> Tensor:
         return (_losses(head, hidden, targets) * repeats).sum() / count
@@ -44,10 +46,12 @@ def tiled_loss(head: Head, hidden: Tensor, targets: Tensor, count: Tensor, repea
     return sum_in_tiles(share, inputs, tile_size(hidden.shape[-1]))
 
 
-def _scored(targets: Tensor) -> Tensor:
+def _scored(device: torch.device, targets: Tensor, *more: Tensor) -> tuple[Tensor, ...]:
+    """The tokens that have a target, then their entries of `targets` and `more`, all on `device`."""
     scored = targets != IGNORED
     scored[0] = True  # a rank with no target still owes the head a gradient
-    return scored.nonzero()[:, 0]
+    rows = scored.nonzero()[:, 0]
+    return to_device(torch.stack([rows, *(x[rows] for x in (targets, *more))]), device).unbind()
 
 
 def token_losses(logits: Tensor, targets: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ringspan.comm import timeouts
-from ringspan.comm.agreement import gather_on_host
+from ringspan.comm.host_link import gather_on_host
 from ringspan.comm.timeline import Timeline, job_device
 from ringspan.comm.transport import as_transport
 from ringspan.training.flops import peak_flops

@@ -6,9 +6,6 @@
 #include <ATen/detail/CUDAHooksInterface.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
-#include <array>
-#include <chrono>
-
 #include "streams.h"
 
 namespace simulated {
@@ -17,12 +14,7 @@ using c10::Device, c10::DeviceIndex, c10::Stream;
 
 inline Device cuda_device(DeviceIndex index = -1) { return {c10::kCUDA, index < 0 ? current_device : index}; }
 
-struct Event {
-  Mark mark;
-  std::chrono::steady_clock::time_point recorded_at;
-};
-
-// Devices, streams and events. An event that was never recorded is null.
+// Devices, streams and events. An event is a `Mark`, or null if it was never recorded.
 struct DeviceGuard : c10::impl::DeviceGuardImplInterface {
   c10::DeviceType type() const override { return c10::kCUDA; }
   DeviceIndex deviceCount() const noexcept override { return device_count; }
@@ -54,35 +46,31 @@ struct DeviceGuard : c10::impl::DeviceGuardImplInterface {
     record_stream(data, stream.id());
   }
 
-  static Event& event_at(void* event) { return *static_cast<Event*>(event); }
-  void destroyEvent(void* event, DeviceIndex) const noexcept override { delete static_cast<Event*>(event); }
+  static Mark& mark_of(void* event) { return *static_cast<Mark*>(event); }
+  void destroyEvent(void* event, DeviceIndex) const noexcept override { delete static_cast<Mark*>(event); }
 
   void record(void** event, const Stream& stream, DeviceIndex, c10::EventFlag) const override {
-    if (!*event) *event = new Event;
-    event_at(*event) = {mark(stream.id()), std::chrono::steady_clock::now()};
+    if (!*event) *event = new Mark;
+    mark_of(*event) = mark(stream.id());
   }
 
   void block(void* event, const Stream& stream) const override {
-    if (event) stream_waits(stream.id(), event_at(event).mark);
+    if (event) stream_waits(stream.id(), mark_of(event));
   }
 
   void synchronizeEvent(void* event) const override {
-    if (event) host_waits(event_at(event).mark, "Event.synchronize");
+    if (event) host_waits(mark_of(event), "Event.synchronize");
   }
 
   // Asked whether work is over, the device always says yes.
   bool queryEvent(void* event) const override {
-    if (event) host_learns_of(event_at(event).mark);
+    if (event) host_learns_of(mark_of(event));
     return true;
   }
 
   bool queryStream(const Stream& stream) const override {
     host_learns_of(mark(stream.id()));
     return true;
-  }
-
-  double elapsedTime(void* start, void* end, DeviceIndex) const override {
-    return std::chrono::duration<double, std::milli>(event_at(end).recorded_at - event_at(start).recorded_at).count();
   }
 };
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from ringspan.comm.timeline import named
 from ringspan.nn.gathering import without_gathering
 from ringspan.nn.intercept import Arguments, Method, plain_method, swapped
+from ringspan.schedule.ranges import to_device
 from ringspan_patches.model.head.predictions import Predictions
 from ringspan_patches.model.head.shortcut import trunk_may_be_local
 from ringspan_patches.model.on_ring import HeadAlone, ring_of
@@ -62,7 +63,8 @@ def _on_local_tokens(model: Any, step: Step, trls_forward: Method, inputs: dict[
         name: x if was_shifted else shifted(x, -1) for name in _ID_LISTS if (x := inputs.get(name)) is not None
     }
     predictions = Predictions.of(shard, targets.ids, *per_token.values())
-    local = dict(zip(("shift_labels", *per_token), predictions.asked, strict=True))
+    local = dict(zip(per_token, predictions.more, strict=True))
+    local["shift_labels"] = to_device(predictions.targets[None], shard.device)
     outputs.last_hidden_state = predictions.hidden(hidden)
     with named("loss"), ring.run(HeadAlone(outputs)), without_gathering(ring.path[1:]):
         result = trls_forward(**inputs | local)
@@ -70,7 +72,7 @@ def _on_local_tokens(model: Any, step: Step, trls_forward: Method, inputs: dict[
     for name, value in result.items():
         if isinstance(value, Tensor) and value.ndim >= 2:
             result[name] = predictions.restore(value)[:, : None if was_shifted else -1].clone()  # FSDP wants no views
-    result.loss = -result.log_probs.sum() / targets.divisor.to(result.log_probs.device)
+    result.loss = -result.log_probs.sum() / targets.divisor(result.log_probs.device)
     if result.aux_loss is not None:
         weight = inputs.get("router_aux_loss_coef")
         weight = getattr(config, "router_aux_loss_coef", 0.0) if weight is None else weight

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.distributed.fsdp import FSDPModule, register_fsdp_forward_method
 
-from ringspan.comm.agreement import gather_on_host
+from ringspan.comm.host_link import gather_on_host
 from ringspan.comm.timeline import working
 from ringspan.errors import UnsupportedError
 from ringspan.nn.intercept import Method, intercepting, plain_method, swapped

@@ -11,6 +11,7 @@ from ringspan.comm.timeline import named
 from ringspan.nn.gathering import OneCall
 from ringspan.nn.loss import IGNORED, tiled_logprobs, tiled_loss
 from ringspan.nn.randomness import own_random_stream
+from ringspan.schedule.ranges import to_device
 from ringspan_patches.model.head.alone import Head
 from ringspan_patches.model.head.predictions import Predictions
 from ringspan_patches.model.shard import Shard
@@ -36,19 +37,19 @@ class LocalHead(ExitStack):
     def logprobs(self, targets: Targets) -> Tensor:
         """[rows, length] on every rank."""
         predictions = Predictions.of(self._shard, targets.ids)
-        hidden, (ids,) = predictions.hidden(self._call.input), predictions.asked
+        hidden = predictions.hidden(self._call.input)
         with named("loss"), own_random_stream(self._shard.transport.rank, hidden.device):
-            local = tiled_logprobs(self._head.logits, hidden.squeeze(0), ids[0])
+            local = tiled_logprobs(self._head.logits, hidden.squeeze(0), predictions.targets)
         return predictions.restore(self._call.finish(local)[None])
 
     def loss(self, targets: Targets, fused: dict[str, Any] | None = None) -> Tensor:
         """The whole batch's loss on every rank: in tiles, or from the model's own loss if the keywords `fused` ask."""
         transport, predictions = self._shard.transport, Predictions.of(self._shard, targets.ids)
-        hidden, (ids,), repeats = predictions.hidden(self._call.input), predictions.asked, predictions.repeats
-        divisor = targets.divisor.to(hidden.device)
+        hidden, ids, repeats = predictions.hidden(self._call.input), predictions.targets, predictions.repeats
+        divisor = targets.divisor(hidden.device)
         with named("loss"), own_random_stream(transport.rank, hidden.device):
             if fused is None:
-                share = tiled_loss(self._head.logits, hidden.squeeze(0), ids[0], divisor, repeats)
+                share = tiled_loss(self._head.logits, hidden.squeeze(0), ids, divisor, repeats)
             else:
                 share = self._fused_loss(hidden, ids, divisor, repeats, fused)
         places = torch.arange(transport.size, device=share.device).split(1)
@@ -58,6 +59,7 @@ class LocalHead(ExitStack):
         self, hidden: Tensor, ids: Tensor, divisor: Tensor, repeats: Tensor | None, keywords: dict[str, Any]
     ) -> Tensor:
         if repeats is not None:  # that loss takes no weights, so a target that counts twice is there twice
-            copies = torch.repeat_interleave(torch.where(ids[0] == IGNORED, 1, repeats))
-            hidden, ids = hidden[:, copies], ids[:, copies]
+            copies = torch.repeat_interleave(torch.where(ids == IGNORED, 1, repeats))
+            hidden, ids = hidden[:, to_device(copies, hidden.device)], ids[copies]
+        ids = to_device(ids[None], hidden.device)
         return self._head(hidden, labels=ids, shift_labels=ids, num_items_in_batch=divisor, **keywords).loss

@@ -8,6 +8,7 @@ from transformers.utils import ModelOutput
 
 from ringspan.nn.intercept import Method
 from ringspan.nn.loss import IGNORED, token_losses
+from ringspan.schedule.ranges import to_device
 from ringspan_patches.model.head.alone import Head
 from ringspan_patches.model.head.local import LocalHead
 from ringspan_patches.model.head.shortcut import head_may_be_local
@@ -34,8 +35,8 @@ def token_logprobs(model: nn.Module, **inputs: Any) -> Tensor:
         ValueError: The model is not on a ring or has no language-model head, or a label is outside the vocabulary.
     """
     if any(_IS_REFERENCE in vars(module) for module in model.modules()):
-        inputs, scored = _split(inputs)
-        logits = model(**inputs).logits
+        scored = _scored(inputs)
+        logits = model(**_without_labels(inputs)).logits
         targets = read_targets(scored | labels_on_real_tokens(scored, warn=False), logits.shape[-1])
         return _from_whole_logits(logits, targets)[:, :-1]
     if not any(map(ring_of, model.modules())):
@@ -59,8 +60,8 @@ class _Logprobs(ModelOutput):
 def forward_logprobs(step: Step, head: Head | None, forward: Method, inputs: dict[str, Any]) -> _Logprobs:
     if head is None or not head.ring.model.can_generate():
         raise ValueError(f"token_logprobs needs a causal language model, not {type(step.survey.root).__name__}.")
-    inputs, scored = _split(inputs)
-    targets = step.targets(scored, warn=False)
+    targets = step.targets(_scored(step.on_host(inputs)), warn=False)
+    inputs = _without_labels(inputs)
     if head_may_be_local(step, head, inputs, rehearsals=None):
         with LocalHead(step, head) as local:
             forward(**inputs)
@@ -70,17 +71,20 @@ def forward_logprobs(step: Step, head: Head | None, forward: Method, inputs: dic
     return _Logprobs(logprobs[:, :-1].clone())  # FSDP's backward hook on a view would not survive an edit in place
 
 
-def _split(given: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The forward's arguments without labels, and the same with the labels that are scored."""
-    inputs = dict(given)
-    labels = inputs.pop("labels", None)
+def _without_labels(inputs: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in inputs.items() if name != "labels"}
+
+
+def _scored(inputs: dict[str, Any]) -> dict[str, Any]:
+    """The forward's arguments, with the labels that are scored."""
+    labels = inputs.get("labels")
     if labels is None and (labels := inputs.get("input_ids")) is None:
         raise ValueError("token_logprobs needs input_ids, or labels beside inputs_embeds.")
     check_labels(inputs | {"labels": labels})
     if isinstance(mask := inputs.get("attention_mask"), Tensor) and mask.shape == labels.shape:
         labels = labels.masked_fill(mask.to(labels.device) == 0, IGNORED)
-    return inputs, inputs | {"labels": labels, "shift_labels": None}
+    return inputs | {"labels": labels, "shift_labels": None}
 
 
 def _from_whole_logits(logits: Tensor, targets: Targets) -> Tensor:
-    return -token_losses(logits.flatten(0, 1), targets.ids.flatten().to(logits.device)).view(targets.ids.shape)
+    return -token_losses(logits.flatten(0, 1), to_device(targets.ids.flatten(), logits.device)).view(targets.ids.shape)

@@ -28,21 +28,29 @@ from ringspan_patches.model.provenance import (
 from ringspan_patches.model.step import Step
 
 LARGE_LOGITS = 2**30  # bytes
+UNKNOWN_READER = "an unknown reader of the outputs"  # the name of the question `has_unknown_reader`
 
 Choice = Literal["whole", "sharded", "sharded inside"]  # the last is gathered when the model's forward returns
 
 
 @torch.compiler.disable
-def choose_outputs(step: Step, ring: ModelOnRing, head: Head | None, inputs: Mapping[str, Any]) -> Choice:
+def choose_outputs(step: Step, head: Head | None) -> Choice:
     """`head` is None for a bare decoder, and for a classifier."""
     if step.options.outputs != "auto" or step.transport.size == 1:
         return "sharded" if step.shards_outputs else "whole"
-    wants_all_layers = inputs.get("output_hidden_states", ring.decoder.config.output_hidden_states)
-    has_small_results = head is None and len(ring.path) > 1 and not wants_all_layers
-    only_a_trainer_reads_logits = ring.only_a_trainer_reads and head is not None
-    if not (only_a_trainer_reads_logits or has_small_results) or not _only_libraries_see_them(step, ring, head, inputs):
+    if step.on_any_rank[UNKNOWN_READER]:
         return "whole"
-    return "sharded" if only_a_trainer_reads_logits else "sharded inside"
+    return "sharded inside" if head is None else "sharded"
+
+
+def has_unknown_reader(ring: ModelOnRing, head: Head | None, step: Step) -> bool:
+    """Whether code that may expect plain tensors will see the decoder's outputs on this rank."""
+    if head is None:
+        wants_all_layers = step.inputs.get("output_hidden_states", ring.decoder.config.output_hidden_states)
+        caller_sees_them = len(ring.path) == 1 or wants_all_layers  # else it gets only a classifier's small results
+    else:
+        caller_sees_them = not ring.only_a_trainer_reads
+    return bool(caller_sees_them) or not _only_libraries_see_them(step, ring, head, step.inputs)
 
 
 @torch.compiler.disable
@@ -58,8 +66,8 @@ def whole_logits_cannot_fit(step: Step, head: Head, inputs: Mapping[str, Any]) -
     size = rows * kept * ring.decoder.config.vocab_size * (2 if inputs.get("labels") is None else 6)
     if size < LARGE_LOGITS or inputs.get("skip_logits"):
         return False
-    fits_somewhere = ring.on_any_rank(size <= _memory_of(step.device), step.device)
-    if not fits_somewhere and _only_libraries_see_them(step, ring, head, inputs):
+    may_be_counted_on = size <= _memory_of(step.device) or not _only_libraries_see_them(step, ring, head, inputs)
+    if not ring.on_any_rank(may_be_counted_on, step.device):
         return True
     warnings.warn(
         "Every rank builds the whole batch's logits, which take over 1 GiB. "
@@ -77,7 +85,6 @@ def _memory_of(device: torch.device) -> int:
 
 
 def _only_libraries_see_them(step: Step, ring: ModelOnRing, head: Head | None, inputs: Mapping[str, Any]) -> bool:
-    """A hook that only one rank has sends all ranks the same way."""
     inside = set(ring.model.modules())
     wrappers = [module for module in (ring.root, *step.survey.names) if module not in inside]
     heads = (
@@ -88,10 +95,9 @@ def _only_libraries_see_them(step: Step, ring: ModelOnRing, head: Head | None, i
     # With labels, Liger's forward hands its kernel the hidden states.
     authors = (TRANSFORMERS,) if inputs.get("labels") is not None else (TRANSFORMERS, LIGER)
     losses = ring.model.loss_function, loss_utils.fixed_cross_entropy, nn.functional.cross_entropy
-    is_known = (
+    return (
         all(forward_author(module) in authors for module in ring.path[:-1])
         and is_plain_torch([*wrappers, *heads])
         and all(written_by(function, TRANSFORMERS, "torch.") for function in losses)
         and not hooked_module([*wrappers, *ring.path, *heads])
     )
-    return not ring.on_any_rank(not is_known, step.device)

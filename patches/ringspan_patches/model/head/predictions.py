@@ -17,14 +17,16 @@ from ringspan_patches.model.shard import Shard
 
 
 class Predictions:
-    """One for each local token. `asked` are [1, predictions, ...], and the first of them are the targets."""
+    """One for each local token. They are worked out on the host, which needs to know how many have a target."""
 
-    repeats: Tensor | None = None  # [predictions]: how many slots each one serves, if not always one
+    targets: Tensor  # [predictions], on the host
+    more: list[Tensor]  # each [1, predictions, ...], on the device: what else is asked of them
+    repeats: Tensor | None = None  # [predictions], on the host: how many slots each one serves, if not always one
 
-    def __init__(self, shard: Shard, *asked: Tensor) -> None:
+    def __init__(self, shard: Shard, targets: Tensor, *more: Tensor) -> None:
         self._shard = shard
-        self.asked = [shard.take(x) for x in asked]
-        self.asked[0][:, shard.count :] = IGNORED  # the shard's spare token
+        self.targets, self.more = targets.flatten()[shard.slots], [shard.take(x) for x in more]
+        self.targets[shard.count :] = IGNORED  # the shard's spare token
 
     @staticmethod
     def of(shard: Shard, targets: Tensor, *more: Tensor) -> "Predictions":
@@ -47,17 +49,19 @@ class _DistinctPredictions(Predictions):
 
     def __init__(self, shard: ForestShard, *asked: Tensor) -> None:
         self._shard = shard
-        slots, tokens = (to_device(x, shard.device) for x in shard.served)
-        by_slot = [to_device(x, shard.device).flatten(0, 1)[slots] for x in asked]
-        self._of_slot = _numbered(tokens, *by_slot)  # [served slots]: each one's prediction
-        counts = self._of_slot.bincount()
-        examples = self._of_slot.argsort()[counts.cumsum(0) - counts]  # [predictions]: a slot of each
+        slots, tokens = shard.served
+        by_slot = [x.cpu().flatten(0, 1)[slots] for x in asked]
+        of_slot = _numbered(tokens, *by_slot)  # [served slots]: each one's prediction
+        counts = of_slot.bincount()
+        examples = of_slot.argsort()[counts.cumsum(0) - counts]  # [predictions]: a slot of each
 
         # One more prediction, which no slot uses, so that a rank with no token still runs its head.
-        self._tokens = torch.cat([tokens[examples], tokens.new_zeros(1)])
+        self.targets, *more = (torch.cat([x[examples], x.new_full((1, *x.shape[1:]), -1)]) for x in by_slot)
+        self.targets[-1] = IGNORED
+        self.more = [to_device(x[None], shard.device) for x in more]
         self.repeats = torch.cat([counts, counts.new_ones(1)])
-        self.asked = [torch.cat([x[examples], x.new_full((1, *x.shape[1:]), -1)])[None] for x in by_slot]
-        self.asked[0][:, -1] = IGNORED
+        self._tokens = to_device(torch.cat([tokens[examples], tokens.new_zeros(1)]), shard.device)
+        self._of_slot = to_device(of_slot, shard.device)
 
     def hidden(self, local: Tensor) -> Tensor:
         return local.index_select(1, self._tokens)

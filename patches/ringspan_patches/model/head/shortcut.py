@@ -25,6 +25,7 @@ from ringspan_patches.model.provenance import (
 )
 from ringspan_patches.model.step import Step
 
+HOOKED = "a hook around the decoder or in the head"  # the name of the question `is_hooked`
 _OWN_WAY = "computes its loss in a way of its own"
 
 
@@ -68,8 +69,14 @@ def _unknown_keyword(ring: ModelOnRing, inputs: Mapping[str, Any]) -> str | None
     return f"is given {min(unknown)!r}, a keyword that ringspan does not know" if unknown else None
 
 
+def is_hooked(ring: ModelOnRing, head: Head | None, step: Step) -> bool:
+    return hooked_module([*ring.path[1:], *(head.modules if head else ())]) is not None
+
+
 def _hook(step: Step, ring: ModelOnRing, head: list[Any]) -> str | None:
     """A hook that only one rank has, for its log, sends all ranks the same way."""
+    if step.on_any_rank.get(HOOKED) is False:
+        return None
     hooked = hooked_module([*ring.path[1:], *head])
     if not ring.on_any_rank(hooked is not None, step.device):
         return None

@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ringspan.comm.collectives import all_to_all, leaving_the_shard, unshard
+from ringspan.comm.host_copies import HostCopies
 from ringspan.comm.transport import Transport
 from ringspan.errors import UnsupportedError
 from ringspan.nn.sharded import Form, Ring, Spread, wrap
@@ -33,12 +34,12 @@ REMEDY = "ringspan does not expect that of this version of transformers. Pass in
 class Lookup:
     """Vectors that any rank can make from token IDs."""
 
-    ids: Tensor  # [vectors]
+    ids: Tensor  # one for each vector, in any shape
     embed: Callable[[Tensor], Tensor]  # [1, tokens] to [1, tokens, ...]
     argument: str  # the decoder's argument that they go into
 
     def __len__(self) -> int:
-        return len(self.ids)
+        return self.ids.numel()
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,8 +79,8 @@ class Features:
 class AddressBook:
     """What the addresses of one forward stand for. All ranks of a ring issue the same ones."""
 
-    def __init__(self, transport: Transport) -> None:
-        self.transport = transport
+    def __init__(self, transport: Transport, copies: HostCopies) -> None:
+        self.transport, self._copies = transport, copies
         self._firsts: dict[Lookup | Features, int] = {}
         self._next = _FIRST
 
@@ -89,25 +90,28 @@ class AddressBook:
         self._next += len(source)
         return torch.arange(first, self._next, device=device)[:, None]
 
+    def read(self, *values: object) -> list[Tensor]:
+        """On the host, those of `values` that have the form of addresses. Read all at once, and it waits only once."""
+        integers = (x for x in values if isinstance(x, Tensor) and x.dtype == torch.long)
+        return self._copies.of(*(x for x in integers if x.shape[-1:] == (1,) and x.numel()))
+
     def issued(self, value: object) -> bool:
         """Whether `value` is a tensor of addresses, and of nothing else."""
-        if not (isinstance(value, Tensor) and value.dtype == torch.long and value.shape[-1:] == (1,) and value.numel()):
-            return False
-        return bool(((value >= _FIRST) & (value < self._next)).all())
+        return any(((x >= _FIRST) & (x < self._next)).all() for x in self.read(value))
 
     def contents(self, addresses: Tensor) -> Tensor:
         """Integers on the host that are equal where the vectors are known to be: one table's, for one ID."""
-        flat = addresses.flatten().cpu()
+        flat = self._flat_on_host(addresses)
         contents = flat.clone()
         for table, lookup in enumerate(self._firsts):
             if isinstance(lookup, Lookup):
                 places, numbers = self._numbers(lookup, flat)
-                contents[places] = -(table << 32) - lookup.ids.cpu().long()[numbers]
+                contents[places] = -(table << 32) - self._flat_on_host(lookup.ids).long()[numbers]
         return contents.view(addresses.shape)
 
     def local(self, shard: Shard, addresses: Tensor, argument: str) -> Tensor:
         """The vectors for this rank's tokens, [1, local tokens, ...], from the addresses of all slots."""
-        held = addresses.flatten()[torch.cat(shard.places)].cpu()
+        held = self._flat_on_host(addresses)[shard.slots_by_rank.expanded()]
         by_rank = held.split(shard.layout.counts)
         mine = pad(by_rank[self.transport.rank], (0, len(shard.slots) - shard.count), value=NOWHERE)
         vectors = self._looked_up(mine, argument, shard.device)
@@ -122,7 +126,7 @@ class AddressBook:
 
     def whole(self, addresses: Tensor, made: dict[Features, Tensor], sharded: bool) -> Tensor:
         """The features at [..., 1] addresses as [..., width], on every rank. Calls may share what was `made`."""
-        flat = addresses.flatten().cpu()
+        flat = self._flat_on_host(addresses)
         lowest, highest = torch.stack(flat.aminmax()).tolist()
         features = next(source for source, first in reversed(self._firsts.items()) if first <= lowest)
         if not isinstance(features, Features) or highest >= self._firsts[features] + len(features):
@@ -134,6 +138,9 @@ class AddressBook:
         selection = slice(int(numbers[0]), int(numbers[-1]) + 1) if is_run else to_device(numbers, addresses.device)
         return made[features][selection].view(*addresses.shape[:-1], -1)
 
+    def _flat_on_host(self, x: Tensor) -> Tensor:
+        return self._copies.of(x)[0].flatten()
+
     def _looked_up(self, addresses: Tensor, argument: str, device: torch.device) -> Tensor | None:
         """Each table gets all local tokens, also those that are another's, so that every rank calls it alike."""
         vectors = None
@@ -141,7 +148,7 @@ class AddressBook:
             if isinstance(lookup, Lookup) and lookup.argument == argument:
                 places, numbers = self._numbers(lookup, addresses)
                 numbers = torch.zeros_like(addresses).index_copy_(0, places, numbers)
-                found = lookup.embed(lookup.ids[to_device(numbers, lookup.ids.device)][None])[0]
+                found = lookup.embed(lookup.ids.flatten()[to_device(numbers, lookup.ids.device)][None])[0]
                 places = to_device(places, device)
                 vectors = found if vectors is None else vectors.index_copy(0, places, found[places].to(vectors.dtype))
         return vectors

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ringspan.comm.agreement import gather_on_host
+from ringspan.comm.host_link import gather_on_host
 from ringspan.nn.intercept import Method
 from ringspan.nn.randomness import own_random_stream
 from ringspan_patches.model.media.addresses import AddressBook, Features

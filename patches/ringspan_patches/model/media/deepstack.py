@@ -3,6 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
+import torch
+
+from ringspan.schedule.ranges import to_device
 from ringspan_patches.model.media.addresses import NOWHERE, AddressBook
 from ringspan_patches.model.shard import Shard
 
@@ -10,13 +13,17 @@ DEEPSTACK = "deepstack_visual_embeds"
 
 
 def local_deepstack(shard: Shard, inputs: Mapping[str, Any], book: AddressBook | None) -> dict[str, Any]:
-    """Qwen3-VL hands its layers more features, one vector for each image token. With a `book`, they are addresses."""
+    """Qwen3-VL hands its layers more features, one vector for each image token. With a `book`, they are addresses.
+
+    The mask of image tokens must be on the host.
+    """
     if inputs.get(DEEPSTACK) is None:
         return {}
     is_image = inputs["visual_pos_masks"]
-    is_local_image = shard.take(is_image)
+    on_images = to_device(is_image.flatten()[shard.slots].nonzero()[:, 0], shard.device)  # among the local tokens
     if book is None:
-        mine = shard.take(is_image.flatten().cumsum(0).view_as(is_image) - 1)[is_local_image]
+        mine = shard.take(is_image.flatten().cumsum(0).view_as(is_image) - 1)[0, on_images]
         return {DEEPSTACK: [features[mine] for features in inputs[DEEPSTACK]]}
-    by_slot = (layer.new_full(is_image.shape, NOWHERE).masked_scatter(is_image, layer) for layer in inputs[DEEPSTACK])
-    return {DEEPSTACK: [book.local(shard, addresses, DEEPSTACK)[is_local_image] for addresses in by_slot]}
+    nowhere = torch.full_like(is_image, NOWHERE, dtype=torch.long)
+    by_slot = (nowhere.masked_scatter(is_image, layer) for layer in book.read(*inputs[DEEPSTACK]))
+    return {DEEPSTACK: [book.local(shard, addresses, DEEPSTACK)[0, on_images] for addresses in by_slot]}

@@ -15,8 +15,10 @@ from torch import Tensor
 
 from ringspan.errors import UnsupportedError
 from ringspan.nn.intercept import Method, swapped
+from ringspan_patches.model.batch import read_by_the_host
 from ringspan_patches.model.media.addresses import REMEDY, AddressBook, Lookup
 from ringspan_patches.model.media.dealing import Share
+from ringspan_patches.model.media.deepstack import DEEPSTACK
 from ringspan_patches.model.media.pieces import Pieces
 from ringspan_patches.model.step import Step
 
@@ -28,7 +30,7 @@ class Merging(ExitStack):
 
     def __init__(self, step: Step, model: Any, pieces: Mapping[str, Pieces]) -> None:
         super().__init__()
-        self.book = AddressBook(step.transport)
+        self.book = AddressBook(step.transport, step.copies)
         self._step, self._model, self._decoder = step, model, step.decoder
         self._table = model.get_input_embeddings()
         self._ids: Tensor | None = None
@@ -64,7 +66,7 @@ class Merging(ExitStack):
 
     @torch.compiler.disable
     def _look_up(self, embed: Callable[[Tensor], Tensor], argument: str, ids: Tensor) -> Tensor:
-        return self.book.issue(Lookup(ids.flatten(), embed, argument), ids.device).view(*ids.shape, 1)
+        return self.book.issue(Lookup(ids, embed, argument), ids.device).view(*ids.shape, 1)
 
     @torch.compiler.disable
     def _encode(self, method: Method, pieces: Pieces, /, *args: Any, **kwargs: Any) -> Any:
@@ -76,12 +78,13 @@ class Merging(ExitStack):
     def _enter_decoder(self, **inputs: Any) -> Any:
         self.close()
         merged = {name: x for name in (_EMBEDDINGS, _PER_LAYER) if (x := inputs.pop(name, None)) is not None}
-        self._check([*merged.values(), *(inputs.get("deepstack_visual_embeds") or ())])
+        self._check([*merged.values(), *(inputs.get(DEEPSTACK) or ())], inputs)
         with swapped(self._step, "book", self.book), swapped(self._step, "addresses", merged):
             return self._decoder(**inputs | {"input_ids": self._ids})
 
     @torch.compiler.disable
-    def _check(self, merged: list[Tensor]) -> None:
+    def _check(self, merged: list[Tensor], inputs: dict[str, Any]) -> None:
+        self._step.copies.of(*merged, *read_by_the_host(inputs).values())  # one wait for all that the model has made
         if not merged or not all(map(self.book.issued, merged)):
             raise UnsupportedError(f"{type(self._model).__name__} computes with its input embeddings. {REMEDY}")
 

@@ -13,6 +13,7 @@ from ringspan_patches.model.media.addresses import AddressBook, Features
 def without_addresses(outputs: Any, book: AddressBook, sharded: bool) -> Any:
     """Each tensor of addresses becomes its features: gathered, or `sharded` so that they stay where they were made."""
     made: dict[Features, Tensor] = {}
+    book.read(*tree_leaves(outputs))
 
     def resolved(value: Any) -> Any:
         if isinstance(value, Tensor):

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ringspan.schedule.ranges import Ranges
+from ringspan.schedule.ranges import Ranges, to_device
 from ringspan_patches.model.provenance import names_in_forward
 
 Inputs = Mapping[str, Any]
@@ -42,7 +42,7 @@ class Pieces:
 
     def arguments(self, given: Inputs, chosen: Tensor) -> dict[str, Any]:
         """The method's other arguments, as far as they change."""
-        return {name: torch.as_tensor(given[name])[chosen] for name in self.beside}
+        return {name: (x := torch.as_tensor(given[name]))[to_device(chosen, x.device)] for name in self.beside}
 
     def proportions(self, output: Tensor) -> Tensor:
         """[pieces]: the vectors of this output are shared out in these."""
@@ -82,7 +82,7 @@ class QwenImages(Pieces):
         _expect(self.rows.sum() == len(data))
 
     def arguments(self, given: Inputs, chosen: Tensor) -> dict[str, Any]:
-        return {self.grid: self._frames[chosen].to(given[self.grid])}
+        return {self.grid: to_device(self._frames[chosen].to(given[self.grid].dtype), given[self.grid].device)}
 
 
 class QwenVideos(QwenImages):
@@ -147,6 +147,7 @@ class Frames(Pieces):
         self.per_item = [frames] * self.videos
 
     def take(self, data: Tensor, chosen: Tensor) -> Tensor:
+        chosen = to_device(chosen, data.device)
         return data[chosen // data.shape[1], chosen % data.shape[1]][:, None]
 
 

@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from ringspan import remedies
-from ringspan.comm.agreement import gather_on_host, require_agreement
+from ringspan.comm.agreement import require_agreement
+from ringspan.comm.host_link import any_rank
 from ringspan.nn.gathering import any_gathers, without_hooks
 from ringspan.nn.intercept import plain_method
 from ringspan_patches.model.keywords import ROLES
@@ -65,7 +66,7 @@ def pieces_to_deal(ring: ModelOnRing, step: Step, model: Any, inputs: Mapping[st
         if step.runs_own_code:  # it may have drawn other pixels on each rank
             tensors = {name: x if isinstance(x := inputs.get(name), Tensor) else None for name in _arguments(model)}
             remedy = f"Give every rank of a ring the same media: {remedies.same_batch()}"
-            require_agreement(tensors, ring.transport, step.device, remedy)
+            require_agreement(tensors, ring.transport, step.device, remedy, step.copies)
         pieces, obstacle = None, "has a hook or an input on another rank that rules out splitting its towers"
         try:
             pieces = _cut(ring, step, family, model, inputs)
@@ -87,7 +88,7 @@ def _anywhere(ring: ModelOnRing, step: Step, holds: bool) -> bool:
     holds = ring.on_any_rank(holds, step.device)
     if ring.replicas is None or not any_gathers(step.survey.decoder_modules):
         return holds
-    return bool(gather_on_host(torch.tensor(int(holds), device="cpu"), ring.replicas, step.device).any())
+    return any_rank([holds], ring.replicas, step.device)[0]
 
 
 def _cut(ring: ModelOnRing, step: Step, family: type, model: Any, inputs: Mapping[str, Any]) -> dict[str, Pieces]:
@@ -103,7 +104,7 @@ def _cut(ring: ModelOnRing, step: Step, family: type, model: Any, inputs: Mappin
         try:
             if not (isinstance(data, Tensor) and data.ndim > 1 and data.numel()):
                 raise UnknownFormError
-            pieces[kind] = cut(model, data, inputs)
+            pieces[kind] = cut(model, data, step.on_host(inputs))
         except UnknownFormError:
             raise _ObstacleError(f"is given {DATA[kind]} in a form that ringspan cannot split") from None
         for name, child in model.named_children():

@@ -18,6 +18,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 from ringspan.comm.collectives import with_whole_gradient
+from ringspan.comm.host_link import any_rank
 from ringspan.comm.transport import Transport
 from ringspan.nn.averaging import Averaging, OptionalCall
 from ringspan.nn.gathering import any_gathers, without_gathering
@@ -65,8 +66,7 @@ def enter_towers(
     if not any_gathers(towers) and not (trains and averaging.brings_zeros_in_the_graph):
         return OptionalCall([], holders, averaging, device) if trains else None
 
-    here = torch.tensor([has_media(inputs), _passes_gradient(towers, inputs)], dtype=torch.uint8, device=device)
-    any_media, passes_gradient = map(bool, replicas.all_gather(here).any(0).tolist())
+    any_media, passes_gradient = any_rank([has_media(inputs), _passes_gradient(towers, inputs)], replicas, device)
     if not any_media:
         return None
     # ZeRO-3 would gather a trunk's own weights, such as LLaVA's newline, when its output gets a gradient. A loss in

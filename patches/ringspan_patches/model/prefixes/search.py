@@ -28,7 +28,7 @@ def may_save_enough(batch: Batch, ids: Tensor) -> bool:
     openings = lengths.clamp(max=math.ceil(enough / len(lengths)) - 1)
     sizes = openings.clamp(max=_SAMPLE)
     samples = Ranges(lengths.cumsum(0) - lengths + openings - sizes, sizes)
-    tokens = ids.flatten()[batch.stretches.picked(samples).expanded(ids.device)].cpu()
+    tokens = ids.flatten()[batch.stretches.picked(samples).expanded()]
     offsets = Ranges(torch.zeros_like(sizes), sizes).expanded()
     scrambled = ((tokens * _SAMPLE + offsets + 1) * _MIXER) ** 3  # it wraps round
     hashes = torch.zeros_like(sizes).index_add_(0, torch.repeat_interleave(sizes), scrambled)

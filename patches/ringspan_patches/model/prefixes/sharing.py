@@ -3,7 +3,6 @@
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -38,7 +37,6 @@ class Sharing:
     def __init__(self, ring: "ModelOnRing") -> None:
         self._ring = ring
         self._noisy_modes: set[bool] = set()  # values of `training`, known from forwards that shared and drew
-        self._expects_to_share = True  # the last batch had prefixes worth sharing, or there has been none
         # A pipeline's stages have different layers, so they settle it for a whole step. None: look at each call.
         self.settled: bool | None = None
         self.has_met_an_obstacle = False
@@ -50,20 +48,13 @@ class Sharing:
         """For the decoder's arguments. With None, the batch runs unshared."""
         if was_embedded := _is_embedded_text(step, inputs):
             inputs = {**inputs, "input_ids": step.inputs["input_ids"], "inputs_embeds": None}
+        if not step.options.share_prefixes or self.settled is False or len(batch.doc_lengths) == 1:
+            return None
+        inputs = step.on_host(inputs)
         ids = inputs.get("input_ids")
-        if not step.options.share_prefixes or self.settled is False:
-            return None
-        if len(batch.doc_lengths) == 1:
-            self._expects_to_share = False
-            return None
         if ids is None or ids.is_meta or _has_vectors(step, inputs):
             return None
-        if batch.rows == 1 and not self._expects_to_share and not self._ring.is_pipeline_stage:
-            # A packed row seldom shares, and reading its IDs now would wait for the device. The next batch may gain.
-            step.late_checks.append(partial(self._look_at, batch, ids))
-            return None
-        step.run_late_checks()  # the IDs are about to decide the messages, so the ranks must have the same
-        forest = find_forest(batch, _per_token(step, inputs)) if self._look_at(batch, ids) else None
+        forest = find_forest(batch, _per_token(step, inputs)) if may_save_enough(batch, ids) else None
         if forest is None or self.settled:
             return forest
         obstacle = self._noise(step, findings) or _own_code(step) or _difference(step, batch, inputs, findings, forest)
@@ -78,10 +69,6 @@ class Sharing:
                 stacklevel=1,
             )
         return None
-
-    def _look_at(self, batch: Batch, ids: Tensor) -> bool:
-        self._expects_to_share = may_save_enough(batch, ids)
-        return self._expects_to_share
 
     @contextmanager
     def watching_for_noise(self) -> Iterator[None]:

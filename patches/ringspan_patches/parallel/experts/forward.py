@@ -15,6 +15,7 @@ from torch.distributed.tensor import DTensor, Partial
 
 from ringspan.comm.collectives import serving_all_ranks
 from ringspan.comm.dispatch import Dispatch, sum_by_token
+from ringspan.comm.host_link import gather_on_host
 from ringspan.comm.transport import Transport
 from ringspan.nn.gathering import OneCall, without_gathering
 from ringspan.nn.intercept import Method, swapped
@@ -70,15 +71,17 @@ class ExpertsForward:
         _, *parts = self.stack.outer.modules()
         if hooked := hooked_module(parts):
             warn_of_whole(self.stack.experts, f"its {type(hooked).__name__} has a hook")
-        mine = torch.tensor([len(x), hooked is not None], device=x.device)
-        most_tokens, any_hooked = self.transport.all_gather(mine, "to send tokens to their experts").amax(0).tolist()
+        mine = torch.tensor([len(x), hooked is not None], device="cpu")
+        everyone = gather_on_host(mine, self.transport, x.device, "to send tokens to their experts")
+        most_tokens, any_hooked = everyone.amax(0).tolist()
         return 0 if any_hooked else -(-most_tokens // self.tile_tokens)
 
     def _round_trip(self, forward: Method, x: Tensor, choices: Tensor, scores: Tensor) -> Tensor:
         dispatch = Dispatch(choices // self.share, self.transport)
         x, choices, scores = dispatch.send(x, choices, scores)
         # From here on, a row is one token with one of this rank's experts.
-        tokens, slots = (choices // self.share == self.transport.rank).nonzero(as_tuple=True)
+        is_here = choices // self.share == self.transport.rank
+        tokens, slots = is_here.nonzero_static(size=dispatch.choices_here).unbind(1)
         rows, experts, scores = x[tokens], choices[tokens, slots] - self.own.start, scores[tokens, slots]
         with self._as_own_experts():
             terms = self._compute(forward, rows, experts, scores)

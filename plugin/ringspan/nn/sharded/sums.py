@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from ringspan.comm.host_copies import late_check
 from ringspan.nn.sharded.dispatch import Function, rule_for
 from ringspan.nn.sharded.form import Form
 from ringspan.nn.sharded.per_token import along_features, axes_of, elementwise, lead_of
@@ -106,18 +107,35 @@ def _class_loss(function: Function, *args: Any, **kwargs: Any) -> Tensor:
         local_target = part_of(target, form).reshape(form.spread.count, classes)
     else:
         target = target.full_tensor() if isinstance(target, ShardedTensor) else target
-        is_scored = target != given["ignore_index"]
-        if (outside := is_scored & ((target < 0) | (target >= classes))).any():  # on every rank, not just its own
-            raise IndexError(f"Target {int(target[outside][0])} is out of bounds.")
+        is_scored, asked = target != given["ignore_index"], target
+        target = target.where(~is_scored, target.clamp(0, classes - 1))  # a bad one must not fail on its rank alone
         count = is_scored.sum() if weight is None else (weight[target * is_scored] * is_scored).sum()
         local_target = each_token.cut(target).flatten()
 
     given["weight"] = None if weight is None else form.spread.ring.use(weight)
     losses = function(unwrap(scores).reshape(len(local_target), classes), local_target, **given, reduction="none")
+    if not is_distribution and asked.numel():
+        losses = _checked(losses, asked * is_scored, classes)
     if reduction == "none":
         return wrap(losses, each_token).full_tensor()
     total = form.spread.ring.sum(losses.sum(dtype=torch.promote_types(losses.dtype, torch.float32)))
     return (total / count if reduction == "mean" else total).to(losses.dtype)
+
+
+def _checked(losses: Tensor, targets: Tensor, classes: int) -> Tensor:
+    """A target that is no class raises on every rank. On a GPU that may wait for the backward, and the loss is NaN."""
+
+    def check(extremes: Tensor) -> None:
+        if outside := [target for target in extremes.tolist() if not 0 <= target < classes]:
+            raise IndexError(f"Target {outside[0]} is out of bounds.")
+
+    extremes = torch.stack(targets.aminmax())
+    if not losses.requires_grad:
+        check(extremes)
+        return losses
+    losses = losses.masked_fill((extremes[0] < 0) | (extremes[1] >= classes), torch.nan)
+    losses.register_hook(late_check(extremes, check))
+    return losses
 
 
 @rule_for("kl_div mse_loss l1_loss smooth_l1_loss huber_loss binary_cross_entropy_with_logits")
