@@ -4,12 +4,25 @@ CONSTRAINTS ?= constraints/tested.txt
 BIN = $(VENV)/bin
 PYTEST = $(BIN)/pytest --numprocesses 2 --dist loadfile
 
-.PHONY: test lint pytest test-slow test-oldest test-newest demo sweep bench gpu-check
+# `make test-gpu PARTS="mesh batches"` runs only those files of tests/device.
+PARTS ?= $(filter-out simulator,$(patsubst tests/device/test_%.py,%,$(wildcard tests/device/test_*.py)))
 
-test: lint pytest
+.PHONY: test lint pytest test-simulated test-gpu test-slow test-oldest test-newest demo sweep bench gpu-check
+
+test: lint pytest test-simulated
 
 pytest: $(VENV)/installed
 	$(PYTEST)
+
+# The CUDA branches, with no GPU. Without a C++ compiler it says that it skips them, or fails if CI is set.
+test-simulated: $(VENV)/installed
+	$(PYTEST) --device simulated tests/device
+
+# The same tests on a GPU machine's own packages: nothing is installed. One card is enough, and a part takes under 8 minutes.
+test-gpu:
+	@failed=; for part in $(PARTS); do \
+		PYTHONPATH=plugin:patches timeout 470 $(PYTHON) -m pytest --device cuda tests/device/test_$$part.py || failed="$$failed $$part"; \
+	done; test -z "$$failed" || { echo "These parts failed:$$failed"; exit 1; }
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .
@@ -19,6 +32,7 @@ lint: $(VENV)/installed
 
 test-slow: $(VENV)/installed
 	$(PYTEST) -m slow
+	$(PYTEST) -m slow --device simulated tests/device
 
 test-oldest test-newest: test-%:
 	$(MAKE) pytest VENV=.venv-$* CONSTRAINTS=constraints/$*.txt
@@ -36,6 +50,7 @@ sweep: $(VENV)/installed
 
 bench: $(VENV)/installed
 	$(BIN)/python -m benchmarks.bench
+	$(BIN)/python -m benchmarks.waits
 	$(BIN)/python -m benchmarks.memory
 	$(BIN)/python -m benchmarks.checkpoints
 	$(BIN)/python -m benchmarks.monitoring

@@ -1,8 +1,12 @@
 """The simulated device finds each kind of planted fault, and lets the right spelling pass."""
 
+from contextlib import nullcontext
+from unittest import mock
+
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.fsdp import fully_shard
 
 from tests import simulated
 
@@ -76,6 +80,25 @@ def test_freed_memory_races_only_if_its_next_owner_does_not_wait(device, guard):
     ones()
     torch.cuda.synchronize()
     assert len(simulated.take_races()) == (guard is None)
+
+
+def train_with_plain_fsdp(waits):
+    """FSDP2 makes gradients on a stream of its own, and `zero_grad` frees them while the optimizer may still run."""
+    model = fully_shard(torch.nn.Linear(4, 4).cuda())
+    optimizer = torch.optim.SGD(model.parameters())
+    with nullcontext() if waits else mock.patch.object(torch.cuda.Stream, "wait_stream"):
+        for _ in range(2):
+            model(ones()).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    torch.cuda.synchronize()
+    return simulated.take_races(most=None)
+
+
+def test_fsdp_s_freed_gradients_are_safe_because_its_stream_waits_before_each_reduction(device, ranks):
+    assert ranks(2, train_with_plain_fsdp, waits=True) == [[], []]
+    races, _ = ranks(2, train_with_plain_fsdp, waits=False)
+    assert any("memory that was freed while add_ reads on stream 0" in race for race in races), races
 
 
 def test_a_copy_to_pinned_memory_arrives_only_after_a_wait(device):

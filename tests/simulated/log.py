@@ -46,9 +46,9 @@ def watch():
         _logs.pop()
 
 
-def take_races():
+def take_races(most=5):
     """The first few since the last call. One missing wait may race with every later kernel."""
-    races = list(dict.fromkeys(_races))[:5]
+    races = list(dict.fromkeys(_races))[:most]
     _races.clear()
     return races
 

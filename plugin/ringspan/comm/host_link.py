@@ -53,7 +53,8 @@ def _connect(transport: GroupTransport, device: torch.device, moment: str) -> An
         return bool(_by_way_of(device, torch.tensor(int(holds), device="cpu"), transport, moment).all())
 
     on_all_ranks(True)  # all have arrived, so a short timeout will do. NCCL needs them all in its first call, too.
-    link, cause = None, "Another rank's log has the cause."
+    link: Any = None
+    cause = "Another rank's log has the cause."
     try:
         store = dist.PrefixStore("ringspan_host_link", transport.group.get_group_store())
         link = dist.ProcessGroupGloo(store, transport.rank, transport.size, _TIME_TO_CONNECT)

@@ -189,8 +189,11 @@ def _add_up(function: Function, totals: Tensor, dim: int, index: Tensor, src: Te
     """Into a plain vector, as a router's loss counts each expert's tokens."""
     if totals.ndim != 1 or index.shape != src.shape or index.ndim != 1 or not index.numel():
         raise NotLocal
-    if not 0 <= int(index.min()) <= int(index.max()) < len(totals):
-        raise NotLocal
     form = lead_of(index, src).form
-    share = torch.zeros_like(totals).scatter_add(dim, part_of(index, form).flatten(), part_of(src, form).flatten())
-    return totals.add_(form.spread.ring.sum(share))
+    places, values = part_of(index, form).flatten(), part_of(src, form).flatten()
+    inside = places.clamp(0, len(totals) - 1)
+    share = torch.zeros_like(totals).scatter_add(dim, inside, values)
+    # A place outside must fail on every rank, so that travels with the sum. Reading it would stall a GPU.
+    summed = form.spread.ring.sum(torch.cat([share, (inside != places).any()[None].to(share.dtype)]))
+    torch._assert_async(summed[-1] == 0, f"An index is out of bounds for dimension 0 with size {len(totals)}.")
+    return totals.add_(summed[:-1])
