@@ -9,7 +9,7 @@ _COMMANDS = {
     "plan": "work out memory, balance and a mesh before renting GPUs",
     "check": "check results and speed on this machine's GPUs before a long job",
     "eval": "measure how well a model uses a long context: loss by position, and needles",
-    "run": "run a script as if it began with ringspan.enable()",
+    "run": "run a script or a trainer's command as if it began with ringspan.enable()",
 }
 _MODULES = {"eval": "evaluate"}  # a module named eval would hide the builtin
 

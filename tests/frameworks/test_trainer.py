@@ -302,3 +302,14 @@ def test_resuming_under_another_mesh(job, reference, tmp_path, backend, first, s
     assert "ringspan" not in (tmp_path / "final/config.json").read_text()
     assert load_file(tmp_path / "final/model.safetensors").keys() <= tiny_model().state_dict().keys()
     assert_same(dict(AutoModelForCausalLM.from_pretrained(tmp_path / "final").named_parameters()), expected["weights"])
+
+
+def check_steps_per_second(folder):
+    arguments = TrainingArguments(**trainer_arguments(folder, "ddp", 2, per_device_eval_batch_size=2))
+    trainer = Trainer(tiny_model(), arguments, collate)
+    for split, metrics in ("eval", trainer.evaluate(samples(5))), ("test", trainer.predict(samples(5)).metrics):
+        assert round(5 * metrics[f"{split}_steps_per_second"] / metrics[f"{split}_samples_per_second"]) == 3
+
+
+def test_an_evaluation_of_three_steps_counts_three(job):
+    job(2, check_steps_per_second)

@@ -18,12 +18,12 @@ ROOT = Path(__file__).parents[2]
 TEXTS = list(topics.values())
 
 
-def save_tiny_model(folder):
+def save_tiny_model(folder, **changes):
     """A tiny Llama with a byte-level tokenizer."""
     bytes_only = ByteLevelBPETokenizer()
     bytes_only.train_from_iterator([""], vocab_size=257, special_tokens=["</s>"], show_progress=False)
     PreTrainedTokenizerFast(tokenizer_object=bytes_only._tokenizer, eos_token="</s>").save_pretrained(folder)
-    tiny_model(vocab_size=257, initializer_range=0.02).save_pretrained(folder)
+    tiny_model(vocab_size=257, initializer_range=0.02, **changes).save_pretrained(folder)
     return folder
 
 
@@ -34,10 +34,13 @@ def free_port():
 
 
 def run_python(*arguments, timeout=400):
-    """The exit code and output of `python ARGUMENTS`. Whatever it started ends with it."""
-    command = [sys.executable, *map(str, arguments)]
+    return run_program(sys.executable, *arguments, timeout=timeout)
+
+
+def run_program(*command, cwd=ROOT, env=None, timeout=400):
+    """Its exit code and output. Whatever it started ends with it."""
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    with subprocess.Popen(command, cwd=ROOT, start_new_session=True, **pipes) as process:
+    with subprocess.Popen(list(map(str, command)), cwd=cwd, env=env, start_new_session=True, **pipes) as process:
         try:
             output, _ = process.communicate(timeout=timeout)
         finally:

@@ -1,11 +1,9 @@
 """`ringspan.enable`: from here on, accelerate's cp_size and DeepSpeed's "context_parallel" mean the ring."""
 
-import gc
-import sys
-from typing import Any, Unpack
+from typing import Unpack
 
 from ringspan.options import OptionArguments
-from ringspan_patches.frameworks import ring
+from ringspan_patches.frameworks import children, request, ring
 from ringspan_patches.frameworks.for_accelerate.rank_counts import end_set_up
 from ringspan_patches.frameworks.for_accelerate.replicas import shared_state
 from ringspan_patches.frameworks.for_deepspeed.flag import read_flag
@@ -42,7 +40,8 @@ def enable(**options: Unpack[OptionArguments]) -> None:
             or the call changes the options of a running ring.
 
     Errors in the config, and an `UnsupportedError` for a setting or a library version that the ring
-    cannot serve, are raised later, when the arguments, the Accelerator or the engine are made.
+    cannot serve, are raised later, when the arguments, the Accelerator or the engine are made. If a size
+    is set and no model is on the ring when an optimizer first steps, that step raises an `UnsupportedError`.
     """
     global _enabled
     if not _enabled and (made := _made_with_the_flag()):
@@ -50,11 +49,16 @@ def enable(**options: Unpack[OptionArguments]) -> None:
             f"ringspan.enable() came too late: {made} has already been set up without the ring. Move the call "
             "to the top of the script, or start the script with `python -m ringspan run`."
         )
+    if not _enabled and (flags := children.inherited()):
+        ring.obey_the_command_line(**flags)
     ring.add_options(options)
     if not _enabled:
         _enabled = True
         for patch in PATCHES:
             patch.apply()
+        if source := request.from_the_launch():
+            request.expect_a_ring(source)
+            children.pass_on(children.inherited())  # the script may leave the training to a child process
 
 
 def undo() -> None:
@@ -64,6 +68,8 @@ def undo() -> None:
     for patch in reversed(PATCHES):
         patch.undo()
     ring.forget_rings_and_options()
+    request.forget()
+    children.stop_passing_on()
     end_set_up()
 
 
@@ -73,16 +79,13 @@ def _made_with_the_flag() -> str | None:
     if parallelism is not None and parallelism.cp_size > 1:
         return "an Accelerator with cp_size"
     configs = [
-        *_attribute_of_each("accelerate.utils.deepspeed", "HfDeepSpeedConfig", "config"),
-        *_attribute_of_each("deepspeed.runtime.config", "DeepSpeedConfig", "_param_dict"),
+        getattr(each, attribute, {})
+        for module, class_name, attribute in (
+            ("accelerate.utils.deepspeed", "HfDeepSpeedConfig", "config"),
+            ("deepspeed.runtime.config", "DeepSpeedConfig", "_param_dict"),
+        )
+        for each in request.live_instances(module, class_name)
     ]
     if any(read_flag(config).size > 1 for config in configs):
         return 'a DeepSpeed config with "context_parallel"'
     return None
-
-
-def _attribute_of_each(module: str, class_name: str, attribute: str) -> list[Any]:
-    """An attribute of every live instance of a class. There are none if its module has not been imported."""
-    if (kind := getattr(sys.modules.get(module), class_name, None)) is None:
-        return []
-    return [getattr(each, attribute, {}) for each in gc.get_objects() if issubclass(type(each), kind)]

@@ -69,6 +69,12 @@ PATCHES = [
         parameters=("accelerator", "model"),
     ),
     Patch(
+        "accelerate:Accelerator.get_state_dict",
+        prepare.keep_weights_tied,
+        "FSDP2 gathers a tied weight once for each of its names, so it would be saved as often.",
+        parameters=("model",),
+    ),
+    Patch(
         "accelerate:Accelerator.maybe_context_parallel",
         prepare.leave_inputs_whole,
         "The model shards its own inputs.",
@@ -214,8 +220,8 @@ PATCHES = [
     # Trainer
     Patch(
         "transformers.training_args:TrainingArguments.__post_init__",
-        arguments.tell_zero_init,
-        "Under `accelerate launch`, `zero.Init` reads a copy of the config, which must have the size too.",
+        arguments.read_the_size,
+        "The arguments may never reach a Trainer, and `zero.Init` reads a copy of their config, which needs the size.",
     ),
     Patch(
         "transformers.training_args:TrainingArguments.world_size",
@@ -254,6 +260,15 @@ PATCHES = [
         "transformers.trainer:Trainer.evaluation_loop",
         outputs.preprocess_sharded_logits,
         "A preprocess_logits_for_metrics that cannot take sharded logits must get whole ones.",
+    ),
+    *(
+        Patch(
+            f"transformers.trainer:Trainer.{name}",
+            trainer.count_evaluation_steps,
+            "It works out its steps per second as if every rank had a batch of its own.",
+            needs=("speed_metrics",),
+        )
+        for name in ("evaluate", "predict")
     ),
     Patch(
         "transformers.trainer:Trainer.store_flos",

@@ -19,7 +19,7 @@ from ringspan.comm.topology import Topology
 from ringspan.comm.transport import GroupTransport, ring_group_options
 from ringspan.errors import UnsupportedError
 from ringspan.options import Options
-from ringspan_patches.frameworks import patching
+from ringspan_patches.frameworks import patching, request
 
 if TYPE_CHECKING:
     from ringspan_patches.model.on_ring import ModelOnRing
@@ -133,6 +133,7 @@ class Ring:
         patching.require("transformers", "trl")
         models = [ring_of(transformers_model(part)) or self._attach_one(part) for part in separate_models(wrapped)]
         self.has_model = True
+        request.fulfil()
         return models
 
     def _attach_one(self, wrapped: nn.Module) -> "ModelOnRing":

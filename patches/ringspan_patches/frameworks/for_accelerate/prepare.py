@@ -82,6 +82,17 @@ def _attach(models: Sequence[nn.Module]) -> None:
         ring.attach(model)
 
 
+def keep_weights_tied(plain: Function, accelerator: Any, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """Around `get_state_dict`. Only rank 0 gets any tensors."""
+    state = plain(accelerator, model, *args, **kwargs)
+    if current_ring() and accelerator.is_fsdp2:
+        gathered: dict[nn.Parameter, Any] = {}
+        for name, weight in model.named_parameters(remove_duplicate=False):
+            if (key := name.replace("_orig_mod.", "")) in state:  # torch.compile's wrapper is not in the keys
+                state[key] = gathered.setdefault(weight, state[key])
+    return state
+
+
 def leave_inputs_whole(plain: Function, *args: Any, **kwargs: Any) -> AbstractContextManager[None]:
     return nullcontext() if current_ring() else plain(*args, **kwargs)
 

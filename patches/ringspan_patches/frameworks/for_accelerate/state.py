@@ -13,6 +13,7 @@ from ringspan_patches.frameworks.for_accelerate.rank_counts import begin_set_up
 from ringspan_patches.frameworks.for_accelerate.replicas import current_ring, shared_state, without_cp
 from ringspan_patches.frameworks.for_deepspeed.flag import Flag, autotp_size, join_switches
 from ringspan_patches.frameworks.patching import Function, require
+from ringspan_patches.frameworks.request import expect_a_ring
 from ringspan_patches.frameworks.ring import start_ring, stay_off
 
 
@@ -64,6 +65,7 @@ def start_if_asked(plain: Function, state: Any, *args: Any, **kwargs: Any) -> No
         stay_off(flag.options)
         return plain(state, *args, **kwargs)
     require("accelerate")
+    expect_a_ring(f"the Accelerator's context-parallel size of {flag.size}")
     if "parallelism_config" in shared_state():
         if (ring := current_ring()) is None or ring.cp != flag.size:
             raise ValueError(

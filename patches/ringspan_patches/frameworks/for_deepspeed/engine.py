@@ -17,6 +17,7 @@ from ringspan_patches.frameworks.for_deepspeed.flag import autotp_size, read_fla
 from ringspan_patches.frameworks.for_deepspeed.idle_towers import IdleTowers
 from ringspan_patches.frameworks.for_deepspeed.saving import gather_weights_for_saving
 from ringspan_patches.frameworks.patching import Function, require
+from ringspan_patches.frameworks.request import expect_a_ring
 from ringspan_patches.frameworks.ring import start_ring, stay_off
 
 
@@ -26,6 +27,7 @@ def count_real_samples(plain: Function, config: Any) -> None:
     cp = read_flag(config._param_dict).size
     if cp == 1:
         return plain(config)
+    expect_a_ring('"context_parallel" in the DeepSpeed config')
     if not comm.is_initialized():
         comm.init_distributed()
         config.global_rank, config.world_size = dist.get_rank(), dist.get_world_size()

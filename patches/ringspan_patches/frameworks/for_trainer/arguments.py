@@ -1,5 +1,6 @@
 """TrainingArguments, which work out batch sizes before there is an Accelerator."""
 
+from importlib.util import find_spec
 from typing import Any
 
 from ringspan.comm.topology import Topology
@@ -7,6 +8,7 @@ from ringspan_patches.frameworks.for_accelerate.replicas import cp_is_hidden, cu
 from ringspan_patches.frameworks.for_accelerate.state import asked_cp_size
 from ringspan_patches.frameworks.for_deepspeed.flag import join_switches
 from ringspan_patches.frameworks.patching import Function
+from ringspan_patches.frameworks.request import expect_a_ring
 
 
 def cp_size(args: Any) -> int:
@@ -24,8 +26,13 @@ def world_size(plain: Function, args: Any) -> int:
     return ring.peers.size if (ring := current_ring()) else Topology.of_world(plain(args), cp_size(args)).dp
 
 
-def tell_zero_init(plain: Function, args: Any) -> None:
+def read_the_size(plain: Function, args: Any) -> None:
     """`cp_size` writes the size into the plugin's config, which is then copied again for `zero.Init`."""
+    if args.deepspeed and not find_spec("deepspeed"):
+        raise ModuleNotFoundError('A DeepSpeed config needs: pip install "ringspan[deepspeed]"')
     plain(args)
-    if args.deepspeed_plugin is not None and not args.deepspeed and cp_size(args) > 1:
+    if (size := cp_size(args)) == 1:
+        return
+    expect_a_ring(f"the training arguments' context-parallel size of {size}")
+    if args.deepspeed_plugin is not None and not args.deepspeed:
         args.deepspeed_plugin.set_deepspeed_weakref()

@@ -1,5 +1,7 @@
 """A Trainer on a ring. Its methods are wrapped on the object, so those of subclasses are covered too."""
 
+import math
+import sys
 from dataclasses import replace
 from typing import Any
 
@@ -53,6 +55,22 @@ def seed_and_sample_by_replica(plain: Function, trainer: Any, *args: Any, **kwar
         return plain(trainer, *args, **kwargs)
     state = StateWithoutCp(trainer.args.distributed_state, ring)
     with without_cp(), swapped(trainer.args, "distributed_state", state):
+        return plain(trainer, *args, **kwargs)
+
+
+def count_evaluation_steps(plain: Function, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+    """Around `evaluate` and `predict`. Their callbacks need the true ranks, which rules out `without_cp()`."""
+    if (ring := current_ring()) is None:
+        return plain(trainer, *args, **kwargs)
+    module: Any = sys.modules["transformers.trainer"]
+    speed_metrics = module.speed_metrics
+
+    def by_replica(split: str, start_time: float, **counts: Any) -> dict[str, float]:
+        if "num_steps" in counts:
+            counts["num_steps"] = math.ceil(counts["num_samples"] / (trainer.args.eval_batch_size * ring.peers.size))
+        return speed_metrics(split, start_time, **counts)
+
+    with swapped(module, "speed_metrics", by_replica):
         return plain(trainer, *args, **kwargs)
 
 
