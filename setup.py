@@ -6,10 +6,11 @@ EXAMPLES = ["tensorboard>=2.18"]
 WANDB = ["wandb>=0.32"]
 DEEPSPEED = ["deepspeed>=0.20.3,<0.21"]
 TRL = ["trl>=1.20,<2"]
+VIDEO = ["pillow", "torchvision"]  # for transformers' processors
 PLOT = ["matplotlib>=3.8"]
 CHECKS = ["pytest>=8", "pytest-timeout", "pytest-xdist", "ruff", "mypy", "import-linter"]
 TESTED_WITH = ["peft>=0.22", "liger-kernel>=0.8", "omegaconf", "pillow", 'triton>=3.6; sys_platform == "linux"']
-TEST_HELPERS = ["psutil", "setuptools>=68", "tokenizers"]
+TEST_HELPERS = ["packaging", "psutil", "setuptools>=70.1", "tokenizers"]
 
 setup(
     name="ringspan",
@@ -41,6 +42,7 @@ setup(
         "deepspeed": DEEPSPEED,
         "trl": TRL,
         "plot": PLOT,
+        "video": VIDEO,
         "dev": EXAMPLES + WANDB + DEEPSPEED + TRL + PLOT + CHECKS + TESTED_WITH + TEST_HELPERS,
     },
     entry_points={"console_scripts": ["ringspan = ringspan.__main__:main"]},

@@ -7,10 +7,14 @@ Each line of PAIRS.jsonl has a "prompt", a "chosen" and a "rejected". The other 
 
 from datasets import Dataset
 from transformers import HfArgumentParser
-from trl import DPOConfig, DPOTrainer
 
 import ringspan
 from ringspan.training import StopOnDivergence
+
+try:
+    from trl import DPOConfig, DPOTrainer
+except ModuleNotFoundError as error:
+    raise SystemExit(f'{error}. This example needs: pip install "ringspan[trl]"') from None
 
 ringspan.enable()
 

@@ -10,6 +10,7 @@ import argparse
 import json
 import os
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -47,6 +48,15 @@ def read_videos(path: Path) -> list[dict[str, Any]]:
     return videos
 
 
+def load_processor(model: str) -> Any:
+    try:
+        return AutoProcessor.from_pretrained(model, trust_remote_code=False)
+    except (ImportError, ValueError) as error:
+        if find_spec("PIL") and find_spec("torchvision"):
+            raise
+        raise ValueError(f'{str(error).strip()}\npip install "ringspan[video]" adds Pillow and torchvision.') from None
+
+
 def make_batch(processor: Any, video: dict[str, Any], fps: float) -> Any:
     """One row, in which only the answer is a target."""
     frames = [load_image(str(file)) for file in video["frames"]]
@@ -72,7 +82,7 @@ def main(args: argparse.Namespace) -> None:
     device, replica, replicas = mesh.device_type, mesh.get_local_rank("dp"), mesh["dp"].size()
     videos = read_videos(args.data)
     args.output.mkdir(parents=True, exist_ok=True)  # fail now, not after the training
-    processor = AutoProcessor.from_pretrained(args.model, trust_remote_code=False)
+    processor = load_processor(args.model)
     model = AutoModelForImageTextToText.from_pretrained(
         args.model, dtype=torch.float32, use_safetensors=True, trust_remote_code=False
     )

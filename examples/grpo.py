@@ -10,10 +10,14 @@ import re
 
 from datasets import Dataset
 from transformers import HfArgumentParser
-from trl import GRPOConfig, GRPOTrainer
 
 import ringspan
 from ringspan.training import StopOnDivergence
+
+try:
+    from trl import GRPOConfig, GRPOTrainer
+except ModuleNotFoundError as error:
+    raise SystemExit(f'{error}. This example needs: pip install "ringspan[trl]"') from None
 
 ringspan.enable()
 

@@ -146,7 +146,7 @@ def check_bad_trackers(folder):
     with pytest.raises(ValueError, match="no tracker 'wnadb'"):
         Progress(1, folder, trackers=["tensorboard", "wnadb"])
     for name, module in ("wandb", "wandb"), ("tensorboard", "torch.utils.tensorboard"):
-        with mock_wandb(), modules(**{module: None}), pytest.raises(ImportError, match=f"pip install {name}"):
+        with mock_wandb(), modules(**{module: None}), pytest.raises(ImportError, match=f"to {name} needs `pip"):
             Progress(1, folder, trackers=[name])
 
 

@@ -14,7 +14,7 @@ from typing import Any, TextIO
 
 from ringspan.comm.failures import fail_on_all_ranks, rank_and_world
 
-NAMES = "tensorboard", "wandb"
+EXTRAS = {"tensorboard": "examples", "wandb": "wandb"}  # each tracker, and the extra that installs it
 PATIENCE = 5.0  # seconds that a step waits for a tracker, while all other ranks wait for this one
 PATIENCE_AT_THE_END = 60.0
 
@@ -75,12 +75,13 @@ def start_trackers(
     names: Sequence[str], logs: Path | None, done: int, project: str | None, config: Mapping[str, Any] | None
 ) -> list[Tracker]:
     """Every rank calls it, and only rank 0 gets any."""
-    if unknown := [name for name in names if name not in NAMES]:
-        raise ValueError(f"There is no tracker {unknown[0]!r}. Choose from {', '.join(NAMES)}.")
-    if not (wanted := [name for name in NAMES if name in names and (logs is not None or name != "tensorboard")]):
+    if unknown := [name for name in names if name not in EXTRAS]:
+        raise ValueError(f"There is no tracker {unknown[0]!r}. Choose from {', '.join(EXTRAS)}.")
+    if not (wanted := [name for name in EXTRAS if name in names and (logs is not None or name != "tensorboard")]):
         return []
     made = []
-    with fail_on_all_ranks(ImportError, f"Logging needs `pip install {' '.join(wanted)}`. "):
+    listed, extras = " and ".join(wanted), ",".join(EXTRAS[name] for name in wanted)
+    with fail_on_all_ranks(ImportError, f'Logging to {listed} needs `pip install "ringspan[{extras}]"`. '):
         if rank_and_world()[0] == 0:
             kinds = import_module("ringspan_patches.frameworks.for_accelerate.trackers")  # it needs more than torch
             if "tensorboard" in wanted:

@@ -62,7 +62,8 @@ def run_checks(checks: Sequence[Check], job: Job, deadline: float, patience: flo
 
 def missing_packages(needs: Sequence[str]) -> str | None:
     missing = [name for name in needs if find_spec(name) is None]
-    return f"it needs the package {' and '.join(missing)}" if missing else None
+    extra = ', which comes with: pip install "ringspan[deepspeed]"' if "deepspeed" in missing else ""
+    return f"it needs the package {' and '.join(missing)}{extra}" if missing else None
 
 
 class Ranks:

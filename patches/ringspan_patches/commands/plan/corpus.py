@@ -8,7 +8,6 @@ from transformers import AutoTokenizer
 
 from ringspan.training.documents import Documents
 from ringspan.training.token_folder import is_token_folder
-from ringspan_patches.data.texts import read_texts
 
 _SAMPLED_CHARACTERS, _TOKENIZED_CHARACTERS = 2**26, 2**18
 _SAMPLED_DOCUMENTS = 2**16
@@ -20,6 +19,9 @@ def corpus_lengths(path: str, model: str, field: str, format: str) -> list[int]:
     if is_token_folder(Path(path)):
         lengths = Documents.open(path).edges.diff()
         return lengths[:: -(-len(lengths) // _SAMPLED_DOCUMENTS)].tolist()
+    # Only here, so that `ringspan check` and the rest of `ringspan plan` run without the packages that read corpora.
+    from ringspan_patches.data.texts import read_texts
+
     sizes, characters, beginnings = [], 0, ""
     for text in islice(read_texts(path, field, format=format), _SAMPLED_DOCUMENTS):
         sizes.append(len(text))
