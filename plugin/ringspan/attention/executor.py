@@ -18,7 +18,6 @@ from dataclasses import dataclass, replace
 from itertools import count
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ringspan.attention.latent import Unpacker
@@ -27,7 +26,7 @@ from ringspan.attention.totals import OutputTotal, Total
 from ringspan.attention.transfers import Pair, Traffic
 from ringspan.comm.timeline import named
 from ringspan.comm.transport import Transport
-from ringspan.kernels.base import MOST_VALUES, Call, Kernel, Scoring, Share, round_up
+from ringspan.kernels.base import MOST_VALUES, Call, Kernel, Scoring, Share, no_autocast, round_up, select
 from ringspan.schedule.pacing import Timetable
 from ringspan.schedule.tiles import Tiles
 
@@ -49,10 +48,10 @@ class Executor:
         def attend(tiles: Sequence[Tiles], block: Pair) -> None:
             k, v = unpacker.keys(block, tiles)
             for call, scoring in calls.of(tiles):
-                operands = q[:, call.queries], k[:, call.keys], v[:, call.keys]
+                operands = select(q, call.queries), select(k, call.keys), select(v, call.keys)
                 out.add(Share(call.queries, *self.kernel.forward(call, *operands, scoring)))
 
-        with _no_autocast(q):
+        with no_autocast(q):
             with named("forward local"):
                 attend([self.timetable.local], [k, v])
             for number, (this_round, block) in enumerate(traffic.blocks(), 1):
@@ -72,7 +71,8 @@ class Executor:
             with unpacker.differentiating(block, tiles, block_grads) as ((k, v), kv_grads):
                 for call, scoring in calls.of(tiles):
                     queries, keys = call.queries, call.keys
-                    operands = grad[:, queries], q[:, queries], k[:, keys], v[:, keys], out[:, queries], lse[:, queries]
+                    grad_part, q_part, out_part, lse_part = (select(x, queries) for x in (grad, q, out, lse))
+                    operands = grad_part, q_part, select(k, keys), select(v, keys), out_part, lse_part
                     shares = list(map(Share, (queries, keys, keys), self.kernel.backward(call, *operands, scoring)))
                     for total in dq, *kv_grads:
                         total.add(shares.pop(0))  # no name holds on to it, so a merge frees it
@@ -80,7 +80,7 @@ class Executor:
         first, last = [self.timetable.local_first], [self.timetable.local_last]
         if self.scoring.dropout:  # it is drawn call by call, so the backward must make the forward's calls
             first, last = [self.timetable.local], []
-        with _no_autocast(q):
+        with no_autocast(q):
             with named("backward local"):
                 differentiate(first, [k, v], own_grads)
             for number, (this_round, block) in enumerate(traffic.blocks(), 1):
@@ -125,8 +125,3 @@ class _Calls:
             start, stop = (self._timetable.keys_before(tiles) + edge for edge in (call.keys.start, call.keys.stop))
             scoring = replace(scoring, selected=selected_among(scoring.selected[call.queries], start, stop))
         return scoring
-
-
-def _no_autocast(like: Tensor) -> torch.autocast:
-    """Autocast would narrow the products that a kernel computes in fp32."""
-    return torch.autocast("cpu" if like.is_meta else like.device.type, enabled=False)

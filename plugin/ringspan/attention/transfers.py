@@ -1,8 +1,8 @@
 """Posting a timetable's transfers early, so that they travel while the kernels run.
 
 One batch of messages goes out before each round. It fetches the next round's block, and in the backward gives the
-last round's gradients back. On the wire, K and V are [keys, batch, K/V heads, dim], so that consecutive keys are
-one stretch of memory: they leave without a copy, and two blocks can arrive side by side.
+last round's gradients back. K and V are [batch, keys, K/V heads, dim], but in memory the keys come first. So
+consecutive keys are one stretch: they leave without a copy, and two blocks can arrive side by side.
 """
 
 from collections import deque
@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ringspan.attention.totals import Total
 from ringspan.comm.transport import Transport, Wait
-from ringspan.kernels.base import Share, at_least_fp32
+from ringspan.kernels.base import Share, at_least_fp32, select
 from ringspan.schedule.pacing import Round, Timetable
 from ringspan.schedule.ranges import Ranges, Selection
 
@@ -37,8 +37,8 @@ class _Pool:
 
     def get(self, name: object, capacity: int, keys: int, dtype: torch.dtype | None = None) -> Pair:
         if name not in self._buffers:
-            self._buffers[name] = [x.new_empty(capacity, *x.shape[1:], dtype=dtype) for x in self._like]
-        return [x[:keys] for x in self._buffers[name]]
+            self._buffers[name] = [_new_buffer(x, capacity, dtype) for x in self._like]
+        return [select(x, slice(0, keys)) for x in self._buffers[name]]
 
 
 class Traffic:
@@ -51,9 +51,9 @@ class Traffic:
 
     def __init__(self, timetable: Timetable, transport: Transport, k: Tensor, v: Tensor) -> None:
         self._timetable, self._transport = timetable, transport
-        self._own = [x.transpose(0, 1) for x in (k, v)]
+        self._own = [k, v]
         if timetable.most_sent:
-            self._own = [x.contiguous() for x in self._own]
+            self._own = [x if _as_message(x).is_contiguous() else _new_buffer(x, x.shape[1]).copy_(x) for x in (k, v)]
         self._pool = _Pool(self._own)
         # A relay's running sum must stay wide. A single share is no more exact than its kernel anyway.
         self._gradient_dtype = at_least_fp32(k.dtype) if timetable.relayed else k.dtype
@@ -67,13 +67,13 @@ class Traffic:
             self._post(fetch=1)
 
     def blocks(self) -> Iterator[tuple[Round, Pair]]:
-        """Each round with its block [batch, keys, K/V heads, dim], and the next block already on its way."""
+        """Each round with its block, and the next block already on its way."""
         for number, this_round in enumerate(self._timetable.rounds):
             next_is_posted = len(self._blocks) > number + 1
             self._wait(but_for=1 if next_is_posted else 0)
             if not next_is_posted:
                 self._post(fetch=number + 1)
-            yield this_round, _batch_first(self._blocks[number])
+            yield this_round, self._blocks[number]
         self._post(fetch=None)
 
     def give_back(self, this_round: Round, block_grads: list[Total], own_grads: list[Total]) -> None:
@@ -115,27 +115,27 @@ class Traffic:
         for place, (fetch, part) in enumerate(zip(fetches, _split(block, sizes), strict=True)):
             own_keys = fetch.own_keys
             message = self._blocks[number - 1] if own_keys is None else self._select(own_keys, (number % 2, place))
-            self._sends += [(fetch.target, x) for x in message]
-            self._receives += [(fetch.source, x) for x in part]
+            self._sends += [(fetch.target, _as_message(x)) for x in message]
+            self._receives += [(fetch.source, _as_message(x)) for x in part]
         self._blocks.append(block)
 
     def _select(self, own_keys: Ranges, slot: object) -> Pair:
         keys = own_keys.on(self._own[0].device)
         if isinstance(keys, slice):
-            return [x[keys] for x in self._own]
+            return [select(x, keys) for x in self._own]
         buffers = self._pool.get(("scattered keys", slot), self._timetable.most_sent, len(keys))
-        return [torch.index_select(x, 0, keys, out=into) for x, into in zip(self._own, buffers, strict=True)]
+        return [torch.index_select(x, 1, keys, out=into) for x, into in zip(self._own, buffers, strict=True)]
 
     def _add_leaving(self, this_round: Round, block_grads: list[Total], more_shares: list[list[Share]]) -> None:
         if not this_round.block_size:
             return
         capacity = self._timetable.largest_block
         message = self._pool.get("leaving gradients", capacity, this_round.block_size, self._gradient_dtype)
-        for total, into, shares in zip(block_grads, _batch_first(message), more_shares, strict=True):
+        for total, into, shares in zip(block_grads, message, more_shares, strict=True):
             total.result(into, shares)
         parts = _split(message, [fetch.incoming for fetch in this_round.fetches])
         for transfer, part in zip(this_round.give_backs, parts, strict=True):
-            self._sends += [(transfer.target, x) for x in part]
+            self._sends += [(transfer.target, _as_message(x)) for x in part]
 
     def _add_arriving(self, this_round: Round) -> None:
         transfers = [transfer for transfer in this_round.give_backs if transfer.incoming]
@@ -145,13 +145,19 @@ class Traffic:
         buffer = self._pool.get("arriving gradients", self._timetable.most_sent, sum(sizes), self._gradient_dtype)
         for transfer, part in zip(transfers, _split(buffer, sizes), strict=True):
             keys = slice(0, transfer.incoming) if transfer.own_keys is None else transfer.own_keys.on(part[0].device)
-            self._receives += [(transfer.source, x) for x in part]
-            self._returning.append(_Returning(keys, _batch_first(part)))
+            self._receives += [(transfer.source, _as_message(x)) for x in part]
+            self._returning.append(_Returning(keys, part))
 
 
-def _batch_first(pair: Pair) -> Pair:
-    return [x.transpose(0, 1) for x in pair]
+def _new_buffer(like: Tensor, keys: int, dtype: torch.dtype | None = None) -> Tensor:
+    batch, _, heads, dim = like.shape
+    return like.new_empty_strided((batch, keys, heads, dim), (heads * dim, batch * heads * dim, dim, 1), dtype=dtype)
+
+
+def _as_message(x: Tensor) -> Tensor:
+    """Its axes in the order of memory, because a message must be contiguous. A model's batch of one already is."""
+    return x if len(x) == 1 else x.transpose(0, 1)
 
 
 def _split(pair: Pair, sizes: list[int]) -> Iterable[Pair]:
-    return [pair] if len(sizes) == 1 else map(list, zip(*(x.split(sizes) for x in pair), strict=True))
+    return [pair] if len(sizes) == 1 else map(list, zip(*(x.split(sizes, dim=1) for x in pair), strict=True))

@@ -129,7 +129,17 @@ class Kernel(ABC, Generic[CallType]):
 
 def at_least_fp32(dtype: torch.dtype) -> torch.dtype:
     """The dtype for sums and log-sum-exps."""
-    return torch.promote_types(dtype, torch.float32)
+    return dtype if dtype == torch.float64 else torch.float32
+
+
+def select(x: Tensor, tokens: Selection) -> Tensor:
+    """`x[:, tokens]`. Even a view costs the host an operator call, so all tokens are `x` itself."""
+    return x if isinstance(tokens, slice) and tokens.stop - tokens.start == x.shape[1] else x[:, tokens]
+
+
+def no_autocast(like: Tensor) -> torch.autocast:
+    """Autocast would narrow the products that a kernel computes in fp32."""
+    return torch.autocast("cpu" if like.is_meta else like.device.type, enabled=False)
 
 
 def round_up(size: int, multiple: int) -> int:
@@ -140,3 +150,8 @@ def widen(*tensors: Tensor, multiple: int = 1) -> list[Tensor]:
     """Pad head dims with zeros to one width, for kernels that need that. It changes no product."""
     width = round_up(max(x.shape[-1] for x in tensors), multiple)
     return [x if x.shape[-1] == width else pad(x, (0, width - x.shape[-1])) for x in tensors]
+
+
+def narrow(result: Tensor, operand: Tensor) -> Tensor:
+    """Without the padding that `widen` gave the operand."""
+    return result if result.shape[-1] == operand.shape[-1] else result[..., : operand.shape[-1]]

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from ringspan.kernels.base import Kernel, TileCall, widen
+from ringspan.kernels.base import Kernel, TileCall, narrow, widen
 from ringspan.schedule.tiles import Tile, Tiles
 
 _MASKED_SIDE = 256  # the most queries in a piece that needs an explicit mask
@@ -51,10 +51,15 @@ def additive_mask(tile: Tile, q: Tensor) -> Tensor:
 
 def gpu_operands(*tensors: Tensor) -> list[Tensor]:
     """Packed token by token, with one head dim that 8 divides: the GPU ops assume some strides unchecked."""
-    # A batch of one keeps any stride, but cuDNN builds a graph for each. `view` gives it the usual one.
-    return [x.contiguous().view(-1).view(x.shape).transpose(1, 2) for x in widen(*tensors, multiple=8)]
+    return [_heads_first(x.contiguous()) for x in widen(*tensors, multiple=8)]
+
+
+def _heads_first(x: Tensor) -> Tensor:
+    """`transpose` would leave a batch of one with any stride, and cuDNN builds a graph for each."""
+    batch, tokens, heads, dim = x.shape
+    return x.as_strided((batch, heads, tokens, dim), (tokens * heads * dim, dim, heads * dim, 1))
 
 
 def shaped_like(result: Tensor, operand: Tensor) -> Tensor:
     """An op's result, token-major again and without the padding of its head dim."""
-    return result.transpose(1, 2)[..., : operand.shape[-1]]
+    return narrow(result.transpose(1, 2), operand)

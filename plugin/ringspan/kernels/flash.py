@@ -1,6 +1,7 @@
 """torch's own copy of FlashAttention 2, which needs no other package."""
 
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import torch
@@ -21,10 +22,15 @@ class FlashKernel(VarlenKernel):
         return torch.ops.aten._flash_attention_forward(*operands, return_debug_mask=False, **_arguments(call, scoring))
 
     def flat_backward(self, call: VarlenCall, operands: list[Tensor], scoring: Scoring) -> Sequence[Tensor]:
-        no_dropout = operands[0].new_empty(2, dtype=torch.uint64)
+        no_dropout = _unused_random_state(operands[0].device)
         return torch.ops.aten._flash_attention_backward(
             *operands, rng_state=no_dropout, unused=no_dropout, **_arguments(call, scoring)
         )
+
+
+@cache
+def _unused_random_state(device: torch.device) -> Tensor:
+    return torch.empty(2, dtype=torch.uint64, device=device)
 
 
 def _arguments(call: VarlenCall, scoring: Scoring) -> dict[str, Any]:
