@@ -55,6 +55,21 @@ def test_shared_prefixes_are_exact(kernel, seed):
     assert errors(results, dense_on_forest(inputs, forest, window=window)).max() < torch.finfo(torch.float16).eps
 
 
+@pytest.mark.parametrize("seed", [0, 1, *map(slow, range(2, 80))])
+def test_tiles_that_share_a_call_keep_their_own_windows(seed):
+    draw = random.Random(seed)
+    docs = [draw.choice([1, 2, 7, 8, 9, 30, 75]) for _ in range(draw.randint(3, 12))]
+    mask = {"window": draw.choice([2, 3, 8, 9, 25]), "causal": seed % 4 < 3}
+    assert_exact("flash", docs, draw.randint(1, 4), {"batch": draw.randint(1, 2)}, **mask)
+
+
+def test_whole_documents_under_a_window_make_one_call_that_copies_nothing():
+    docs = [5, 40, 1, 8, 9, 23]
+    plan = make_plan(Layout.zigzag(docs, 1), Mask.documents(docs, window=8), 0)
+    (call,) = FlashKernel().calls(plan.local, 1, torch.device("cpu"))
+    assert call.queries == call.keys == slice(0, sum(docs))
+
+
 @pytest.mark.parametrize("kernel", PACKAGES)
 def test_the_packages_apply_a_softcap(kernel):
     assert_exact(kernel, DOCS, 2, {}, softcap=1.5, window=30, scale=0.7)
@@ -120,9 +135,10 @@ def test_bf16_error_does_not_grow_with_the_ring(route):
 
 
 @pytest.mark.parametrize("causal", [True, False])
-def test_a_packed_ring_step_is_one_call(causal):
+def test_a_ring_step_of_many_short_documents_is_one_call(causal):
+    docs = 12 * DOCS
     for rank in range(4):
-        plan = make_plan(Layout.zigzag(DOCS, 4, split_all=True), Mask.documents(DOCS, causal), rank)
+        plan = make_plan(Layout.zigzag(docs, 4, split_all=True), Mask.documents(docs, causal), rank)
         for tiles in plan.all_tiles:
             assert len(FlashKernel().calls(tiles, 1, torch.device("cpu"))) == 1
 

@@ -4,12 +4,12 @@ from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
+from itertools import accumulate, chain
 
 import torch
 from torch import Tensor
 
-from ringspan.kernels.base import HALF_PRECISION, Call, Kernel, Scoring, widen
+from ringspan.kernels.base import HALF_PRECISION, Call, Kernel, Scoring, narrow, widen
 from ringspan.schedule.ranges import Ranges, Selection, as_slice, to_device
 from ringspan.schedule.tiles import Tile, Tiles
 
@@ -18,6 +18,8 @@ NO_LIMIT = -1
 FULL: Window = (NO_LIMIT, NO_LIMIT)
 CAUSAL: Window = (NO_LIMIT, 0)
 _ENOUGH_QUERIES = 2048  # to fill a GPU, with a few dozen heads
+_FEW_STRETCHES = 3  # gathering the operands, and scattering the results, takes as many launches as this many calls
+_Group = tuple[Window, list[Tile]]  # what one call gets
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,7 +53,7 @@ class VarlenKernel(Kernel[VarlenCall]):
 
     def forward(self, call: VarlenCall, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> tuple[Tensor, Tensor]:
         out, lse, *_ = self.flat_forward(call, _flat(q, k, v), scoring)
-        return out.unflatten(0, q.shape[:2])[..., : v.shape[-1]], lse.T.unflatten(0, q.shape[:2])
+        return narrow(out.unflatten(0, q.shape[:2]), v), lse.T.unflatten(0, q.shape[:2])
 
     def backward(
         self,
@@ -65,7 +67,7 @@ class VarlenKernel(Kernel[VarlenCall]):
         scoring: Scoring,
     ) -> tuple[Tensor, Tensor, Tensor]:
         grads = self.flat_backward(call, [*_flat(grad, q, k, v, out), lse.flatten(0, 1).T.contiguous()], scoring)
-        dq, dk, dv = (dx.unflatten(0, x.shape[:2])[..., : x.shape[-1]] for dx, x in zip(grads, (q, k, v), strict=True))
+        dq, dk, dv = (narrow(dx.unflatten(0, x.shape[:2]), x) for dx, x in zip(grads, (q, k, v), strict=True))
         return dq, dk, dv
 
 
@@ -80,15 +82,11 @@ def _is_aligned(x: Tensor) -> bool:
 
 
 def _calls(tiles: Tiles, batch: int, device: torch.device) -> Iterator[VarlenCall]:
-    """Calls for each kind of window, of which a causal or bidirectional mask has just one."""
-    for window, same_window in _tiles_by_window(tiles).items():
-        for group in _groups_that_copy_little(same_window):
-            queries, cu_queries, max_queries = _side(
-                [(tile.q_start, tile.query_count) for tile in group], batch, device
-            )
-            keys, cu_keys, max_keys = _side([(tile.k_start, tile.key_count) for tile in group], batch, device)
-            max_queries = max(max_queries, 2)  # 1 selects a decoding path that reshapes the heads
-            yield VarlenCall(queries, keys, window, cu_queries, cu_keys, max_queries, max_keys, tiles.leaves_room)
+    for window, group in _groups_that_copy_little(_stretches(_joined(tiles))):
+        queries, cu_queries, max_queries = _side([(tile.q_start, tile.query_count) for tile in group], batch, device)
+        keys, cu_keys, max_keys = _side([(tile.k_start, tile.key_count) for tile in group], batch, device)
+        max_queries = max(max_queries, 2)  # 1 selects a decoding path that reshapes the heads
+        yield VarlenCall(queries, keys, window, cu_queries, cu_keys, max_queries, max_keys, tiles.leaves_room)
 
 
 def _side(ranges: list[tuple[int, int]], batch: int, device: torch.device) -> tuple[Selection, Tensor, int]:
@@ -99,23 +97,66 @@ def _side(ranges: list[tuple[int, int]], batch: int, device: torch.device) -> tu
     return selection, to_device(edges, device), max(sizes)
 
 
-def _groups_that_copy_little(tiles: list[Tile]) -> list[list[Tile]]:
-    """Tiles that follow each other without a gap need no copy of their operands, so many such make a call.
+def _joined(tiles: Tiles) -> list[Tile]:
+    """A document's first queries see all keys before them, and later ones a window. FlashAttention takes both as one.
 
-    All others are gathered into one call, which costs less than a launch for each.
+    As two tiles they would share keys, which a call would have to gather.
     """
-    stretches = [tiles[:1]]
-    for last, tile in pairwise(tiles):
-        if (tile.q_start, tile.k_start) != (last.q_stop, last.k_stop):
-            stretches.append([])
-        stretches[-1].append(tile)
-    groups, scattered = [], []
-    for stretch in stretches:
-        if stretch[-1].q_stop - stretch[0].q_start >= _ENOUGH_QUERIES:
-            groups.append(stretch)
+    joined: list[Tile] = []
+    for tile in tiles:
+        if joined and _begins_a_window(joined[-1], tile):
+            first = joined.pop()
+            tile = tile._replace(q_start=first.q_start, k_start=first.k_start)
+        joined.append(tile)
+    return joined
+
+
+def _begins_a_window(first: Tile, second: Tile) -> bool:
+    """Whether `second` goes on along the causal diagonal of `first`, from the first query that misses a key of it."""
+    goes_on = first.q_stop == second.q_start and first.k_stop - first.q_stop == second.high
+    loses_one_key = second.k_start == second.q_start + second.low == first.k_start + 1
+    return goes_on and loses_one_key and _fits(first, CAUSAL) and second.k_stop - second.q_stop == second.high
+
+
+def _stretches(tiles: list[Tile]) -> list[_Group]:
+    """Tiles that follow each other without a gap, and have a window in common. A call on them copies nothing."""
+    stretches: list[_Group] = []
+    for tile in tiles:
+        window, members = stretches[-1] if stretches else (FULL, [])
+        touches = members and (tile.q_start, tile.k_start) == (members[-1].q_stop, members[-1].k_stop)
+        if touches and _fits(tile, window):
+            members.append(tile)
+        elif touches and all(_fits(member, _window_of(tile)) for member in members):
+            stretches[-1] = _window_of(tile), [*members, tile]
         else:
-            scattered += stretch
-    return [*groups, *_with_few_repeated_keys(scattered)]
+            stretches.append((_window_of(tile), [tile]))
+    return stretches
+
+
+def _window_of(tile: Tile) -> Window:
+    """The tile's band, as FlashAttention states it: counted from the diagonal through the bottom right corner."""
+    diagonal = tile.k_stop - tile.q_stop
+    return diagonal - tile.low if tile.cuts_low else NO_LIMIT, tile.high - diagonal if tile.cuts_high else NO_LIMIT
+
+
+def _fits(tile: Tile, window: Window) -> bool:
+    """Besides its own window, a causal tile takes any causal one that reaches all its keys. So does a lone query."""
+    own, (left, right) = _window_of(tile), window
+    is_causal = own == CAUSAL or tile.query_count == 1
+    return own == window or (is_causal and right == 0 and (left == NO_LIMIT or left >= tile.key_count - 1))
+
+
+def _groups_that_copy_little(stretches: list[_Group]) -> Iterator[_Group]:
+    """A long stretch makes a call. Many short ones are gathered into one, which costs less than a launch for each."""
+    short: dict[Window, list[list[Tile]]] = defaultdict(list)
+    for window, tiles in stretches:
+        if tiles[-1].q_stop - tiles[0].q_start >= _ENOUGH_QUERIES:
+            yield window, tiles
+        else:
+            short[window].append(tiles)
+    for window, groups in short.items():
+        gathers = len(groups) > _FEW_STRETCHES
+        yield from ((window, tiles) for tiles in (_with_few_repeated_keys([*chain(*groups)]) if gathers else groups))
 
 
 def _with_few_repeated_keys(tiles: list[Tile]) -> Iterator[list[Tile]]:
@@ -131,16 +172,3 @@ def _with_few_repeated_keys(tiles: list[Tile]) -> Iterator[list[Tile]]:
         copied += tile.key_count
     if group:
         yield group
-
-
-def _tiles_by_window(tiles: Tiles) -> dict[Window, list[Tile]]:
-    """Each tile's band, as FlashAttention states it: counted from the diagonal through the bottom right corner."""
-    groups: dict[Window, list[Tile]] = defaultdict(list)
-    for tile in tiles:
-        diagonal = tile.k_stop - tile.q_stop
-        left = diagonal - tile.low if tile.cuts_low else NO_LIMIT
-        right = tile.high - diagonal if tile.cuts_high else NO_LIMIT
-        groups[left, right].append(tile)
-    if CAUSAL in groups and FULL in groups and all(tile.query_count == 1 for tile in groups[FULL]):
-        groups[CAUSAL] = sorted(groups[CAUSAL] + groups.pop(FULL))  # a lone query sees all either way
-    return groups
