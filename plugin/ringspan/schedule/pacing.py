@@ -2,7 +2,7 @@
 
 A *round* is the work between two batches of messages. It is usually one ring step, with two exceptions:
 
-    cp = 2    ring step   |  1  |                          a lone block comes in halves, and work starts on the first
+    cp = 2    ring step   |  1  |                          a large block comes in halves, and work starts on the first
               round       |  |  |
 
     cp = 8    ring step   | 1 | 2 | 3 | 4 | 5 | 6 | 7 |    short blocks come in pairs, which make one kernel call
@@ -79,7 +79,7 @@ def make_timetable(plan: Plan, layout: Layout, mask: Mask) -> Timetable:
     is_short = sum(layout.doc_lengths) <= SHORT_SHARD * layout.cp
     is_one_document = int(mask.start[-1]) == 0  # and has no window
     rounds = [Round([step.fetch], [step.tiles], [step.give_back]) for step in plan.steps]
-    if layout.cp == 2 and not plan.relayed:
+    if layout.cp == 2 and not plan.relayed and _is_large(plan.steps[0], layout):
         rounds = _halves(plan.steps[0])
     elif layout.cp % 2 == 0 and is_short and is_one_document and not plan.relayed:
         # The two owners of a pair are neighbours, so the same queries see both. Only local work hides the first block.
@@ -93,6 +93,11 @@ def make_timetable(plan: Plan, layout: Layout, mask: Mask) -> Timetable:
         (local,) = _leaving_room([local])
         rounds = [replace(each, tiles=_leaving_room(each.tiles)) for each in rounds]
     return Timetable(local, put_off, rounds, plan.relayed)
+
+
+def _is_large(step: RingStep, layout: Layout) -> bool:
+    """Whether half a shard or more travels, either way. Halves of less would save too little to pay for their calls."""
+    return 2 * layout.cp * max(step.fetch.incoming, step.give_back.incoming) >= sum(layout.doc_lengths)
 
 
 def _halves(step: RingStep) -> list[Round]:
