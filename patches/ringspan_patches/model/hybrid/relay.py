@@ -2,7 +2,7 @@
 
     1  each rank runs its segments from a state of zero, and sums each one up (rules.py)
     2  the ranks trade segments for heads, so that each has all summaries of its share of the heads
-    3  it works out every segment's initial state, and trades those back
+    3  it works out every segment's initial state (chain.py), and trades those back
     4  each rank adds to its outputs what the initial states contribute
 
 So a rank sends a few states for each of its segments, whatever their length and the size of the ring. Autograd runs
@@ -15,12 +15,13 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
-from torch.utils.checkpoint import checkpoint
 
 from ringspan.comm.collectives import HeadExchange
 from ringspan.comm.transport import Transport
+from ringspan.kernels.base import at_least_fp32
 from ringspan.schedule.ranges import Ranges, to_device
-from ringspan_patches.model.hybrid.rules import Rule, state_dtype
+from ringspan_patches.model.hybrid.chain import Chain
+from ringspan_patches.model.hybrid.rules import Rule
 from ringspan_patches.model.hybrid.segments import Segments
 from ringspan_patches.model.hybrid.spans import Spans, joined, split_into
 from ringspan_patches.model.hybrid.trade import from_all_heads
@@ -45,29 +46,32 @@ class Relay:
         numbers = pad(relayed.cumsum(0), (1, 0))
         parents = pad(numbers[segments.parents[relayed] + 1], (1, 0))
         self._parents = to_device(parents[1:], device)
-        self._ancestors = [to_device(each, device) for each in _ancestors(parents)]
+        self._chain = Chain(parents)
         ends = numbers[segments.holding(segments.last_tokens) + 1]
         self._ends = to_device(ends, device) if final_states else None
+
+        self._has_parent = (parents[1:][owners == transport.rank] > 0).tolist()  # for this rank's relayed segments
 
         mine = relayed[segments.owners == transport.rank]
         mine = pad(mine, (0, len(lengths) - len(mine)))
         self._relayed, self._whole = Spans(lengths[mine].tolist(), device), Spans(lengths[~mine].tolist(), device)
         # A rank with both kinds puts its relayed segments first, so that a kernel gets each kind in one call.
-        self._order = self._inverse = None
+        self._by_kind: tuple[Tensor, Tensor] | None = None  # that order, and its inverse
         if mine.any() and not mine.all():
             by_kind = (~mine).argsort(stable=True)
-            self._order = Ranges((lengths.cumsum(0) - lengths)[by_kind], lengths[by_kind]).expanded(device)
-            self._inverse = self._order.argsort()
+            order = Ranges((lengths.cumsum(0) - lengths)[by_kind], lengths[by_kind]).expanded(device)
+            self._by_kind = order, order.argsort()
 
     def __call__(
         self, rule: Rule, streams: Sequence[Tensor], weights: Sequence[Tensor | None]
     ) -> tuple[Tensor, Tensor | None]:
         """The outputs of this rank's tokens, and with `final_states` those of all spans: [spans, heads, ...]."""
-        if self._order is None:
+        if self._by_kind is None:
             relayed = whole = streams
         else:
             sizes = [self._relayed.tokens, self._whole.tokens]
-            relayed, whole = zip(*(x.index_select(1, self._order).split(sizes, dim=1) for x in streams), strict=True)
+            in_order = (_Reordered.apply(x, *self._by_kind) for x in streams)
+            relayed, whole = zip(*(x.split(sizes, dim=1) for x in in_order), strict=True)
 
         packs = self._whole.packs(whole, rule.takes_boundaries(streams[0].device))
         outputs = [rule.run(pack, *part, *weights)[0] for pack, part in split_into(packs, whole)]
@@ -79,47 +83,39 @@ class Relay:
             summaries, drafts = rule.summarise(self._relayed, *relayed, *weights)
         else:
             summaries, drafts = streams[0].new_zeros(0, heads, rows, columns + width), ()
-        summaries = _Tied.apply(summaries.to(state_dtype(streams[0])), *streams, *weights)
+        summaries = _Tied.apply(summaries.to(at_least_fp32(streams[0].dtype)), *streams, *weights)
         initial_states, final_states = self._pass_on(summaries, columns)
 
         parts = split_into(self._relayed.one_by_one(), drafts)
-        finished = [rule.finish(state, *part) for state, (_, part) in zip(initial_states, parts, strict=True)]
+        finished = [
+            rule.finish(state, *part) if has_parent else part[0]
+            for state, has_parent, (_, part) in zip(initial_states, self._has_parent, parts, strict=True)
+        ]
         out = joined(finished + outputs)
-        out = out.contiguous() if self._inverse is None else out.index_select(1, self._inverse)
-        return out if finished else _Tied.apply(out, initial_states), final_states
+        out = out.contiguous() if self._by_kind is None else _Reordered.apply(out, *reversed(self._by_kind))
+        return out if any(self._has_parent) else _Tied.apply(out, initial_states), final_states
 
     def _pass_on(self, summaries: Tensor, columns: int) -> tuple[Tensor, Tensor | None]:
         """From the summaries of this rank's segments to their initial states."""
         heads, everyones = summaries.shape[1], self._exchange.to_heads(summaries[None]).squeeze(0)
-        with torch.autocast("cpu" if summaries.is_meta else summaries.device.type, enabled=False):
-            # The backward repeats this rather than keep a copy of the summaries for each round.
-            states = checkpoint(
-                _final_states, everyones, columns, self._ancestors, use_reentrant=False, preserve_rng_state=False
-            )
+        states = self._chain(everyones, columns)
         initial = self._exchange.to_tokens(states.index_select(0, self._parents)[None], heads).squeeze(0)
         if self._ends is None:
             return initial, None
         return initial, from_all_heads(states[self._ends], heads, self._exchange.transport)
 
 
-def _ancestors(parents: Tensor) -> list[Tensor]:
-    """Each segment's parent, its ancestor 2 back, 4 back and so on, while any has one."""
-    rounds = []
-    while parents.any():
-        rounds.append(parents)
-        parents = parents[parents]
-    return rounds
+class _Reordered(torch.autograd.Function):
+    """The tokens in another `order`. The backward of `index_select` would add them into zeros, in case one repeats."""
 
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, order: Tensor, inverse: Tensor) -> Tensor:
+        ctx.inverse = inverse
+        return x.index_select(1, order)
 
-def _final_states(summaries: Tensor, columns: int, ancestors: Sequence[Tensor]) -> Tensor:
-    """The empty state, and then the true one at each segment's end. Each round doubles what a summary covers."""
-    summaries = pad(summaries, (0, 0, 0, 0, 0, 0, 1, 0))
-    width = summaries.shape[3] - columns
-    for earlier in ancestors:
-        state, transition = summaries.split([columns, width], dim=3)
-        before = summaries.index_select(0, earlier)
-        summaries = (transition * before if width == 1 else transition @ before) + pad(state, (0, width))
-    return summaries[..., :columns]
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return grad.index_select(1, ctx.inverse), None, None
 
 
 class _Tied(torch.autograd.Function):

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad, softplus
 
+from ringspan.kernels.base import at_least_fp32
 from ringspan_patches.model.hybrid.dispatch import honours
 from ringspan_patches.model.hybrid.spans import Pack, Spans, joined, split_into
 
@@ -50,15 +51,11 @@ class Rule(ABC):
 
     @abstractmethod
     def summarise(self, segments: Spans, *operands: Any) -> tuple[Tensor, Sequence[Tensor]]:
-        """The summaries [segments, ...], and streams from which `finish` can make the outputs."""
+        """The summaries [segments, ...], and streams for `finish`, of which the first is the outputs from zero."""
 
     @abstractmethod
     def finish(self, state: Tensor, *drafts: Tensor) -> Tensor:
         """One segment's outputs, from its initial state [heads, rows, columns] and its part of those streams."""
-
-
-def state_dtype(stream: Tensor) -> torch.dtype:
-    return torch.promote_types(stream.dtype, torch.float32)
 
 
 class DeltaRule(Rule):
@@ -89,19 +86,25 @@ class DeltaRule(Rule):
         heads, key_dim, value_dim, _ = self.summary_shape(*operands)
         v, *others = operands
         streams = pad(v, (0, key_dim)), *others
-        start = pad(torch.eye(key_dim, dtype=state_dtype(v), device=v.device), (value_dim, 0))
+        state = heads, key_dim, value_dim, at_least_fp32(v.dtype)
         packs = segments.packs(streams, self.takes_boundaries(v.device))
         results: list[Any] = [
-            self.run(pack, *part, initial_state=start.repeat(len(pack.lengths), heads, 1, 1), output_final_state=True)
+            self.run(pack, *part, initial_state=pack.once(_identities, *state), output_final_state=True)
             for pack, part in split_into(packs, streams)
         ]
         outputs, summaries = zip(*results, strict=True)
-        return torch.cat(summaries), joined(outputs).split([value_dim, key_dim], dim=3)
+        return joined(summaries, dim=0), joined(outputs).split([value_dim, key_dim], dim=3)
 
     def finish(self, state: Tensor, *drafts: Tensor) -> Tensor:
         outputs, reach = (x.squeeze(0).transpose(0, 1) for x in drafts)  # [heads, tokens, dim]
         # The backward keeps the reach, and would keep the outputs with it if both were still one tensor.
         return torch.baddbmm(outputs, reach.contiguous(), state.to(reach.dtype)).transpose(0, 1)[None]
+
+
+def _identities(pack: Pack, heads: int, key_dim: int, value_dim: int, dtype: torch.dtype) -> Tensor:
+    """[spans, heads, key dim, value dim + key dim]: empty states, each with the identity beside it."""
+    start = pad(torch.eye(key_dim, dtype=dtype, device=pack.device), (value_dim, 0))
+    return start.repeat(len(pack.lengths), heads, 1, 1)
 
 
 class Mamba2(Rule):
@@ -135,7 +138,7 @@ class Mamba2(Rule):
             outputs.append(out)
             decays.append(decay)
             summaries.append(torch.cat([state.to(decay.dtype), transition], dim=3))
-        return torch.cat(summaries), [joined(outputs), joined(decays), streams[3]]
+        return joined(summaries, dim=0), [joined(outputs), joined(decays), streams[3]]
 
     def finish(self, state: Tensor, *drafts: Tensor) -> Tensor:
         outputs, decay, C = drafts
@@ -145,7 +148,7 @@ class Mamba2(Rule):
 
     def _time_steps(self, dt: Tensor, dt_bias: Tensor | None) -> Tensor:
         """What the kernel makes of dt."""
-        dt = dt.to(state_dtype(dt))
+        dt = dt.to(at_least_fp32(dt.dtype))
         dt = dt if dt_bias is None else dt + dt_bias
         dt = softplus(dt) if self.keywords.get("dt_softplus") else dt
         return dt.clamp(*self.keywords.get("dt_limit", (0.0, torch.inf)))

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from torch import Tensor
 from torch.nn.functional import pad
 
+from ringspan.kernels.base import at_least_fp32
 from ringspan_patches.model.hybrid.halo import Halos
 from ringspan_patches.model.hybrid.relay import Relay
-from ringspan_patches.model.hybrid.rules import Rule, state_dtype
+from ringspan_patches.model.hybrid.rules import Rule
 from ringspan_patches.model.hybrid.segments import Segments
 from ringspan_patches.model.hybrid.spans import Spans
 from ringspan_patches.model.hybrid.trade import Trade
@@ -42,7 +43,7 @@ class Scan:
             )
         relay = self._relays[final_states]
         heads, rows, columns, width = rule.summary_shape(*streams)
-        summary_and_state = heads * rows * (2 * columns + width) * state_dtype(streams[0]).itemsize
+        summary_and_state = heads * rows * (2 * columns + width) * at_least_fp32(streams[0].dtype).itemsize
         if relay.count * summary_and_state <= self.trade.bytes_for(streams):
             return relay(rule, streams, weights)
         together = rule.takes_boundaries(self._device)

@@ -10,8 +10,8 @@ A *pack* is the consecutive spans that one call of a kernel gets.
 """
 
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate
 
@@ -33,6 +33,7 @@ class Pack:
 
     lengths: Sequence[int]
     device: torch.device
+    _made: dict[Hashable, Tensor] = field(default_factory=dict, repr=False)
 
     @property
     def has_boundaries(self) -> bool:
@@ -55,6 +56,12 @@ class Pack:
     def seq_idx(self) -> Tensor:
         """int32 [1, tokens]. Without `output_size`, torch would read the lengths back from the device."""
         return torch.repeat_interleave(self.cu_seqlens.diff().int(), output_size=self.tokens)[None]
+
+    def once(self, make: Callable[..., Tensor], *arguments: Hashable) -> Tensor:
+        """`make(pack, *arguments)`."""
+        if (make, arguments) not in self._made:
+            self._made[make, arguments] = make(self, *arguments)
+        return self._made[make, arguments]
 
 
 class Spans:
@@ -104,5 +111,5 @@ def split_into(packs: Sequence[Pack], streams: Sequence[Tensor]) -> list[tuple[P
     return [(pack, part) for pack, *part in zip(packs, *parts, strict=True)]
 
 
-def joined(parts: Sequence[Tensor]) -> Tensor:
-    return parts[0] if len(parts) == 1 else torch.cat([*parts], dim=1)
+def joined(parts: Sequence[Tensor], dim: int = 1) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat([*parts], dim)
