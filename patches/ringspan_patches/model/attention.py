@@ -20,7 +20,7 @@ from ringspan.nn.intercept import interceptors
 from ringspan_patches.model import families
 from ringspan_patches.model.keywords import ROLES, Role, is_on
 from ringspan_patches.model.latent import Latent
-from ringspan_patches.model.masks import MaskFunction
+from ringspan_patches.model.masks import MaskFunction, readable_on_the_host
 
 NAME = "ringspan"
 
@@ -141,7 +141,7 @@ class RingMask:
 
 @torch.compiler.disable
 def make_mask(mask_function: MaskFunction, attention_mask: Tensor | None = None, **_: Any) -> RingMask:
-    return RingMask(mask_function, attention_mask, current_run.get())
+    return RingMask(readable_on_the_host(mask_function), attention_mask, current_run.get())
 
 
 def attend(

@@ -6,7 +6,7 @@ gives each layer exactly the window or chunks that it would have had. An unknown
 
 import inspect
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any
@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 from transformers import masking_utils
 
+from ringspan.comm.host_copies import read_back
 from ringspan.errors import UnsupportedError
 from ringspan.schedule.mask import CommonKeys, Mask
 from ringspan_patches.model.batch import Batch
@@ -46,11 +47,29 @@ def read_mask(function: MaskFunction, batch: Batch, layer: str) -> Mask:
     return seen
 
 
+def readable_on_the_host(function: MaskFunction) -> MaskFunction:
+    """The same mask. A layer reads it at its first use, and should not have to wait for the device then."""
+    match taken_apart(function):
+        case "and_masks" | "or_masks" as kind, {"mask_functions": parts}:
+            return getattr(masking_utils, kind)(*map(readable_on_the_host, parts))
+        case "blockwise_overlay", {"block_sequence_ids": ids}:
+            return masking_utils.blockwise_overlay(*read_back([ids]))
+    return function
+
+
+def taken_apart(function: MaskFunction) -> tuple[str, Mapping[str, Any] | None]:
+    """The name of what made it and, if that is transformers' own, the variables that it closes over."""
+    stock = inspect.isfunction(function) and function.__module__ == "transformers.masking_utils"
+    return name_of(function).split(".")[0], inspect.getclosurevars(function).nonlocals if stock else None
+
+
+def name_of(function: MaskFunction) -> str:
+    return getattr(function, "__qualname__", repr(function))
+
+
 def _intervals(function: MaskFunction, batch: Batch, layer: str) -> Mask:
     tokens = len(batch.stretches)
-    stock = inspect.isfunction(function) and function.__module__ == "transformers.masking_utils"
-    name = getattr(function, "__qualname__", repr(function))
-    match name.split(".")[0], inspect.getclosurevars(function).nonlocals if stock else None:
+    match taken_apart(function):
         case "and_masks" | "or_masks" as kind, {"mask_functions": parts}:
             combine = operator.and_ if kind == "and_masks" else operator.or_
             return reduce(combine, (_intervals(part, batch, layer) for part in parts))
@@ -69,7 +88,7 @@ def _intervals(function: MaskFunction, batch: Batch, layer: str) -> Mask:
             return _from_slots(batch, start, start + size)
         case "blockwise_overlay", {"block_sequence_ids": ids} if blocks := _blocks(ids.cpu(), batch):
             return blocks
-    raise UnsupportedError(f"{layer} has a mask overlay, {name}, that ringspan does not understand.")
+    raise UnsupportedError(f"{layer} has a mask overlay, {name_of(function)}, that ringspan does not understand.")
 
 
 def _window(batch: Batch, before: int, after: int) -> Mask:

@@ -1,6 +1,5 @@
 """One forward of a new token in each row. Every rank runs all of it, and only attention differs."""
 
-import inspect
 from dataclasses import replace
 
 import torch
@@ -13,7 +12,7 @@ from ringspan.kernels.base import Scoring
 from ringspan_patches.model.attention import DecoderRun
 from ringspan_patches.model.generation.cache import RingCache
 from ringspan_patches.model.generation.slots import Slots
-from ringspan_patches.model.masks import MaskFunction
+from ringspan_patches.model.masks import MaskFunction, name_of, taken_apart
 from ringspan_patches.model.on_ring import ModelOnRing
 
 
@@ -53,9 +52,7 @@ class DecodeStep(DecoderRun):
 
 def _first_columns_seen(function: MaskFunction, column: int, starts: list[int], layer: str) -> list[int]:
     """What `masks.py` reads for a whole batch, but for one query: that at `column`, of rows that begin at `starts`."""
-    stock = inspect.isfunction(function) and function.__module__ == "transformers.masking_utils"
-    name = getattr(function, "__qualname__", repr(function))
-    match name.split(".")[0], inspect.getclosurevars(function).nonlocals if stock else None:
+    match taken_apart(function):
         case "and_masks" | "or_masks" as kind, {"mask_functions": parts}:
             by_prompt = zip(*(_first_columns_seen(part, column, starts, layer) for part in parts), strict=True)
             return list(map(max if kind == "and_masks" else min, by_prompt))
@@ -67,4 +64,4 @@ def _first_columns_seen(function: MaskFunction, column: int, starts: list[int], 
             return [column - (column - start) % size for start in starts]
         case "blockwise_overlay", {}:  # a new token is no part of an image
             return [column] * len(starts)
-    raise UnsupportedError(f"{layer} has a mask overlay, {name}, that ringspan cannot decode under.")
+    raise UnsupportedError(f"{layer} has a mask overlay, {name_of(function)}, that ringspan cannot decode under.")
