@@ -19,6 +19,7 @@ BENCHMARKS = {
     "sub_rings": "plans",
     "latent_bytes": "latent",
     "device_traffic": "device_traffic",
+    "graphs": "graphs",
     "training": "training",
     "own_losses": "outputs",
     "towers": "towers",

@@ -40,7 +40,7 @@ def device_traffic(quick: bool) -> list[Result]:
 
 
 def count(rank: int, fuse: bool) -> "Counter":
-    layout, transport = Layout.zigzag([CP * TOKENS], CP), _NoLink(rank)
+    layout, transport = Layout.zigzag([CP * TOKENS], CP), NoLink(rank)
     *leaves, grad = (
         torch.empty(1, TOKENS, heads, DIM, dtype=torch.bfloat16, device="meta").transpose(1, 2).requires_grad_()
         for heads in (HEADS, KV_HEADS, KV_HEADS, HEADS)
@@ -51,11 +51,11 @@ def count(rank: int, fuse: bool) -> "Counter":
     return counter
 
 
-class _NoLink(Transport):
+class NoLink(Transport):
     """What NCCL reads and writes for the messages themselves is not counted."""
 
-    def __init__(self, rank: int) -> None:
-        self.rank, self.names = rank, range(CP)
+    def __init__(self, rank: int, size: int = CP) -> None:
+        self.rank, self.names = rank, range(size)
 
     def _post(self, sends: Messages, receives: Messages) -> Wait:
         return lambda: None

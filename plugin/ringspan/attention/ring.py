@@ -55,6 +55,7 @@ class RingAttention:
     ) -> None:
         self.options, self._offloader = options, offloader
         self.kernel: Kernel[Any] | None = None  # that of the last call
+        self._kernels_for_plan: dict[Kernel[Any], Kernel[Any]] = {}  # so that a recompute rounds as its forward did
         self._key_places: Tensor | None = None  # for a position bias
         self.head_exchange = None
         if (degree := options.head_parallel) > 1:
@@ -182,6 +183,10 @@ class RingAttention:
         self.kernel = choose_kernel(
             bias.split(q)[0] if bias else q, v, scoring, self.options.kernel, self.plan.all_tiles
         )
+        if self.options.kernel == "auto":
+            if self.kernel not in self._kernels_for_plan:
+                self._kernels_for_plan[self.kernel] = self.kernel.for_plan(self._tokens)
+            self.kernel = self._kernels_for_plan[self.kernel]
         if bias:
             if self._key_places is None:  # the rank's own come last
                 self._key_places = bias.places[self.plan.keys().expanded()]

@@ -108,6 +108,10 @@ class Kernel(ABC, Generic[CallType]):
         """Whether it takes all the tiles of a plan."""
         return True
 
+    def for_plan(self, length: int) -> "Kernel[CallType]":
+        """What runs a new plan over `length` tokens in all, unless the user has named this kernel. It is asked once."""
+        return self
+
     def for_block(self, keys_before: int) -> "Kernel[CallType]":
         """What makes the calls for one block, which a rank gets after this many keys. Most kernels need not know."""
         return self

@@ -1,15 +1,18 @@
 """cuDNN's fused attention, through torch: on Hopper and Blackwell, the fastest that needs no other package.
 
-Before 9.15.1, cuDNN is wrong for sides that 128 does not divide. It also builds a graph for each new shape. So it
-gets the core of a tile, whose sides are round numbers, and FlashAttention gets the thin edges:
+Before 9.15.1, cuDNN is wrong for sides that 128 does not divide. It also builds a graph for each new shape, which
+takes about half a second. So it gets only the core of a tile, and FlashAttention (f) gets the edges. A sequence
+length that recurs is worth graphs of its own. All other lengths share those of a few fixed squares:
 
-    c c c c f       c . . . .
-    c c c c f       c c . . .
-    c c c c f       c c c . .
-    f f f f f       c c c c .
-                    f f f f f
+    a length that recurs        any other length
+    c c c c c c f               A A B B C C f
+    c c c c c c f               A A B B C C f
+    c c c c c c f               D D E E F F f
+    c c c c c c f               D D E E F F f
+    f f f f f f f               f f f f f f f
 """
 
+from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -24,7 +27,27 @@ from ringspan.schedule.tiles import Tile, Tiles
 
 _MULTIPLE = 128
 _SIZES_PER_DOUBLING = 16  # so that cores recur from batch to batch, and lose at most 1/16 of a side
+_SQUARES = 16384, 4096  # smaller ones would lose to launches and merges what cuDNN gains
 _FOR_EDGES = FlashKernel()
+
+
+class LengthHistory:
+    """Tells the sequence lengths that recur, as those of a curriculum's stages do, from those that come by chance."""
+
+    def __init__(self) -> None:
+        self._recent: deque[int] = deque(maxlen=32)
+        self._recurring: set[int] = set()
+
+    def recurs(self, length: int) -> bool:
+        """Count one more batch. A length recurs for good once it has made up half of the last 32."""
+        is_likely_fixed = not self._recent and length % _MULTIPLE == 0  # so that most jobs need not wait
+        self._recent.append(length)
+        if is_likely_fixed or self._recent.count(length) >= 16:
+            self._recurring.add(length)
+        return length in self._recurring
+
+
+_history = LengthHistory()
 
 
 class CudnnKernel(Kernel[TileCall | VarlenCall]):
@@ -47,13 +70,19 @@ class CudnnKernel(Kernel[TileCall | VarlenCall]):
         found = [tile for tiles in all_tiles for tile in tiles]
         return not any(map(needs_mask, found)) and any(min(map(_core_side, _sides(tile))) for tile in found)
 
+    def for_plan(self, length: int) -> "CudnnKernel":
+        return self if _history.recurs(length) else _IN_SQUARES
+
     def calls(self, tiles: Tiles, batch: int, device: torch.device) -> Iterator[TileCall | VarlenCall]:
-        for piece in (piece for tile in tiles for piece in pieces(tile)):
-            queries, keys = (0, 0) if needs_mask(piece) else map(_core_side, _sides(piece))
-            q_cut, k_cut = (piece.q_start + queries, piece.k_start + keys) if queries and keys else (0, 0)
-            yield from map(TileCall.of, piece.crop(0, q_cut, 0, k_cut))
-            for edge in *piece.crop(0, q_cut, k_cut, piece.k_stop), *piece.crop(q_cut, piece.q_stop, 0, piece.k_stop):
-                yield from _FOR_EDGES.calls(Tiles.of([edge]), batch, device)
+        for part, is_core in (each for tile in tiles for each in self._parts(tile)):
+            yield from [TileCall.of(part)] if is_core else _FOR_EDGES.calls(Tiles.of([part]), batch, device)
+
+    def _parts(self, tile: Tile) -> Iterator[tuple[Tile, bool]]:
+        """They cover the tile. Each comes with whether cuDNN gets it."""
+        for piece in pieces(tile):
+            cores, edges = _cut(piece, *map(_core_side, _sides(piece)))
+            yield from ((core, True) for core in cores)
+            yield from ((edge, False) for edge in edges)
 
     def forward(
         self, call: TileCall | VarlenCall, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring
@@ -91,6 +120,38 @@ class CudnnKernel(Kernel[TileCall | VarlenCall]):
             **_arguments(call.tile, scoring),
         )
         return shaped_like(dq, q), shaped_like(dk, k), shaped_like(dv, v)
+
+
+class _CudnnInSquares(CudnnKernel):
+    def _parts(self, tile: Tile) -> Iterator[tuple[Tile, bool]]:
+        """The largest squares that fit, and then smaller ones in the edges that those leave."""
+        all_pieces = list(pieces(tile))
+        if not any(map(_largest_square, all_pieces)):
+            yield tile, False
+            return
+        for piece in all_pieces:
+            if not (side := _largest_square(piece)):
+                yield piece, False
+                continue
+            (core,), edges = _cut(piece, *(count // side * side for count in _sides(piece)))
+            yield from ((square, True) for square in core.split(side, side))
+            yield from (part for edge in edges for part in self._parts(edge))
+
+
+_IN_SQUARES = _CudnnInSquares()
+
+
+def _largest_square(piece: Tile) -> int:
+    return 0 if needs_mask(piece) else next((side for side in _SQUARES if side <= min(_sides(piece))), 0)
+
+
+def _cut(piece: Tile, queries: int, keys: int) -> tuple[list[Tile], list[Tile]]:
+    """The core of this size at the top left, if there is one, and the edges beside and below it."""
+    if needs_mask(piece) or not (queries and keys):
+        return [], [piece]
+    q_cut, k_cut = piece.q_start + queries, piece.k_start + keys
+    edges = *piece.crop(0, q_cut, k_cut, piece.k_stop), *piece.crop(q_cut, piece.q_stop, 0, piece.k_stop)
+    return list(piece.crop(0, q_cut, 0, k_cut)), list(edges)
 
 
 def _sides(tile: Tile) -> tuple[int, int]:
