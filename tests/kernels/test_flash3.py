@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from ringspan import UnsupportedError
+from ringspan.comm.nccl import SMS_FOR_TRANSFERS
 from ringspan.kernels import FLASH_3, choose_kernel
 from ringspan.kernels.base import Scoring
-from ringspan.kernels.flash3 import SMS_FOR_TRANSFERS
 from ringspan.schedule.tiles import Tile, Tiles
 from tests.kernels.test_choice import chosen
 from tests.kernels.test_gpu_kernels import DOCS, assert_exact

@@ -2,6 +2,7 @@
 
 from typing import Unpack
 
+from ringspan.comm.nccl import add_network_channels
 from ringspan.options import OptionArguments
 from ringspan_patches.frameworks import children, request, ring
 from ringspan_patches.frameworks.for_accelerate.rank_counts import end_set_up
@@ -54,6 +55,7 @@ def enable(**options: Unpack[OptionArguments]) -> None:
     ring.add_options(options)
     if not _enabled:
         _enabled = True
+        add_network_channels()
         for patch in PATCHES:
             patch.apply()
         if source := request.from_the_launch():

@@ -15,8 +15,9 @@ from torch.utils._pytree import tree_map_only
 
 from ringspan import remedies
 from ringspan.comm import timeouts
+from ringspan.comm.nccl import ring_group_options
 from ringspan.comm.topology import Topology
-from ringspan.comm.transport import GroupTransport, ring_group_options
+from ringspan.comm.transport import GroupTransport
 from ringspan.errors import UnsupportedError
 from ringspan.options import Options
 from ringspan_patches.frameworks import patching, request

@@ -7,10 +7,9 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from ringspan.comm import timeouts
+from ringspan.comm import nccl, timeouts
 from ringspan.comm.failures import gather_objects
 from ringspan.comm.topology import Topology
-from ringspan.comm.transport import ring_group_options
 from ringspan.options import Options
 
 AXES = ("pp", "dp", "cp", "tp")  # tp and cp talk the most, so they get neighbouring ranks
@@ -51,7 +50,7 @@ def init_mesh(cp: int = 1, tp: int = 1, pp: int = 1, timeout: int | None = None)
     options = {} if timeout is None else {"timeout": timeout}
     Options.parse(options)  # refuse a bad one before anything has started
     if starts_distributed := not dist.is_initialized():
-        _start_distributed()
+        _start_distributed(world, cp)
     timeouts.make_job_groups(owns_default_group=starts_distributed)
     timeouts.choose(options)
     device = "cuda" if "nccl" in dist.get_backend_config() and torch.cuda.is_available() else "cpu"
@@ -104,7 +103,7 @@ def _mesh_with_own_groups(device: str, ranks: torch.Tensor, axes: tuple[str, ...
         return axis == "cp" or size == world > 1  # even a ring of one has its own group
 
     backends = tuple(
-        (backend if names_a_backend(axis, size) else None, ring_group_options() if axis == "cp" else None)
+        (backend if names_a_backend(axis, size) else None, nccl.ring_group_options() if axis == "cp" else None)
         for axis, size in zip(axes, ranks.shape, strict=True)
     )
     mesh = DeviceMesh(device, ranks, mesh_dim_names=axes, backend_override=backends)
@@ -112,7 +111,7 @@ def _mesh_with_own_groups(device: str, ranks: torch.Tensor, axes: tuple[str, ...
     return mesh
 
 
-def _start_distributed() -> None:
+def _start_distributed(world: int, cp: int) -> None:
     backend = "gloo"
     if torch.cuda.is_available():
         local_rank, gpus = int(os.environ.get("LOCAL_RANK", 0)), torch.cuda.device_count()
@@ -123,6 +122,9 @@ def _start_distributed() -> None:
             )
         torch.cuda.set_device(local_rank)
         backend = "cpu:gloo,cuda:nccl"
+        nccl.give_gloo_nccls_interface(world)
+        if cp > 1:
+            nccl.add_network_channels()
     if "RANK" in os.environ:
         dist.init_process_group(backend)
     else:  # no launcher: a world of one

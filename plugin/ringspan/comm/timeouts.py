@@ -20,7 +20,7 @@ import torch
 import torch.distributed as dist
 
 from ringspan import remedies
-from ringspan.comm import stalls
+from ringspan.comm import nccl, stalls
 from ringspan.comm.timeline import waiting
 from ringspan.errors import RingError
 from ringspan.options import Options
@@ -103,6 +103,7 @@ def host_group() -> dist.ProcessGroup | None:
     if "cpu:" in dist.get_backend_config():
         return job.prompt
     if job.on_host is None:
+        nccl.give_gloo_nccls_interface(dist.get_world_size())
         job.on_host = dist.new_group(backend="gloo", timeout=timedelta(seconds=seconds()), group_desc="ringspan_host")
         limit([job.on_host])
     return job.on_host

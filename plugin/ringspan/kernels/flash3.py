@@ -14,6 +14,7 @@ from typing import Any
 
 from torch import Tensor
 
+from ringspan.comm.nccl import SMS_FOR_TRANSFERS
 from ringspan.errors import UnsupportedError
 from ringspan.kernels import hub
 from ringspan.kernels.base import Scoring
@@ -26,11 +27,6 @@ HUB_REPOSITORY, HUB_VERSION = "kernels-community/flash-attn3", 2  # the version 
 
 # The fork's ops have no defaults. These values turn off its rotary embedding and its own context parallelism.
 _NEUTRAL = {"is_rotary_interleaved": False, "cp_world_size": 1, "cp_rank": 0}
-
-# An NCCL transfer is a kernel too. FlashAttention 3 holds every SM that it takes until its whole call is done,
-# so a transfer that starts a moment later would wait for the end. MagiAttention reports full overlap with 4 to 8
-# SMs left free, if NCCL launches no clusters. 8 of an H100's 132 cost attention at most 6%.
-SMS_FOR_TRANSFERS = 8
 
 
 @dataclass(eq=False, kw_only=True)
