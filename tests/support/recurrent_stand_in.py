@@ -3,12 +3,13 @@
 Each has the real function's parameters, as far as they matter here, and runs transformers' torch code span by span.
 """
 
-import inspect
 import sys
 from types import SimpleNamespace
 
 import torch
 from transformers.integrations import hub_kernels
+
+from ringspan_patches.commands.check.recurrent import torch_code
 
 
 def _span_by_span(reference, lengths, *streams, dim=1):
@@ -133,14 +134,6 @@ KERNELS = {
     "mamba2_chunk_scan": ("mamba_ssm", "ops.triton.ssd_combined", _mamba2),
     "mamba_selective_scan": ("mamba_ssm", "ops.selective_scan_interface", _mamba1),
 }
-
-
-def torch_code(kernel):
-    """What is inside the wrappers of ringspan, the `kernels` package and transformers."""
-    kernel = inspect.unwrap(kernel)
-    if isinstance(kernel, torch.nn.Module):
-        kernel = inspect.getclosurevars(type(kernel).forward).nonlocals["func"]
-    return inspect.unwrap(kernel)
 
 
 def stand_in(name, kernel, calls):

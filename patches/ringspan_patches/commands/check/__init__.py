@@ -7,6 +7,7 @@ A *check* is a function that every rank runs, and that yields results. A *part* 
     launch, rank                starting ranks, and outliving their crashes and hangs
     attention                   the ring against dense float64 attention
     models, trainer, resume     a small Llama against the untouched one, which is in `reference`
+    recurrent                   the same for layers with the kernels of fla, mamba_ssm and causal_conv1d
     speed, step, torch_ring     time and memory, taken with `clock`
 """
 

@@ -20,7 +20,7 @@ from ringspan.schedule.plan import make_plan
 from ringspan_patches.commands.check.job import Job
 from ringspan_patches.commands.check.results import Check, Result, verdict
 
-_HEADS, _KV_HEADS = 4, 2
+_KV_HEADS = 2
 _ALL_KERNELS = [*KERNELS, *SPARSE_KERNELS]
 
 
@@ -33,6 +33,7 @@ class Case:
     softcap: float | None = None
     budget: int | None = None  # each query selects this many of the keys that the mask leaves it
     latent: bool = False  # all heads share one V, and a key is that V followed by a narrow K, as in DeepSeek-V3.2
+    heads: int = 4
     options: Options = Options()  # noqa: RUF009 (it is frozen)
 
 
@@ -47,7 +48,10 @@ _KERNEL_CASES = {
 _SPARSE_CASES = {
     "selected keys": Case(budget=50),
     "packed, on a latent": Case(packed=True, budget=50, latent=True),
+    "fp16, neighbour route": Case(torch.float16, budget=50, options=Options(route="neighbour")),
+    "80 heads on a latent": Case(budget=50, latent=True, heads=80),  # the fused ones have other code above 16 and 64
 }
+_PACKAGES = {"flash_mla": "flash_mla and nvidia-cudnn-frontend", "listed": "triton"}
 
 
 class Problem:
@@ -56,7 +60,7 @@ class Problem:
     def __init__(self, case: Case, job: Job) -> None:
         self.case, self.is_played = case, job.ranks == 1
         cp, dim = job.sizes.played_ranks if self.is_played else job.ranks, job.sizes.head_dim
-        tokens = cp * job.sizes.checked_tokens
+        tokens = cp * job.sizes.checked_tokens // (4 if case.heads > 16 else 1)  # the reference holds all scores
         self.docs = packed_documents(tokens) if case.packed else [tokens]
         self.layout, self.mask = Layout.zigzag(self.docs, cp), Mask.documents(self.docs, case.causal, case.window)
         kv_heads, k_dim, v_dim = (1, dim // 2, 4 * dim) if case.latent else (_KV_HEADS, dim, dim)
@@ -64,12 +68,12 @@ class Problem:
         generator = torch.Generator().manual_seed(0)
         self.q, self.k, self.v, self.grad = (
             torch.randn(1, tokens, *shape, generator=generator).to(job.device, case.dtype)
-            for shape in [(_HEADS, q_dim), (kv_heads, k_dim), (kv_heads, v_dim), (_HEADS, v_dim)]
+            for shape in [(case.heads, q_dim), (kv_heads, k_dim), (kv_heads, v_dim), (case.heads, v_dim)]
         )
         self.visible, selected = self._unmasked(), None  # [queries, keys]
         if case.budget:
             draws = torch.rand(tokens, tokens, generator=generator).masked_fill(~self.visible, -1)
-            best, keys = draws.topk(case.budget)
+            best, keys = draws.topk(min(case.budget, tokens))
             self.visible &= torch.zeros_like(self.visible).scatter(1, keys, True)
             selected = keys.masked_fill(best < 0, -1).to(job.device, torch.int32)
         self.scoring = Scoring(q_dim**-0.5, case.softcap, selected=selected, keys_begin_with_values=case.latent)
@@ -102,7 +106,7 @@ class Problem:
     def _dense(self) -> list[Tensor]:
         """The definition of attention. It shares no code with the ring, not even the mask."""
         leaves = [x.double().requires_grad_() for x in (self.q, self.k, self.v)]
-        q, k, v = (x.repeat_interleave(_HEADS // x.shape[2], dim=2).transpose(1, 2) for x in leaves)
+        q, k, v = (x.repeat_interleave(self.case.heads // x.shape[2], dim=2).transpose(1, 2) for x in leaves)
         if self.case.latent:
             k = torch.cat([v, k], dim=-1)
         scores = self.scoring.scale * q @ k.mT
@@ -157,7 +161,7 @@ def _refused(name: str, warned: list[warnings.WarningMessage]) -> Result:
 def _why_unable(kernel_name: str) -> str:
     kernel = next(kernel for kernel in _ALL_KERNELS if kernel.name == kernel_name)
     if not getattr(kernel, "installed", True):
-        return f"it needs the package {getattr(kernel, 'distribution', kernel_name)}"
+        return f"it needs the package {getattr(kernel, 'distribution', None) or _PACKAGES[kernel_name]}"
     return "it does not run on this device"
 
 

@@ -39,6 +39,9 @@ PARTS = {
     "models": Part("a small Llama under FSDP2 and DDP", f"{_HERE}.models:PARALLEL", _MODEL),
     "offload": Part("the same with offload and tiles", f"{_HERE}.models:OFFLOAD", _MODEL),
     "compile": Part("the same with compiled layers", f"{_HERE}.models:COMPILED", _MODEL, patience=0.7),
+    "recurrent": Part(
+        "delta nets and Mamba, with their packages' kernels", f"{_HERE}.recurrent:CHECKS", _MODEL, patience=0.7
+    ),
     "trainer": Part(
         "the same under Trainer with cp_size", f"{_HERE}.trainer:CHECKS", (*_MODEL, "accelerate"), fresh_ranks=True
     ),

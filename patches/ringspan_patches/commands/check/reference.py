@@ -23,14 +23,14 @@ Outcome = dict[str, Tensor]  # "loss", and each weight's gradient by the weight'
 ALLOWED_RATIO = 2.0
 # The loss is one number, so the untouched model's rounding errors may cancel in it by chance.
 _LEAST_LOSS_ERROR = torch.finfo(torch.bfloat16).eps / 16
-_HEADS, _VOCABULARY = 4, 256
+_HEADS, VOCABULARY = 4, 256
 
 
 def small_llama(job: Job, seed: int = 0) -> Any:
     """In fp32, and the same on every rank."""
     width = _HEADS * job.sizes.head_dim
     config = LlamaConfig(
-        vocab_size=_VOCABULARY,
+        vocab_size=VOCABULARY,
         hidden_size=width,
         intermediate_size=2 * width,
         num_hidden_layers=3,
@@ -40,18 +40,25 @@ def small_llama(job: Job, seed: int = 0) -> Any:
         use_cache=False,
     )
     torch.manual_seed(seed)
-    model = LlamaForCausalLM(config).train()
-    for weight in model.parameters():  # values that bf16 holds exactly, so that only the arithmetic rounds
+    return with_bf16_values(LlamaForCausalLM(config).train()).to(job.device)
+
+
+def with_bf16_values(model: Any) -> Any:
+    """Round its fp32 weights to values that bf16 holds exactly, so that only the arithmetic rounds."""
+    for weight in model.parameters():
         weight.data = weight.data.bfloat16().float()
-    return model.to(job.device)
+    return model
 
 
 def make_batch(job: Job, packed: bool) -> Batch:
     """One row. The packed one has a length that the ranks cannot share evenly."""
     tokens = job.ranks * job.sizes.checked_tokens
-    docs = packed_documents(tokens + 3) if packed else [tokens]
+    return batch_of(packed_documents(tokens + 3) if packed else [tokens], job)
+
+
+def batch_of(docs: list[int], job: Job) -> Batch:
     positions = torch.cat([torch.arange(length) for length in docs])[None]
-    ids = torch.randint(_VOCABULARY, positions.shape, generator=torch.Generator().manual_seed(len(docs)))
+    ids = torch.randint(VOCABULARY, positions.shape, generator=torch.Generator().manual_seed(len(docs)))
     batch = {"input_ids": ids, "position_ids": positions, "labels": ids.masked_fill(positions == 0, -100)}
     return {name: values.to(job.device) for name, values in batch.items()}
 
@@ -75,12 +82,17 @@ def whole(tensor: Tensor) -> Tensor:
     return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).clone()
 
 
-def judge(name: str, outcome: Outcome, untouched: nn.Module, batch: Batch, autocast: bool) -> Result:
-    """`autocast` says how the ring's run got its bf16: by autocast, or else by casting the weights, as FSDP does."""
+def judge(
+    name: str, outcome: Outcome, untouched: nn.Module, batch: Batch, autocast: bool, least_error: float = 0.0
+) -> Result:
+    """`autocast` says how the ring's run got its bf16: by autocast, or else by casting the weights, as FSDP does.
+
+    Each gradient of the untouched model in bf16 counts as off by at least `least_error`.
+    """
     exact = forward_and_backward(_with_weights_in(torch.float64, untouched), batch)
     in_bf16 = _with_weights_in(torch.float32 if autocast else torch.bfloat16, untouched)
     errors, plain_errors = _errors(outcome, exact), _errors(forward_and_backward(in_bf16, batch, autocast), exact)
-    plain_errors["loss"] = max(plain_errors["loss"], _LEAST_LOSS_ERROR)
+    plain_errors = {key: max(x, _LEAST_LOSS_ERROR if key == "loss" else least_error) for key, x in plain_errors.items()}
 
     ratios = torch.tensor([errors[key] for key in exact]) / torch.tensor([plain_errors[key] for key in exact])
     worst, ratio = list(exact)[int(ratios.argmax())], float(ratios.max())  # torch takes a NaN for the largest
