@@ -7,6 +7,8 @@ import sys
 import time
 from dataclasses import replace
 from functools import partial
+from importlib.machinery import ModuleSpec
+from importlib.util import module_from_spec
 from unittest import mock
 
 import psutil
@@ -16,12 +18,15 @@ import torch.distributed as dist
 import torch.nn.functional as F
 
 from ringspan.kernels.cpu import CpuKernel
-from ringspan_patches.commands.check import attention, launch, main, models, rank, resume, speed, step
+from ringspan_patches.commands.check import attention, launch, main, models, rank, recurrent, resume, speed, step
 from ringspan_patches.commands.check.job import CPU_SIZES, Job, Sizes
 from ringspan_patches.commands.check.parts import PARTS, Part
 from ringspan_patches.commands.check.report import RATES, Report, describe_machine
 from ringspan_patches.commands.check.results import Check, Result
+from ringspan_patches.model.hybrid.rules import DeltaRule
+from ringspan_patches.model.hybrid.spans import Pack
 from tests.kernels.conftest import hub, pretend_gpu  # noqa: F401
+from tests.model.test_recurrent_kernels import install_packages
 from tests.support.breadth import slow
 from tests.support.files import run_python
 
@@ -212,6 +217,45 @@ def test_a_model_with_wrong_gradients_fails(job, factor):
     results = run([fsdp, Check("wrong", partial(with_wrong_gradients, factor, fsdp))], job)
     assert [result.status for result in results] == ["ok", "ok", "failed", "failed"]
     assert "plain bf16" in results[-1].text
+
+
+class PosingAsGpu(Job):
+    device = torch.device("cpu")
+
+
+def with_recurrent_packages(number, fault, folder):
+    """The results of one check on stand-ins for its packages."""
+    check, job = recurrent.CHECKS[number], PosingAsGpu(2, 2, CPU_SIZES, folder)
+    recurrence = check.run.__self__
+    with pytest.MonkeyPatch.context() as patch:
+        calls = install_packages(recurrence._model(job), patch)
+        for package in recurrence.packages:
+            patch.setitem(sys.modules, package, module_from_spec(ModuleSpec(package, None)))
+        if fault == "boundaries":
+            patch.setattr(Pack, "has_boundaries", False)
+        if fault == "states":
+            finish = DeltaRule.finish
+            patch.setattr(DeltaRule, "finish", lambda rule, state, *drafts: finish(rule, 0 * state, *drafts))
+        models._mesh.cache_clear()  # of an earlier world
+        results = list(check.run(check.name, job))
+    assert all(calls.values())
+    return [result.status for result in results]
+
+
+@pytest.mark.parametrize(
+    ("number", "fault", "expected"),
+    [
+        (0, "states", ["ok", "failed"]),
+        slow(0, None, ["ok", "ok"]),
+        slow(1, None, ["ok", "ok"]),
+        slow(2, None, ["ok", "ok"]),
+        slow(2, "boundaries", ["failed", "failed"]),
+        slow(3, None, ["ok"]),
+    ],
+)
+def test_the_recurrent_kernels_are_reached_and_can_fail(ranks, tmp_path, number, fault, expected):
+    """Only the long documents have states passed on."""
+    assert ranks(2, with_recurrent_packages, number, fault, tmp_path) == [expected] * 2
 
 
 def resume_without_the_optimizer(name, job):

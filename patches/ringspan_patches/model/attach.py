@@ -16,6 +16,7 @@ from ringspan_patches.model.decoder import DecoderForward, Generate
 from ringspan_patches.model.entrance import EntranceForward
 from ringspan_patches.model.experts import attend_to_experts
 from ringspan_patches.model.head.forward import ModelForward
+from ringspan_patches.model.hub_layers import prepare_for_sharded_inputs
 from ringspan_patches.model.indexed.compressed import intercept_compressors
 from ringspan_patches.model.indexed.layers import intercept_indexers
 from ringspan_patches.model.on_ring import ModelOnRing, ring_of
@@ -58,6 +59,16 @@ def _equip(ring: ModelOnRing) -> None:
     for put_on_the_ring in intercept_indexers, intercept_compressors, intercept_position_biases:
         put_on_the_ring(modules)
     leave_depth_attention_alone(modules)
+    if ring.options.outputs != "whole":
+        prepare_for_sharded_inputs(_after_the_layers(ring))
+
+
+def _after_the_layers(ring: ModelOnRing) -> list[nn.Module]:
+    """What may be called on a sharded output: the heads, and the final norm, as for the logits of an early layer."""
+    owners = [model for model in ring.path[:-1] if model.config is ring.decoder.config]  # the others have towers
+    heads = [child for model in owners for child in model.children() if child not in ring.path]
+    final = ring.decoder.children() if ring.options.outputs == "sharded" else ()
+    return [*final, *(module for head in heads for module in head.modules())]
 
 
 def _check(wrapped: nn.Module, model: nn.Module, transport: Transport, options: Options) -> None:

@@ -15,6 +15,7 @@ from torch.nn.modules import module as torch_module
 
 from ringspan.nn.gathering import gathers
 from ringspan.nn.intercept import plain_method
+from ringspan_patches.model.hub_layers import hub_authors, takes_sharded_inputs
 
 TRANSFORMERS, LIGER = "transformers.", "liger_kernel."
 
@@ -73,14 +74,13 @@ def names_in_forward(module: nn.Module) -> tuple[str, ...]:
 
 def unknown_module(modules: Iterable[nn.Module]) -> nn.Module | None:
     """The first one that runs other code than a library's own layers. transformers picks a hub kernel itself."""
-    unknown = (each for each in modules if "_kernel_repo" not in vars(each) and not _runs_only(each, _LAYER_AUTHORS))
-    return next(unknown, None)
+    return next((each for each in modules if not _runs_only(each, _LAYER_AUTHORS + hub_authors(each))), None)
 
 
 def is_plain_torch(modules: Iterable[nn.Module]) -> bool:
-    """Whether they run torch's operators alone, and no kernel of their own, which would need a tensor's memory."""
+    """Whether they run torch's operators alone, and no kernel that would need a sharded tensor's memory."""
     libraries = TRANSFORMERS, "peft.", *_TORCH_AUTHORS
-    return all("_kernel_repo" not in vars(each) and _runs_only(each, libraries) for each in modules)
+    return all(_runs_only(x, libraries + (hub_authors(x) if takes_sharded_inputs(x) else ())) for x in modules)
 
 
 def hooked_module(modules: Iterable[nn.Module]) -> nn.Module | None:

@@ -19,6 +19,7 @@ from ringspan.comm.host_link import gather_on_host
 from ringspan.comm.mesh import device_of
 from ringspan.comm.transport import GroupTransport
 from ringspan.errors import UnsupportedError
+from ringspan.nn.awaiting import await_transfers
 from ringspan.nn.intercept import Method, intercept, swapped
 from ringspan.nn.sharded import Form, ShardedTensor, all_plain, unwrap, wrap
 from ringspan.nn.weights import holders, keeping_ties
@@ -152,6 +153,7 @@ def apply_plan(ring: ModelOnRing, plan: dict[nn.Module, str], mesh: DeviceMesh) 
         for module in list(model.modules()):
             if (style := plan.get(module)) in _SPLITS:
                 parallelize_module(module, mesh, _SPLITS[style][1]())
+                await_transfers(module, in_backward=style == "rowwise_split_input")
                 if module not in in_decoder:
                     _OnOwnTokens(module)
             elif style == _SHARED_WEIGHTS:

@@ -106,6 +106,8 @@ def to_float64(model: nn.Module) -> None:
     for module in model.double().modules():
         if isinstance(module, PreTrainedModel):
             module.set_experts_implementation("eager")  # the grouped kernel has no fp64
+            if getattr(module, "use_kernels", False):  # nor have the hub's
+                module.use_kernels = False
 
 
 class NoFloat32(TorchDispatchMode):

@@ -19,6 +19,7 @@ from ringspan.errors import UnsupportedError
 from ringspan.nn.intercept import Arguments, Method, intercept, interceptors
 from ringspan_patches.model.attention import NAME, RingMask, current_run, make_mask
 from ringspan_patches.model.batch import Batch
+from ringspan_patches.model.hub_layers import hub_runs_all_of
 from ringspan_patches.model.hybrid.lightning import is_lightning, is_stock_lightning, lightning_attention
 from ringspan_patches.model.hybrid.recurrences import STAND_INS
 from ringspan_patches.model.hybrid.scan import Scan
@@ -91,7 +92,7 @@ class Mixer:
                 stacklevel=1,
             )
         # The forward may have been replaced since the probe.
-        self.gathered |= is_lightning(layer) and not is_stock_lightning(layer)
+        self.gathered |= hub_runs_all_of(layer) or (is_lightning(layer) and not is_stock_lightning(layer))
         if self.gathered or padding_matters(layer, run.batch):
             self._check_gathering(run.names[layer], run, has_mask=bool(masks))
             return _on_gathered_rows(layer, call, run, inputs, list(masks))

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ringspan.errors import UnsupportedError
+from ringspan_patches.model.hub_layers import has_hub_kernel
 from ringspan_patches.model.provenance import unknown_module
 
 _REMEDY = "Use expert_parallel=1."
@@ -41,7 +42,7 @@ class Stack:
         return type(self.experts).__name__.endswith(_FLATTENED) or (weight.ndim > 1 and len(weight) == self.count)
 
     def check_code(self) -> None:
-        if "_kernel_repo" in vars(self.block):
+        if has_hub_kernel(self.block):
             raise UnsupportedError(
                 f"A hub kernel runs the whole block around {self.name}, and needs all of its experts. "
                 "Load the model with use_kernels=False."
