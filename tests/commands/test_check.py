@@ -249,12 +249,12 @@ def with_recurrent_packages(number, fault, folder):
         slow(0, None, ["ok", "ok"]),
         slow(1, None, ["ok", "ok"]),
         slow(2, None, ["ok", "ok"]),
-        slow(2, "boundaries", ["failed", "failed"]),
+        slow(2, "boundaries", ["failed", "ok"]),
         slow(3, None, ["ok"]),
     ],
 )
 def test_the_recurrent_kernels_are_reached_and_can_fail(ranks, tmp_path, number, fault, expected):
-    """Only the long documents have states passed on."""
+    """Only the long documents have states passed on, and only in the short ones do the boundaries weigh much."""
     assert ranks(2, with_recurrent_packages, number, fault, tmp_path) == [expected] * 2
 
 

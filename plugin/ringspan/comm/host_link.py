@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ringspan.comm import stalls, timeouts
+from ringspan.comm import nccl, stalls, timeouts
 from ringspan.comm.timeline import waiting
 from ringspan.comm.transport import GroupTransport, Transport
 from ringspan.schedule.ranges import to_device
@@ -53,6 +53,7 @@ def _connect(transport: GroupTransport, device: torch.device, moment: str) -> An
         return bool(_by_way_of(device, torch.tensor(int(holds), device="cpu"), transport, moment).all())
 
     on_all_ranks(True)  # all have arrived, so a short timeout will do. NCCL needs them all in its first call, too.
+    nccl.give_gloo_nccls_interface(dist.get_world_size())
     link: Any = None
     cause = "Another rank's log has the cause."
     try:

@@ -5,9 +5,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
-from datetime import timedelta
 from functools import cache
-from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor
@@ -114,19 +112,6 @@ class GroupTransport(Transport):
     ) -> AbstractContextManager[None]:
         others = ", ".join(str(self.names[peer]) for peer in sorted(peers) if peer != self.rank)
         return explaining_silence(f"rank {others}", moment, waits)
-
-
-def ring_group_options(timeout: timedelta | None = None) -> Any:
-    """For a new group that will carry a ring, or None where it has no NCCL.
-
-    A transfer is a kernel. Attention fills the GPU, so only a stream of high priority lets one run beside it.
-    """
-    if "nccl" not in dist.get_backend_config():
-        return None
-    options = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
-    if timeout:  # torch warns if the two differ
-        options._timeout = timeout
-    return options
 
 
 @cache

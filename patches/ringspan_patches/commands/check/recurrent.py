@@ -7,11 +7,10 @@ columns, and with many documents at once. A long document has its state passed o
 import inspect
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from importlib import import_module
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
@@ -90,9 +89,15 @@ def _apart(packed: Batch, docs: list[int]) -> Batch:
     return {name: pad_sequence([*packed[name][0].split(docs)], True, filler) for name, filler in fillers.items()}
 
 
-def _in_torch_code(model: Any) -> AbstractContextManager[Any]:
-    file = sys.modules[type(model).__module__]
-    return patch.multiple(file, **{name: torch_code(getattr(file, name)) for name in STAND_INS.keys() & dir(file)})
+@contextmanager
+def _in_torch_code(model: Any) -> Iterator[None]:
+    """Inside, its modelling file has no kernel of any package."""
+    file = vars(sys.modules[type(model).__module__])
+    with ExitStack() as stack:
+        for name in STAND_INS.keys() & file.keys():
+            stack.callback(file.__setitem__, name, file[name])
+            file[name] = torch_code(file[name])
+        yield
 
 
 def torch_code(kernel: Any) -> Callable[..., Any]:
