@@ -37,13 +37,24 @@ test-slow: $(VENV)/installed
 test-oldest test-newest: test-%:
 	$(MAKE) pytest VENV=.venv-$* CONSTRAINTS=constraints/$*.txt
 
-# Two ranks need two GPUs; with fewer, the demo runs on the CPU.
-demo: $(VENV)/installed
+# The demo has ringspan as users get it: from a wheel, with no extras.
+DEMO = .venv-demo/bin
+FINETUNE = $(DEMO)/accelerate launch --config_file configs/torch.yaml examples/finetune.py \
+	HuggingFaceTB/SmolLM2-135M outputs/python-docs.txt --seq-len 2048 --steps 4 --lr 1e-4
+
+# Two ranks need two GPUs. With fewer, it runs on the CPU, and then on the simulated device if that can be built.
+demo:
+	$(PYTHON) -m venv .venv-demo
+	$(DEMO)/pip install --quiet -c $(CONSTRAINTS) torch
+	$(DEMO)/pip install --quiet -c $(CONSTRAINTS) .
 	mkdir -p outputs
-	$(BIN)/python -X utf8 -c "from pydoc_data.topics import topics; print(*topics.values())" > outputs/python-docs.txt
-	$(BIN)/python -c "import torch; exit(torch.cuda.device_count() < 2)" || export CUDA_VISIBLE_DEVICES=; \
-	$(BIN)/accelerate launch --config_file configs/torch.yaml examples/finetune.py \
-		HuggingFaceTB/SmolLM2-135M outputs/python-docs.txt --seq-len 2048 --steps 4 --lr 1e-4 --output outputs/demo
+	$(DEMO)/python -X utf8 -c "from pydoc_data.topics import topics; print(*topics.values())" > outputs/python-docs.txt
+	$(DEMO)/python -c "import torch; exit(torch.cuda.device_count() < 2)" || export CUDA_VISIBLE_DEVICES=; \
+	$(FINETUNE) --output outputs/demo
+	if $(DEMO)/python -m tests.simulated true; then \
+		echo "Again on the simulated device, in bf16. Its times say nothing about a GPU."; \
+		$(DEMO)/python -m tests.simulated $(FINETUNE) --output outputs/demo-simulated; \
+	fi
 
 sweep: $(VENV)/installed
 	$(BIN)/python -m tests.sweep docs/supported-models.md
