@@ -11,6 +11,7 @@ PLOT = ["matplotlib>=3.8"]
 CHECKS = ["pytest>=8", "pytest-timeout", "pytest-xdist", "ruff", "mypy", "import-linter"]
 TESTED_WITH = ["peft>=0.22", "liger-kernel>=0.8", "omegaconf", "pillow", 'triton>=3.6; sys_platform == "linux"']
 TEST_HELPERS = ["packaging", "psutil", "setuptools>=70.1", "tokenizers"]
+BENCHMARK_PEERS = ["axolotl-ringmaster==0.2.7"]  # benchmarks/training gives it a CPU kernel through a private name
 
 setup(
     name="ringspan",
@@ -43,7 +44,7 @@ setup(
         "trl": TRL,
         "plot": PLOT,
         "video": VIDEO,
-        "dev": EXAMPLES + WANDB + DEEPSPEED + TRL + PLOT + CHECKS + TESTED_WITH + TEST_HELPERS,
+        "dev": EXAMPLES + WANDB + DEEPSPEED + TRL + PLOT + CHECKS + TESTED_WITH + TEST_HELPERS + BENCHMARK_PEERS,
     },
     entry_points={"console_scripts": ["ringspan = ringspan.__main__:main"]},
 )

@@ -20,7 +20,6 @@ BENCHMARKS = {
     "latent_bytes": "latent",
     "device_traffic": "device_traffic",
     "graphs": "graphs",
-    "training": "training",
     "own_losses": "outputs",
     "towers": "towers",
     "shared_prefixes": "prefixes",

@@ -11,7 +11,7 @@ from torch.multiprocessing import get_context, start_processes
 
 from ringspan_patches.commands.check.clock import in_turns
 
-__all__ = ["Step", "in_turns", "on_rank_0", "run_ranks"]
+__all__ = ["Step", "in_turns", "join_world", "on_rank_0", "run_ranks"]
 
 Result = TypeVar("Result")
 Step = Callable[[], Any]
@@ -26,14 +26,20 @@ def run_ranks(world: int, function: Callable[..., Result], *args: Any) -> Result
 
 
 def _rank(rank: int, world: int, store: str, results: Any, function: Any, args: tuple[Any, ...]) -> None:
-    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world), GLOO_SOCKET_IFNAME="lo")
-    torch.set_num_threads(1)
-    dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=world)
+    join_world(rank, world, store)
     result = function(*args)
     if rank == 0:
         results.put(result)
     dist.barrier()
     dist.destroy_process_group()
+
+
+def join_world(rank: int, world: int, store: str) -> None:
+    """Over loopback, with one thread. `store` is the path of a file that does not exist yet."""
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world), LOCAL_WORLD_SIZE=str(world))
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=world)
 
 
 def on_rank_0(step: Step) -> Step:

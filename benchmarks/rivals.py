@@ -5,6 +5,7 @@ document lengths. It returns the tokens that this rank holds, and a step that gi
 """
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import deepspeed
 import torch
@@ -29,7 +30,7 @@ def random_row(tokens: int, dtype: torch.dtype = torch.float32) -> list[Tensor]:
 
 def one_process(row: list[Tensor], docs: list[int]) -> tuple[Tensor, Step]:
     """Each document alone, and nothing joined: the least work that torch's fused op can do."""
-    steps = [_step(_fused, doc) for doc in zip(*(x.split(docs, dim=1) for x in row), strict=True)]
+    steps = [_step(fused_attention, doc) for doc in zip(*(x.split(docs, dim=1) for x in row), strict=True)]
     return torch.arange(sum(docs)), lambda: [step() for step in steps]
 
 
@@ -43,27 +44,40 @@ def ringspan_ring(row: list[Tensor], docs: list[int], route: str = "direct") -> 
     return mine, _step(attend, [x[:, mine] for x in row])
 
 
-def torch_ring(row: list[Tensor], docs: list[int]) -> tuple[Tensor, Step]:
-    """torch's `context_parallel` with default options. Its front door has no CPU kernel, but its loop takes one."""
-    mine = Layout.zigzag(docs, dist.get_world_size()).indices(dist.get_rank())
-    q, k, v, grad = (x[:, mine].transpose(1, 2) for x in row)
-    forward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
-    backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+class TorchRing(torch.autograd.Function):
+    """torch's `context_parallel` with default options. Its front door has no CPU kernel, but its loop takes one.
 
-    def step() -> list[Tensor]:
-        out, lse = torch_cp._templated_ring_attention(dist.group.WORLD, 2, forward, q, k, v, is_causal=True)
-        grads = torch_cp._templated_ring_attention_backward(
-            dist.group.WORLD, 2, backward, grad, "grad_out", q, k, v, out, lse, is_causal=True, dropout_p=0.0
+    q, k and v are a zigzag shard, [batch, heads, tokens, dim].
+    """
+
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+        out, lse = torch_cp._templated_ring_attention(dist.group.WORLD, 2, kernel, q, k, v, is_causal=True)
+        ctx.save_for_backward(q, k, v, out, lse)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:
+        kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+        return torch_cp._templated_ring_attention_backward(
+            dist.group.WORLD, 2, kernel, grad, "grad_out", *ctx.saved_tensors, is_causal=True, dropout_p=0.0
         )
-        return [x.transpose(1, 2) for x in (out, *grads)]
 
-    return mine, step
+
+def torch_ring(row: list[Tensor], docs: list[int]) -> tuple[Tensor, Step]:
+    mine = Layout.zigzag(docs, dist.get_world_size()).indices(dist.get_rank())
+
+    def attend(*operands: Tensor) -> Tensor:
+        return TorchRing.apply(*(x.transpose(1, 2) for x in operands)).transpose(1, 2)
+
+    return mine, _step(attend, [x[:, mine] for x in row])
 
 
 def ulysses(row: list[Tensor], docs: list[int]) -> tuple[Tensor, Step]:
     start_deepspeed()
     mine = Layout.contiguous(docs, dist.get_world_size()).indices(dist.get_rank())
-    attention = DistributedAttention(_fused, dist.group.WORLD, scatter_idx=2, gather_idx=1)
+    attention = DistributedAttention(fused_attention, dist.group.WORLD, scatter_idx=2, gather_idx=1)
     return mine, _step(lambda *operands: attention(*operands, batch_dim_idx=0), [x[:, mine] for x in row])
 
 
@@ -85,7 +99,7 @@ def checked_steps(rivals: dict[str, Rival], row: list[Tensor], docs: list[int]) 
     return steps
 
 
-def _fused(*operands: Tensor) -> Tensor:
+def fused_attention(*operands: Tensor) -> Tensor:
     q, k, v = (x.transpose(1, 2) for x in operands)
     return scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True).transpose(1, 2)
 

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from benchmarks import bench, device_traffic, link
+from benchmarks.training.workloads import check_gradients, one_process_gradients
 
 
 def run_quickly(images, *names):
@@ -55,17 +56,37 @@ def test_the_figures_of_recurrent_layers(tmp_path):
 @pytest.mark.slow
 def test_all_figures_that_need_no_clock(tmp_path):
     cells, rows = run_quickly(tmp_path)
-    assert rows == 62
+    assert rows == 59
     assert cells("label smoothing on logits")[0] < 0.5
     ours, peers = cells("experts that a rank gathers")
     assert ours == pytest.approx(float(peers.partition("expert_parallel=1: ")[2]) / 4, rel=0.01)
     ours, peers = cells("an export adds")
     assert ours < 0.5 * float(peers.partition("gathered first: ")[2])
-    assert cells("Ring forwards")[0] == 1
     if link.unshare_command():
         ours, peers = cells("on the wire")
         assert ours <= 0.55 * float(peers.partition("torch's ring: ")[2])
-    assert {"loopback.png", "training.png"} <= {image.name for image in tmp_path.iterdir()}
+    assert (tmp_path / "loopback.png").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("interface", "kind"),
+    [("parallelize", "checkpointed"), ("trainer", "padded"), ("trl", "packed"), ("deepspeed", "dense")],
+)
+def test_all_contenders_train_as_one_process_does(interface, kind):
+    """The benchmark compares the gradients itself, and ends if any differ."""
+    command = [sys.executable, "-m", "benchmarks.training", interface, kind, "--quick"]
+    finished = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
+    assert finished.returncode == 0, finished.stderr
+    (row,) = (row for row in finished.stdout.splitlines() if row.startswith(f"| {interface} | {kind} | 64 |"))
+    assert len(re.findall(r"\d\.\d\d", row)) == (3 if kind == "packed" else 4)
+
+
+def test_a_wrong_scale_of_the_gradients_ends_the_training_benchmark():
+    expected = one_process_gradients("packed", 64, seed=0)
+    check_gradients("a peer", expected, expected)
+    with pytest.raises(ArithmeticError, match=r"a peer gets lm_head\.weight's gradient wrong"):
+        check_gradients("a peer", expected | {"lm_head.weight": 1.001 * expected["lm_head.weight"]}, expected)
 
 
 def test_only_plots_that_a_page_shows_are_drawn_into_the_docs():
