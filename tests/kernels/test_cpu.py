@@ -17,7 +17,7 @@ def test_strips_are_exact_and_cover_each_pair_once(tokens):
     assert_equal(ring(inputs, layout, kernel="cpu"), dense(inputs, docs))
     tiles = make_plan(layout, Mask.documents(docs), 0).local
     strips = [call.tile for call in CpuKernel().calls(tiles, 1, torch.device("cpu"))]
-    assert max(strip.k_stop - strip.k_start for strip in strips if strip.cuts_high) == 256
+    assert max(strip.k_stop - strip.k_start for strip in strips if strip.cuts_high) == 128
     assert sum(int((~strip.hidden("cpu")).sum()) for strip in strips) == tiles.work
 
 

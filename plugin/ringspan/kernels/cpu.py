@@ -10,9 +10,8 @@ from ringspan.kernels.base import Scoring, TileCall, widen
 from ringspan.kernels.dense import DenseKernel, additive_mask, needs_mask, shaped_like
 from ringspan.schedule.tiles import Tile, Tiles
 
-_KEY_BLOCK = 512  # the op's own
 # Measured: narrower strips, or taller ones, lose more to merging than they save.
-_STRIP_QUERIES, _STRIP_KEYS = 1024, 256
+_STRIP_QUERIES, _STRIP_KEYS = 1024, 128
 
 
 class CpuKernel(DenseKernel):
@@ -40,8 +39,8 @@ class CpuKernel(DenseKernel):
 
 
 def _strips(tile: Tile) -> Iterator[Tile]:
-    """The op computes every block of keys that the diagonal touches in full. Narrow strips there halve that waste."""
-    if not tile.cuts_high or tile.key_count <= _KEY_BLOCK or needs_mask(tile):
+    """The op computes each block of 512 keys that the diagonal touches in full. Strips save most of that waste."""
+    if not tile.cuts_high or tile.key_count <= 2 * _STRIP_KEYS or needs_mask(tile):
         yield tile
         return
     for band in tile.split(_STRIP_QUERIES, tile.key_count):
