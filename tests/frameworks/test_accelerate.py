@@ -104,9 +104,11 @@ def check_loading(folder):
     assert everyone[0] == everyone[1] and everyone[2] == everyone[3]
     assert sorted(row[:10] for row in everyone[0] + everyone[2]) == sorted(row["input_ids"][:10] for row in samples(16))
 
-    ids = accelerator.state.ring.first_ranks({"ids": torch.arange(2**20)[5:9]})["ids"]
+    ids = accelerator.state.ring.first_ranks({"ids": (torch.arange(2**20) + dist.get_rank() % 2)[5:9]})["ids"]
     assert ids.tolist() == [5, 6, 7, 8]
     assert dist.get_rank() % 2 == 0 or ids.untyped_storage().nbytes() == ids.nbytes  # only the slice was sent
+    equal = {"ids": torch.arange(4)}
+    assert accelerator.state.ring.first_ranks(equal) is equal  # nothing was sent
 
 
 def test_a_ring_sees_one_batch_and_each_sample_counts_once(job):

@@ -1,5 +1,6 @@
 """The ring that a flag asked for: its process groups, and what its ranks must have in common."""
 
+import hashlib
 import io
 import warnings
 from collections.abc import Iterator, Mapping
@@ -15,6 +16,7 @@ from torch.utils._pytree import tree_map_only
 
 from ringspan import remedies
 from ringspan.comm import timeouts
+from ringspan.comm.host_link import gather_on_host
 from ringspan.comm.nccl import ring_group_options
 from ringspan.comm.topology import Topology
 from ringspan.comm.transport import GroupTransport
@@ -160,14 +162,16 @@ class Ring:
     def first_ranks(self, value: Value) -> Value:
         """The value that the ring's first rank has, on all of its ranks."""
         first, buffer = self.transport.rank == 0, io.BytesIO()
-        if first:
-            torch.save(tree_map_only(torch.Tensor, _without_its_base, value), buffer)
-        size = int(self.transport.all_gather(torch.tensor(buffer.tell(), device=self.device))[0])
+        torch.save(tree_map_only(torch.Tensor, _without_its_base, value), buffer)
+        summary = torch.tensor([buffer.tell(), *hashlib.sha256(buffer.getbuffer()).digest()], device="cpu")
+        summaries = gather_on_host(summary, self.transport, self.device)
+        if (summaries == summary).all():  # as with most loaders. Nothing is sent, and no host waits for its GPU.
+            return value
         if first:
             data = torch.frombuffer(buffer.getbuffer(), dtype=torch.uint8).to(self.device)
             self.transport.exchange([(peer, data) for peer in range(1, self.cp)], [])()
             return value
-        data = torch.empty(size, dtype=torch.uint8, device=self.device)
+        data = torch.empty(int(summaries[0, 0]), dtype=torch.uint8, device=self.device)
         self.transport.exchange([], [(0, data)])()
 
         def place(storage: Any, location: str) -> Any:

@@ -99,7 +99,8 @@ def gather(plain: Function, tensor: Any) -> Any:
         return plain(tensor)
 
     def gather_one(x: torch.Tensor) -> torch.Tensor:
-        return ring.peers.all_gather(torch.atleast_1d(x.detach()).contiguous()).flatten(0, 1)
+        mine = torch.atleast_1d(x.detach()).contiguous()
+        return ring.peers.all_gather(mine).flatten(0, 1) if ring.peers.size > 1 else mine.clone()
 
     return recursively_apply(gather_one, tensor, error_on_other_type=True)
 
