@@ -4,6 +4,7 @@ Each has its own processes, because trainers, DeepSpeed and the contenders all k
 run sleeps on a pipe, so only one uses the cores, and the machine's drift reaches all alike.
 """
 
+import ctypes
 import os
 import pickle
 import tempfile
@@ -18,6 +19,7 @@ from benchmarks.training.interfaces import EndStep
 from benchmarks.training.workloads import RANKS, Gradients
 
 _STEP, _GRADIENTS = "step", "gradients"
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from malloc.h
 _TIMEOUT = 300  # seconds
 
 
@@ -75,6 +77,14 @@ def _serve(rank: int, folder: str, loop: Callable[[EndStep], None], pipe: Connec
 
     os.dup2(2, 1)  # stdout is for the table
     os.chdir(folder)
+    _keep_freed_memory()
     pipe.recv()
     join_world(rank, RANKS, f"{folder}/store")
     loop(end_step)
+
+
+def _keep_freed_memory() -> None:
+    """As a GPU's caching allocator does. glibc gives memory back, and who then pays for page faults is luck."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_TRIM_THRESHOLD, 2**30)
+        mallopt(_M_MMAP_THRESHOLD, 2**25)  # the most that it takes
