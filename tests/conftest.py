@@ -45,6 +45,12 @@ def device():
     assert not simulated.take_races()
 
 
+@pytest.fixture(autouse=True)
+def _halve_small_blocks(monkeypatch):
+    """So that tiny rings in this process cover what long ones do. Worker processes keep the real limit."""
+    monkeypatch.setattr("ringspan.schedule.pacing.FEWEST_HALVED", 0)
+
+
 def _ranks():
     from tests.support.ranks import Ranks
 

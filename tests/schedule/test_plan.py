@@ -125,6 +125,12 @@ def test_the_ranks_of_each_sub_ring_meet_first(cp, sizes):
             assert sorted(readers[:size]) == [other for other in range(cp) if other // size == rank // size]
 
 
+@pytest.mark.parametrize(("tokens", "rounds"), [(2044, 1), (2048, 2)])
+def test_both_ranks_take_a_small_block_whole(tokens, rounds, monkeypatch):
+    monkeypatch.undo()  # the suite's limit is lower
+    assert [len(each.rounds) for each in timetables(Layout.zigzag([tokens], 2))] == [rounds, rounds]
+
+
 def test_short_blocks_come_in_pairs_that_make_one_call_and_leave_room_for_transfers():
     for timetable in timetables(Layout.zigzag([8 * 8192], 8)):
         assert [len(each.fetches) for each in timetable.rounds] == [1, 2, 2, 2]

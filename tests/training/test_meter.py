@@ -232,5 +232,5 @@ def test_the_lines_and_the_trace_show_the_ring(ranks):
     first, step = output.splitlines()
     assert first == "ringspan: dp=1 cp=2 tp=1, kernel cpu, 40 tokens per rank of the first batch's 80"
     assert re.search(r"tokens/s  MFU [\d.]+%  peak memory .* balance 100%  waiting \d+%  slowest rank [01] ", step)
-    ranges = "plan", "loss", "forward ring step 1", "backward ring step 2", "wait in the middle of the ring"
+    ranges = "plan", "loss", "forward ring step 1", "backward ring step 1", "wait in the middle of the ring"
     assert {f"ringspan::{name}" for name in (*ranges, "wait to gather weights")} <= names

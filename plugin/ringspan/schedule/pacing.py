@@ -22,6 +22,7 @@ from ringspan.schedule.tiles import Tiles
 
 # Tokens on a rank. A kernel's time grows as their square, so on longer shards all that is around it is negligible.
 SHORT_SHARD = 16384
+FEWEST_HALVED = 1024  # keys. A smaller block takes less time to travel than a second round takes to launch.
 _ALIGNMENT = 128  # fused kernels work on this many tokens at a time
 
 
@@ -97,7 +98,8 @@ def make_timetable(plan: Plan, layout: Layout, mask: Mask) -> Timetable:
 
 def _is_large(step: RingStep, layout: Layout) -> bool:
     """Whether half a shard or more travels, either way. Halves of less would save too little to pay for their calls."""
-    return 2 * layout.cp * max(step.fetch.incoming, step.give_back.incoming) >= sum(layout.doc_lengths)
+    keys = max(step.fetch.incoming, step.give_back.incoming)
+    return keys >= FEWEST_HALVED and 2 * layout.cp * keys >= sum(layout.doc_lengths)
 
 
 def _halves(step: RingStep) -> list[Round]:
