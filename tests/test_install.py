@@ -138,7 +138,7 @@ TWO_RANKS = f"--config_file {ROOT}/configs/torch.yaml {ROOT}/examples"
 TRAINER = f"--config_file {ROOT}/configs/fsdp2.yaml {ROOT}/examples"
 PATHS = {  # the extra, the command, and words of its output
     "verify": ("", "ringspan verify MODEL", " exact "),
-    "plan": ("", "ringspan plan MODEL --seq-len 8k --gpus 2 --docs text.txt", "zigzag"),
+    "plan": ("", "ringspan plan MODEL --seq-len 8k --gpus 2 --docs texts.jsonl", "zigzag"),
     "plan's picture": ("plot", "ringspan plan MODEL --seq-len 8k --gpus 2 --plot plan.png", "zigzag"),
     "eval": ("", "ringspan eval MODEL --data text.txt --lengths 512 --depths 50 --needles 1", "ringspan[plot]"),
     "finetune": ("", f"LAUNCH {TWO_RANKS}/finetune.py MODEL text.txt --seq-len 200 --steps 2", "saved to"),
@@ -163,6 +163,7 @@ def words(line, model):
 def test_a_path_runs_with_its_own_extra_alone(installed, model, tmp_path, path):
     extra, line, expected = PATHS[path]
     (tmp_path / "text.txt").write_text(TEXTS[1], encoding="utf-8")
+    (tmp_path / "texts.jsonl").write_text(json.dumps({"text": TEXTS[1]}))
     assert expected in succeed(installed(f"ringspan[{extra}]" if extra else "ringspan"), tmp_path, *words(line, model))
 
 
