@@ -1,6 +1,7 @@
 """Trainer with `ringspan.enable()` and cp_size, in bf16: a step's loss and every gradient."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -36,6 +37,9 @@ def check_trainer(name: str, job: Job, fsdp: bool) -> Iterator[Result]:
     row, keeper = {key: values[0].cpu() for key, values in batch.items()}, _KeepOutcome(model, job.device)
     trainer = Trainer(model, arguments, train_dataset=[row] * job.ranks, callbacks=[keeper])
     trainer.remove_callback(PrinterCallback)
+    if fsdp:  # accelerate 1.15 has FSDP round the model's outputs to bf16, which would count as an error in the loss
+        plugin = trainer.accelerator.state.fsdp_plugin
+        plugin.mixed_precision_policy = replace(plugin.mixed_precision_policy, output_dtype=None)
     trainer.train()
     if ring_of(model) is None:  # plain data parallelism on equal rows would give the right gradients too
         yield Result(name, "failed", "cp_size did not put the model on the ring")
