@@ -68,6 +68,11 @@ def check_bad_batches():
     for name in "input_ids", "labels":
         with pytest.raises(RingError, match=f"differ in {name}"):
             model(**with_one(name, 5 + 100000 * dist.get_rank()))  # outside the vocabulary too
+    for count in 10 + dist.get_rank(), on_device(torch.tensor(100.0 + dist.get_rank())):
+        with pytest.raises(RingError, match="differ in num_items_in_batch"):
+            model(**plain_batch(), num_items_in_batch=count)
+    with pytest.raises(ValueError, match="not additive"):
+        model(padded()["input_ids"], attention_mask=(padded()["attention_mask"] - 1) * 1e9)
     with pytest.raises(ValueError, match="input_ids holds 97, outside"):
         model(**with_one("input_ids", 97))
 
@@ -87,6 +92,22 @@ def check_bad_batches():
 
 def test_a_bad_batch_raises_on_every_rank_before_the_backward_returns(device, ranks):
     ranks(2, check_bad_batches)
+
+
+def check_skipping_a_refused_batch():
+    model, batch = on_the_ring(), plain_batch()
+    model(**batch).loss.backward()
+    with pytest.raises(ValueError, match="outside the vocabulary"):
+        model(batch["input_ids"] + 97)
+    assert_same(on_host(step(model, batch)), step(tiny_model(), batch))
+    scores = [
+        ringspan.token_logprobs(model, input_ids=batch["input_ids"].to(kind)) for kind in (torch.int32, torch.long)
+    ]
+    assert scores[0].equal(scores[1])
+
+
+def test_training_goes_on_after_a_refused_batch(device, ranks):
+    ranks(2, check_skipping_a_refused_batch)
 
 
 def check_without_gloo():

@@ -71,7 +71,7 @@ def read_by_the_host(inputs: Mapping[str, Any]) -> dict[str, Tensor]:
     """The arguments that describe the batch, with at most a few numbers for each token: IDs, masks, labels, grids."""
 
     def is_one(name: str, x: Tensor) -> bool:
-        if name == "position_ids":  # beside images it has several axes
+        if name in ("position_ids", "num_items_in_batch"):  # the first has several axes beside images
             return True
         return x.ndim in (1, 2) and (name == "attention_mask" or not x.is_floating_point())
 
@@ -164,6 +164,10 @@ def _real(padding: Any, rows: int, length: int) -> Tensor:
         )
     if padding.shape != (rows, length):
         raise ValueError(f"attention_mask is {list(padding.shape)}, but the tokens are {[rows, length]}.")
+    if padding.is_signed() and (padding < 0).any():
+        raise ValueError(
+            "attention_mask has negative values. It must be 1 at real tokens and 0 at padding, not additive."
+        )
     if not (real := padding.cpu().bool()).any():
         raise ValueError("attention_mask hides every token of the batch. It must be 1 at real tokens.")
     return real

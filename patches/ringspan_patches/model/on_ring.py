@@ -213,6 +213,10 @@ class ModelOnRing:
         given = {name: value for name, value in sorted(inputs.items()) if value is not None}
         # Such as pixels, or the targets of the user's own head.
         further = {name: x for name, x in given.items() if isinstance(x, Tensor) and x.ndim and name not in values}
+        count = step.on_host(inputs).get("num_items_in_batch")
+        values["num_items_in_batch"] = (
+            None if count is None or step.device.type == "meta" else torch.as_tensor(count).tolist()
+        )
         # Switches such as output_hidden_states decide which messages a rank sends.
         kinds = [(name, name in further, isinstance(x, bool) and x) for name, x in given.items()]
         values["their other arguments"] = kinds

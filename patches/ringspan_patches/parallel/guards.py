@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from ringspan.errors import UnsupportedError
+from ringspan.nn.gathering import gathers
 from ringspan.nn.intercept import Method
 from ringspan_patches.model.step import Step
 from ringspan_patches.model.survey import Survey
@@ -22,6 +23,12 @@ class AveragingGuard:
         self._depth += 1
         try:
             return forward(*args, **kwargs)
+        except ValueError:
+            # A caller may skip a refused batch. FSDP would leave its gathered weights in the model, and
+            # `model.zero_grad()` would then miss the real ones' gradients.
+            for hook in filter(gathers, list(root._forward_hooks.values())):
+                hook(root, args, None)
+            raise
         finally:
             self._depth -= 1
 

@@ -24,11 +24,15 @@ def read_back(tensors: Sequence[Tensor]) -> list[Tensor]:
 
 
 def upload(x: Tensor, device: torch.device) -> Tensor:
-    """`x.to(device)`. Integers get there without a wait, and `HostCopies` need not read them back."""
-    if not (x.is_cpu and device.type == "cuda") or x.is_floating_point() or torch.is_inference_mode_enabled():
+    """`x.to(device)`. IDs and masks get there without a wait, and `HostCopies` need not read them back."""
+    has_vectors = x.is_floating_point() and (x.ndim > 2 or x.requires_grad)  # too large to copy twice
+    if not (x.is_cpu and device.type == "cuda") or has_vectors:
         return x.to(device)
-    staged = torch.empty(x.shape, dtype=x.dtype, device="cpu", pin_memory=True).copy_(x)  # the caller may refill `x`
-    uploaded = staged.to(device, non_blocking=True)
+    with torch.inference_mode(False):  # so that it has a version
+        staged = torch.empty(x.shape, dtype=x.dtype, device="cpu", pin_memory=True).copy_(
+            x
+        )  # the caller may refill `x`
+        uploaded = staged.to(device, non_blocking=True)
     vars(uploaded)[_UPLOADED_FROM] = _Copy(staged, uploaded._version)
     return uploaded
 

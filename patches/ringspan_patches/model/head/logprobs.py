@@ -9,6 +9,7 @@ from transformers.utils import ModelOutput
 from ringspan.nn.intercept import Method
 from ringspan.nn.loss import IGNORED, token_losses
 from ringspan.schedule.ranges import to_device
+from ringspan_patches.model.batch import tokens_of
 from ringspan_patches.model.head.alone import Head
 from ringspan_patches.model.head.local import LocalHead
 from ringspan_patches.model.head.shortcut import head_may_be_local
@@ -78,8 +79,10 @@ def _without_labels(inputs: dict[str, Any]) -> dict[str, Any]:
 def _scored(inputs: dict[str, Any]) -> dict[str, Any]:
     """The forward's arguments, with the labels that are scored."""
     labels = inputs.get("labels")
-    if labels is None and (labels := inputs.get("input_ids")) is None:
-        raise ValueError("token_logprobs needs input_ids, or labels beside inputs_embeds.")
+    if labels is None:
+        if inputs.get("input_ids") is None:
+            raise ValueError("token_logprobs needs input_ids, or labels beside inputs_embeds.")
+        labels = tokens_of(inputs).long()
     check_labels(inputs | {"labels": labels})
     if isinstance(mask := inputs.get("attention_mask"), Tensor) and mask.shape == labels.shape:
         labels = labels.masked_fill(mask.to(labels.device) == 0, IGNORED)
