@@ -114,6 +114,7 @@ def rates(make, *counts, prepare=lambda *objects: objects):
 
 def check_schedules(folder):
     accelerator = make_accelerator("ddp", 2)
+    accelerator.prepare(tiny_model())  # or no optimizer may step
     sizes = accelerator.parallelism_config
     readers = accelerator, accelerator.state, PartialState()
     for place, (name, make) in enumerate(CORRECTED.items()):
