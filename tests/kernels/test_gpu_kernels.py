@@ -63,6 +63,12 @@ def test_tiles_that_share_a_call_keep_their_own_windows(seed):
     assert_exact("flash", docs, draw.randint(1, 4), {"batch": draw.randint(1, 2)}, **mask)
 
 
+@pytest.mark.parametrize("kernel", ["flash", "flash2"])
+def test_a_window_over_a_tile_with_more_queries_than_keys(kernel):
+    """The second half of a block is such a tile."""
+    assert_exact(kernel, [96], 2, {}, window=45)
+
+
 def test_whole_documents_under_a_window_make_one_call_that_copies_nothing():
     docs = [5, 40, 1, 8, 9, 23]
     plan = make_plan(Layout.zigzag(docs, 1), Mask.documents(docs, window=8), 0)

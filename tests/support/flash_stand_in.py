@@ -36,6 +36,7 @@ def _segments(q, k, v, call):
         assert cu.diff().min() > 0 and cu.diff().max() <= longest
     # FlashAttention 2 drops a side that is as long as the keys, even where the queries are longer.
     left, right = (-1 if side >= call.max_k else side for side in (call.left, 0 if call.causal else call.right))
+    right = call.max_k if left >= 0 > right else right  # and beside a left side, that is its "no limit"
     for (q0, q1), (k0, k1) in zip(pairwise(call.cu_q.tolist()), pairwise(call.cu_k.tolist()), strict=True):
         ahead = torch.arange(k0 - k1, 0) - torch.arange(q0 - q1, 0)[:, None]  # aligned bottom-right
         hidden = ((ahead > right) & (right >= 0)) | ((ahead < -left) & (left >= 0))

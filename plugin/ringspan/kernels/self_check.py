@@ -35,6 +35,7 @@ _PROBES = [
     [_TileShape(131, 300)],
     [_TileShape(37, 37, cuts_high=True), _TileShape(9, 14, cuts_high=True), _TileShape(1, 70), _TileShape(60, 1)],
     [_TileShape(150, 159, cuts_low=True, cuts_high=True), _TileShape(20, 29, cuts_low=True), _TileShape(1, 3)],
+    [_TileShape(45, 30, cuts_low=True)],
 ]
 
 
@@ -133,7 +134,7 @@ def _lay_out(probe: list[_TileShape]) -> Tiles:
     tiles, q_start, k_start = [], 0, 0
     for shape in probe:
         q_stop, k_stop = q_start + shape.queries, k_start + shape.keys
-        low = k_start - (q_start if shape.cuts_low else q_stop - 1)
+        low = min(k_start - q_start, k_stop - q_stop) if shape.cuts_low else k_start - (q_stop - 1)
         high = k_stop - 1 - (q_stop - 1 if shape.cuts_high else q_start)
         tiles.append(Tile(q_start, q_stop, k_start, k_stop, low, high))
         q_start, k_start = q_stop, k_stop

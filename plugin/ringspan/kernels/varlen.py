@@ -86,6 +86,9 @@ def _calls(tiles: Tiles, batch: int, device: torch.device) -> Iterator[VarlenCal
         queries, cu_queries, max_queries = _side([(tile.q_start, tile.query_count) for tile in group], batch, device)
         keys, cu_keys, max_keys = _side([(tile.k_start, tile.key_count) for tile in group], batch, device)
         max_queries = max(max_queries, 2)  # 1 selects a decoding path that reshapes the heads
+        if window[0] != NO_LIMIT and window[1] == NO_LIMIT:
+            # FlashAttention 2 then ends the window `max_keys` to the right, which must not cut off a key.
+            max_keys = max(max_keys, max_queries)
         yield VarlenCall(queries, keys, window, cu_queries, cu_keys, max_queries, max_keys, tiles.leaves_room)
 
 
@@ -98,24 +101,29 @@ def _side(ranges: list[tuple[int, int]], batch: int, device: torch.device) -> tu
 
 
 def _joined(tiles: Tiles) -> list[Tile]:
-    """A document's first queries see all keys before them, and later ones a window. FlashAttention takes both as one.
+    """A document's first queries see all its keys so far, and later ones a window. FlashAttention takes both as one.
 
     As two tiles they would share keys, which a call would have to gather.
     """
     joined: list[Tile] = []
     for tile in tiles:
-        if joined and _begins_a_window(joined[-1], tile):
-            first = joined.pop()
-            tile = tile._replace(q_start=first.q_start, k_start=first.k_start)
-        joined.append(tile)
+        if joined and (both := _as_one(joined[-1], tile)):
+            joined[-1] = both
+        else:
+            joined.append(tile)
     return joined
 
 
-def _begins_a_window(first: Tile, second: Tile) -> bool:
-    """Whether `second` goes on along the causal diagonal of `first`, from the first query that misses a key of it."""
-    goes_on = first.q_stop == second.q_start and first.k_stop - first.q_stop == second.high
+def _as_one(first: Tile, second: Tile) -> Tile | None:
+    """If `second` goes on where a window makes the queries of `first` begin to lose its keys."""
     loses_one_key = second.k_start == second.q_start + second.low == first.k_start + 1
-    return goes_on and loses_one_key and _fits(first, CAUSAL) and second.k_stop - second.q_stop == second.high
+    if first.q_stop != second.q_start or not loses_one_key:
+        return None
+    both = second._replace(q_start=first.q_start, k_start=first.k_start)
+    if _fits(first, CAUSAL) and first.k_stop - first.q_stop == second.high == second.k_stop - second.q_stop:
+        return both
+    is_flat = _window_of(first) == FULL and not second.cuts_high and first.k_stop == second.k_stop
+    return both._replace(high=first.high) if is_flat else None
 
 
 def _stretches(tiles: list[Tile]) -> list[_Group]:
