@@ -62,6 +62,7 @@ sweep: $(VENV)/installed
 bench: $(VENV)/installed
 	$(BIN)/python -m benchmarks.bench
 	$(BIN)/python -m benchmarks.waits
+	$(BIN)/python -m tests.simulated $(BIN)/python -m benchmarks.operators
 	$(BIN)/python -m benchmarks.training
 	$(BIN)/python -m benchmarks.memory
 	$(BIN)/python -m benchmarks.checkpoints

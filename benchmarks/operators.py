@@ -28,7 +28,7 @@ from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM
 
 from ringspan.comm.in_process import play_ring
 from ringspan.comm.transport import Messages, Transport, Wait
-from ringspan.kernels import merge
+from ringspan.kernels import cudnn, merge
 from ringspan.options import Options
 from ringspan_patches.model.attach import attach
 from tests.support.recurrent_stand_in import with_package
@@ -230,6 +230,7 @@ def _kernels_as_one_call(modelling_file: Any) -> Iterator[None]:
     triton_merge = SimpleNamespace(merge_consecutive=_merge_consecutive, merge_scattered=lambda *_: _note("merge"))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(merge, "chosen_merge", lambda *_: merge.fused_where_possible)
+        patch.setattr(cudnn.LengthHistory, "recurs", lambda *_: True)  # as in a job of one length
         patch.setitem(sys.modules, "ringspan.kernels.fused_merge", triton_merge)
         for name, function in packages.items():
             if kernel := getattr(modelling_file, name, None):
