@@ -22,6 +22,9 @@ HEADS, KV_HEADS, DIM = 8, 2, 64
 ONE_PROCESS, OURS, TORCH, ULYSSES = "one process", "ringspan", "torch's ring", "DeepSpeed Ulysses"
 Rival = Callable[[list[Tensor], list[int]], tuple[Tensor, Step]]
 
+# It would compile for minutes, and bypass the link. Reading this table takes seconds, so it is done before any fork.
+deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+
 
 def random_row(tokens: int, dtype: torch.dtype = torch.float32) -> list[Tensor]:
     generator = torch.Generator().manual_seed(0)
@@ -75,15 +78,10 @@ def torch_ring(row: list[Tensor], docs: list[int]) -> tuple[Tensor, Step]:
 
 
 def ulysses(row: list[Tensor], docs: list[int]) -> tuple[Tensor, Step]:
-    start_deepspeed()
+    deepspeed.init_distributed("gloo")
     mine = Layout.contiguous(docs, dist.get_world_size()).indices(dist.get_rank())
     attention = DistributedAttention(fused_attention, dist.group.WORLD, scatter_idx=2, gather_idx=1)
     return mine, _step(lambda *operands: attention(*operands, batch_dim_idx=0), [x[:, mine] for x in row])
-
-
-def start_deepspeed() -> None:
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # it would compile for minutes, and bypass the link
-    deepspeed.init_distributed("gloo")
 
 
 def checked_steps(rivals: dict[str, Rival], row: list[Tensor], docs: list[int]) -> dict[str, Step]:

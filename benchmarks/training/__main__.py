@@ -1,7 +1,6 @@
 """Time whole training steps of ringspan and its peers on the CPU, and print a table. Give it two idle cores."""
 
 import argparse
-import gc
 import os
 import sys
 import warnings
@@ -9,18 +8,18 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, redirect_stdout
 from dataclasses import dataclass
 from functools import partial
+from random import Random
 from statistics import median
 
 os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1")  # the libraries read these when they are imported
 
 with redirect_stdout(sys.stderr):  # DeepSpeed logs to whatever stdout is during its import
-    import deepspeed.runtime.zero.muon.muon_optimizer  # noqa: F401 (or each rank would, which takes seconds)
     import torch
     import transformers
 
     from benchmarks.training.contenders import OURS, OURS_AGAIN, PEERS
     from benchmarks.training.interfaces import INTERFACES
-    from benchmarks.training.turns import Run
+    from benchmarks.training.turns import Run, preload
     from benchmarks.training.workloads import KINDS, Workload, check_gradients, one_process_gradients
 
 
@@ -30,7 +29,7 @@ class Size:
     rounds: int
 
 
-SIZES = {"short": Size(512, rounds=25), "long": Size(4096, rounds=7)}
+SIZES = {"short": Size(512, rounds=15), "long": Size(4096, rounds=5)}
 QUICK = Size(64, rounds=1)
 COLUMNS = [contender.name for contender in (OURS_AGAIN, *PEERS)]
 
@@ -68,9 +67,8 @@ def measure(interface: str, kind: str, sizes: list[Size]) -> Iterator[Row]:
 
 
 def _take_turns(runs: list[Run], step: int) -> dict[str, float]:
-    """Another run begins each round."""
-    first = step % len(runs)
-    return {run.name: run.step() for run in runs[first:] + runs[:first]}
+    """In a new order each round, so that no run always follows the same other one."""
+    return {run.name: run.step() for run in Random(step).sample(runs, len(runs))}
 
 
 def summary(rows: list[Row]) -> str:
@@ -104,7 +102,7 @@ def main() -> None:
     torch.set_num_threads(1)
     transformers.logging.set_verbosity_error()
     warnings.simplefilter("ignore", FutureWarning)
-    gc.freeze()  # or a collection in a forked rank would copy all that has been imported
+    preload()
     header = "Interface", "Step", "Tokens", "ringspan, ms", *COLUMNS
     print("Each later column is a time over ringspan's, so above 1 is slower.\n")
     print(_table_row(*header), "|---" * len(header) + "|", sep="\n", flush=True)

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import deepspeed
 import ringmaster
 import torch
 import torch.distributed as dist
@@ -57,7 +58,7 @@ def _install_ulysses(model: nn.Module, workload: Workload) -> None:
         lengths = (positions == 0).nonzero()[:, 0].diff(append=torch.tensor([len(positions)])).tolist()
         return _attend_by_document(*(x.transpose(1, 2) for x in (q, k, v)), lengths), None
 
-    rivals.start_deepspeed()
+    deepspeed.init_distributed("gloo")
     AttentionInterface.register(_ATTENTION, attend)  # DeepSpeed wraps the entry that it is given
     model.config._attn_implementation = _ATTENTION
     UlyssesSPAttentionHF.register_with_transformers(model, _ATTENTION, RANKS, micro_batch_size=workload.sequences)

@@ -22,7 +22,6 @@ from transformers import PreTrainedTokenizerFast, PrinterCallback, Trainer, Trai
 from trl import SFTConfig, SFTTrainer
 
 import ringspan
-from benchmarks.rivals import start_deepspeed
 from benchmarks.training.contenders import Contender
 from benchmarks.training.workloads import RANKS, Batch, Gradients, Workload, count_targets
 
@@ -56,7 +55,7 @@ def with_deepspeed(contender: Contender, workload: Workload, end_step: EndStep) 
         "gradient_clipping": MAX_NORM,
         "zero_optimization": {"stage": 2, "reduce_bucket_size": 10**6},
     }
-    start_deepspeed()
+    deepspeed.init_distributed("gloo")
     model = workload.model()
     if contender.install:
         contender.install(model, workload)

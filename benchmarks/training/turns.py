@@ -5,11 +5,13 @@ run sleeps on a pipe, so only one uses the cores, and the machine's drift reache
 """
 
 import ctypes
+import gc
 import os
 import pickle
 import tempfile
 import time
 from collections.abc import Callable
+from importlib import import_module
 from multiprocessing import get_context
 from multiprocessing.connection import Connection, wait
 from typing import Any
@@ -21,6 +23,20 @@ from benchmarks.training.workloads import RANKS, Gradients
 _STEP, _GRADIENTS = "step", "gradients"
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from malloc.h
 _TIMEOUT = 300  # seconds
+_IMPORTED_ON_FIRST_USE = (
+    "deepspeed.runtime.zero.muon.muon_optimizer",
+    "ringspan.training.checkpoints",
+    "ringspan_patches.frameworks.enable",
+    "ringspan_patches.parallel.parallelize",
+    "torch.distributed._tools",
+)
+
+
+def preload() -> None:
+    """Do once what each rank would do in its first step, and what takes seconds. It patches nothing."""
+    for name in _IMPORTED_ON_FIRST_USE:
+        import_module(name)
+    gc.freeze()  # or a collection in a forked rank would copy all that has been imported
 
 
 class Run:
