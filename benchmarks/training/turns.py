@@ -49,7 +49,7 @@ class Run:
         context = get_context("fork")
         for rank in range(RANKS):
             ours, theirs = context.Pipe()
-            process = context.Process(target=_serve, args=(rank, self._folder.name, loop, theirs), daemon=True)
+            process = context.Process(target=_serve, args=(rank, self._folder.name, loop, theirs, ours), daemon=True)
             process.start()
             theirs.close()
             self._pipes.append(ours)
@@ -85,12 +85,13 @@ class Run:
         return list(answers.values())
 
 
-def _serve(rank: int, folder: str, loop: Callable[[EndStep], None], pipe: Connection) -> None:
+def _serve(rank: int, folder: str, loop: Callable[[EndStep], None], pipe: Connection, other_end: Connection) -> None:
     def end_step(gradients: Callable[[], Gradients]) -> None:
         pipe.send(None)
         while pipe.recv() == _GRADIENTS:
             pipe.send_bytes(pickle.dumps(gradients()))  # `send` would pass the tensors through shared memory
 
+    other_end.close()  # so that the rank ends if the benchmark is killed
     os.dup2(2, 1)  # stdout is for the table
     os.chdir(folder)
     _keep_freed_memory()
