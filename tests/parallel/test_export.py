@@ -4,6 +4,7 @@ import copy
 import json
 import resource
 import threading
+import time
 import weakref
 from contextlib import contextmanager
 from unittest.mock import DEFAULT, patch
@@ -171,6 +172,9 @@ def most_tensors_held(folder):
     def counting(*args):
         if (whole := gather(*args)) is not None:
             alive.add(whole.untyped_storage())
+            deadline = time.monotonic() + 1
+            while len(alive) > 1 and time.monotonic() < deadline:  # gloo's thread may still hold the last message
+                time.sleep(0.01)
             counts.append(len(alive))
         return whole
 
