@@ -37,7 +37,7 @@ from ringspan_patches.model.survey import Survey
 
 _COMPARED = (
     *("input_ids", "inputs_embeds", "attention_mask", "position_ids", "cu_seq_lens_q"),
-    *("labels", "shift_labels", "token_type_ids"),
+    *("labels", "shift_labels", "num_items_in_batch", "token_type_ids"),
 )
 
 # What may hold on some ranks only, such as that a module has a hook, and must send all of them the same way.
@@ -213,10 +213,6 @@ class ModelOnRing:
         given = {name: value for name, value in sorted(inputs.items()) if value is not None}
         # Such as pixels, or the targets of the user's own head.
         further = {name: x for name, x in given.items() if isinstance(x, Tensor) and x.ndim and name not in values}
-        count = step.on_host(inputs).get("num_items_in_batch")
-        values["num_items_in_batch"] = (
-            None if count is None or step.device.type == "meta" else torch.as_tensor(count).tolist()
-        )
         # Switches such as output_hidden_states decide which messages a rank sends.
         kinds = [(name, name in further, isinstance(x, bool) and x) for name, x in given.items()]
         values["their other arguments"] = kinds

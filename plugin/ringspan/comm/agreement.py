@@ -115,7 +115,9 @@ def _fingerprints(values: list[object], copies: HostCopies) -> Tensor:
     on_host = copies.of(*(x if copies.expects(x) else _digest(x) for x in tensors.values()))
     for (row, x), read in zip(tensors.items(), on_host, strict=True):
         digest = _digest(read) if copies.expects(x) else read
-        if x.is_floating_point():
+        if not x.ndim:  # such as a count of targets, which must be equal even as a float
+            hashes[row] += _hash_outline(digest.tolist())
+        elif x.is_floating_point():
             fingerprints[row, 1:] = digest
         else:
             hashes[row] += int(digest)
