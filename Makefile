@@ -5,7 +5,7 @@ BIN = $(VENV)/bin
 PYTEST = $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 # `make test-gpu PARTS="mesh batches"` runs only those files of tests/device.
-PARTS ?= $(filter-out simulator,$(patsubst tests/device/test_%.py,%,$(wildcard tests/device/test_*.py)))
+PARTS ?= $(patsubst tests/device/test_%.py,%,$(wildcard tests/device/test_*.py))
 
 .PHONY: test lint pytest test-simulated test-gpu test-slow test-oldest test-newest demo sweep bench gpu-check
 
@@ -18,10 +18,12 @@ pytest: $(VENV)/installed
 test-simulated: $(VENV)/installed
 	$(PYTEST) --device simulated tests/device
 
-# The same tests on a GPU machine's own packages: nothing is installed. One card is enough, and a part takes under 8 minutes.
+# The same tests on a GPU machine's own packages: nothing is installed. One card is enough, and a part has under 8 minutes.
+# pytest exits with 5 for a part that has nothing to run there.
 test-gpu:
 	@failed=; for part in $(PARTS); do \
-		PYTHONPATH=plugin:patches timeout 470 $(PYTHON) -m pytest --device cuda tests/device/test_$$part.py || failed="$$failed $$part"; \
+		PYTHONPATH=plugin:patches:$$PYTHONPATH timeout 470 $(PYTHON) -m pytest --device cuda tests/device/test_$$part.py \
+			|| [ $$? = 5 ] || failed="$$failed $$part"; \
 	done; test -z "$$failed" || { echo "These parts failed:$$failed"; exit 1; }
 
 lint: $(VENV)/installed
