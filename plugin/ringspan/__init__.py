@@ -6,18 +6,20 @@ from typing import TYPE_CHECKING, Any
 from ringspan.attention.standalone import ring_attention
 from ringspan.comm.layout import Layout
 from ringspan.comm.mesh import init_mesh
-from ringspan.errors import RingError, UnsupportedError
+from ringspan.errors import PerformanceWarning, RingError, UnsupportedError
 
 if TYPE_CHECKING:
     from ringspan_patches.frameworks.enable import enable
     from ringspan_patches.model.generation.function import generate
     from ringspan_patches.model.head.logprobs import token_logprobs
+    from ringspan_patches.model.registry import declare
     from ringspan_patches.parallel.parallelize import parallelize
     from ringspan_patches.parallel.pipeline import pipeline
     from ringspan_patches.verify.function import verify
 
 # Loaded on first use, so that `import ringspan` needs only torch.
 _LAZY = {
+    "declare": "ringspan_patches.model.registry",
     "enable": "ringspan_patches.frameworks.enable",
     "generate": "ringspan_patches.model.generation.function",
     "parallelize": "ringspan_patches.parallel.parallelize",
@@ -28,8 +30,10 @@ _LAZY = {
 
 __all__ = [
     "Layout",
+    "PerformanceWarning",
     "RingError",
     "UnsupportedError",
+    "declare",
     "enable",
     "generate",
     "init_mesh",

@@ -7,3 +7,7 @@ class UnsupportedError(ValueError):
 
 class RingError(RuntimeError):
     """The ranks of a ring disagree, or one of them stopped answering."""
+
+
+class PerformanceWarning(UserWarning):
+    """The result is that of one process, but it takes more time or memory than it could."""

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
@@ -16,11 +16,11 @@ from ringspan.attention.ring import autocast_operands
 from ringspan.attention.tickets import ticket_for
 from ringspan.errors import UnsupportedError
 from ringspan.kernels.base import Scoring
-from ringspan.nn.intercept import interceptors
+from ringspan.nn.intercept import interceptors, swapped
 from ringspan_patches.model import families
 from ringspan_patches.model.keywords import ROLES, Role, is_on
 from ringspan_patches.model.latent import Latent
-from ringspan_patches.model.masks import MaskFunction, readable_on_the_host
+from ringspan_patches.model.masks import BY_THE_LAYERS_FLAG, MaskFunction, WholeRows, readable_on_the_host
 
 NAME = "ringspan"
 
@@ -42,6 +42,11 @@ class RingConfig:
     def __init__(self, plain: Any, number: int) -> None:
         vars(self).update(plain=plain, ringspan_layer=torch.tensor(number, device="cpu"))
 
+    @staticmethod
+    def give_to(layer: Any, modules: list[nn.Module]) -> None:
+        if not isinstance(layer.config, RingConfig):
+            layer.config = RingConfig(layer.config, modules.index(layer))
+
     def __getattr__(self, name: str) -> Any:
         if name == "plain" or name.startswith("__"):  # as while it is being copied
             raise AttributeError(name)
@@ -53,6 +58,20 @@ class RingConfig:
 
 class _EagerConfig(RingConfig):
     _attn_implementation = "eager"
+
+
+@contextmanager
+def naming_the_ring(modules: Iterable[nn.Module]) -> Iterator[None]:
+    """Inside, transformers makes the ring's masks and calls its attention. Other models may share the config."""
+    with ExitStack() as stack:
+        for config in configs_of(modules):  # the public setter would also switch a vision tower
+            stack.enter_context(swapped(config, "_attn_implementation_internal", NAME))
+        yield
+
+
+def configs_of(modules: Iterable[nn.Module]) -> list[Any]:
+    configs = (vars(module)["config"] for module in modules if "config" in vars(module))
+    return list({id(config): config for config in configs if isinstance(config, PreTrainedConfig)}.values())
 
 
 def leave_depth_attention_alone(modules: Iterable[nn.Module]) -> None:
@@ -78,7 +97,7 @@ class DecoderRun(ABC):
         self.columns = columns  # [local tokens], each one's place in its row
 
     @abstractmethod
-    def attend(self, module: nn.Module, mask: MaskFunction, operands: list[Tensor], scoring: Scoring) -> Tensor:
+    def attend(self, module: Any, mask: MaskFunction, operands: list[Tensor], scoring: Scoring) -> Tensor:
         """The operands are q, k, v and any `HeadWeights`. q and the result are [1, local tokens, heads, dim]."""
 
     def take_keywords(self, keywords: dict[str, Any]) -> dict[str, Any]:
@@ -177,6 +196,8 @@ def attend(
         raise UnsupportedError(
             f"{run.names[module]} has a causal mask but is_causal=False. Set is_causal on the config, not on the layer."
         )
+    if attention_mask.function is BY_THE_LAYERS_FLAG:
+        attention_mask = RingMask(WholeRows(bool(flagged_causal)), None, run)
     scoring = Scoring(query.shape[-1] ** -0.5 if scaling is None else scaling, softcap, dropout)
     expansion: list[Tensor] = []
     if isinstance(key, Latent):

@@ -35,6 +35,8 @@ class Batch:
     packed: bool
     real: Tensor  # [rows, length], false at padding
     spans: list[int]  # as in transformers, a recurrence restarts at rows and cu_seq_lens, not at position resets
+    # [rows, length]. Where padding is computed, it counts as real above, and is false only here: no query sees it.
+    is_key: Tensor | None = None
 
     @cached_property
     def slots(self) -> Tensor:
@@ -110,16 +112,17 @@ def check_ids(name: str, ids: Tensor, vocabulary: int) -> None:
         raise ValueError(f"{name} holds {outside}, outside the vocabulary of {vocabulary}. Check the tokenizer.")
 
 
-def read_batch(inputs: Mapping[str, Any], padding: Any, default_positions: PositionRule, plain: PlainModel) -> Batch:
-    """`padding` is the caller's attention mask. Stated boundaries go before those that the positions imply."""
-    tokens = tokens_of(inputs)
+def read_batch(
+    inputs: Mapping[str, Any], default_positions: PositionRule, plain: PlainModel, skip_padding: bool = True
+) -> Batch:
+    """Stated boundaries go before those that the positions imply."""
+    tokens, padding = tokens_of(inputs), inputs.get("attention_mask")
     rows, length = tokens.shape[:2]
-    real = torch.ones((), dtype=torch.bool, device="cpu").expand(rows, length)
+    everywhere = torch.ones((), dtype=torch.bool, device="cpu").expand(rows, length)
+    real = everywhere if padding is None else _real(padding, rows, length)
     starts = torch.arange(rows, device="cpu") * length  # the slots where a document begins
-    stretches = Ranges(starts, torch.full_like(starts, length))
-    if padding is not None:
-        real = _real(padding, rows, length)
-        stretches = _stretches(real)
+    skips = skip_padding and padding is not None
+    stretches = _stretches(real) if skips else Ranges(starts, torch.full_like(starts, length))
     boundaries = inputs.get("cu_seq_lens_q")
     if boundaries is not None:
         starts = torch.cat([starts, _checked_boundaries(inputs, rows * length)]).unique()
@@ -137,7 +140,9 @@ def read_batch(inputs: Mapping[str, Any], padding: Any, default_positions: Posit
         if boundaries is None:
             starts = torch.cat([starts, document_starts(positions, None if padding is None else real, plain)]).unique()
 
-    return Batch(rows, length, stretches, _lengths(starts, stretches), positions, len(starts) > rows, real, spans)
+    computed, is_key = (real, None) if skips or real is everywhere or real.all() else (everywhere, real)
+    lengths = _lengths(starts, stretches)
+    return Batch(rows, length, stretches, lengths, positions, len(starts) > rows, computed, spans, is_key)
 
 
 def _stretches(real: Tensor) -> Ranges:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
+from torch.utils._pytree import tree_map_only
 
 from ringspan.comm.host_copies import late_check
 from ringspan.errors import UnsupportedError
@@ -18,11 +19,11 @@ from ringspan.nn.randomness import own_random_stream
 from ringspan.nn.sharded import FEW_NUMBERS, ShardedTensor
 from ringspan.schedule.ranges import to_device
 from ringspan_patches.model import families
+from ringspan_patches.model.general.decoder import run_on_sharded_tensors
 from ringspan_patches.model.on_ring import HeadAlone, ModelOnRing
 from ringspan_patches.model.prefixes.shard import ForestShard
 from ringspan_patches.model.shard import Shard
 from ringspan_patches.model.step import Step
-from ringspan_patches.model.support.statistics import guard_sums
 from ringspan_patches.model.survey import has_users_hook
 
 # As good as zero, but a loss on its square still has a gradient, by which it is noticed.
@@ -41,12 +42,34 @@ class DecoderForward:
         with ring.joined(inputs) as step:
             if step is None:
                 return forward(*args, **kwargs)
-            with ring.naming_the_ring(step.survey):
-                shard = ring.shard(step, inputs, may_share=True)
-                outputs = run_layers(ring, step, shard, forward, step.local_inputs(shard, inputs))
-            outputs = _restore(step, shard, outputs)
+            outputs = (_on_the_general_path if step.is_general else _on_the_fast_path)(ring, step, forward, inputs)
         as_dict = decoder.config.return_dict if inputs.get("return_dict") is None else inputs["return_dict"]
         return outputs if as_dict else outputs.to_tuple()
+
+
+def _on_the_fast_path(ring: ModelOnRing, step: Step, forward: Method, inputs: dict[str, Any]) -> Any:
+    with ring.naming_the_ring(step.survey):
+        shard = ring.shard(step, inputs, may_share=True)
+        outputs = run_layers(ring, step, shard, forward, step.local_inputs(shard, inputs))
+    return _restore(step, shard, outputs)
+
+
+@torch.compiler.disable
+def _on_the_general_path(ring: ModelOnRing, step: Step, forward: Method, inputs: dict[str, Any]) -> Any:
+    run, outputs = run_on_sharded_tensors(ring, step, forward, inputs)
+    _finish(ring, step, run.shard, outputs)
+    last = outputs[0]
+    if step.receive_hidden:
+        step.receive_hidden(run.shard, local := run.bare(last))
+        step.single_token = local[:, :1].detach()
+    plain: dict[int, Tensor] = {id(last): step.single_token} if step.receive_hidden else {}  # type: ignore[dict-item]
+
+    def restored(x: Tensor) -> Tensor:
+        if id(x) not in plain:
+            plain[id(x)] = x.full_tensor() if isinstance(x, ShardedTensor) and not step.shards_outputs else x
+        return plain[id(x)]
+
+    return tree_map_only(Tensor, restored, outputs)
 
 
 def run_layers(ring: ModelOnRing, step: Step, shard: Shard, forward: Method, local_inputs: dict[str, Any]) -> Any:
@@ -61,13 +84,16 @@ def run_layers(ring: ModelOnRing, step: Step, shard: Shard, forward: Method, loc
         if shard.offloader:
             stack.enter_context(offloading(shard.offloader, len(shard.slots)))
         outputs = forward(**local_inputs)
+    _finish(ring, step, shard, outputs)
+    return outputs
+
+
+def _finish(ring: ModelOnRing, step: Step, shard: Shard, outputs: Any) -> None:
     shard.finish()
-    guard_sums(step.summing_layers, step.survey.names, len(shard.slots))
     ring.averaging.watch(outputs)
     ring.counter.count(shard, step.survey)
     if ring.after_forward:
         ring.after_forward(shard)
-    return outputs
 
 
 @torch.compiler.disable

@@ -37,8 +37,23 @@ class WithCommonKeys:
         return self.function(*indices)
 
 
+@dataclass(frozen=True)
+class WholeRows:
+    """What attention sees when it gets no mask: its whole row, padding and other documents too."""
+
+    is_causal: bool
+
+    def __call__(self, row: Any, head: Any, query: Any, key: Any) -> Any:
+        return (key <= query) | (not self.is_causal)
+
+
+BY_THE_LAYERS_FLAG = WholeRows(True)  # this very object stands for either, until the layer's `is_causal` is known
+
+
 def read_mask(function: MaskFunction, batch: Batch, layer: str) -> Mask:
     """The mask over the batch's real tokens."""
+    if isinstance(function, WholeRows):
+        return Mask.documents([batch.length] * batch.rows, function.is_causal)
     if isinstance(function, WithCommonKeys):
         return replace(read_mask(function.function, batch, layer), common=function.common)
     seen = _intervals(function, batch, layer) & Mask.documents(batch.doc_lengths, causal=False)
@@ -106,8 +121,9 @@ def _from_slots(batch: Batch, start: Tensor, stop: Tensor) -> Mask:
 
 def _offsets_for_chunks(batch: Batch) -> Tensor:
     """[tokens]: how far each is from where transformers begins to count its chunks."""
-    if not _CHUNKS_FOLLOW_POSITIONS:
-        return batch.slots % batch.length - batch.real.int().argmax(1)[batch.slots // batch.length]
+    if not _CHUNKS_FOLLOW_POSITIONS or (batch.is_key is not None and not batch.packed):
+        real = batch.real if batch.is_key is None else batch.is_key
+        return batch.slots % batch.length - real.int().argmax(1)[batch.slots // batch.length]
     if batch.packed and batch.positions.ndim == 2:
         return batch.positions.flatten()[batch.slots].long()
     lengths = torch.tensor(batch.doc_lengths, device="cpu")

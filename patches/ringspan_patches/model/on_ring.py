@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,19 +20,20 @@ from ringspan.nn.gathering import any_gathers
 from ringspan.nn.intercept import plain_method, swapped
 from ringspan.nn.sharded import ShardedTensor
 from ringspan.options import Options
-from ringspan_patches.model.attention import NAME, RingConfig
+from ringspan_patches.model import families
+from ringspan_patches.model.attention import RingConfig, naming_the_ring
 from ringspan_patches.model.batch import tokens_of
 from ringspan_patches.model.keywords import CACHE_NAMES, REFUSALS
 from ringspan_patches.model.latent import defer_expansions
 from ringspan_patches.model.latent_route import sends_latents
 from ringspan_patches.model.media.towers import towers_of
 from ringspan_patches.model.prefixes.sharing import Sharing
+from ringspan_patches.model.registry import undeclared_hooks, undeclared_modules
 from ringspan_patches.model.reporting import WorkCounter
 from ringspan_patches.model.shard import Shard
 from ringspan_patches.model.step import Step
 from ringspan_patches.model.support.findings import FindingsCache
 from ringspan_patches.model.support.probe import Findings
-from ringspan_patches.model.support.replaced import check_attention_function
 from ringspan_patches.model.survey import Survey
 
 _COMPARED = (
@@ -73,6 +74,7 @@ class ModelOnRing:
         self.equip: Callable[[ModelOnRing], None] | None = None  # gives new modules their interceptors
         self.only_a_trainer_reads = False  # the outputs of the next forward
         self.trainer_needs_whole_outputs = False  # a function of the user's that it calls has shown that
+        self.until_the_next_step = ExitStack()
         self.sharing = Sharing(self)
         self._findings = FindingsCache()
 
@@ -118,13 +120,8 @@ class ModelOnRing:
                     stack.enter_context(swapped(layer, "config", view.plain))
             yield
 
-    @contextmanager
-    def naming_the_ring(self, survey: Survey) -> Iterator[None]:
-        """Inside, transformers makes the ring's masks and calls its attention. Other models may share the config."""
-        with ExitStack() as stack:
-            for config in survey.text_configs:  # the public setter would also switch a vision tower
-                stack.enter_context(swapped(config, "_attn_implementation_internal", NAME))
-            yield
+    def naming_the_ring(self, survey: Survey) -> AbstractContextManager[None]:
+        return naming_the_ring(survey.decoder_modules)
 
     @torch.compiler.disable
     def shard(self, step: Step, inputs: Mapping[str, Any], may_share: bool = False) -> Shard:
@@ -143,6 +140,15 @@ class ModelOnRing:
             shard.summing_over_tp = self.summing_over_tp
         return shard
 
+    def shard_of_all_slots(self, step: Step, inputs: Mapping[str, Any]) -> Shard:
+        """For the general path. Undeclared code may read any position, so padding is computed and nothing is shared."""
+        if step.runs_own_code:
+            self._compare_ranks(step, inputs)
+        step.check(inputs)
+        unprobed = Findings([], next(families.position_rules(self.decoder.config)), separates_documents=True)
+        with named("layout"):
+            return step.lay_out(step.read(inputs, unprobed, skip_padding=False), tokens_of(inputs).device, None)
+
     def findings(self, step: Step, inputs: Mapping[str, Any]) -> Findings:
         """The probe's, which runs now if it has not yet. `inputs` are the decoder's."""
         return self._findings.look_up(self.decoder, plain_method(self.decoder), step.survey, inputs)
@@ -152,7 +158,11 @@ class ModelOnRing:
 
     def gathers_weights(self) -> bool:
         """As under FSDP or ZeRO-3. Every forward then needs all ranks that share them."""
-        return any_gathers(list(self.root.modules()))
+        return any_gathers(self.root.modules())
+
+    def replicas_in_step(self) -> Transport | None:
+        """One rank of each ring, if they gather weights together and so must call the same modules."""
+        return self.replicas if self.replicas is not None and self.gathers_weights() else None
 
     def device_for(self, inputs: Mapping[str, Any]) -> torch.device:
         """That of the messages. Offloaded weights wait on the CPU, which NCCL cannot reach."""
@@ -182,23 +192,29 @@ class ModelOnRing:
 
     @torch.compiler.disable
     def _begin(self, inputs: Mapping[str, Any], questions: Mapping[str, Question]) -> Step:
+        self.until_the_next_step.close()
         survey = Survey(self.root, self.decoder)
         if self.equip and not self._findings.is_current(survey):
             self.equip(self)
+            self._findings.restart(survey)
         device = self.device_for(inputs)
-        if isinstance(self.running, Step):  # the model calls itself, and its config may name the ring by now
-            flash = self.running.uses_flash_attention
-        else:
-            check_attention_function(self.decoder.config, survey.in_decoder)
-            flash = "flash" in str(self.decoder.config._attn_implementation)
-        step = Step(inputs, self.decoder, survey, self.transport, self.options, device, flash)
+        is_nested = isinstance(self.running, Step)  # the model calls itself, and its config may name the ring by now
+        attention = self.running.attention if is_nested else self.decoder.config._attn_implementation or "eager"  # type: ignore[union-attr]
+        undeclared = undeclared_modules(survey.decoder_modules, attention)
+        step = Step(inputs, self.decoder, survey, self.transport, self.options, device, attention, undeclared)
         step.shards_outputs = self.options.outputs == "sharded" and self.transport.size > 1
         for check in self.checks:
             check(step)
-        answers = [question(step) for question in questions.values()]
+        unknown = next(iter(undeclared), None) or next(filter(undeclared_hooks, survey.in_decoder), None)
+        answers = [unknown is not None, *(question(step) for question in questions.values())]
         if self.tensor_parallel:
             answers = any_rank(answers, self.tensor_parallel, device)
-        step.on_any_rank = dict(zip(questions, self._compare_ranks(step, inputs, answers), strict=True))
+        step.is_general, *answers = self._compare_ranks(step, inputs, answers)
+        step.on_any_rank = dict(zip(questions, answers, strict=True))
+        if replicas := self.replicas_in_step():  # only the fast path probes the model, which gathers its weights
+            (step.is_general,) = any_rank([step.is_general], replicas, device)
+        if step.is_general and (self.tensor_parallel or self.is_pipeline_stage):
+            raise _refusal_under_tp_or_pp(survey, unknown, unknown in undeclared)
         return step
 
     def _compare_ranks(self, step: Step, inputs: Mapping[str, Any], flags: Sequence[bool] = ()) -> list[bool]:
@@ -219,6 +235,15 @@ class ModelOnRing:
         values["training mode or torch.no_grad"] = self.decoder.training, torch.is_grad_enabled()
         values |= {name: comparable(x) for name, x in further.items()}
         return require_agreement(values, self.transport, step.device, _same_batch(), step.copies, flags)
+
+
+def _refusal_under_tp_or_pp(survey: Survey, module: nn.Module | None, is_undeclared: bool) -> UnsupportedError:
+    what = "runs code that ringspan does not know" if is_undeclared else "has a hook"
+    return UnsupportedError(
+        f"{'A module on another rank' if module is None else survey.names[module]} {what}. Under tensor or pipeline "
+        "parallelism it would see only a part of the features or of the layers. Use cp alone, remove the hook, or, "
+        "if the class treats each token and each head by itself, pass it to ringspan.declare."
+    )
 
 
 def _same_batch() -> str:

@@ -8,6 +8,7 @@ shortcut needs the libraries' own code, and no hook that could look at, or chang
 import inspect
 from collections.abc import Iterable, Iterator
 from functools import partial
+from types import CodeType
 from typing import Any
 
 from torch import nn
@@ -18,6 +19,8 @@ from ringspan.nn.intercept import plain_method
 from ringspan_patches.model.hub_layers import hub_authors, takes_sharded_inputs
 
 TRANSFORMERS, LIGER = "transformers.", "liger_kernel."
+DECLARED = "ringspan.declared"  # in place of the author, for the code of a class that a user has declared
+declared_code: set[CodeType] = set()
 
 # These pass a call on, and change at most its precision or its device.
 _WRAPPERS = (
@@ -50,7 +53,7 @@ def authors(function: Any) -> Iterator[str]:
         while isinstance(written, partial) or inspect.ismethod(written):
             written = written.func if isinstance(written, partial) else written.__func__
         if inspect.isfunction(written):  # `functools.wraps` copies its `__module__`, but not its globals
-            yield written.__globals__.get("__name__", "")
+            yield DECLARED if written.__code__ in declared_code else written.__globals__.get("__name__", "")
         else:
             yield (written if inspect.isbuiltin(written) else type(written)).__module__ or ""
         function = getattr(function, "__wrapped__", None)

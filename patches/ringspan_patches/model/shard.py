@@ -1,12 +1,14 @@
 """One rank's part of one batch."""
 
 from collections.abc import Callable, Hashable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
+from ringspan.attention.padding import hiding_padding
 from ringspan.attention.ring import RingAttention
 from ringspan.comm.collectives import HeadExchange, entering_the_shard, leaving_the_shard, unshard, with_whole_gradient
 from ringspan.comm.host_memory import Offloader
@@ -19,7 +21,7 @@ from ringspan.schedule.mask import Mask
 from ringspan.schedule.ranges import Ranges, to_device
 from ringspan_patches.model.attention import DecoderRun
 from ringspan_patches.model.batch import Batch
-from ringspan_patches.model.masks import MaskFunction, read_mask
+from ringspan_patches.model.masks import MaskFunction, WholeRows, read_mask
 from ringspan_patches.model.shard_attention import ShardAttention
 from ringspan_patches.model.survey import Survey
 
@@ -123,7 +125,7 @@ class Shard(DecoderRun):
 
     def _form(self, features: Sequence[int], few: int) -> Form:
         if few not in self._spreads:
-            self._spreads[few] = Spread(Ring(self.transport, self.device, self.batch.rows, few), self._owners)
+            self._spreads[few] = Spread(Ring(self.transport, self.device, self.batch.rows, few), self.owners)
         return Form.of((self.batch.rows, self.batch.length, *features), (0, 1), self._spreads[few])
 
     def _real_among(self, form: Form) -> Tensor:
@@ -145,7 +147,7 @@ class Shard(DecoderRun):
         return self.layout.owners.repeat_interleave(self.layout.sizes)
 
     @cached_property
-    def _owners(self) -> Tensor:
+    def owners(self) -> Tensor:
         """[slots]: the rank that holds each. The padding is dealt out evenly."""
         owners = self._token_owners
         if not self.batch.padded:
@@ -188,8 +190,12 @@ class Shard(DecoderRun):
         runs = [runs_of(self.layout, rank) for rank in range(self.transport.size)]
         return HeadExchange.among(self.transport, runs, self.device)
 
-    def attend(self, module: nn.Module, mask: MaskFunction, operands: list[Tensor], scoring: Scoring) -> Tensor:
-        return self.attention(module, mask, operands, scoring)
+    def attend(self, module: Any, mask: MaskFunction, operands: list[Tensor], scoring: Scoring) -> Tensor:
+        """Without a `module`, nothing is kept for a recompute."""
+        attention = partial(self.attention, module, mask, scoring=scoring, may_keep=module is not None)
+        if self.batch.is_key is None or isinstance(mask, WholeRows):
+            return attention(operands)
+        return hiding_padding(attention, operands, scoring, *self.once(_padding_among_local_tokens, mask))
 
     def once(self, make: Callable[..., Made], *arguments: Hashable) -> Made:
         """`make(shard, *arguments)`, kept for all layers and their recomputes. It must not refer to the shard."""
@@ -202,3 +208,13 @@ class Shard(DecoderRun):
         self.attention.finish()
         if self.offloader:
             self.offloader.finish()
+
+
+def _padding_among_local_tokens(shard: Shard, mask: MaskFunction) -> Tensor:
+    """[2, 1, local tokens, 1, 1]: whether each is padding, and whether all keys that it would see are."""
+    assert shard.batch.is_key is not None
+    is_key = shard.batch.is_key.flatten()
+    keys_before = pad(is_key.cumsum(0), (1, 0))
+    start, stop = read_mask(mask, shard.batch, "A layer").at(shard.slots)
+    flags = torch.stack([~is_key[shard.slots], keys_before[stop] == keys_before[start]])
+    return to_device(flags[:, None, :, None, None], shard.device)

@@ -3,7 +3,7 @@
 batch -> Step -> Shard -> local tokens -> layers -> local hidden states -> head -> loss
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -42,7 +42,9 @@ class Step:
     transport: Transport
     options: Options
     device: torch.device
-    uses_flash_attention: bool  # in one process
+    attention: str  # the implementation that the plain model would use
+    undeclared: set[nn.Module]  # in the decoder
+    is_general: bool = False  # the decoder runs on sharded tensors, and not on the bare shard
     # Code of the user's own runs around the decoder. It may call the decoder with anything, and read any output.
     runs_own_code: bool = False
     shards_outputs: bool = False  # the decoder returns tensors that act whole, and hold only this rank's tokens
@@ -53,7 +55,6 @@ class Step:
     # Where the towers were dealt, the decoder is called with token IDs, and these wait to take their place.
     addresses: dict[str, Tensor] = field(default_factory=dict)  # by the decoder's argument, [rows, length, 1]
     book: AddressBook | None = None
-    summing_layers: Sequence[nn.Module] = ()  # those in which the probe has seen a sum over tokens
     on_any_rank: dict[str, bool] = field(default_factory=dict)  # the answers to the questions that began the step
     cleanup: ExitStack = field(default_factory=ExitStack)
     copies: HostCopies = field(init=False)
@@ -81,9 +82,8 @@ class Step:
         vocabulary = getattr(self.decoder.get_input_embeddings(), "num_embeddings", None)
         if inputs.get("input_ids") is not None and vocabulary:
             check_ids("input_ids", tokens_of(self.on_host(inputs)), vocabulary)
-        self.survey.warn_of_hooks()
 
-    def read(self, inputs: Mapping[str, Any], findings: Findings) -> Batch:
+    def read(self, inputs: Mapping[str, Any], findings: Findings, skip_padding: bool = True) -> Batch:
         """The decoder's arguments as a batch of documents."""
         if made := ring_masks(inputs.get("attention_mask")):
             inputs = {**inputs, "attention_mask": made[0].padding}
@@ -93,17 +93,11 @@ class Step:
         reads_positions = findings.separates_documents or getattr(positions, "ndim", 2) == 3
         has_cache = any(inputs.get(name) is not None for name in CACHE_NAMES)
         caching = has_cache or keeps_cache(self.decoder, inputs.get("use_cache"))
-        plain = PlainModel(self.uses_flash_attention, caching, reads_positions)
-        batch = read_batch(inputs, inputs.get("attention_mask"), findings.default_positions, plain)
+        plain = PlainModel("flash" in self.attention, caching, reads_positions)
+        batch = read_batch(inputs, findings.default_positions, plain, skip_padding)
         layer_names = {layer: self.survey.names[layer] for layer in self.survey.in_decoder}
         families.check_positions(layer_names, batch.positions)
         families.check_embeddings(layer_names)
-        if findings.mixes_rows is not None and batch.rows > 1:
-            raise UnsupportedError(
-                f"{self.survey.names[findings.mixes_rows]} mixes the rows of a batch, but on the ring it gets all "
-                "local tokens as one row. Mix the rows outside the decoder, in inputs_embeds."
-            )
-        self.summing_layers = findings.summing_layers
         if batch.packed_by_positions_alone and not reads_positions:
             raise UnsupportedError(
                 f"position_ids mark packed documents, but in one process {type(self.decoder).__name__} would let them "
@@ -113,7 +107,7 @@ class Step:
 
     def lay_out(self, batch: Batch, device: torch.device, forest: Forest | None) -> Shard:
         """Spread the documents over the ring, or else the branches of their forest."""
-        spare = families.needs_highest_position(self.decoder.config)
+        spare = families.needs_highest_position(self.decoder.config) and not self.is_general
         arguments = batch, self.transport, self.options, device, self.survey, spare, self._offloader()
         return Shard(*arguments) if forest is None else ForestShard(forest, *arguments)
 

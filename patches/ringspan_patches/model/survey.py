@@ -1,37 +1,22 @@
 """One walk over a model's modules at the start of a forward. All that follows reads these lists."""
 
-import warnings
 from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
 from torch import nn
-from transformers import PreTrainedConfig
 
 from ringspan.nn.intercept import keep_intercepting
+from ringspan_patches.model.attention import configs_of
 from ringspan_patches.model.provenance import authors
 
 # Their hooks are meant for a shard, or do not mind one.
 _LIBRARIES = {"torch", "transformers", "accelerate", "deepspeed", "peft", "trl", "ringspan", "ringspan_patches"}
-_FORWARD_HOOK = (
-    "The forward hook on {} sees only this rank's tokens, as one row in which a shared prefix comes once, and a few "
-    "trial runs at the first call. For whole hidden states, pass output_hidden_states=True."
-)
-_BACKWARD_HOOK = (
-    "The backward hook on {} sees only this rank's tokens, as one row, and their gradient times cp. "
-    "A hook that clamps or rescales it does not act as in one process."
-)
 
 
 def has_users_hook(*tables: Mapping[int, Any]) -> bool:
     hooks = (hook for table in tables for hook in table.values())
     return any(next(authors(hook)).partition(".")[0] not in _LIBRARIES for hook in hooks)
-
-
-def _has_any_hook(module: nn.Module) -> bool:
-    return bool(
-        module._forward_pre_hooks or module._forward_hooks or module._backward_pre_hooks or module._backward_hooks
-    )
 
 
 class LayerNames(dict[nn.Module, str]):
@@ -52,8 +37,7 @@ class Survey:
 
     @cached_property
     def text_configs(self) -> list[Any]:
-        configs = (vars(module)["config"] for module in self.decoder_modules if "config" in vars(module))
-        return list({id(config): config for config in configs if isinstance(config, PreTrainedConfig)}.values())
+        return configs_of(self.decoder_modules)
 
     @property
     def trainable(self) -> list[tuple[nn.Module, str]]:
@@ -74,15 +58,3 @@ class Survey:
             for module in self.decoder_modules
             for name in ("gradient_checkpointing", "checkpoint_fn")
         )
-
-    def warn_of_hooks(self) -> None:
-        """A hook inside the decoder is the one way to see tokens in a shard's order."""
-        for module in filter(_has_any_hook, self.in_decoder):
-            if has_users_hook(module._forward_pre_hooks, module._forward_hooks):
-                message = _FORWARD_HOOK
-            elif has_users_hook(module._backward_pre_hooks, module._backward_hooks):
-                message = _BACKWARD_HOOK
-            else:
-                continue
-            warnings.warn(message.format(self.names[module]), stacklevel=1)
-            return

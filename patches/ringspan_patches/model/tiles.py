@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from ringspan.errors import UnsupportedError
 from ringspan.nn.gathering import OneCall, without_gathering
 from ringspan.nn.intercept import Method, intercept, interceptors, swapped
+from ringspan.nn.sharded import ShardedTensor
 from ringspan.nn.state import Settings
 from ringspan.nn.tiling import in_tiles
 from ringspan_patches.model.attention import current_run
@@ -57,6 +58,8 @@ class TiledForward:
         given: dict[Any, Any] = dict(enumerate(args)) | kwargs  # by place or by name
         tensors = {key: value for key, value in given.items() if isinstance(value, Tensor)}
         _, *parts = modules = list(module.modules())
+        if any(isinstance(x, ShardedTensor) for x in tensors.values()):  # it is no island, but its children may be
+            return forward(*args, **kwargs)
         if not tensors or isinstance(current_run.get(), Trial) or any(map(mixer_of, modules)):
             return forward(*args, **kwargs)
         x, *others = tensors.values()

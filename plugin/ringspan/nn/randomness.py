@@ -1,11 +1,13 @@
 """Random numbers that differ between the ranks of a ring, without their generators drifting apart."""
 
+import random
 import re
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 
+import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 _A_RATE_OF_NOISE = re.compile(r"drop|jitter|noise")
 
@@ -56,6 +58,23 @@ def drawing_again_after_an_error(device: torch.device) -> Iterator[None]:
         for generator, state in before:
             generator.set_state(state)
         raise
+
+
+def random_state(device: torch.device) -> Tensor:
+    """That of torch's generators, and of Python's and NumPy's global ones, as one vector of integers."""
+    _, python_words, _ = random.getstate()
+    _, numpy_words, place, *_ = np.random.get_state()
+    words = np.concatenate([python_words, numpy_words, [place]]).astype(np.int64)
+    return torch.cat([torch.from_numpy(words), *(g.get_state().view(torch.int64) for g in _generators(device))])
+
+
+def adopt_random_state(state: Tensor, device: torch.device) -> None:
+    generators, words = _generators(device), 625  # of a Mersenne Twister, with its place
+    python_words, numpy_words, *of_torch = state.split([words, words, *(len(g.get_state()) // 8 for g in generators)])
+    random.setstate((random.Random.VERSION, tuple(python_words.tolist()), None))
+    np.random.set_state(("MT19937", numpy_words[:-1].numpy().astype(np.uint32), int(numpy_words[-1])))
+    for generator, values in zip(generators, of_torch, strict=True):
+        generator.set_state(values.clone().view(torch.uint8))
 
 
 def has_dropout(module: nn.Module) -> bool:

@@ -98,7 +98,7 @@ class ModelForward:
         causal = self.ring.model.can_generate()
         if causal and author:  # a forward of the user's own may take any labels
             check_labels(inputs)
-        changed = labels_on_real_tokens(on_host, causal)
+        changed = {} if step.is_general else labels_on_real_tokens(on_host, causal)
         return inputs | {name: upload(labels, inputs[name].device) for name, labels in changed.items()}
 
     def _wants_only_the_loss(self, inputs: dict[str, Any], author: str | None, output_logits: bool | None) -> bool:

@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ringspan.errors import UnsupportedError
 from ringspan.nn.intercept import Arguments, Method, intercept, interceptors
+from ringspan.nn.sharded import ShardedTensor
 from ringspan_patches.model.attention import NAME, RingMask, current_run, make_mask
 from ringspan_patches.model.batch import Batch
 from ringspan_patches.model.hub_layers import hub_runs_all_of
@@ -65,7 +66,7 @@ class Mixer:
 
     @torch.compiler.disable
     def __call__(self, layer: nn.Module, forward: Method, /, *args: Any, **kwargs: Any) -> Any:
-        if _inside.get() is not None:
+        if _inside.get() is not None or any(isinstance(x, ShardedTensor) for x in (*args, *kwargs.values())):
             return forward(*args, **kwargs)
         arguments = Arguments(layer, args, kwargs)
         masks = {name: value.owner for name, value in arguments.named.items() if isinstance(value, RingMask)}

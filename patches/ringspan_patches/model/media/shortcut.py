@@ -60,7 +60,9 @@ def pieces_to_deal(ring: ModelOnRing, step: Step, model: Any, inputs: Mapping[st
     if ring.transport.size == 1 or step.device.type == "meta":
         return None
     family = next((cls for cls in reversed(type(model).__mro__) if cls.__name__ in _FAMILIES), None)
-    if family is None:
+    if step.is_general:
+        obstacle = "has a hook or undeclared code in its text model"
+    elif family is None:
         obstacle = "has a tower that ringspan does not know how to split"
     else:
         if step.runs_own_code:  # it may have drawn other pixels on each rank

@@ -25,10 +25,12 @@ class FindingsCache:
     def is_current(self, survey: Survey) -> bool:
         return self._modules == list(survey.names)
 
+    def restart(self, survey: Survey) -> None:
+        self._modules, self._by_mode = list(survey.names), {}
+
     def look_up(self, decoder: Any, forward: Method, survey: Survey, like: Mapping[str, Any]) -> Findings:
-        restructured = not self.is_current(survey)
-        if restructured:
-            self._modules, self._by_mode = list(survey.names), {}
+        if not self.is_current(survey):
+            self.restart(survey)
         mode = tuple(module.training for module in survey.decoder_modules)
         if is_new := mode not in self._by_mode:
             self._by_mode[mode] = probe(Bench(decoder, forward, survey), like)

@@ -8,8 +8,8 @@ than by its place in the row. Three kinds of row show where it does not:
     uniform    a a a a a a     all results must be equal; this also fills up any expert that has a capacity
 """
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -20,12 +20,10 @@ from ringspan.errors import UnsupportedError
 from ringspan_patches.model import families
 from ringspan_patches.model.batch import PositionRule, tokens_of
 from ringspan_patches.model.hybrid.mixers import intercept_kernels, make_mixer, mixer_of
-from ringspan_patches.model.provenance import unknown_module
-from ringspan_patches.model.support.statistics import SumsOverTokens
 from ringspan_patches.model.support.trial import Bench
 
 # Primes, so that no other axis is likely to look like the tokens'.
-_SHORT, _LONG = 11, 1031
+SHORT, LONG = 11, 1031
 _PADDED = 2
 _BOUNDARY = 4
 
@@ -37,14 +35,12 @@ class Findings:
     separates_documents: bool  # where positions restart
     is_causal: bool = False
     draws: bool = False  # random numbers
-    mixes_rows: nn.Module | None = None
-    summing_layers: Sequence[nn.Module] = ()
 
 
 def probe(bench: Bench, like: Mapping[str, Any]) -> Findings:
     """Refuse the decoder, or say what sharding must know about it. `like` is a real call's arguments."""
     decoder, name = bench.decoder, bench.survey.names[bench.decoder]
-    short = _example(decoder, like, _SHORT)
+    short = _example(decoder, like, SHORT)
     intercept_kernels(bench.survey.decoder_modules)
     first = bench.run(short)
     if not first.attention_layers and not any(map(mixer_of, bench.survey.in_decoder)):
@@ -68,10 +64,7 @@ def probe(bench: Bench, like: Mapping[str, Any]) -> Findings:
     zero, one = torch.arange(2, device=tokens_of(short).device)
     is_causal = not any(mask(zero, zero, zero, one) for mask in first.masks)
     draws = bench.draws or first.has_dropout
-    findings = Findings(first.attention_layers, rule, _separates_documents(bench, unnumbered), is_causal, draws)
-    if not bench.has_unknown_code:  # the libraries' layers do neither of the following
-        return findings
-    return replace(findings, mixes_rows=_find_row_mixer(bench, short), summing_layers=_find_sums(bench, short))
+    return Findings(first.attention_layers, rule, _separates_documents(bench, unnumbered), is_causal, draws)
 
 
 def _example(decoder: Any, like: Mapping[str, Any], length: int) -> dict[str, Tensor]:
@@ -85,7 +78,7 @@ def _example(decoder: Any, like: Mapping[str, Any], length: int) -> dict[str, Te
     if tokens.ndim == 2:
         ids = torch.randint(decoder.config.vocab_size, (1, length), generator=generator, device="cpu")
         example["input_ids"] = ids.to(tokens.device)
-    positions = torch.arange(length, device="cpu")[None] % _SHORT
+    positions = torch.arange(length, device="cpu")[None] % SHORT
     return example | {"position_ids": positions, "attention_mask": torch.ones_like(positions)}
 
 
@@ -93,7 +86,7 @@ def _longest(config: Any) -> int:
     """A model with learned positions may also have buffers that are only as long as their table."""
     limits = (getattr(config, name, None) for name in ("max_position_embeddings", "max_target_positions"))
     limit = None if getattr(config, "rope_parameters", None) else next(filter(None, limits), None)
-    return max(_SHORT, min(_LONG, (limit - 3) | 1)) if limit else _LONG
+    return max(SHORT, min(LONG, (limit - 3) | 1)) if limit else LONG
 
 
 def _by_token(x: Any, length: int) -> Tensor | None:
@@ -138,48 +131,25 @@ def _find_mixers(bench: Bench, row: dict[str, Tensor], attention_layers: list[nn
                 make_mixer(module).gathered = True
 
 
-def _find_row_mixer(bench: Bench, row: dict[str, Tensor]) -> nn.Module | None:
-    """The first layer to finish with the marks of a second row in the first."""
-    reached: list[nn.Module] = []
-
-    def note(module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
-        states = (x for x in tree_leaves(output) if isinstance(x, Tensor) and x.shape[:2] == (2, _SHORT))
-        if any(x[0].isnan().any() for x in states):
-            reached.append(module)
-
-    two_rows = {key: torch.cat([x, x]) for key, x in row.items()}
-    trial = bench.run(two_rows, lambda x: bool(x.isnan().any()), note, marked=range(_SHORT))
-    return next(iter(reached), bench.decoder) if any(trial.results) else None
-
-
-def _find_sums(bench: Bench, row: dict[str, Tensor]) -> list[nn.Module]:
-    """The user's layers that sum over tokens. One that runs on the gathered row sees them all."""
-    modules = bench.survey.decoder_modules
-    with SumsOverTokens(_SHORT) as sums:
-        bench.run(row, marked=[0])
-    in_mixers = {part for module in modules if mixer_of(module) for part in module.modules()}
-    return [layer for layer in modules if layer in sums.layers and layer not in in_mixers and unknown_module([layer])]
-
-
 def _first_hidden_state(tree: Any, length: int) -> Tensor | None:
     first = next((x for x in tree_leaves(tree) if _by_token(x, length) is not None), None)
     return _by_token(first, length) if first is not None and first.shape[:2] == (1, length) else None
 
 
 def _check_shuffled(bench: Bench, row: dict[str, Tensor], tolerance: float) -> None:
-    order = torch.arange(_SHORT, device="cpu") * 4 % _SHORT
+    order = torch.arange(SHORT, device="cpu") * 4 % SHORT
     rows = row, {key: x[:, order] for key, x in row.items()}
     plain, shuffled = (bench.run(each).results for each in rows)
-    if all(_close(a[order], b, tolerance) for a, b in zip(plain, shuffled, strict=True)):
+    if all(is_close(a[order], b, tolerance) for a, b in zip(plain, shuffled, strict=True)):
         return
 
     def outputs_of(each: dict[str, Tensor]) -> list[tuple[nn.Module, Tensor]]:
         outputs: list[tuple[nn.Module, Tensor]] = []
-        bench.run(each, hook=lambda module, *x: outputs.extend((module, y.clone()) for y in _per_token(x[2], _SHORT)))
+        bench.run(each, hook=lambda module, *x: outputs.extend((module, y.clone()) for y in _per_token(x[2], SHORT)))
         return outputs
 
     pairs = zip(*map(outputs_of, rows), strict=False)
-    layer = next((module for (module, a), (_, b) in pairs if not _close(a[order], b, tolerance)), bench.decoder)
+    layer = next((module for (module, a), (_, b) in pairs if not is_close(a[order], b, tolerance)), bench.decoder)
     raise _goes_by_place(bench.survey.names[layer])
 
 
@@ -188,7 +158,7 @@ def _check_uniform(bench: Bench, row: dict[str, Tensor], tolerance: float) -> No
     uneven: list[nn.Module] = []
 
     def is_uniform(x: Tensor) -> bool:
-        return _close(x[:1].expand_as(x), x, tolerance)
+        return is_close(x[:1].expand_as(x), x, tolerance)
 
     def even_out(module: nn.Module, args: Any, kwargs: Any, output: Any) -> Any:
         """Kernels round some rows differently. That must not add up from layer to layer, or tip a router."""
@@ -218,12 +188,12 @@ def _goes_by_place(layer: str) -> UnsupportedError:
 
 def _find_position_rule(bench: Bench, row: dict[str, Tensor], tolerance: float) -> PositionRule:
     """How the model numbers tokens that come without positions. Padding in front tells the rules apart."""
-    real = torch.arange(_SHORT, device="cpu")[None] >= _PADDED
+    real = torch.arange(SHORT, device="cpu")[None] >= _PADDED
     padded = row | {"attention_mask": real.long()}
     unnumbered = bench.run(padded).results
     for rule in families.position_rules(bench.decoder.config):
         numbered = bench.run(padded | {"position_ids": rule(tokens_of(row), real)}).results
-        if all(_close(a[_PADDED:], b[_PADDED:], tolerance) for a, b in zip(unnumbered, numbered, strict=True)):
+        if all(is_close(a[_PADDED:], b[_PADDED:], tolerance) for a, b in zip(unnumbered, numbered, strict=True)):
             return rule
     name = bench.survey.names[bench.decoder]
     raise UnsupportedError(f"{name} numbers its tokens in a way that ringspan does not know.")
@@ -231,12 +201,12 @@ def _find_position_rule(bench: Bench, row: dict[str, Tensor], tolerance: float) 
 
 def _separates_documents(bench: Bench, row: dict[str, Tensor]) -> bool:
     """Whether the model's own masks hide a document from the next, where only positions mark them."""
-    packed = row | {"position_ids": torch.arange(_SHORT, device="cpu")[None] % _BOUNDARY}
+    packed = row | {"position_ids": torch.arange(SHORT, device="cpu")[None] % _BOUNDARY}
     zero, first = torch.tensor([0, _BOUNDARY], device=tokens_of(row).device)
     return not any(mask(zero, zero, first, first - 1) for mask in bench.run(packed).masks)
 
 
-def _close(a: Tensor, b: Tensor, tolerance: float) -> bool:
+def is_close(a: Tensor, b: Tensor, tolerance: float) -> bool:
     """For most tokens: rounding may send one of them to another expert."""
     if a.shape != b.shape:
         return False

@@ -16,7 +16,6 @@ from ringspan.nn.state import leaving_no_trace
 from ringspan_patches.model.attention import DecoderRun, RingMask
 from ringspan_patches.model.batch import tokens_of
 from ringspan_patches.model.masks import MaskFunction
-from ringspan_patches.model.provenance import unknown_module
 from ringspan_patches.model.support.quiet import Quiet
 from ringspan_patches.model.survey import Survey
 
@@ -52,7 +51,6 @@ class Bench:
 
     def __init__(self, decoder: Any, forward: Method, survey: Survey) -> None:
         self.decoder, self.forward, self.survey = decoder, forward, survey
-        self.has_unknown_code = unknown_module(survey.decoder_modules) is not None
         self._quiet: Quiet | None = Quiet()
 
     @property
@@ -91,7 +89,7 @@ class Bench:
             with trial.running(), torch.compiler.set_stance("force_eager"), self._quiet or nullcontext():
                 hidden = self._forward(inputs)
         # It slows every operator, and a library's layers do the same on any row as on the first.
-        if self._quiet and not (self._quiet.has_work or self.has_unknown_code):
+        if self._quiet and not self._quiet.has_work:
             self._quiet = None
         trial.results.append(measure(hidden[0].flatten(1)))
         return trial

@@ -15,12 +15,13 @@ The other modules hold the rules:
     joining     cat, stack and pad
     per_token   elementwise functions, and anything along the features
     products    linear layers, norms, matmul and einsum
+    attention   scaled_dot_product_attention
     sums        all that reduces over the tokens, such as losses
 
 torch's DTensor cannot do this, because it deals a shard's tokens evenly and in order along a single axis.
 """
 
-from ringspan.nn.sharded import indexing, joining, per_token, products, sums, views  # noqa: F401  (they register their rules)
+from ringspan.nn.sharded import attention, indexing, joining, per_token, products, sums, views  # noqa: F401  (they register their rules)
 from ringspan.nn.sharded.dispatch import FEW_NUMBERS
 from ringspan.nn.sharded.form import Form
 from ringspan.nn.sharded.spread import Ring, Spread

@@ -37,6 +37,7 @@ class Ring:
     device: torch.device  # the one that messages travel on
     rows: int  # of the batch. A result with no more tokens than this becomes plain,
     few: int  # and so does one with no more numbers than this for each token
+    run: Any = None  # inside a decoder: what knows the batch. Its `attend` runs attention on the ring.
 
     def is_same(self, other: "Ring") -> bool:
         return list(self.transport.names) == list(other.transport.names)
@@ -121,7 +122,7 @@ class Spread:
 
     def move(self, part: Tensor, to: "Spread") -> Tensor:
         """This rank's part of the same tensor under another spread."""
-        if to is self or torch.equal(to.owners, self.owners):
+        if to is self or to.owners is self.owners or torch.equal(to.owners, self.owners):
             return part
         self.ring.meet("a move", len(self.owners), part.shape[1:], part.dtype)
         return _Linear.apply(part, self.ring, partial(self._move, to), partial(to._move, self))

@@ -1,0 +1,137 @@
+"""The registry of declared code: the only code that ever sees a bare shard, [1, local tokens, ...].
+
+Declared are the layers and hooks of the libraries below, and the classes that a user has passed to `declare`.
+A subclass that overrides code is not declared, and neither is a library's class whose functions have been patched.
+"""
+
+import inspect
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from functools import lru_cache, partial
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+from torch.nn.modules import module as torch_module
+from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+from ringspan.nn.intercept import plain_method
+from ringspan_patches.model.hub_layers import hub_authors
+from ringspan_patches.model.provenance import authors, declared_code
+
+_LIBRARIES = {
+    *("torch", "transformers", "peft", "bitsandbytes", "liger_kernel", "kernels", "ringspan", "ringspan_patches"),
+    *("accelerate", "deepspeed", "trl"),  # they wrap layers, split their weights, and hook them
+    *("fla", "causal_conv1d", "mamba_ssm", "flash_attn", "einops", "numpy", "triton"),  # stock layers call these
+    *sys.stdlib_module_names,
+}
+_OBSERVERS = "torch.ao."  # they keep statistics of all tokens
+_FOR_ATTENTION = "ALL_ATTENTION_FUNCTIONS"  # the name by which a stock attention layer finds its function
+
+Class = TypeVar("Class", bound=type[nn.Module])
+
+
+def declare(cls: Class) -> Class:
+    """Promise that a module class treats each token by itself, so that it can run on the fast path.
+
+    Its forward then gets this rank's tokens from all sequences as plain tensors, [1, local tokens, ...]. It must not
+    go by their number or order, reduce over them, keep them, or use a trainable tensor from outside the model. It may
+    call declared modules and transformers' attention interface. A subclass that overrides code needs its own promise.
+
+    Args:
+        cls: A subclass of `torch.nn.Module`.
+
+    Returns:
+        The class, so that this can be a decorator.
+
+    Raises:
+        TypeError: `cls` is no such class.
+    """
+    if not (isinstance(cls, type) and issubclass(cls, nn.Module)):
+        raise TypeError(f"ringspan.declare takes a subclass of torch.nn.Module, not {cls!r}.")
+    for member in (each for base in cls.__mro__ for each in vars(base).values()):
+        function = inspect.unwrap(member.fget if isinstance(member, property) else member)
+        if inspect.isfunction(function) and not _is_declared(function):
+            declared_code.add(function.__code__)
+    return cls
+
+
+def undeclared_modules(modules: Iterable[nn.Module], attention: str) -> set[nn.Module]:
+    """`attention` is the config's implementation. Code can be patched at any time, so each step asks anew."""
+    replaced = {_FOR_ATTENTION} if _attention_is_replaced(attention) else set()
+    by_class: dict[type, tuple[bool, frozenset[str]]] = {}
+    undeclared = set()
+    for module in modules:
+        cls, own = type(module), vars(module)
+        if cls not in by_class:
+            by_class[cls] = _read_class(cls, replaced)
+        is_declared, names = by_class[cls]
+        for name in names.intersection(own) if is_declared else ():  # an instance's attributes go before its class's
+            if callable(own[name]) and not isinstance(own[name], type | nn.Module):
+                is_declared &= _is_declared(plain_method(module) if name == "forward" else own[name], module)
+        if not is_declared:
+            undeclared.add(module)
+    return undeclared
+
+
+def undeclared_hooks(module: nn.Module) -> list[Any]:
+    """Those that run around this module's calls, or around every module's."""
+    tables = (
+        *(module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks),
+        *(torch_module._global_forward_pre_hooks, torch_module._global_forward_hooks),
+        *(torch_module._global_backward_pre_hooks, torch_module._global_backward_hooks),
+    )
+    return [hook for table in tables if table for hook in table.values() if is_undeclared_hook(hook)]
+
+
+def is_undeclared_hook(hook: Any) -> bool:
+    return not _is_declared(getattr(hook, "hook", hook))  # `hook` is what one of torch's wrappers holds
+
+
+def _is_declared(function: Any, module: nn.Module | None = None) -> bool:
+    from_the_hub = hub_authors(module) if module is not None else ()
+    return all(_is_a_library(name) or name.startswith(from_the_hub) for name in authors(function))
+
+
+def _is_a_library(python_module: str) -> bool:
+    is_listed = python_module.partition(".")[0] in _LIBRARIES and python_module != "__main__"
+    return is_listed and not python_module.startswith(_OBSERVERS)
+
+
+def _attention_is_replaced(name: str) -> bool:
+    """The ring takes the place of these functions, so they must be ones that it reproduces."""
+    functions = [table[name] for table in (ALL_ATTENTION_FUNCTIONS, ALL_MASK_ATTENTION_FUNCTIONS) if name in table]
+    functions += [nn.functional.scaled_dot_product_attention] * (name == "sdpa")
+    return not all(map(_is_declared, functions))
+
+
+def _read_class(cls: type, replaced: set[str]) -> tuple[bool, frozenset[str]]:
+    """Whether its forward and all functions that this names are declared, and the names that they use."""
+    functions, names = [cls.forward, cls.__call__], {"forward"}  # type: ignore[attr-defined]
+    for function in functions:  # the list grows as it is read
+        if not _is_declared(function):
+            return False, frozenset()
+        written = inspect.unwrap(function)
+        if inspect.isfunction(written) and written.__globals__.get("__name__", "").startswith(_READ_FURTHER):
+            new = _names_in(written.__code__) - names
+            names |= new
+            functions += _functions_named(new, cls, written.__globals__)
+    return names.isdisjoint(replaced), frozenset(names)
+
+
+# The functions that these call are looked up by name, where users patch them.
+_READ_FURTHER = "transformers.models.", "transformers.activations", "torch.nn.modules.linear", "torch.nn.modules.norm"
+
+
+@lru_cache(4096)
+def _names_in(code: Any) -> frozenset[str]:
+    return frozenset(code.co_names)
+
+
+def _functions_named(names: Iterable[str], cls: type, file: Mapping[str, Any]) -> Iterator[Any]:
+    for name in names:
+        for found in getattr(cls, name, None), file.get(name), vars(nn.functional).get(name), vars(torch).get(name):
+            found = found.fget if isinstance(found, property) else found
+            if inspect.isfunction(found) or isinstance(found, partial):
+                yield found
