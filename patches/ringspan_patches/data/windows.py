@@ -20,6 +20,8 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
+from ringspan.errors import PerformanceWarning
+
 STRIDE = 2**16  # characters from one window to the next
 MARGIN = 2**10  # neighbours share twice as many, and compare this many
 _WARN_AT = 2**22
@@ -151,6 +153,7 @@ def warn_of_memory(where: str, cause: str) -> None:
     warnings.warn(
         f"{where} is encoded in a long piece, because {cause}. That takes about 140 bytes of memory for each "
         "character. To need less, split the document.",
+        PerformanceWarning,
         stacklevel=1,
     )
 

@@ -3,6 +3,7 @@
 import warnings
 from typing import TYPE_CHECKING, Any
 
+from ringspan.errors import PerformanceWarning
 from ringspan.options import Options
 from ringspan.planner.hardware import Hardware
 from ringspan.planner.latent import LatentLayer, Load
@@ -27,6 +28,7 @@ def sends_latents(ring: "ModelOnRing", layers: list[Any], shard: Shard) -> bool:
             warnings.warn(
                 f"The ring sends whole K and V in place of the latent. That is exact, but slower. "
                 f"The cause is {shard.names[layer]}: {obstacle}.",
+                PerformanceWarning,
                 stacklevel=1,
             )
             wanted = False

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ringspan.errors import UnsupportedError
+from ringspan.errors import PerformanceWarning, UnsupportedError
 from ringspan.nn.gathering import OneCall, without_gathering
 from ringspan.nn.intercept import Method, intercept, interceptors, swapped
 from ringspan.nn.sharded import ShardedTensor
@@ -116,5 +116,6 @@ def warn_of_whole(module: nn.Module, reason: str) -> None:
     warnings.warn(
         f"tile_tokens leaves {type(module).__name__} whole, because {reason}. "
         "The result is exact, but that module saves no memory.",
+        PerformanceWarning,
         stacklevel=1,
     )

@@ -12,6 +12,7 @@ from torch.distributed import ProcessGroup
 from ringspan.attention.ring import RingAttention, autocast_operands
 from ringspan.comm.agreement import require_agreement
 from ringspan.comm.transport import Transport, as_transport
+from ringspan.errors import PerformanceWarning
 from ringspan.kernels.base import Scoring
 from ringspan.options import OptionArguments, Options
 from ringspan.schedule.layout import Layout, has_sub_rings
@@ -99,6 +100,7 @@ def ring_attention(
             warnings.warn(
                 'route="neighbour" takes every block round the whole ring, so the ranks of a sub-ring wait for each '
                 "other. Make the layout with Layout.zigzag(..., sub_rings=False), which can be twice as fast.",
+                PerformanceWarning,
                 stacklevel=1,
             )
         rings[key] = RingAttention(layout, intervals, transport, settings, q.device)

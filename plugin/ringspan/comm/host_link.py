@@ -18,6 +18,7 @@ from torch import Tensor
 from ringspan.comm import nccl, stalls, timeouts
 from ringspan.comm.timeline import waiting
 from ringspan.comm.transport import GroupTransport, Transport
+from ringspan.errors import PerformanceWarning
 from ringspan.schedule.ranges import to_device
 
 _TIME_TO_CONNECT = timedelta(seconds=20)
@@ -67,6 +68,7 @@ def _connect(transport: GroupTransport, device: torch.device, moment: str) -> An
     warnings.warn(
         "The ranks cannot reach each other over gloo, so each step waits for the GPU a few more times. Set "
         f"GLOO_SOCKET_IFNAME to the network interface between the machines. {cause}",
+        PerformanceWarning,
         stacklevel=1,
     )
     return None

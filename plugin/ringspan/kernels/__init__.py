@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ringspan import remedies
-from ringspan.errors import UnsupportedError
+from ringspan.errors import PerformanceWarning, UnsupportedError
 from ringspan.kernels.base import Kernel, Scoring
 from ringspan.kernels.cpu import CpuKernel
 from ringspan.kernels.cudnn import CudnnKernel
@@ -99,6 +99,7 @@ def _warn_of_tiled(call: str) -> None:
         f"No fused attention kernel runs {call}, so ringspan uses its tiled one, which is exact but much slower. "
         "A softcap needs bf16 or fp16 and a flash-attn package, and no fused kernel takes dropout or float64. "
         f"{remedies.option('kernel', 'tiled')} silences this warning.",
+        PerformanceWarning,
         stacklevel=1,
     )
 
@@ -109,5 +110,6 @@ def _warn_of_gathered(call: str) -> None:
         f"No fused sparse kernel runs {call}, so ringspan uses its gathered one, which is exact but much slower. "
         "The fused ones need Triton and bf16 or fp16, and take neither dropout nor deterministic algorithms. "
         f"{remedies.option('kernel', 'gathered')} silences this warning.",
+        PerformanceWarning,
         stacklevel=1,
     )

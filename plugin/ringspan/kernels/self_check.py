@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ringspan.errors import PerformanceWarning
 from ringspan.kernels.base import Kernel, Scoring, at_least_fp32
 from ringspan.kernels.sparse import NO_KEY, GatheredKernel
 from ringspan.kernels.tiled import TiledKernel
@@ -51,7 +52,11 @@ def passes(subject: str, device: torch.device, trial: Callable[[], None]) -> boo
                 raise error
             _verdicts[subject] = error is None
             if error:
-                warnings.warn(f"ringspan skips {subject}, which failed its self-check: {error!r}", stacklevel=1)
+                warnings.warn(
+                    f"ringspan skips {subject}, which failed its self-check: {error!r}",
+                    PerformanceWarning,
+                    stacklevel=1,
+                )
         return _verdicts[subject]
 
 

@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ringspan import remedies
 from ringspan.comm.agreement import PartedWays
-from ringspan.errors import RingError
+from ringspan.errors import PerformanceWarning, RingError
 from ringspan.nn.intercept import swapped
 from ringspan.nn.sharded import ShardedTensor, all_plain, unwrap, wrap
 from ringspan_patches.frameworks.for_accelerate.replicas import current_ring
@@ -97,6 +97,7 @@ def _try_sharded(on_ring: Any, name: str, function: Function, *args: Any, **kwar
     warnings.warn(
         f"{name} was given sharded outputs, but {cause}. It has run again on whole ones, which every rank builds from "
         f"now on. {remedies.option('outputs', 'whole')} avoids the first try.",
+        PerformanceWarning,
         stacklevel=1,
     )
     return result

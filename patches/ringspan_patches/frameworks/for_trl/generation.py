@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-from ringspan.errors import UnsupportedError
+from ringspan.errors import PerformanceWarning, UnsupportedError
 from ringspan.nn.intercept import intercepting
 from ringspan.nn.randomness import drawing_again_after_an_error
 from ringspan_patches.frameworks.for_accelerate.replicas import current_ring
@@ -131,5 +131,6 @@ def _warn_of_whole_rows(trainer: Any, reason: str) -> None:
         given.add(reason)
         warnings.warn(
             f"In {type(trainer).__name__}, each rank generates by itself, with the whole row's cache. {reason}",
+            PerformanceWarning,
             stacklevel=1,
         )

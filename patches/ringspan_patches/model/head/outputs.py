@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from transformers.loss import loss_utils
 
 from ringspan import remedies
+from ringspan.errors import PerformanceWarning
 from ringspan_patches.model.batch import tokens_of
 from ringspan_patches.model.head.alone import Head
 from ringspan_patches.model.on_ring import ModelOnRing
@@ -73,6 +74,7 @@ def whole_logits_cannot_fit(step: Step, head: Head, inputs: Mapping[str, Any]) -
         "Every rank builds the whole batch's logits, which take over 1 GiB. "
         f"With {remedies.option('outputs', 'sharded')}, each holds only its own tokens'. "
         f"{remedies.option('outputs', 'whole')} silences this warning.",
+        PerformanceWarning,
         stacklevel=1,
     )
     return False

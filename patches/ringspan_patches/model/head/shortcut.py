@@ -10,6 +10,7 @@ from torch import nn
 from transformers.loss import loss_utils
 
 from ringspan import remedies
+from ringspan.errors import PerformanceWarning
 from ringspan.nn.intercept import plain_method
 from ringspan_patches.model.head.alone import Head
 from ringspan_patches.model.head.rehearsal import Rehearsals
@@ -91,6 +92,7 @@ def _is_clear(step: Step, ring: ModelOnRing, obstacle: str | None) -> bool:
             f"{type(ring.model).__name__} {obstacle}. The result is exact, but every rank runs the head on the whole "
             f"batch, which costs time and memory. With {remedies.option('outputs', 'sharded')}, "
             "each runs it on its own tokens.",
+            PerformanceWarning,
             stacklevel=1,
         )
     return obstacle is None

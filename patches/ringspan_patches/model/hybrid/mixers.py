@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ringspan.errors import UnsupportedError
+from ringspan.errors import PerformanceWarning, UnsupportedError
 from ringspan.nn.intercept import Arguments, Method, intercept, interceptors
 from ringspan.nn.sharded import ShardedTensor
 from ringspan_patches.model.attention import NAME, RingMask, current_run, make_mask
@@ -168,6 +168,7 @@ def _on_gathered_rows(layer: nn.Module, call: Method, shard: Shard, inputs: dict
     warnings.warn(
         f"Each {type(layer).__name__} layer mixes tokens, so it runs on the gathered row. That is exact, "
         "but its time and memory on a rank do not fall with cp.",
+        PerformanceWarning,
         stacklevel=1,
     )
 

@@ -13,6 +13,7 @@ from transformers import PreTrainedModel
 from ringspan import remedies
 from ringspan.comm.agreement import require_agreement
 from ringspan.comm.host_link import any_rank
+from ringspan.errors import PerformanceWarning
 from ringspan.nn.gathering import any_gathers, without_hooks
 from ringspan.nn.intercept import plain_method
 from ringspan_patches.model.keywords import ROLES
@@ -80,6 +81,7 @@ def pieces_to_deal(ring: ModelOnRing, step: Step, model: Any, inputs: Mapping[st
         warnings.warn(
             f"{type(model).__name__} {obstacle}. The result is exact, but every rank runs the towers on all images, "
             "video and sound, and embeds every token, which costs time and memory.",
+            PerformanceWarning,
             stacklevel=1,
         )
     return None

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ringspan import remedies
-from ringspan.errors import UnsupportedError
+from ringspan.errors import PerformanceWarning, UnsupportedError
 from ringspan.nn.intercept import plain_method
 from ringspan.nn.randomness import has_dropout
 from ringspan.schedule.forest import Forest
@@ -66,6 +66,7 @@ class Sharing:
             warnings.warn(
                 f"Rows of this batch begin alike, but each is computed in full, because {obstacle}. "
                 f"{remedies.option('share_prefixes', False)} silences this warning.",
+                PerformanceWarning,
                 stacklevel=1,
             )
         return None

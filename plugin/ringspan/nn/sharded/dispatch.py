@@ -16,7 +16,7 @@ from torch.autograd.graph import get_gradient_edge
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from ringspan import remedies
-from ringspan.errors import RingError, UnsupportedError
+from ringspan.errors import PerformanceWarning, RingError, UnsupportedError
 from ringspan.nn.sharded.spread import NotLocal
 from ringspan.nn.sharded.tensor import ShardedTensor, part_of_any, unwrap
 
@@ -171,6 +171,7 @@ def _on_whole_tensors(name: str, function: Function, args: Any, kwargs: dict[str
         warnings.warn(
             f"{name} ({place}) cannot run on a rank's own tokens, so every rank gathers the whole tensor. That is "
             "exact, but takes the memory that sharded outputs save.",
+            PerformanceWarning,
             stacklevel=depth,
         )
     whole = {key: x.full_tensor() for key, x in operands.items()}
