@@ -32,7 +32,7 @@ def attach(wrapped: nn.Module, transport: Transport, options: Options) -> ModelO
         LlamaModel                   DecoderForward
     """
     model = transformers_model(wrapped)
-    _check(wrapped, model, transport, options)
+    _check(model, transport, options)
     path = path_to_decoder(model)
     families.check_type(model.config.model_type)
     families.check_config(path[-1].config)
@@ -71,14 +71,9 @@ def _after_the_layers(ring: ModelOnRing) -> list[nn.Module]:
     return [*final, *(module for head in heads for module in head.modules())]
 
 
-def _check(wrapped: nn.Module, model: nn.Module, transport: Transport, options: Options) -> None:
+def _check(model: nn.Module, transport: Transport, options: Options) -> None:
     if ring_of(model):
         raise ValueError("This model is already on a ring. Parallelize it once.")
-    for adapter in (each for module in wrapped.modules() for each in getattr(module, "peft_config", {}).values()):
-        if adapter.is_prompt_learning or getattr(adapter, "alora_invocation_tokens", None):
-            raise UnsupportedError(
-                "PEFT's prompt learning and activated LoRA go by places in the row, which sharding changes. Use LoRA."
-            )
     if transport.size % options.head_parallel:
         raise ValueError(f"head_parallel={options.head_parallel} must divide cp={transport.size}.")
 

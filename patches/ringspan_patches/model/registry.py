@@ -11,7 +11,7 @@ from functools import lru_cache, partial
 from typing import Any, TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
@@ -27,6 +27,7 @@ _LIBRARIES = {
     *sys.stdlib_module_names,
 }
 _OBSERVERS = "torch.ao."  # they keep statistics of all tokens
+_BY_ROW_OR_PLACE = "peft.tuners.lora.model"  # its hooks give each row its own adapter, or start one in mid-row
 _FOR_ATTENTION = "ALL_ATTENTION_FUNCTIONS"  # the name by which a stock attention layer finds its function
 
 Class = TypeVar("Class", bound=type[nn.Module])
@@ -68,9 +69,11 @@ def undeclared_modules(modules: Iterable[nn.Module], attention: str) -> set[nn.M
             by_class[cls] = _read_class(cls, replaced)
         is_declared, names = by_class[cls]
         for name in names.intersection(own) if is_declared else ():  # an instance's attributes go before its class's
-            if callable(own[name]) and not isinstance(own[name], type | nn.Module):
+            if isinstance(own[name], Tensor):  # such as a weight from a hypernetwork, which no wrapper may average
+                is_declared &= not own[name].requires_grad
+            elif callable(own[name]) and not isinstance(own[name], type | nn.Module):
                 is_declared &= _is_declared(plain_method(module) if name == "forward" else own[name], module)
-        if not is_declared:
+        if not is_declared or any(type(x) is Tensor and x.requires_grad for x in module._parameters.values()):
             undeclared.add(module)
     return undeclared
 
@@ -86,7 +89,8 @@ def undeclared_hooks(module: nn.Module) -> list[Any]:
 
 
 def is_undeclared_hook(hook: Any) -> bool:
-    return not _is_declared(getattr(hook, "hook", hook))  # `hook` is what one of torch's wrappers holds
+    hook = getattr(hook, "hook", hook)  # what a wrapper holds
+    return not _is_declared(hook) or next(authors(hook)).startswith(_BY_ROW_OR_PLACE)
 
 
 def _is_declared(function: Any, module: nn.Module | None = None) -> bool:
@@ -108,7 +112,7 @@ def _attention_is_replaced(name: str) -> bool:
 
 def _read_class(cls: type, replaced: set[str]) -> tuple[bool, frozenset[str]]:
     """Whether its forward and all functions that this names are declared, and the names that they use."""
-    functions, names = [cls.forward, cls.__call__], {"forward"}  # type: ignore[attr-defined]
+    functions, names = [cls.forward, cls.__call__, *_overrides(cls)], {"forward"}  # type: ignore[attr-defined]
     for function in functions:  # the list grows as it is read
         if not _is_declared(function):
             return False, frozenset()
@@ -120,6 +124,15 @@ def _read_class(cls: type, replaced: set[str]) -> tuple[bool, frozenset[str]]:
     return names.isdisjoint(replaced), frozenset(names)
 
 
+def _overrides(cls: type) -> Iterator[Any]:
+    """What a subclass has replaced. Its parent module may call any of it, as in a loop over a list of layers."""
+    for base in cls.__mro__:
+        for name, member in () if _is_a_library(base.__module__) else vars(base).items():
+            if inspect.isfunction(member) and name not in _NOT_IN_A_FORWARD and hasattr(super(base, cls), name):
+                yield member
+
+
+_NOT_IN_A_FORWARD = {"__init__", "__repr__", "extra_repr", "reset_parameters", "_init_weights", "train"}
 # The functions that these call are looked up by name, where users patch them.
 _READ_FURTHER = "transformers.models.", "transformers.activations", "torch.nn.modules.linear", "torch.nn.modules.norm"
 

@@ -7,7 +7,7 @@ from torch import nn
 
 from ringspan.nn.intercept import Method
 from ringspan_patches.model.attention import RingConfig
-from ringspan_patches.model.support.probe import Findings, probe
+from ringspan_patches.model.support.probe import Findings, NotPerToken, probe
 from ringspan_patches.model.support.trial import Bench
 from ringspan_patches.model.survey import Survey
 
@@ -20,7 +20,7 @@ class FindingsCache:
 
     def __init__(self) -> None:
         self._modules: list[nn.Module] = []
-        self._by_mode: dict[tuple[bool, ...], Findings] = {}
+        self._by_mode: dict[tuple[bool, ...], Findings | str] = {}  # or why it needs the general path
 
     def is_current(self, survey: Survey) -> bool:
         return self._modules == list(survey.names)
@@ -33,10 +33,15 @@ class FindingsCache:
             self.restart(survey)
         mode = tuple(module.training for module in survey.decoder_modules)
         if is_new := mode not in self._by_mode:
-            self._by_mode[mode] = probe(Bench(decoder, forward, survey), like)
+            try:
+                self._by_mode[mode] = probe(Bench(decoder, forward, survey), like)
+            except NotPerToken as finding:
+                self._by_mode[mode] = str(finding)
+        if isinstance(findings := self._by_mode[mode], str):
+            raise NotPerToken(findings)
         layer: Any
-        for layer in self._by_mode[mode].attention_layers:
+        for layer in findings.attention_layers:
             is_view = isinstance(layer.config, RingConfig)
             if is_new or not is_view:
                 layer.config = RingConfig(layer.config.plain if is_view else layer.config, self._modules.index(layer))
-        return self._by_mode[mode]
+        return findings

@@ -1,4 +1,4 @@
-"""Looking for reasons to refuse a decoder, by running it on made-up rows.
+"""Looking for reasons to keep a stock decoder off the fast path, by running it on made-up rows.
 
 With attention looking at one token only, what is left must treat each token by itself, and by its position ID rather
 than by its place in the row. Three kinds of row show where it does not:
@@ -26,6 +26,10 @@ from ringspan_patches.model.support.trial import Bench
 SHORT, LONG = 11, 1031
 _PADDED = 2
 _BOUNDARY = 4
+
+
+class NotPerToken(UnsupportedError):
+    """The decoder would be wrong on the bare shard, but can take the general path."""
 
 
 @dataclass(frozen=True)
@@ -125,7 +129,7 @@ def _find_mixers(bench: Bench, row: dict[str, Tensor], attention_layers: list[nn
         layer = next(iter(mixers), None)
         if layer is None or set(layer.modules()) & set(attention_layers) or make_mixer(layer).gathered:
             culprit = bench.survey.names[layer or next(iter(spreaders), bench.decoder)]
-            raise UnsupportedError(f"{culprit} mixes tokens outside attention, which sharding would cut apart.")
+            raise NotPerToken(f"{culprit} mixes tokens outside attention, which sharding would cut apart.")
         for module in bench.survey.in_decoder:
             if (type(module).__module__, type(module).__name__) == (type(layer).__module__, type(layer).__name__):
                 make_mixer(module).gathered = True
@@ -179,8 +183,8 @@ def _check_uniform(bench: Bench, row: dict[str, Tensor], tolerance: float) -> No
         raise _goes_by_place(bench.survey.names[next(iter(uneven), bench.decoder)])
 
 
-def _goes_by_place(layer: str) -> UnsupportedError:
-    return UnsupportedError(
+def _goes_by_place(layer: str) -> NotPerToken:
+    return NotPerToken(
         f"{layer} ignores position IDs and goes by a token's place in the row, which sharding changes. "
         "Experts with a capacity do so too."
     )
@@ -196,7 +200,7 @@ def _find_position_rule(bench: Bench, row: dict[str, Tensor], tolerance: float) 
         if all(is_close(a[_PADDED:], b[_PADDED:], tolerance) for a, b in zip(unnumbered, numbered, strict=True)):
             return rule
     name = bench.survey.names[bench.decoder]
-    raise UnsupportedError(f"{name} numbers its tokens in a way that ringspan does not know.")
+    raise NotPerToken(f"{name} numbers its tokens in a way that ringspan does not know.")
 
 
 def _separates_documents(bench: Bench, row: dict[str, Tensor]) -> bool:
