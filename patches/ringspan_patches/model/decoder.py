@@ -24,6 +24,7 @@ from ringspan_patches.model.on_ring import HeadAlone, ModelOnRing
 from ringspan_patches.model.prefixes.shard import ForestShard
 from ringspan_patches.model.shard import Shard
 from ringspan_patches.model.step import Step
+from ringspan_patches.model.support.probe import NotPerToken
 from ringspan_patches.model.survey import has_users_hook
 
 # As good as zero, but a loss on its square still has a gradient, by which it is noticed.
@@ -42,16 +43,28 @@ class DecoderForward:
         with ring.joined(inputs) as step:
             if step is None:
                 return forward(*args, **kwargs)
-            outputs = (_on_the_general_path if step.is_general else _on_the_fast_path)(ring, step, forward, inputs)
+            shard = None if step.is_general else _shard_for_the_fast_path(ring, step, inputs)
+            if shard is None:
+                outputs = _on_the_general_path(ring, step, forward, inputs)
+            else:
+                with ring.naming_the_ring(step.survey):
+                    outputs = run_layers(ring, step, shard, forward, step.local_inputs(shard, inputs))
+                outputs = _restore(step, shard, outputs)
         as_dict = decoder.config.return_dict if inputs.get("return_dict") is None else inputs["return_dict"]
         return outputs if as_dict else outputs.to_tuple()
 
 
-def _on_the_fast_path(ring: ModelOnRing, step: Step, forward: Method, inputs: dict[str, Any]) -> Any:
-    with ring.naming_the_ring(step.survey):
-        shard = ring.shard(step, inputs, may_share=True)
-        outputs = run_layers(ring, step, shard, forward, step.local_inputs(shard, inputs))
-    return _restore(step, shard, outputs)
+@torch.compiler.disable
+def _shard_for_the_fast_path(ring: ModelOnRing, step: Step, inputs: dict[str, Any]) -> Shard | None:
+    """None if the probe finds that the stock code would be wrong on it."""
+    try:
+        with ring.naming_the_ring(step.survey):
+            return ring.shard(step, inputs, may_share=True)
+    except NotPerToken:
+        if ring.tensor_parallel or ring.is_pipeline_stage or step.book:  # none of which has a general path
+            raise
+    step.is_general = True
+    return None
 
 
 @torch.compiler.disable

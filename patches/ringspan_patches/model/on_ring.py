@@ -149,24 +149,16 @@ class ModelOnRing:
         with named("layout"):
             return step.lay_out(step.read(inputs, unprobed, skip_padding=False), tokens_of(inputs).device, None)
 
-    @torch.compiler.disable
-    def takes_the_general_path(self, step: Step, inputs: Mapping[str, Any]) -> bool:
-        """For undeclared code and hooks, and for stock code in which the probe finds something."""
-        if not (step.is_general or self.tensor_parallel or self.is_pipeline_stage):
-            step.check(inputs)  # the probe's rows are made to be like these
-            defer_expansions(step.survey.in_decoder)
-            try:
-                with self.naming_the_ring(step.survey):
-                    self.findings(step, inputs)
-            except NotPerToken:
-                if step.book:  # the images have been dealt out for the fast path already
-                    raise
-                step.is_general = True
-        return step.is_general
-
     def findings(self, step: Step, inputs: Mapping[str, Any]) -> Findings:
         """The probe's, which runs now if it has not yet. `inputs` are the decoder's."""
         return self._findings.look_up(self.decoder, plain_method(self.decoder), step.survey, inputs)
+
+    def has_undeclared_code(self, device: torch.device) -> bool:
+        """Or a hook, in the decoder of any rank that must make the same calls as this one."""
+        modules = list(self.decoder.modules())
+        found = undeclared_modules(modules, self.decoder.config._attn_implementation or "eager")
+        holds = self.on_any_rank(bool(found) or any(map(undeclared_hooks, modules[1:])), device)
+        return any_rank([holds], replicas, device)[0] if (replicas := self.replicas_in_step()) else holds
 
     def arguments_of_decoder(self) -> set[str]:
         return set(inspect.signature(plain_method(self.decoder)).parameters)

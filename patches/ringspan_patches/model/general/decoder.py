@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ringspan.comm.host_link import any_rank, gather_on_host
+from ringspan.comm.host_link import any_rank
 from ringspan.errors import UnsupportedError
 from ringspan.nn.intercept import Method, intercepting, swapped
 from ringspan.nn.offload import offloading
@@ -58,10 +58,8 @@ def run_on_sharded_tensors(
 
 def follow_the_first_ranks_draws(ring: ModelOnRing, device: torch.device) -> None:
     """So that a draw on a plain tensor, such as whether to skip a layer, is one draw for the whole ring."""
-    if ring.transport.size > 1 and device.type != "meta":
-        states = gather_on_host(mine := random_state(device), ring.transport, device)
-        if not states[0].equal(mine):
-            adopt_random_state(states[0], device)
+    if device.type != "meta" and not (first := ring.first_ranks(mine := random_state(device), device)).equal(mine):
+        adopt_random_state(first, device)
 
 
 def _agree_on_hooks(ring: ModelOnRing, step: Step) -> tuple[set[nn.Module], RankHooks | None]:

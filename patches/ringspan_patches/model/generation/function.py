@@ -1,6 +1,7 @@
 """`ringspan.generate`."""
 
 import copy
+import warnings
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any, cast
@@ -11,9 +12,11 @@ from torch.distributed.fsdp import FSDPModule, register_fsdp_forward_method
 
 from ringspan.comm.host_link import gather_on_host
 from ringspan.comm.timeline import working
-from ringspan.errors import UnsupportedError
+from ringspan.errors import PerformanceWarning, UnsupportedError
 from ringspan.nn.intercept import Method, intercepting, plain_method, swapped
 from ringspan_patches.model import families
+from ringspan_patches.model.decoder import Generate
+from ringspan_patches.model.general.decoder import follow_the_first_ranks_draws
 from ringspan_patches.model.generation.arguments import (
     CACHE_NAMES,
     by_name,
@@ -81,12 +84,14 @@ class GenerateOnRing:
         device = ring.device_for(arguments)
         compare_ranks(ring, given := self._of_the_wrapper | arguments, device)
         self._refuse_everywhere(next(reasons_to_refuse(ring, given), None), device)
+        if ring.has_undeclared_code(device):
+            return self._unsharded(model, arguments, device)
 
         loop, config = Loop(ring, device, arguments.get("streamer")), resolved_config(model, arguments)
         # A cache changes no result, unless RoPE would turn the earlier keys anew as the row grows.
         if not config.use_cache and not families.needs_highest_position(ring.decoder.config):
             arguments = _with_cache(arguments)
-        if ring.gathers_weights() and ring.replicas is not None:
+        if ring.replicas_in_step():
             arguments["synced_gpus"] = True  # a replica that is done must go on serving its weights
         if loop.streamer is not None:
             arguments["streamer"] = StreamsOnlyThePrompt(loop.streamer)
@@ -102,13 +107,23 @@ class GenerateOnRing:
             return type(result)(**{name: value for name, value in result.items() if name not in CACHE_NAMES})
         return result
 
+    def _unsharded(self, model: Any, arguments: dict[str, Any], device: torch.device) -> Any:
+        """The ring's cache is filled from the bare shard, which such code must not see."""
+        warnings.warn(
+            "The decoder has a hook or undeclared code, so every rank generates on its own, with the whole K/V cache.",
+            PerformanceWarning,
+            stacklevel=1,
+        )
+        follow_the_first_ranks_draws(self.ring, device)
+        return Generate(self.ring)(model, plain_method(model, "generate"), **arguments)
+
     def _refuse_everywhere(self, reason: str | None, device: torch.device) -> None:
         """Replicas that share their weights would wait for one that has refused."""
         ring = self.ring
-        if ring.replicas is not None and ring.gathers_weights():
-            refusing = gather_on_host(torch.tensor(int(reason is not None), device="cpu"), ring.replicas, device)
+        if replicas := ring.replicas_in_step():
+            refusing = gather_on_host(torch.tensor(int(reason is not None), device="cpu"), replicas, device)
             if reason is None and refusing.any():
-                rank = ring.replicas.names[int(refusing.argmax())]
+                rank = replicas.names[int(refusing.argmax())]
                 reason = f"Rank {rank}, which shares these weights, has refused its call of generate. Read its error."
         if reason is not None:
             raise UnsupportedError(reason)

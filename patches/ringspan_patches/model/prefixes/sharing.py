@@ -10,7 +10,6 @@ from torch import Tensor, nn
 
 from ringspan import remedies
 from ringspan.errors import PerformanceWarning, UnsupportedError
-from ringspan.nn.intercept import plain_method
 from ringspan.nn.randomness import has_dropout
 from ringspan.schedule.forest import Forest
 from ringspan_patches.model import families
@@ -22,7 +21,7 @@ from ringspan_patches.model.masks import read_mask
 from ringspan_patches.model.media.deepstack import DEEPSTACK
 from ringspan_patches.model.media.towers import has_media
 from ringspan_patches.model.prefixes.search import find_forest, may_save_enough
-from ringspan_patches.model.provenance import forward_author, unknown_module, written_by
+from ringspan_patches.model.provenance import forward_author
 from ringspan_patches.model.step import Step, ring_masks
 from ringspan_patches.model.support.probe import Findings
 from ringspan_patches.model.survey import has_users_hook
@@ -57,7 +56,7 @@ class Sharing:
         forest = find_forest(batch, _per_token(step, inputs)) if may_save_enough(batch, ids) else None
         if forest is None or self.settled:
             return forest
-        obstacle = self._noise(step, findings) or _own_code(step) or _difference(step, batch, inputs, findings, forest)
+        obstacle = self._noise(step, findings) or _difference(step, batch, inputs, findings, forest)
         obstacle = obstacle or (self._own_embedding(step) if was_embedded else None)
         if not self._ring.on_any_rank(obstacle is not None, step.device):
             return forest
@@ -73,15 +72,14 @@ class Sharing:
 
     @contextmanager
     def watching_for_noise(self) -> Iterator[None]:
-        """Around layers that share, and their random stream. It notices a noisy hook that came after the probe."""
+        """Around layers that share, and their random stream. It notices noise that was switched on after the probe."""
         before = torch.get_rng_state()
         yield
         if not torch.get_rng_state().equal(before):
             self._noisy_modes |= {True, self._ring.decoder.training}  # noise in evaluation is there in training too
-            warnings.warn(
-                "The model has begun to draw random numbers. In this one forward, rows that begin alike got the same "
-                "draws for those tokens. From now on, each row is computed in full.",
-                stacklevel=1,
+            raise UnsupportedError(
+                "The model has begun to draw random numbers, and rows that begin alike got the same draws. Run this "
+                f"batch again, which computes each row in full, or set {remedies.option('share_prefixes', False)}."
             )
 
     def _noise(self, step: Step, findings: Findings) -> str | None:
@@ -126,21 +124,6 @@ def _has_vectors(step: Step, inputs: Mapping[str, Any]) -> bool:
 
 def _per_token(step: Step, inputs: Mapping[str, Any]) -> list[Tensor]:
     return [*_tensors(inputs), *(map(step.book.contents, step.addresses.values()) if step.book else ())]
-
-
-def _own_code(step: Step) -> str | None:
-    """It may count tokens, or clamp their gradients. A forward hook is told that it sees a shard, and may stay."""
-    modules = (each for each in step.survey.decoder_modules if not _is_harmless(each))
-    if unknown := unknown_module(modules):
-        return f"ringspan does not know the code of {step.survey.names[unknown]}"
-    hooked = (each for each in step.survey.in_decoder if has_users_hook(each._backward_pre_hooks, each._backward_hooks))
-    return next((f"{step.survey.names[module]} has a backward hook" for module in hooked), None)
-
-
-def _is_harmless(module: nn.Module) -> bool:
-    """A convolution is a mixer's, or refused. PEFT's wrapper around stacked experts changes only their weights."""
-    adapts_a_weight = hasattr(module, "parameter_name") and written_by(plain_method(module), "peft.")
-    return type(module) is nn.Conv1d or adapts_a_weight
 
 
 def _difference(step: Step, batch: Batch, inputs: Mapping[str, Any], findings: Findings, forest: Forest) -> str | None:
