@@ -47,7 +47,11 @@ def _count(mesh: Any, size: int, lengths: list[int]) -> list[int]:
     def weigh(*_: object) -> None:
         counts[0] = sum(local_part(weight).nbytes for weight in stack.parameters())
 
-    with stack.act_fn.register_forward_hook(weigh), torch.no_grad(), warnings.catch_warnings(action="ignore"):
+    with (
+        stack.act_fn.register_forward_hook(ringspan.declare(weigh)),
+        torch.no_grad(),
+        warnings.catch_warnings(action="ignore"),
+    ):
         model(input_ids=torch.arange(8)[None])  # the first forward also probes the model
     for length in lengths:
         ids = torch.randint(256, (1, length))

@@ -59,7 +59,7 @@ def faults(length: int, steps: int) -> dict[str, Costs]:
     model, step = training_step(2, [length])
     found = {"None, cp 2": (sound := read(step, steps))}
     delay = sound.seconds / steps / 2 * dist.get_rank()
-    with model.model.layers[0].mlp.register_forward_hook(lambda *_: time.sleep(delay)):
+    with model.model.layers[0].mlp.register_forward_hook(ringspan.declare(lambda *_: time.sleep(delay))):
         found["Rank 1 sleeps in a layer"] = read(step, steps)
     found["Rank 1 sleeps in its loader"] = read(lambda: (time.sleep(delay), step()), steps)
     if link.is_private():

@@ -49,7 +49,7 @@ def stall_and_recover(sizes, place, stalled):
             time.sleep(0.5)  # for the others to print theirs
 
     model = tiny_model()
-    model.model.layers[-1].mlp.register_full_backward_hook(lambda *_: hang_until_named("backward"))
+    model.model.layers[-1].mlp.register_full_backward_hook(ringspan.declare(lambda *_: hang_until_named("backward")))
     pipe = ringspan.pipeline(model, ringspan.init_mesh(**sizes))
     pipe.step(plain_batch(2))
     dist.barrier()

@@ -79,8 +79,8 @@ def stall(folder, sizes, options, place, stalled, timeout):
             raise SystemExit("all others have stopped")
 
     layer = next(module for name, module in pipe.model.named_modules() if name.endswith("self_attn"))
-    layer.register_forward_hook(lambda *_: reach("forward") if torch.is_grad_enabled() else None)
-    layer.o_proj.register_full_backward_hook(lambda *_: reach("backward"))
+    layer.register_forward_hook(ringspan.declare(lambda *_: reach("forward") if torch.is_grad_enabled() else None))
+    layer.o_proj.register_full_backward_hook(ringspan.declare(lambda *_: reach("backward")))
     try:
         with training.Preemption() as preemption:
             reach("step")

@@ -108,7 +108,7 @@ def watch_tokens(model):
     """A list that gets the number of tokens in each call of the first layer."""
     seen = []
     layer = next(module for name, module in model.named_modules() if name.endswith("layers.0.mlp"))
-    layer.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].shape[:-1].numel()))
+    layer.register_forward_pre_hook(ringspan.declare(lambda _, inputs: seen.append(inputs[0].shape[:-1].numel())))
     return seen
 
 

@@ -6,6 +6,7 @@ from accelerate import ParallelismConfig
 from safetensors.torch import load_file
 from transformers import Trainer, TrainingArguments
 
+import ringspan
 from tests.frameworks.common import (
     assert_same_outcome,
     auto_config,
@@ -34,7 +35,9 @@ def train(folder, backend="ddp", size=1, lora=False):
     model = with_lora(plain, modules_to_save=["lm_head"]) if lora else plain
     trainer = Trainer(model, TrainingArguments(**arguments), collate, samples(24))
     seen, widths = watch_tokens(plain), []
-    plain.model.layers[0].mlp.act_fn.register_forward_pre_hook(lambda _, x: widths.append(x[0].shape[-1]))
+    plain.model.layers[0].mlp.act_fn.register_forward_pre_hook(
+        ringspan.declare(lambda _, x: widths.append(x[0].shape[-1]))
+    )
     trainer.train()
     trainer.save_model()
     dist.barrier()

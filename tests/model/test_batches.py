@@ -7,6 +7,7 @@ import pytest
 import torch
 from transformers import AutoModel, AutoModelForCausalLM
 
+from ringspan import declare
 from ringspan.attention.executor import Executor
 from tests.support.breadth import slow
 from tests.support.models import (
@@ -69,7 +70,7 @@ def test_padding_is_left_out_of_the_work(side, kind):
 
     def tokens_embedded(sharded):
         seen = []
-        sharded.get_input_embeddings().register_forward_hook(lambda _, args, out: seen.append(args[0].numel()))
+        sharded.get_input_embeddings().register_forward_hook(declare(lambda _, args, out: seen.append(args[0].numel())))
         sharded(**batch)
         return seen[-1]
 

@@ -117,7 +117,7 @@ def check_dropout():
         if checkpointing:
             model.gradient_checkpointing_enable()
         ringspan.parallelize(model, mesh, "ddp", keep_attention=keep)
-        model.transformer.drop.register_forward_hook(lambda _, __, out: masks.append(out == 0))
+        model.transformer.drop.register_forward_hook(ringspan.declare(lambda _, __, out: masks.append(out == 0)))
         results.append(step(model, batch))
         assert_same(results[-1], results[0])
     assert step(model, batch)["loss"] != results[0]["loss"]
@@ -144,9 +144,11 @@ def test_a_loss_that_reads_padding_is_refused():
     assert_refused(tiny_model("bert", AutoModelForQuestionAnswering), "includes the padding", batch | answers)
 
 
-def test_activated_lora_is_refused():
-    adapter = LoraConfig(task_type="CAUSAL_LM", alora_invocation_tokens=[5, 6])
-    assert_refused(get_peft_model(tiny_model(), adapter), "activated LoRA")
+def test_activated_lora_starts_where_it_does_in_one_process():
+    batch = plain_batch(2)
+    invocation = batch["input_ids"][0, 25:27].tolist()
+    adapter = LoraConfig(task_type="CAUSAL_LM", alora_invocation_tokens=invocation, init_lora_weights=False)
+    assert_exact(get_peft_model(tiny_model(), adapter), batch, 2)
 
 
 def test_positions_past_a_learned_table_stop_every_rank():
@@ -192,12 +194,12 @@ class Centring(torch.nn.Module):
         return x + 0 * x.mean(2, keepdim=True)
 
 
-def test_mixing_inside_an_attention_layer_is_refused():
+def test_mixing_inside_an_attention_layer():
     model = tiny_model("qwen3")
     model.model.layers[1].self_attn.k_norm = Centring()
     model.model.layers[1].self_attn.k_norm.register_forward_pre_hook(lambda _, args: args[0].transpose(1, 2))
     model.model.layers[1].self_attn.k_norm.register_forward_hook(lambda _, __, out: out.transpose(1, 2))
-    assert_refused(model, r"layers\.1\.self_attn\.k_norm mixes tokens")
+    assert_exact(model, plain_batch(), 2)
 
 
 @pytest.mark.parametrize(

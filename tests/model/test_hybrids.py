@@ -120,6 +120,7 @@ def with_a_mixer_of_its_own(kind, name):
     layer = model.get_submodule(name)
     stock = type(layer)
 
+    @ringspan.declare  # as if a new release of transformers had brought it
     class Summing(stock):
         def forward(self, hidden_states, **keywords):
             result = stock.forward(self, hidden_states, **keywords)

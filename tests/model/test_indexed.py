@@ -65,12 +65,13 @@ def selections(model, batch):
     found = []
     for name, module in model.named_modules():
         if name.endswith(".indexer"):
-            module.register_forward_hook(lambda _, __, columns: found.append(columns.flatten(0, 1).sort().values))
+            module.register_forward_hook(
+                ringspan.declare(lambda _, __, columns: found.append(columns.flatten(0, 1).sort().values))
+            )
     model(**batch)
     return found
 
 
-@pytest.mark.filterwarnings("ignore:The forward hook")
 @pytest.mark.parametrize(
     ("kind", "batch"),
     cases(["deepseek_v32", "qwen4_text"], ["long", "packed", "left", "hole"], quick=[("qwen4_text", "packed")]),
@@ -146,10 +147,11 @@ def test_beside_delta_nets():
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:The forward hook")
 def test_a_hook_may_add_a_key_that_is_selected_already():
     model = indexed("deepseek_v32")
-    model.model.layers[0].self_attn.indexer.register_forward_hook(lambda _, __, columns: pad(columns, (0, 1)))
+    model.model.layers[0].self_attn.indexer.register_forward_hook(
+        ringspan.declare(lambda _, __, columns: pad(columns, (0, 1)))
+    )
     assert_exact(model, BATCHES["plain"], 2)
 
 

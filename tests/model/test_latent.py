@@ -142,8 +142,6 @@ def with_quantized_weight():
     ("make", "cause"),
     [
         (with_quantized_weight, "one matrix"),
-        (with_hook, "has a hook"),
-        (with_own_expansion, "not transformers' own"),
         slow(lambda: adapted(lora_bias=True), "one matrix"),
         slow(
             lambda: get_peft_model(latent_model(), IA3Config(target_modules=["kv_b_proj"], feedforward_modules=[])),
@@ -151,24 +149,10 @@ def with_quantized_weight():
         ),
     ],
 )
-@pytest.mark.filterwarnings("ignore:The forward hook")
 def test_an_expansion_that_may_be_no_matrix_runs_as_it_is(sent, make, cause):
     with pytest.warns(UserWarning, match=f"whole K and V.*self_attn: .*{cause}"):
         assert_exact(make(), plain_batch(1, 61), 2)
     assert sent == EXPANDED
-
-
-@pytest.mark.filterwarnings("ignore:The ring sends whole")
-@pytest.mark.parametrize("after_a_step", [False, slow(True)])
-def test_an_expansion_of_ones_own_counts_as_unknown_code(after_a_step):
-    def play(model):
-        if after_a_step:
-            model(**plain_batch(1, 61))
-        model.model.layers[1].self_attn.__class__ = ScaledKeys
-        model(**shared_batch(TREE))
-
-    with pytest.warns(UserWarning, match=r"does not know the code of model\.layers\.1\.self_attn"):
-        on_ring(latent_model(), 2, play)
 
 
 @pytest.mark.slow
@@ -239,3 +223,8 @@ def test_the_cost_model_at_deepseek_v3s_size(tokens, link, options, sends_latent
 @pytest.mark.slow
 def test_a_latent_without_a_rotary_key(sent):
     assert_exact(latent_model(qk_rope_head_dim=0, head_dim=0), plain_batch(1, 61), 3)
+
+
+@pytest.mark.parametrize("make", [with_hook, with_own_expansion])
+def test_undeclared_code_in_the_expansion_runs_as_it_is(make):
+    assert_exact(make(), shared_batch(TREE), 2)

@@ -172,8 +172,7 @@ def test_an_mlp_with_code_of_the_users_own_is_not_tiled(change):
         model.model.layers[0].mlp.__class__ = CountingMLP
     else:
         model.model.layers[0].mlp.up_proj.register_forward_hook(lambda _, __, output: 2 * output)
-    with pytest.warns(UserWarning, match="tile_tokens leaves .* whole"):
-        assert_exact(model, first_call, cp=2, tile_tokens=4)
+    assert_exact(model, first_call, cp=2, tile_tokens=4)
 
 
 def test_a_loaded_models_layers_stay_tiled_after_an_evaluation():

@@ -13,8 +13,8 @@ from tests.support.prefixes import random_documents
 
 
 def batch_of(ids):
-    inputs, plain = {"input_ids": ids}, PlainModel(False, False, True)
-    return read_batch(inputs, ids != -1, lambda _, real: torch.arange(real.shape[1]).expand_as(real), plain)
+    inputs, plain = {"input_ids": ids, "attention_mask": ids != -1}, PlainModel(False, False, True)
+    return read_batch(inputs, lambda _, real: torch.arange(real.shape[1]).expand_as(real), plain)
 
 
 def test_a_chat_templates_header_starts_no_search():

@@ -176,12 +176,15 @@ def test_equal_placeholders_stand_for_different_images(kind):
     assert_exact(model, batch, 2)
 
 
-@pytest.mark.filterwarnings("ignore:The forward hook")
 def test_embeddings_that_a_hook_makes_differ_by_row():
     model = media_model("idefics3")  # its towers run whole, so the hook sees whole rows
     model.get_input_embeddings().register_forward_hook(lambda _, __, x: x + torch.arange(len(x))[:, None, None])
-    with pytest.warns(UserWarning, match="may change the tokens' embeddings"):
-        assert_exact(model, shared_batch(PAIR), 2)
+    assert_exact(model, shared_batch(PAIR), 2)
+
+
+def test_undeclared_code_sees_each_row_in_full():
+    for change in with_own_layer, with_backward_hook:
+        assert_exact(change(tiny_model()), shared_batch(PAIR), 2)
 
 
 def test_the_option_turns_it_off(computed):
@@ -237,8 +240,6 @@ NO_DROPOUT = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
         (lambda: tiny_model(attention_dropout=0.1), r"layers\.0\.self_attn has dropout"),
         (lambda: get_peft_model(tiny_model(), LoraConfig(lora_dropout=0.1)), "lora_dropout.default has dropout"),
         (lambda: with_neftune(tiny_model()), "embed_tokens has dropout or noise"),
-        (lambda: with_own_layer(tiny_model()), r"does not know the code of model\.layers\.1\.mlp"),
-        (lambda: with_backward_hook(tiny_model()), r"model\.norm has a backward hook"),
         (lambda: tiny_model("bert", AutoModelForMaskedLM, **NO_DROPOUT), "attends to the tokens after it"),
     ],
 )
@@ -265,10 +266,9 @@ def test_a_noisy_hook_ends_the_sharing(training):
     def play(model):
         model.train(training)(ids)
         model.model.layers[0].register_forward_hook(lambda _, __, hidden: hidden + torch.randn_like(hidden))
-        return [model(ids).logits for _ in range(2)][-1]
+        return model(ids).logits
 
-    with pytest.warns(UserWarning, match="has begun to draw random numbers"):
-        first, second = on_ring(tiny_model(), 2, play)[0]
+    first, second = on_ring(tiny_model(), 2, play)[0]
     assert not first.isclose(second).all(-1).any()
 
 

@@ -1,4 +1,7 @@
-"""The probe refuses layers that mix tokens where the ring cannot see it, and leaves no trace on the others."""
+"""The probe finds declared layers that mix tokens where the ring cannot see it, and leaves no trace on the others.
+
+A new release of transformers could bring such layers. Those here are declared against the rules, to stand for them.
+"""
 
 import pytest
 import torch
@@ -6,7 +9,7 @@ from torch import nn
 from torch.ao.quantization import FakeQuantize, MovingAverageMinMaxObserver
 from torch.nn.functional import pad
 
-from ringspan import UnsupportedError
+from ringspan import declare
 from tests.support.breadth import slow
 from tests.support.models import assert_exact, on_ring, plain_batch, step, tiny_model
 
@@ -47,55 +50,19 @@ class Normalizes(Around):
 
 def with_layer(cls):
     model = tiny_model()
-    model.model.layers[1].mlp = cls(model.model.layers[1].mlp)
+    model.model.layers[1].mlp = declare(cls)(model.model.layers[1].mlp)
     return model
 
 
 @pytest.mark.parametrize("rows", [slow(1), 2])
 @pytest.mark.parametrize("cls", [MixesInTraining, ShiftsFar, HasCapacity, Normalizes])
-def test_hidden_mixing_is_exact_or_refused_by_name(cls, rows):
+def test_hidden_mixing_is_exact(cls, rows):
     def after_an_evaluation(model):
         with torch.no_grad():
             model.eval()(**plain_batch())
         return model.train()(**plain_batch(rows, 60)).loss
 
-    try:
-        assert_exact(with_layer(cls), after_an_evaluation, cp=2)
-    except UnsupportedError as refusal:
-        assert "layers.1.mlp" in str(refusal)
-
-
-class MixesRows(Around):
-    def __init__(self, mlp, mix):
-        super().__init__(mlp)
-        self.mix = mix
-
-    def forward(self, x):
-        return self.mlp(x + self.mix(x))
-
-
-@pytest.mark.parametrize("mix", [lambda x: x.flip(0), lambda x: x.mean(0), lambda x: x[torch.randperm(len(x))]])
-def test_a_layer_that_mixes_rows_takes_only_one(mix):
-    model = with_layer(lambda mlp: MixesRows(mlp, mix))
-    assert_exact(model, plain_batch(), cp=2)
-    with pytest.raises(UnsupportedError, match=r"layers\.1\.mlp\S* mixes the rows"):
-        assert_exact(model, plain_batch(rows=2), cp=2)
-
-
-class KeepsABalance(Around):
-    def forward(self, x):
-        self.balance = x.softmax(-1).mean((0, 1)).square().sum()
-        return self.mlp(x)
-
-
-def test_a_sum_over_a_shard_may_be_logged_but_not_trained_on():
-    model = with_layer(KeepsABalance)
-    with pytest.warns(UserWarning, match="mlp sums over tokens"):
-        assert_exact(model, plain_batch(), cp=2)
-        with pytest.raises(UnsupportedError, match=r"depends on model\.layers\.1\.mlp\.balance"):
-            assert_exact(
-                with_layer(KeepsABalance), lambda m: m(**plain_batch()).loss + m.model.layers[1].mlp.balance, cp=2
-            )
+    assert_exact(with_layer(cls), after_an_evaluation, cp=2)
 
 
 class Counts(Around):

@@ -1,4 +1,4 @@
-"""Users' code in places that the ring goes round. It runs, is refused, or gets a warning."""
+"""Users' code in places that the ring goes round. It runs, or is refused."""
 
 import pytest
 from torch.nn.functional import cross_entropy
@@ -8,7 +8,7 @@ from transformers.loss import loss_utils
 from transformers.models.llama import modeling_llama
 
 from ringspan import UnsupportedError
-from tests.support.models import assert_exact, on_ring, plain_batch, step, tiny_model
+from tests.support.models import assert_exact, on_ring, plain_batch, tiny_model
 
 
 def sharper(module, query, *args, **kwargs):
@@ -16,15 +16,14 @@ def sharper(module, query, *args, **kwargs):
 
 
 @pytest.mark.parametrize("name", ["sharper", "sdpa", "eager"])
-def test_an_attention_function_of_the_users_is_refused(name, monkeypatch):
+def test_an_attention_function_of_the_users_is_called(name, monkeypatch):
     if name == "eager":
         monkeypatch.setattr(modeling_llama, "eager_attention_forward", sharper)
     else:
         monkeypatch.setitem(AttentionInterface._global_mapping, name, sharper)
     model = tiny_model()
     model.set_attn_implementation(name)
-    with pytest.raises(UnsupportedError, match=f"{name!r} runs code from {__name__}"):
-        assert_exact(model, plain_batch(), cp=2)
+    assert_exact(model, plain_batch(), cp=2)
 
 
 def test_a_patched_cross_entropy_runs(monkeypatch):
@@ -53,10 +52,3 @@ def test_watching_the_gradient_of_a_gathered_copy_gets_a_warning(watch):
 
     with pytest.warns(UserWarning, match="gathered copies"):
         on_ring(tiny_model(), 2, run)
-
-
-def test_a_backward_hook_in_the_decoder_gets_a_warning():
-    model = tiny_model()
-    model.model.layers[0].mlp.register_full_backward_hook(lambda *_: None)
-    with pytest.warns(UserWarning, match=r"backward hook on model\.layers\.0\.mlp"):
-        on_ring(model, 2, lambda sharded: step(sharded, plain_batch()))

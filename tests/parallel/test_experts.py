@@ -108,7 +108,7 @@ def largest_call(hooked_rank):
     model, _ = on_mesh(copy.deepcopy(plain), {"cp": 2}, expert_parallel=2, tile_tokens=10)
     experts = model.model.layers[0].mlp.experts
     if dist.get_rank() == hooked_rank:
-        experts.act_fn.register_forward_hook(lambda *_: None)
+        experts.act_fn.register_forward_hook(ringspan.declare(lambda *_: None))
     step(model, plain_batch())  # the probe's rows are not to be counted
     with patch("torch.nn.functional.silu", lambda x: seen.append((len(x), len(experts.down_proj))) or silu(x)):
         result = step(model, plain_batch(1, 200))

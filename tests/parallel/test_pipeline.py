@@ -166,7 +166,9 @@ def check_bad_steps():
     assert_step(pipe, [batch], step(tiny_model(), batch))  # and the pipeline is still in order
 
     leaky = tiny_model()  # its rotary tables now depend on the embeddings, which later stages do not have
-    leaky.model.rotary_emb.register_forward_hook(lambda _, args, out: (out[0] + args[0][..., :8], out[1]))
+    leaky.model.rotary_emb.register_forward_hook(
+        ringspan.declare(lambda _, args, out: (out[0] + args[0][..., :8], out[1]))
+    )
     with pytest.raises(UnsupportedError, match="more of the earlier results than the hidden states"):
         ringspan.pipeline(leaky, mesh).step(batch)
 

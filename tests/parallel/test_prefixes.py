@@ -4,6 +4,7 @@ import copy
 
 import pytest
 
+import ringspan
 from tests.parallel.training import backward, on_mesh
 from tests.support.breadth import slow
 from tests.support.models import assert_same, gradients, mean, padded_batch, step, tiny_model
@@ -19,7 +20,9 @@ def check_step(sizes, hooked=False):
     batches = [shared_batch(GROUP), padded_batch([9, 30, 2, 17], "left")][: mesh["dp"].size()]
     seen = []
     if mesh.get_local_rank("pp") == 0:
-        inner.model.layers[0].register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].shape[1]))
+        inner.model.layers[0].register_forward_pre_hook(
+            ringspan.declare(lambda _, inputs: seen.append(inputs[0].shape[1]))
+        )
     backward(model, batches[mesh.get_local_rank("dp")])
     result, expected = gradients(inner), mean([step(plain, batch) for batch in batches])
     assert_same(result, {name: expected[name] for name in result})

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from transformers import MixtralForCausalLM
 from transformers.models.mixtral import modeling_mixtral
 
+import ringspan
 from ringspan import UnsupportedError
 from ringspan.nn.sharded import ShardedTensor
 from ringspan_patches.parallel import router_loss
@@ -96,7 +97,7 @@ def check_both_passes(sizes, **options):
 
     for router in routers:
         router.register_buffer("seen", torch.zeros(()), persistent=False)
-        router.register_forward_hook(count_tokens)
+        router.register_forward_hook(ringspan.declare(count_tokens))
     pipe, mesh = on_mesh(model, sizes, microbatches=2, **options)
     pipe.step(plain_batch(2, 20))
     assert sum(router.seen for router in routers) == 2 * 2 * 20 / mesh.size()  # layers x rows x length

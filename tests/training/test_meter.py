@@ -116,8 +116,8 @@ def hold_up(place, sizes, data_parallel):
 
     model, mesh, reader = tiny_model(), ringspan.init_mesh(**sizes), None
     last = model.model.layers[-1].mlp
-    last.register_forward_hook(lambda *_: reach("forward") if torch.is_grad_enabled() else None)
-    last.register_full_backward_hook(lambda *_: reach("backward"))
+    last.register_forward_hook(ringspan.declare(lambda *_: reach("forward") if torch.is_grad_enabled() else None))
+    last.register_full_backward_hook(ringspan.declare(lambda *_: reach("backward")))
     model = ringspan.pipeline(model, mesh) if "pp" in sizes else ringspan.parallelize(model, mesh, data_parallel)
     step = model.step if "pp" in sizes else lambda batch: model(**batch).loss.backward()
     for _ in range(2):  # DDP rebuilds its buckets in the second

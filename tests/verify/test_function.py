@@ -8,7 +8,7 @@ from peft import LoraConfig, get_peft_model
 
 import ringspan
 from tests.model.test_own_code import WithValueHead, subclassed
-from tests.model.test_probe import Counts, HasCapacity, with_layer
+from tests.model.test_probe import Counts, with_layer
 from tests.support.models import padded_batch, plain_batch, tiny_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(The result is exact, but|sees only)")
@@ -42,7 +42,7 @@ def test_a_loss_from_token_logprobs():
 def test_a_loss_that_reads_a_shard_is_a_mismatch():
     def from_a_layer(model, batch):
         taken = []
-        with model.model.layers[0].register_forward_hook(lambda _, __, hidden: taken.append(hidden)):
+        with model.model.layers[0].register_forward_hook(ringspan.declare(lambda _, __, hidden: taken.append(hidden))):
             return model(**batch).loss + taken[-1][:, -1].square().mean()
 
     outcome = ringspan.verify(tiny_model(), plain_batch(), from_a_layer)
@@ -50,8 +50,8 @@ def test_a_loss_that_reads_a_shard_is_a_mismatch():
 
 
 def test_a_refusal_is_returned():
-    outcome = ringspan.verify(with_layer(HasCapacity), plain_batch())
-    assert not outcome and "layers.1.mlp" in outcome.refusal
+    outcome = ringspan.verify(tiny_model(), plain_batch() | {"output_attentions": True})
+    assert not outcome and "output_attentions" in outcome.refusal
 
 
 def test_bad_input():

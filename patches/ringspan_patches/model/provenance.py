@@ -19,7 +19,7 @@ from ringspan.nn.intercept import plain_method
 from ringspan_patches.model.hub_layers import hub_authors, takes_sharded_inputs
 
 TRANSFORMERS, LIGER = "transformers.", "liger_kernel."
-DECLARED = "ringspan.declared"  # in place of the author, for the code of a class that a user has declared
+DECLARED = "<declared>"  # in place of the author, for code that a user has declared
 declared_code: set[CodeType] = set()
 
 # These pass a call on, and change at most its precision or its device.
@@ -33,6 +33,7 @@ _TORCH_AUTHORS = *(f"torch.nn.modules.{name}" for name in _TORCH_LAYERS), "torch
 _LAYER_AUTHORS = (
     TRANSFORMERS,
     LIGER,
+    DECLARED,
     "peft.",
     "bitsandbytes.nn.",
     "deepspeed.module_inject.",

@@ -1,12 +1,12 @@
 """The registry of declared code: the only code that ever sees a bare shard, [1, local tokens, ...].
 
-Declared are the layers and hooks of the libraries below, and the classes that a user has passed to `declare`.
+Declared are the layers and hooks of the libraries below, and whatever a user has passed to `declare`.
 A subclass that overrides code is not declared, and neither is a library's class whose functions have been patched.
 """
 
 import inspect
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import lru_cache, partial
 from typing import Any, TypeVar
 
@@ -18,44 +18,50 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from ringspan.nn.intercept import plain_method
 from ringspan_patches.model.hub_layers import hub_authors
-from ringspan_patches.model.provenance import authors, declared_code
+from ringspan_patches.model.provenance import DECLARED, authors, declared_code
 
 _LIBRARIES = {
     *("torch", "transformers", "peft", "bitsandbytes", "liger_kernel", "kernels", "ringspan", "ringspan_patches"),
     *("accelerate", "deepspeed", "trl"),  # they wrap layers, split their weights, and hook them
     *("fla", "causal_conv1d", "mamba_ssm", "flash_attn", "einops", "numpy", "triton"),  # stock layers call these
     *sys.stdlib_module_names,
+    DECLARED,
 }
 _OBSERVERS = "torch.ao."  # they keep statistics of all tokens
 _BY_ROW_OR_PLACE = "peft.tuners.lora.model"  # its hooks give each row its own adapter, or start one in mid-row
 _FOR_ATTENTION = "ALL_ATTENTION_FUNCTIONS"  # the name by which a stock attention layer finds its function
 
-Class = TypeVar("Class", bound=type[nn.Module])
+Code = TypeVar("Code", bound=Callable[..., Any])
 
 
-def declare(cls: Class) -> Class:
-    """Promise that a module class treats each token by itself, so that it can run on the fast path.
+def declare(code: Code) -> Code:
+    """Promise that a module class, or a hook, treats each token by itself, so that it can run on the fast path.
 
-    Its forward then gets this rank's tokens from all sequences as plain tensors, [1, local tokens, ...]. It must not
-    go by their number or order, reduce over them, keep them, or use a trainable tensor from outside the model. It may
-    call declared modules and transformers' attention interface. A subclass that overrides code needs its own promise.
+    It then gets this rank's tokens from all sequences as plain tensors, [1, local tokens, ...], and a few made-up ones
+    at the first call. It must not go by their number or order, reduce over them, or use a trainable tensor from outside
+    the model. It may call declared modules and transformers' attention interface. A subclass that overrides code needs
+    a promise of its own.
 
     Args:
-        cls: A subclass of `torch.nn.Module`.
+        code: A subclass of `torch.nn.Module`, or a function that will be a hook.
 
     Returns:
-        The class, so that this can be a decorator.
+        `code`, so that this can be a decorator.
 
     Raises:
-        TypeError: `cls` is no such class.
+        TypeError: `code` is neither.
     """
-    if not (isinstance(cls, type) and issubclass(cls, nn.Module)):
-        raise TypeError(f"ringspan.declare takes a subclass of torch.nn.Module, not {cls!r}.")
-    for member in (each for base in cls.__mro__ for each in vars(base).values()):
+    if isinstance(code, type) and issubclass(code, nn.Module):
+        members = [member for base in code.__mro__ for member in vars(base).values()]
+    elif inspect.isfunction(code):
+        members = [code]
+    else:
+        raise TypeError(f"ringspan.declare takes a subclass of torch.nn.Module or a function, not {code!r}.")
+    for member in members:
         function = inspect.unwrap(member.fget if isinstance(member, property) else member)
         if inspect.isfunction(function) and not _is_declared(function):
             declared_code.add(function.__code__)
-    return cls
+    return code
 
 
 def undeclared_modules(modules: Iterable[nn.Module], attention: str) -> set[nn.Module]:

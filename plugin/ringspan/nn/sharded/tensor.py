@@ -74,6 +74,10 @@ class ShardedTensor(Tensor):
             return whole.contiguous()
         return torch.empty_like(twin_of(self), device=whole.device).copy_(whole)  # with its axes in the same order
 
+    def to_local(self) -> Tensor:
+        """This rank's tokens, [local tokens, other axes...], without a gradient. One rank may ask alone."""
+        return self._part.clone()
+
     @property
     def is_small(self) -> bool:
         ring = self.form.spread.ring
