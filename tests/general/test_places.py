@@ -13,7 +13,7 @@ from torch.nn import functional as F
 import ringspan
 from ringspan import PerformanceWarning, UnsupportedError
 from ringspan.nn.sharded import ShardedTensor
-from tests.general.edits import EDITS, Around, wrap_mlp
+from tests.general.edits import EDITS, wrap_mlp
 from tests.model.test_hybrids import hybrid
 from tests.parallel.training import backward, on_mesh, with_lora
 from tests.support.breadth import cases, slow
@@ -202,9 +202,15 @@ BATCHES = {"rows": plain_batch(3, 21), "left": padded_batch([21, 8, 13], "left")
 )
 def test_hooks_in_each_kind_of_model(family, hooked, batch):
     def centre(_, __, x):
-        return x - 0.1 * x.mean(1, keepdim=True) if isinstance(x, torch.Tensor) and x.ndim == 3 else None
+        return (
+            x - 0.1 * x.mean(1, keepdim=True)
+            if isinstance(x, torch.Tensor) and x.ndim == 3 and x.is_floating_point()
+            else None
+        )
 
     model = FAMILIES[family]()
+    if batch == "left" and family not in ("gemma2", "gpt_oss"):  # where the kernels differ, padding gets SDPA's values
+        model.set_attn_implementation("sdpa")
     for name, module in model.base_model.named_modules():
         if name.count(".") == 1 or (hooked == "all" and name):
             module.register_forward_hook(centre)
@@ -232,7 +238,11 @@ def test_generation():
 
 def test_a_declared_class_takes_the_fast_path_and_its_subclass_does_not():
     @ringspan.declare
-    class Doubled(Around):
+    class Doubled(torch.nn.Module):
+        def __init__(self, inner):
+            super().__init__()
+            self.inner = inner
+
         def forward(self, x):
             self.seen = x
             return 2 * self.inner(x)

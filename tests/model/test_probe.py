@@ -16,6 +16,7 @@ from tests.support.models import assert_exact, on_ring, plain_batch, step, tiny_
 pytestmark = pytest.mark.filterwarnings("ignore:.*(gathered row|sums over tokens)")
 
 
+@declare
 class Around(nn.Module):
     def __init__(self, mlp):
         super().__init__()

@@ -39,8 +39,8 @@ def declare(code: Code) -> Code:
 
     It then gets this rank's tokens from all sequences as plain tensors, [1, local tokens, ...], and a few made-up ones
     at the first call. It must not go by their number or order, reduce over them, or use a trainable tensor from outside
-    the model. It may call declared modules and transformers' attention interface. A subclass that overrides code needs
-    a promise of its own.
+    the model. It may call declared modules and transformers' attention interface. The promise covers the code
+    in this one class, and neither that of its base classes nor that of its subclasses.
 
     Args:
         code: A subclass of `torch.nn.Module`, or a function that will be a hook.
@@ -52,7 +52,7 @@ def declare(code: Code) -> Code:
         TypeError: `code` is neither.
     """
     if isinstance(code, type) and issubclass(code, nn.Module):
-        members = [member for base in code.__mro__ for member in vars(base).values()]
+        members = list(vars(code).values())
     elif inspect.isfunction(code):
         members = [code]
     else:

@@ -40,8 +40,8 @@ class ShardedMask(ShardedTensor):
     def _part(self) -> Tensor:
         if self._values is None:
             seen = _seen_by_local_queries(self.shard, self.function).view(-1, *self.form.feature_shape)
-            is_additive = self.dtype.is_floating_point
-            self._values = torch.where(seen, 0.0, torch.finfo(self.dtype).min).to(self.dtype) if is_additive else seen
+            is_additive, zeros = self.dtype.is_floating_point, partial(torch.zeros_like, dtype=self.dtype)
+            self._values = zeros(seen).masked_fill_(~seen, torch.finfo(self.dtype).min) if is_additive else seen
         return self._values
 
     @_part.setter
