@@ -21,6 +21,7 @@ BENCHMARKS = {
     "device_traffic": "device_traffic",
     "graphs": "graphs",
     "own_losses": "outputs",
+    "general_path": "general_path",
     "towers": "towers",
     "shared_prefixes": "prefixes",
     "generation": "generation",

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, kl_div
 from transformers import LlamaConfig, LlamaForCausalLM
@@ -12,7 +11,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 import ringspan
 from benchmarks.harness import run_ranks
 from benchmarks.report import Result
-from benchmarks.resident import peak_bytes, resident_bytes, return_freed_tensors
+from benchmarks.resident import fullest_ranks_peak, return_freed_tensors
 
 CP, VOCABULARY = 4, 16384
 Loss = Callable[[nn.Module, Tensor], Tensor]
@@ -65,7 +64,6 @@ def own_losses(quick: bool) -> list[Result]:
 
 
 def _peak(case: str, length: int, outputs: Any) -> int:
-    """The fullest rank's, in a forward and backward, over what it held before."""
     return_freed_tensors()
     model_class, loss = CASES[case]
     torch.manual_seed(0)
@@ -75,7 +73,4 @@ def _peak(case: str, length: int, outputs: Any) -> int:
     if outputs:
         ringspan.parallelize(model, ringspan.init_mesh(cp=CP), "ddp", outputs=outputs)
     loss(model, ids[:, :32]).backward()  # loads the code, and makes the gradients
-    before = resident_bytes()
-    peak = torch.tensor(peak_bytes(lambda: loss(model, ids).backward()) - before)
-    dist.all_reduce(peak, dist.ReduceOp.MAX)
-    return int(peak)
+    return fullest_ranks_peak(lambda: loss(model, ids).backward())

@@ -56,7 +56,7 @@ def test_the_figures_of_recurrent_layers(tmp_path):
 @pytest.mark.slow
 def test_all_figures_that_need_no_clock(tmp_path):
     cells, rows = run_quickly(tmp_path)
-    assert rows == 59
+    assert rows == 61
     assert cells("label smoothing on logits")[0] < 0.5
     ours, peers = cells("experts that a rank gathers")
     assert ours == pytest.approx(float(peers.partition("expert_parallel=1: ")[2]) / 4, rel=0.01)

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from peft import PromptTuningConfig, get_peft_model
 from torch.nn import functional as F
+from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 import ringspan
 from ringspan import PerformanceWarning, UnsupportedError
@@ -120,6 +121,12 @@ def check_refusals(sizes):
         model, _ = on_mesh(edited(edit), sizes)
         with pytest.raises(UnsupportedError, match=f"{cause}. Under tensor or pipeline"):
             backward(model, plain_batch(4))
+    if "tp" in sizes:
+        model = tiny_model()
+        model.model.layers[0].mlp.act_fn = LlamaRMSNorm(48)
+        del model.model.layers[0].mlp.act_fn.weight
+        with pytest.raises(UnsupportedError, match="act_fn acts across all features"):
+            on_mesh(model, sizes)
 
 
 @pytest.mark.parametrize("axis", ["tp", "pp"])

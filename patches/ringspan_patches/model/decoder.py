@@ -45,11 +45,10 @@ class DecoderForward:
                 return forward(*args, **kwargs)
             shard = None if step.is_general else _shard_for_the_fast_path(ring, step, inputs)
             if shard is None:
-                outputs = _on_the_general_path(ring, step, forward, inputs)
-            else:
-                with ring.naming_the_ring(step.survey):
-                    outputs = run_layers(ring, step, shard, forward, step.local_inputs(shard, inputs))
-                outputs = _restore(step, shard, outputs)
+                return _on_the_general_path(ring, step, forward, inputs)
+            with ring.naming_the_ring(step.survey):
+                outputs = run_layers(ring, step, shard, forward, step.local_inputs(shard, inputs))
+            outputs = _restore(step, shard, outputs)
         as_dict = decoder.config.return_dict if inputs.get("return_dict") is None else inputs["return_dict"]
         return outputs if as_dict else outputs.to_tuple()
 

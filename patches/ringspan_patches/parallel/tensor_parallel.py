@@ -119,6 +119,12 @@ def _check_split(name: str, module: Any, style: str, parent: Any, size: int) -> 
             )
 
 
+def _mixes_features(module: nn.Module) -> bool:
+    """Of the libraries' layers without weights. In attention they act on each head alone, and may stay."""
+    is_one = "Norm" in type(module).__name__ or isinstance(module, nn.Softmax | nn.LogSoftmax | nn.Softmin | nn.GLU)
+    return is_one and next(module.parameters(), None) is None
+
+
 def _check_complete(name: str, block: nn.Module, plan: dict[nn.Module, str]) -> None:
     """Between its split layers, a block sees only one rank's features. Not every plan allows for that."""
     if getattr(block, "activation_sparsity", 0):  # Gemma 3n
@@ -132,6 +138,11 @@ def _check_complete(name: str, block: nn.Module, plan: dict[nn.Module, str]) -> 
     for place in plain_places(block):
         if place.name.partition(".")[0] == "indexer":  # each rank runs all of it, and its weights get no gradient
             continue
+        if not hasattr(block, "head_dim") and _mixes_features(place.module) and place.module not in plan:
+            raise UnsupportedError(
+                f"{name}.{place.name} acts across all features, of which tp would give it only a part. "
+                f'Use {remedies.tp()}=1, or add it to model.tp_plan as "replicate" if its input is not split.'
+            )
         weight = next((weight for weight, _ in place.module.named_parameters(recurse=False)), None)
         if weight and place.name not in _BEFORE_THE_HEADS and place.module not in plan:
             part = f"{place.name}.{weight}".lstrip(".")

@@ -1,5 +1,6 @@
 """The decoder's forward on the general path."""
 
+import inspect
 from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import ExitStack
@@ -12,7 +13,7 @@ from torch import Tensor, nn
 
 from ringspan.comm.host_link import any_rank
 from ringspan.errors import UnsupportedError
-from ringspan.nn.intercept import Method, intercepting, swapped
+from ringspan.nn.intercept import Method, intercepting, plain_method, swapped
 from ringspan.nn.offload import offloading
 from ringspan.nn.randomness import adopt_random_state, random_state
 from ringspan.nn.sharded import ShardedTensor
@@ -117,7 +118,9 @@ def _arguments(run: GeneralRun, step: Step, inputs: Mapping[str, Any]) -> dict[s
         )
     if inputs.get("position_ids") is None and run.shard.batch.packed:  # they restart where `cu_seq_lens_q` says
         arguments["position_ids"] = to_device(run.shard.batch.positions, run.shard.device)
-    return arguments | {"use_cache": False, "return_dict": True}
+    parameters = inspect.signature(plain_method(step.decoder)).parameters
+    takes_the_switch = "use_cache" in parameters or any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+    return arguments | {"use_cache": False} if takes_the_switch else arguments
 
 
 def _sharded_mask(run: GeneralRun, dtype: torch.dtype, made: RingMask) -> ShardedTensor:

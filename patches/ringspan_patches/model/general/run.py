@@ -40,6 +40,8 @@ class GeneralRun:
 
     def bare(self, whole: Tensor) -> Tensor:
         """From [rows, length, ...] to [1, local tokens, ...], with zeros for the shard's spare token."""
+        if whole.shape[:2] != (shape := self.shard.batch.real.shape):
+            raise ValueError(f"The decoder returns {list(whole.shape)} for tokens and labels that are {list(shape)}.")
         form = Form.of(whole.shape, (0, 1), self.spread())
         part = part_of_any(whole, form).reshape(form.spread.count, *whole.shape[2:])
         return at_least_one_token(entering_the_shard(part, self.shard.transport))[None]
