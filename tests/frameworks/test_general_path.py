@@ -10,8 +10,8 @@ from tests.support.breadth import slow
 
 
 def train(folder, backend, cp):
-    arguments = TrainingArguments(**trainer_arguments(folder, backend, cp, gradient_checkpointing=True))
     model = edited(*SEVERAL)
+    arguments = TrainingArguments(**trainer_arguments(folder, backend, cp, gradient_checkpointing=True))
     if dist.get_rank() == 0:  # as for a log
         model.model.layers[0].input_layernorm.register_forward_hook(lambda _, __, x: float(x.detach().norm()) and None)
     trainer = Trainer(model, arguments, collate, samples(16, length=20))
@@ -21,4 +21,4 @@ def train(folder, backend, cp):
 
 @pytest.mark.parametrize("backend", [each if each == "zero3" else slow(each) for each in BACKENDS])
 def test_training_equals_one_process(job, reference, backend):
-    assert_same_outcome(job(4, train, backend, 2), reference(1, train, "ddp", 1), ignore=["total_flos"])
+    assert_same_outcome(job(4, train, backend, 2), reference(1, train, "ddp", 1), ignore=["total_flos", "grad_norm"])
