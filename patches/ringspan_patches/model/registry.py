@@ -7,7 +7,7 @@ A subclass that overrides code is not declared, and neither is a library's class
 import inspect
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -30,6 +30,9 @@ _LIBRARIES = {
 _OBSERVERS = "torch.ao."  # they keep statistics of all tokens
 _BY_ROW_OR_PLACE = "peft.tuners.lora.model"  # its hooks give each row its own adapter, or start one in mid-row
 _FOR_ATTENTION = "ALL_ATTENTION_FUNCTIONS"  # the name by which a stock attention layer finds its function
+_NOT_IN_A_FORWARD = {"__init__", "__repr__", "extra_repr", "reset_parameters", "_init_weights", "train"}
+# The functions that these call are looked up by name, where users patch them.
+_READ_FURTHER = "transformers.models.", "transformers.activations", "torch.nn.modules.linear", "torch.nn.modules.norm"
 
 Code = TypeVar("Code", bound=Callable[..., Any])
 
@@ -61,18 +64,22 @@ def declare(code: Code) -> Code:
         function = inspect.unwrap(member.fget if isinstance(member, property) else member)
         if inspect.isfunction(function) and not _is_declared(function):
             declared_code.add(function.__code__)
+    _readings.clear()
     return code
 
 
 def undeclared_modules(modules: Iterable[nn.Module], attention: str) -> set[nn.Module]:
     """`attention` is the config's implementation. Code can be patched at any time, so each step asks anew."""
     replaced = {_FOR_ATTENTION} if _attention_is_replaced(attention) else set()
-    by_class: dict[type, tuple[bool, frozenset[str]]] = {}
+    by_class: dict[type, tuple[bool, set[str]]] = {}
     undeclared = set()
     for module in modules:
         cls, own = type(module), vars(module)
         if cls not in by_class:
-            by_class[cls] = _read_class(cls, replaced)
+            if cls not in _readings or not _readings[cls].is_current(cls):
+                _readings[cls] = _Reading(cls)
+            names = _readings[cls].names
+            by_class[cls] = _readings[cls].is_declared and names.isdisjoint(replaced), names
         is_declared, names = by_class[cls]
         for name in names.intersection(own) if is_declared else ():  # an instance's attributes go before its class's
             if isinstance(own[name], Tensor):  # such as a weight from a hypernetwork, which no wrapper may average
@@ -116,18 +123,37 @@ def _attention_is_replaced(name: str) -> bool:
     return not all(map(_is_declared, functions))
 
 
-def _read_class(cls: type, replaced: set[str]) -> tuple[bool, frozenset[str]]:
-    """Whether its forward and all functions that this names are declared, and the names that they use."""
-    functions, names = [cls.forward, cls.__call__, *_overrides(cls)], {"forward"}  # type: ignore[attr-defined]
-    for function in functions:  # the list grows as it is read
-        if not _is_declared(function):
-            return False, frozenset()
-        written = inspect.unwrap(function)
-        if inspect.isfunction(written) and written.__globals__.get("__name__", "").startswith(_READ_FURTHER):
-            new = _names_in(written.__code__) - names
-            names |= new
-            functions += _functions_named(new, cls, written.__globals__)
-    return names.isdisjoint(replaced), frozenset(names)
+class _Reading:
+    """Whether a class's forward, and all functions that this names, are declared. It holds until one is replaced."""
+
+    def __init__(self, cls: Any) -> None:
+        self.names = {"forward", "__call__"}  # all that the code uses
+        self._on_the_class = {"forward": cls.forward, "__call__": cls.__call__}
+        self._elsewhere: list[tuple[Mapping[str, Any], str, Any]] = []  # a namespace, a name in it, and the value
+        functions = [*self._on_the_class.values(), *_overrides(cls)]
+        for function in functions:  # the list grows as it is read
+            written = inspect.unwrap(function)
+            if inspect.isfunction(written) and written.__globals__.get("__name__", "").startswith(_READ_FURTHER):
+                for name in set(written.__code__.co_names) - self.names:
+                    functions += self._look_up(name, cls, written.__globals__)
+        self.is_declared = all(map(_is_declared, functions))
+
+    def is_current(self, cls: type) -> bool:
+        on_the_class = all(getattr(cls, name, None) is value for name, value in self._on_the_class.items())
+        return on_the_class and all(place.get(name) is value for place, name, value in self._elsewhere)
+
+    def _look_up(self, name: str, cls: type, file: Mapping[str, Any]) -> list[Any]:
+        """The functions that a name may stand for."""
+        self.names.add(name)
+        places = [place for place in (file, vars(nn.functional), vars(torch)) if callable(place.get(name))]
+        self._elsewhere += [(place, name, place[name]) for place in places]
+        if (member := getattr(cls, name, None)) is not None and not inspect.ismethod(member):
+            self._on_the_class[name] = member
+        found = *(place[name] for place in places), member.fget if isinstance(member, property) else member
+        return [each for each in found if inspect.isfunction(each) or isinstance(each, partial)]
+
+
+_readings: dict[type, _Reading] = {}
 
 
 def _overrides(cls: type) -> Iterator[Any]:
@@ -136,21 +162,3 @@ def _overrides(cls: type) -> Iterator[Any]:
         for name, member in () if _is_a_library(base.__module__) else vars(base).items():
             if inspect.isfunction(member) and name not in _NOT_IN_A_FORWARD and hasattr(super(base, cls), name):
                 yield member
-
-
-_NOT_IN_A_FORWARD = {"__init__", "__repr__", "extra_repr", "reset_parameters", "_init_weights", "train"}
-# The functions that these call are looked up by name, where users patch them.
-_READ_FURTHER = "transformers.models.", "transformers.activations", "torch.nn.modules.linear", "torch.nn.modules.norm"
-
-
-@lru_cache(4096)
-def _names_in(code: Any) -> frozenset[str]:
-    return frozenset(code.co_names)
-
-
-def _functions_named(names: Iterable[str], cls: type, file: Mapping[str, Any]) -> Iterator[Any]:
-    for name in names:
-        for found in getattr(cls, name, None), file.get(name), vars(nn.functional).get(name), vars(torch).get(name):
-            found = found.fget if isinstance(found, property) else found
-            if inspect.isfunction(found) or isinstance(found, partial):
-                yield found
