@@ -23,14 +23,14 @@ def is_tower(name):
     return "language_model" not in name and "lm_head" not in name
 
 
-def stepper(model, backend, cp):
+def stepper(model, backend, cp, **settings):
     """A function that trains on one batch."""
     if backend in ("ddp", "fsdp"):
         ringspan.parallelize(model, ringspan.init_mesh(cp=cp), backend)
     optimizer = torch.optim.AdamW([weight for weight in model.parameters() if weight.requires_grad], **ADAMW)
     if backend.startswith("zero"):
         ringspan.enable()
-        config = zero_config(int(backend[-1]), cp, train_micro_batch_size_per_gpu=1)
+        config = zero_config(int(backend[-1]), cp, train_micro_batch_size_per_gpu=1, **settings)
         engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
         return lambda batch: (engine.backward(engine(**batch).loss), engine.step())
 
@@ -74,6 +74,25 @@ def test_text_alone_with_towers_frozen_or_not(job, backend, kind):
 @pytest.mark.parametrize(("backend", "kind"), cases(BACKENDS, ["llava"], quick=[("zero2", "llava")]))
 def test_an_idle_tower_does_not_move(job, backend, kind):
     job(2, check_training, backend, kind, [("plain",)] * 3)
+
+
+def check_half_precision(folder, is_flat):
+    """DeepSpeed keeps one fp32 buffer for each group if it knows the optimizer to be fused, and else one per weight."""
+    if is_flat:
+        deepspeed.runtime.engine.FusedAdam = torch.optim.AdamW
+    model, batches = family_model("llava")
+    step = stepper(model, "zero0", 2, bf16={"enabled": True})
+    step(batches["image"] | {"pixel_values": batches["image"]["pixel_values"].bfloat16()})
+    before = weights(model)
+    step(batches["plain"])
+    moved = {name for name, weight in weights(model).items() if not weight.equal(before[name])}
+    assert moved and not any(map(is_tower, moved))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_flat", [False, True])
+def test_an_idle_tower_does_not_move_in_half_precision_without_zero(job, is_flat):
+    job(2, check_half_precision, is_flat)
 
 
 @pytest.mark.parametrize(("backend", "kind"), cases(BACKENDS, ["llava"], quick=[]))

@@ -19,7 +19,8 @@ pytestmark = pytest.mark.usefixtures("trl_models")
 def sft(folder, backend="ddp", cp=1, model="policy", lora=False, **changes):
     args = SFTConfig(**settings(folder, backend, cp, **{"max_length": 64, "max_steps": 3} | changes))
     data = texts(64, prompt=range(3, 20), completion=range(1, 30))
-    adapter = LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False) if lora else None
+    saved = {"modules_to_save": ["lm_head"]} if lora == "and head" else {}
+    adapter = LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False, **saved) if lora else None
     torch.manual_seed(0)
     return run(SFTTrainer(str(folder.parent / model), args, None, data, data.take(8), peft_config=adapter))
 
@@ -29,6 +30,7 @@ def sft(folder, backend="ddp", cp=1, model="policy", lora=False, **changes):
     [
         ("fsdp", {"model": "tied"}),
         slow("fsdp", {"lora": True, "packing": True}),
+        slow("fsdp", {"lora": "and head"}),
         slow("zero3", {"lora": True, "model": "tied"}),
         slow("zero3", {"packing": True}),
         slow("ddp", {"padding_free": True, "max_length": None, "lora": True}),

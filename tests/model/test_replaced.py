@@ -8,7 +8,7 @@ from transformers.loss import loss_utils
 from transformers.models.llama import modeling_llama
 
 from ringspan import UnsupportedError
-from tests.support.models import assert_exact, on_ring, plain_batch, tiny_model
+from tests.support.models import assert_exact, plain_batch, tiny_model
 
 
 def sharper(module, query, *args, **kwargs):
@@ -41,14 +41,3 @@ def test_embeddings_that_go_by_the_batch_are_refused(option):
     setattr(model.model.embed_tokens, option, True)
     with pytest.raises(UnsupportedError, match=option):
         assert_exact(model, plain_batch(), cp=2)
-
-
-@pytest.mark.parametrize("watch", [lambda x: x.retain_grad(), lambda x: x.register_hook(lambda grad: -grad)])
-def test_watching_the_gradient_of_a_gathered_copy_gets_a_warning(watch):
-    def run(model):
-        outputs = model(**plain_batch(), output_hidden_states=True)
-        watch(outputs.hidden_states[1])
-        outputs.loss.backward()
-
-    with pytest.warns(UserWarning, match="gathered copies"):
-        on_ring(tiny_model(), 2, run)

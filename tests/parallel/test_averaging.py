@@ -172,8 +172,6 @@ def test_tp_still_sums_the_gradients_of_head_norms_after_an_evaluation(ranks):
 
 def check_gradients_that_bypass_the_weights():
     plain, model = pair(tiny_model(), "ddp")
-    with pytest.warns(UserWarning, match="this rank's tokens alone"):
-        torch.autograd.grad(model(**plain_batch()).loss, model.lm_head.weight)
     for each in plain, model:
         halved = {name: weight / 2 for name, weight in each.named_parameters()}
         torch.func.functional_call(each, halved, kwargs=plain_batch()).loss.backward()

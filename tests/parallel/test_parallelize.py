@@ -145,7 +145,7 @@ def check_bad_input():
     assert_same(step(model, batch), step(tiny_model(), batch))  # and the ring is still in order
 
     with pytest.raises(UnsupportedError, match="skips FSDP or DDP"):
-        model.model(batch["input_ids"])
+        model.model.forward(batch["input_ids"])
     with pytest.raises(ValueError, match="already on a ring"):
         ringspan.parallelize(model, mesh)
     with pytest.raises(ValueError, match="not a transformers model"):

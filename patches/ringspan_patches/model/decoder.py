@@ -1,7 +1,5 @@
 """The decoder's forward: whole batches go in and whole outputs come out, but the layers see one shard."""
 
-import warnings
-import weakref
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -21,11 +19,11 @@ from ringspan.schedule.ranges import to_device
 from ringspan_patches.model import families
 from ringspan_patches.model.general.decoder import run_on_sharded_tensors
 from ringspan_patches.model.on_ring import HeadAlone, ModelOnRing
+from ringspan_patches.model.output_gradients import link_gradients
 from ringspan_patches.model.prefixes.shard import ForestShard
 from ringspan_patches.model.shard import Shard
 from ringspan_patches.model.step import Step
 from ringspan_patches.model.support.probe import NotPerToken
-from ringspan_patches.model.survey import has_users_hook
 
 # As good as zero, but a loss on its square still has a gradient, by which it is noticed.
 _FAINT = 1e-15
@@ -71,17 +69,18 @@ def _on_the_general_path(ring: ModelOnRing, step: Step, forward: Method, inputs:
     run, outputs = run_on_sharded_tensors(ring, step, forward, inputs)
     _finish(ring, step, run.shard, outputs)
     last = outputs[0]
+    plain: dict[int, Tensor] = {}
     if step.receive_hidden:
         step.receive_hidden(run.shard, local := run.bare(last))
-        step.single_token = local[:, :1].detach()
-    plain: dict[int, Tensor] = {id(last): step.single_token} if step.receive_hidden else {}  # type: ignore[dict-item]
+        outputs[next(iter(outputs))] = step.single_token = local[:, :1].detach()
 
-    def restored(x: Tensor) -> Tensor:
+    def restored(x: ShardedTensor) -> Tensor:
         if id(x) not in plain:
-            plain[id(x)] = x.full_tensor() if isinstance(x, ShardedTensor) and not step.shards_outputs else x
+            goes_on_from_the_copy = x is last and not step.receive_hidden
+            plain[id(x)] = x.full_tensor() if goes_on_from_the_copy else link_gradients(x.full_tensor(), x, run.shard)
         return plain[id(x)]
 
-    return tree_map_only(Tensor, restored, outputs)
+    return outputs if step.shards_outputs else tree_map_only(ShardedTensor, restored, outputs)
 
 
 def run_layers(ring: ModelOnRing, step: Step, shard: Shard, forward: Method, local_inputs: dict[str, Any]) -> Any:
@@ -130,7 +129,7 @@ def _whole(step: Step, shard: Shard, name: str, value: Any) -> Any:
     if isinstance(value, tuple | list):
         return type(value)(_whole(step, shard, name, item) for item in value)
     if isinstance(value, Tensor) and name == "router_logits" and value.ndim == 2:
-        return _whole(step, shard, name, value[None]).flatten(0, 1)
+        return link_gradients(_whole(step, shard, name, value[None]).flatten(0, 1), value, shard, serves_hooks=False)
     if not isinstance(value, Tensor) or value.shape[:2] != (1, len(shard.slots)):
         raise UnsupportedError(f"The model returns {name}, which ringspan cannot put back in the row's order.")
     if step.shards_outputs:
@@ -148,25 +147,7 @@ def _whole(step: Step, shard: Shard, name: str, value: Any) -> Any:
         elif step.runs_own_code:
             whole = whole + padding.to(whole.dtype) * _FAINT
         whole.register_hook(partial(_refuse_padding, (~shard.batch.real).nonzero().T))
-    if whole.requires_grad and name == "hidden_states":
-        _watch_for_gradient_hooks(value, whole)
-    return whole
-
-
-def _watch_for_gradient_hooks(local: Tensor, whole: Tensor) -> None:
-    """The next layer goes on from `local`, so the gradient of the model's own loss passes `whole` by."""
-    whole.register_hook(lambda _: None)  # torch makes the table of hooks only for the first one
-    hooks, copy = whole._backward_hooks or {}, weakref.ref(whole)
-
-    def warn(_: Tensor) -> None:
-        if getattr(copy(), "retains_grad", False) or has_users_hook(hooks):
-            warnings.warn(
-                "hidden_states are gathered copies, and the gradient of the model's own loss does not pass through "
-                "them. A hook or retain_grad() on one misses that gradient.",
-                stacklevel=1,
-            )
-
-    local.register_hook(warn)
+    return link_gradients(whole, value, shard) if name == "hidden_states" else whole
 
 
 def _refuse_padding(padding: Tensor, grad: Tensor | None) -> None:

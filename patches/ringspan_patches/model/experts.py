@@ -16,6 +16,7 @@ _LISTS = nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict
 
 def attend_to_experts(ring: ModelOnRing) -> None:
     for block in _choosing_blocks(ring.decoder, in_layer=False):
+        ring.optional_modules.update(block.modules())
         if not any(isinstance(each, ChoosingForward) for each in interceptors(block)):
             intercept(block, ChoosingForward(ring))
 

@@ -35,6 +35,7 @@ from ringspan_patches.model.step import Step
 from ringspan_patches.model.support.findings import FindingsCache
 from ringspan_patches.model.support.probe import Findings
 from ringspan_patches.model.survey import Survey
+from ringspan_patches.model.weight_hooks import agree_on_weight_hooks, watch_weights
 
 _COMPARED = (
     *("input_ids", "inputs_embeds", "attention_mask", "position_ids", "cu_seq_lens_q"),
@@ -68,6 +69,8 @@ class ModelOnRing:
         self.tensor_parallel: Transport | None = None
         self.summing_over_tp: Callable[[Tensor], Tensor] | None = None
         self.is_pipeline_stage = False
+        self.part_calls: Any = None  # the hooks that let parts of the model be called by hand
+        self.optional_modules: set[nn.Module] = set()  # those that a rank's tokens may skip
         self.counter = WorkCounter(self.model, self.decoder, transport.size)
         self.checks: list[Callable[[Step], None]] = []  # at the start of each step
         self.after_forward: Callable[[Shard], None] | None = None
@@ -213,10 +216,13 @@ class ModelOnRing:
         for check in self.checks:
             check(step)
         unknown = next(iter(undeclared), None) or next(filter(undeclared_hooks, survey.in_decoder), None)
-        answers = [unknown is not None, *(question(step) for question in questions.values())]
+        watched = watch_weights(self, survey)
+        has_weight_hooks = sum(each.take_over_hooks() for each in watched) > 0
+        answers = [unknown is not None, has_weight_hooks, *(question(step) for question in questions.values())]
         if self.tensor_parallel:
             answers = any_rank(answers, self.tensor_parallel, device)
-        step.is_general, *answers = self._compare_ranks(step, inputs, answers)
+        step.is_general, has_weight_hooks, *answers = self._compare_ranks(step, inputs, answers)
+        agree_on_weight_hooks(self, watched, has_weight_hooks, device)
         step.on_any_rank = dict(zip(questions, answers, strict=True))
         if replicas := self.replicas_in_step():  # only the fast path probes the model, which gathers its weights
             (step.is_general,) = any_rank([step.is_general], replicas, device)

@@ -8,6 +8,7 @@ from torch import nn
 from ringspan.errors import UnsupportedError
 from ringspan.nn.gathering import gathers
 from ringspan.nn.intercept import Method
+from ringspan_patches.model.on_ring import ModelOnRing
 from ringspan_patches.model.step import Step
 from ringspan_patches.model.survey import Survey
 
@@ -15,8 +16,9 @@ from ringspan_patches.model.survey import Survey
 class AveragingGuard:
     """Intercepts the forward that FSDP or DDP acts around, and checks each step against it."""
 
-    def __init__(self, survey: Survey) -> None:
-        self._averaged = set(survey.trainable)
+    def __init__(self, ring: ModelOnRing) -> None:
+        self._ring = ring
+        self._averaged = set(Survey(ring.root, ring.decoder).trainable)
         self._depth = 0
 
     def __call__(self, root: nn.Module, forward: Method, /, *args: Any, **kwargs: Any) -> Any:
@@ -41,11 +43,10 @@ class AveragingGuard:
                     f"{step.survey.names[module]}.{name} became trainable after `parallelize`, so its gradient would "
                     "not be averaged. Add adapters, replace modules and unfreeze weights first."
                 )
-        if not self._depth:
-            raise UnsupportedError(
-                "Calling a part of the model skips FSDP or DDP, so its gradients would not be averaged. "
-                "Call the model that `parallelize` returned; output_hidden_states=True gives hidden states."
-            )
+        parts = self._ring.part_calls
+        if not self._depth and (parts is None or parts.running is None):
+            remedy = "Call the module itself, and not its `forward`." if parts else "Call the pipeline's `step`."
+            raise UnsupportedError(f"This call skips FSDP or DDP, so its gradients would not be averaged. {remedy}")
 
 
 def refuse_resizing(*_: Any, **__: Any) -> NoReturn:

@@ -27,12 +27,12 @@ from ringspan.options import OptionArguments, Options
 from ringspan_patches.model.attach import attach, path_to_decoder, separate_models, transformers_model
 from ringspan_patches.model.on_ring import ModelOnRing, ring_of
 from ringspan_patches.model.reporting import FirstLine
-from ringspan_patches.model.survey import Survey
 from ringspan_patches.parallel.experts.spreading import spread_experts
 from ringspan_patches.parallel.experts.stacks import find_stacks, refuse_dense
 from ringspan_patches.parallel.export.saving import SaveSharded, SaveUnsharded
 from ringspan_patches.parallel.guards import AveragingGuard, refuse_resizing
 from ringspan_patches.parallel.loading import check_fillable, materialize
+from ringspan_patches.parallel.parts import allow_part_calls
 from ringspan_patches.parallel.tensor_parallel import apply_plan, read_plan
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -84,7 +84,9 @@ def parallelize(
     placement = Placement(model, mesh, data_parallel, replicas, compute_dtype, weights, timeouts.choose(options))
     if mesh["pp"].size() > 1:
         raise ValueError(f"This mesh has pp={mesh['pp'].size()}. Call ringspan.pipeline in place of parallelize.")
-    placement.apply(model)
+    ring = placement.apply(model)
+    if data_parallel:
+        allow_part_calls(ring, model)
     if data_parallel == "fsdp" and model is not transformers_model(model) and hasattr(model, "generate"):
         register_fsdp_forward_method(model, "generate")  # PEFT's does not go through its own forward
     return model
@@ -152,7 +154,7 @@ class Placement:
         if self.mesh["dp"].size() > 1:
             ring.replicas = GroupTransport(self.mesh.get_group("dp"))
         if self.data_parallel:
-            guard = AveragingGuard(Survey(model, ring.decoder))
+            guard = AveragingGuard(ring)
             intercept(root, guard)
             ring.checks.append(guard.check)
         if hasattr(model, "save_pretrained"):

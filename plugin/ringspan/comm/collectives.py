@@ -50,7 +50,12 @@ def entering_the_shard(local: Tensor, transport: Transport) -> Tensor:
 
 def serving_all_ranks(weight: Tensor, transport: Transport) -> Tensor:
     """`weight` unchanged, for a use on the tokens of all these ranks. Its gradient is their mean, not their sum."""
-    return _ScaledGradient.apply(weight, 1 / transport.size)
+    return averaged_over(weight, transport.size)
+
+
+def averaged_over(weight: Tensor, ranks: int) -> Tensor:
+    """`weight` unchanged, where the gradients of this many ranks are going to be summed."""
+    return _ScaledGradient.apply(weight, 1 / ranks)
 
 
 class _ScaledGradient(torch.autograd.Function):

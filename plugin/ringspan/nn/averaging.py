@@ -5,10 +5,9 @@ usual: a rank's few tokens may miss an expert, and a replica may have no image. 
 weight that *no* rank used must end with no gradient, as in one process, or the optimizer's weight decay moves it.
 """
 
-import warnings
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -16,10 +15,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.autograd import Variable
-from torch.utils._pytree import tree_leaves
 
 from ringspan.comm.timeline import waiting
 from ringspan.nn.gathering import OneCall
+from ringspan.nn.optimizer_check import check_each_step
+
+CallArguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 class Averaging:
@@ -37,6 +38,18 @@ class Averaging:
     def watch(self, outputs: Any) -> None:
         """Take note of a forward's outputs, through which a backward will come."""
 
+    def enter_part(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> CallArguments | None:
+        """Before a submodule is called by hand. Returns the arguments for it, or None if the root is running."""
+        return args, kwargs
+
+    @torch.compiler.disable
+    def leave_part(self, outputs: Any) -> None:
+        self.watch(outputs)
+
+    def weight_at(self, module: nn.Module, name: str) -> Tensor:
+        """As the optimizer holds it."""
+        return module._parameters[name]  # type: ignore[return-value]
+
     def zeros_for(self, weight: Tensor) -> Tensor:
         """Zeros that take no memory."""
         if type(weight.data) is not Tensor:  # a DTensor's gradient must be one too
@@ -48,6 +61,25 @@ class Averaging:
         """Whether nothing was added to the zeros from `zeros_for`."""
         zero = self._zeros.get((grad.dtype, grad.device))
         return zero is not None and type(grad) is Tensor and grad.data_ptr() == zero.data_ptr()
+
+
+def tensors_in_graph(value: Any, seen: set[int] | None = None) -> Iterator[Tensor]:
+    """The results with a gradient in a forward's outputs, also in a mapping or an object that torch does not open."""
+    seen = set() if seen is None else seen
+    if id(value) in seen:
+        return
+    seen.add(id(value))
+    if isinstance(value, Tensor):
+        # An edit in place drops the hooks of a view, but not those of its base.
+        yield from [x for x in (value._base, value) if x is not None and x.grad_fn is not None][:1]
+    elif isinstance(value, dict | list | tuple):
+        # Through the built-in type, because a subclass may compute an entry when it is read.
+        for each in dict.values(value) if isinstance(value, dict) else value:
+            yield from tensors_in_graph(each, seen)
+    elif not callable(value) and isinstance(attributes := getattr(value, "__dict__", None), dict):
+        for name, each in attributes.items():
+            if not name.startswith("_"):
+                yield from tensors_in_graph(each, seen)
 
 
 class _ZeroGradients(torch.autograd.Function):
@@ -96,6 +128,17 @@ class OptionalCall(OneCall):
         return result
 
 
+def call_after_gradient(leaf: Tensor, method: Callable[[Tensor], None]) -> None:
+    """Python's collector cannot see through this kind of hook. A strong one would keep the model for ever."""
+    weak = weakref.WeakMethod(method)
+
+    def hook(leaf: Tensor) -> None:
+        if alive := weak():
+            alive(leaf)
+
+    leaf.register_post_accumulate_grad_hook(hook)
+
+
 class WatchedAveraging(Averaging, ABC):
     """For DDP and FSDP, where the end of each backward shows which gradients are missing.
 
@@ -110,21 +153,31 @@ class WatchedAveraging(Averaging, ABC):
         self._counts_for: dict[Tensor, Tensor] = {}  # from a tracked tensor to its weight
         self._arrived: set[Tensor] = set()  # the weights that got a gradient in this backward
         self._in_use: set[Tensor] = set()  # those with a real one, from this backward or an earlier one
-        self._in_backward = self._accumulating = self._weight_was_asked = False
+        self._unaveraged: set[Tensor] = set()  # those whose gradient is, so far, only this rank's share
+        self._in_backward = self._accumulating = False
         self._wait = ExitStack()  # it spans torch's own last step, in which DDP waits for the gradients
+        check_each_step(self)
+
+    def fault_in(self, weights: Sequence[Tensor]) -> str | None:
+        """Why an optimizer that has these weights must not step now."""
+        if self._unaveraged and any(weight in self._unaveraged and weight.grad is not None for weight in weights):
+            return (
+                "The gradients have not been averaged, so each rank would step with its own tokens' share. Step after "
+                "backward() has returned, and run the last forward and backward before it outside `no_sync`."
+            )
+        return None
 
     def stand_in(self, zero: Tensor, weights: Sequence[Tensor]) -> Tensor:
         """The zeros come at the end of the backward. This only makes sure that there is a backward."""
         marker = torch.zeros_like(zero, requires_grad=True)
-        self._note_gradients_of(marker)
+        call_after_gradient(marker, self._note_gradient)
         return zero + marker
 
     @torch.compiler.disable
     def watch(self, outputs: Any) -> None:
         self._wait.close()  # a backward that raised may have left it open
-        for tensor in tree_leaves(outputs) if torch.is_grad_enabled() else ():
-            if isinstance(tensor, Tensor) and tensor.grad_fn is not None:
-                tensor.register_hook(self._backward_hook())
+        for tensor in tensors_in_graph(outputs) if torch.is_grad_enabled() else ():
+            tensor.register_hook(self._backward_hook())
 
     def _backward_hook(self) -> Any:
         return self._begin_backward
@@ -146,28 +199,16 @@ class WatchedAveraging(Averaging, ABC):
         # A weight that is no leaf, as under `functional_call`, hands its gradient on to those that are.
         if tensor.requires_grad and tensor.is_leaf and tensor not in self._hooked:
             self._hooked.add(tensor)
-            tensor.register_hook(self._note_request)
             self._counts_for[tensor] = weight
-            self._note_gradients_of(tensor)
-
-    def _note_gradients_of(self, tensor: Tensor) -> None:
-        """Python's collector cannot see through this kind of hook. A strong one would keep the model for ever."""
-        method = weakref.WeakMethod(self._note_gradient)
-
-        def hook(leaf: Tensor) -> None:
-            if note := method():
-                note(leaf)
-
-        tensor.register_post_accumulate_grad_hook(hook)
-
-    def _note_request(self, _: Tensor) -> None:
-        """Unlike `_note_gradient`, this also runs under `torch.autograd.grad`."""
-        self._weight_was_asked = True
+            call_after_gradient(tensor, self._note_gradient)
 
     def _note_gradient(self, tensor: Tensor) -> None:
         self._accumulating = True
         if tensor in self._counts_for:
-            self._arrived.add(self._counts_for[tensor])
+            self._arrived.add(weight := self._counts_for[tensor])
+            # Outside a watched backward, as for a penalty on the weights, a replicated weight gets no mere share.
+            if self._in_backward or weight is not tensor:
+                self._unaveraged.add(weight)
 
     def _begin_backward(self, _: Tensor) -> None:
         if not self._in_backward:
@@ -185,14 +226,8 @@ class WatchedAveraging(Averaging, ABC):
             self._complete()
             self._wait.enter_context(waiting("to average the gradients"))
             Variable._execution_engine.queue_callback(self._settle_and_end_the_wait)
-        elif self._weight_was_asked:
-            warnings.warn(
-                "torch.autograd.grad gives a weight's gradient from this rank's tokens alone, because only backward() "
-                "averages. Average it over all ranks before you use it.",
-                stacklevel=1,
-            )
         self._arrived.clear()
-        self._accumulating = self._weight_was_asked = False
+        self._accumulating = False
 
     def _settle_and_end_the_wait(self) -> None:
         with self._wait:  # an error passes through it, and so gets the name of a rank that has stalled

@@ -19,6 +19,7 @@ from torch.nn.parallel import DistributedDataParallel
 from ringspan.comm.transport import GroupTransport
 from ringspan.nn.averaging import WatchedAveraging
 from ringspan.nn.intercept import Method, intercept, swapped
+from ringspan.nn.tiling import without_tensor_hooks
 
 
 class Replication(WatchedAveraging):
@@ -91,7 +92,8 @@ class Replication(WatchedAveraging):
         missing = [weight for weight in self._known_to_ddp if weight not in self._arrived]
         frozen_since = [weight.requires_grad_() for weight in missing if not weight.requires_grad]
         if missing:  # a backward of their own runs DDP's hooks for them
-            torch.autograd.backward(missing, [torch.zeros_like(weight) for weight in missing])
+            with without_tensor_hooks(missing):
+                torch.autograd.backward(missing, [torch.zeros_like(weight) for weight in missing])
         for weight in frozen_since:
             weight.requires_grad_(False)
 
@@ -101,6 +103,7 @@ class Replication(WatchedAveraging):
             weights = self._weights()
             self._average([weight for weight in weights if not (ddp_has_averaged and weight in self._known_to_ddp)])
             self._drop_unused([self._ranks.group], weights[0].device)
+            self._unaveraged.clear()
         self._in_use.clear()
 
     def _average(self, weights: Sequence[Tensor]) -> None:

@@ -3,23 +3,24 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import DTensor
-from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
+from torch.distributed.tensor import DTensor, Partial, Replicate
 from torch.utils._pytree import tree_leaves
 
+from ringspan.comm.collectives import averaged_over
 from ringspan.comm.timeline import waiting
-from ringspan.errors import UnsupportedError
-from ringspan.nn.averaging import WatchedAveraging
+from ringspan.nn.averaging import CallArguments, WatchedAveraging, call_after_gradient, tensors_in_graph
+from ringspan.nn.gathering import gathers
+from ringspan.nn.gradient_hooks import FullGradient, keeping_hooks
+from ringspan.nn.optimizer_check import NO_LONGER_TRAINED, watch_optimizers
 from ringspan.nn.weights import ModelPart
 
-_REPLACED = "_ringspan_replaced"
 # The methods of FSDP's groups of weights in which the host waits on gloo, and the stream that computes on NCCL.
 _WAITS = {
     "unshard": "to gather weights",
@@ -64,10 +65,13 @@ class Sharding(WatchedAveraging):
     def __init__(self, root: nn.Module, mesh: DeviceMesh) -> None:
         """`mesh` is the one that FSDP was given."""
         super().__init__()
+        self._root: Any = root
         self._mesh = mesh
         units: list[nn.Module] = [module for module in root.modules() if isinstance(module, FSDPModule)]
         self._slots = {unit: list(_own_slots(unit)) for unit in units}
         self._users = Counter(slot.shard for slots in self._slots.values() for slot in slots)
+        self._shards = {(slot.module, slot.name): slot.shard for slots in self._slots.values() for slot in slots}
+        self._copies: set[Tensor] = set()  # the gathered weights, which FSDP puts in the shards' places
         self._whole_weights: dict[nn.Module, list[Tensor]] = {}
         self._reduced_last: dict[nn.Module, bool] = {}  # at the end of the backward, for want of an input's gradient
         for unit in self._slots:
@@ -75,6 +79,40 @@ class Sharding(WatchedAveraging):
             if mesh.size() > 1:
                 _time_waits(unit)
         root.register_forward_hook(self._note_forward, prepend=True)  # so that `_complete` comes before FSDP's end
+        for shard in self._users:
+            if set(mesh.mesh_dim_names or [None]) <= set(shard.device_mesh.mesh_dim_names or ()):
+                vars(shard)["full_tensor"] = partial(_gather_for_direct_use, shard, mesh)
+
+    def weight_at(self, module: nn.Module, name: str) -> Tensor:
+        shard = self._shards.get((module, name))
+        return super().weight_at(module, name) if shard is None else shard
+
+    def enter_part(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> CallArguments | None:
+        if self._root._get_fsdp_state()._training_state.name == "FORWARD":
+            return None
+        for hook in filter(gathers, list(self._root._forward_pre_hooks.values())):
+            args, kwargs = hook(self._root, args, kwargs) or (args, kwargs)
+        return args, kwargs
+
+    @torch.compiler.disable
+    def leave_part(self, outputs: Any) -> None:
+        results = list(tensors_in_graph(outputs))
+        for hook in filter(gathers, list(self._root._forward_hooks.values())):
+            hook(self._root, (), results)
+
+    def fault_in(self, weights: Sequence[Tensor]) -> str | None:
+        if not self._copies.isdisjoint(weights):
+            return (
+                "The optimizer has FSDP's gathered copies of some weights, which get no gradient. Make it before the "
+                "first forward, or call `.reshard()` on the model's FSDP modules first."
+            )
+        if self._unaveraged and not self._unaveraged.isdisjoint(weights):
+            return (
+                "FSDP has not averaged some gradients, so they have not reached the optimizer's weights. Run the last "
+                "backward before a step with gradient synchronization on, and compute the loss from what the model "
+                "returns, as a tensor, tuple or dict."
+            )
+        return None
 
     def drop_unused(self) -> None:
         # A module whose weight is used without a call, as by a fused loss, has had no hook put on it.
@@ -82,8 +120,22 @@ class Sharding(WatchedAveraging):
         groups = [group for group in self._mesh.get_all_groups() if group.size() > 1]
         self._drop_unused(groups, torch.device(self._mesh.device_type))
 
+    @torch.compiler.disable
     def _note_forward(self, root: nn.Module, args: object, outputs: Any) -> None:
         self.watch(outputs)
+        # FSDP by itself misses results in a container that it does not know, such as a BatchEncoding.
+        self._root._get_fsdp_state()._register_pre_backward_hook(list(tensors_in_graph(outputs)))
+
+    def _backward_hook(self) -> Callable[[Tensor], None]:
+        reduced_last = self._reduced_last.get(self._root, False)
+
+        def begin(grad: Tensor) -> None:
+            # The root runs once for each part that is called by hand. The call that the backward reaches last counts.
+            if self._root in self._reduced_last:
+                self._reduced_last[self._root] = reduced_last
+            self._begin_backward(grad)
+
+        return begin
 
     @torch.compiler.disable
     def _enter_unit(self, unit: nn.Module, args: object, kwargs: object) -> None:
@@ -94,10 +146,14 @@ class Sharding(WatchedAveraging):
         self._whole_weights[unit] = []
         for module, name, shard in self._slots[unit]:
             whole = getattr(module, name)
+            if whole is not shard and whole.requires_grad and whole not in self._copies:
+                self._copies.add(whole)
+                whole.register_hook(partial(_run_hooks_of, shard))
             self._track(whole, shard)
             if shard.requires_grad and shard not in self._hooked:  # TRL's head, for one, uses the shard itself
                 self._hooked.add(shard)
                 shard.register_hook(partial(self._note_direct_use, shard))
+                call_after_gradient(shard, self._note_reduced)
             if whole.requires_grad and self._users[shard] == 1:  # a tied weight's gradient comes at its last use
                 self._whole_weights[unit].append(whole)
         # FSDP reduces a unit when the gradient of its inputs is known.
@@ -109,6 +165,9 @@ class Sharding(WatchedAveraging):
     def _note_direct_use(self, shard: Tensor, _: Tensor) -> None:
         """Not `_track`, whose kind of hook FSDP calls for every shard that it has reduced."""
         self._arrived.add(shard)
+
+    def _note_reduced(self, shard: Tensor) -> None:
+        self._unaveraged.discard(shard)
 
     def _fill(self, unit: nn.Module) -> None:
         for weight in self._whole_weights[unit]:
@@ -124,6 +183,21 @@ class Sharding(WatchedAveraging):
 
     def _settle(self) -> None:
         self.drop_unused()
+
+
+def _run_hooks_of(shard: Tensor, grad: Tensor) -> Tensor | None:
+    """The user's hooks are on the shard, but the gradient comes to its gathered copy."""
+    hook = FullGradient.of(shard)
+    return hook(grad) if hook else None
+
+
+def _gather_for_direct_use(shard: DTensor, mesh: DeviceMesh, *, grad_placements: Any = None) -> Tensor:
+    """In place of `shard.full_tensor`, whose backward would only slice this rank's gradient, and not average."""
+    if grad_placements is not None or not (torch.is_grad_enabled() and shard.requires_grad):
+        return DTensor.full_tensor(shard, grad_placements=grad_placements)
+    axes = shard.device_mesh.mesh_dim_names or ()
+    summed = [Partial() if axis in (mesh.mesh_dim_names or ()) else Replicate() for axis in axes]
+    return averaged_over(DTensor.full_tensor(shard, grad_placements=summed), mesh.size())
 
 
 def _time_waits(unit: Any) -> None:
@@ -154,21 +228,9 @@ def _own_slots(module: nn.Module) -> Iterator[_Slot]:
 def replacing_weights(model: nn.Module) -> Iterator[None]:
     """Sharding makes new parameters. An optimizer that has the old ones would silently train nothing."""
     for weight in model.parameters():
-        vars(weight)[_REPLACED] = weight.requires_grad
-    yield
+        vars(weight)[NO_LONGER_TRAINED] = weight.requires_grad
+    with keeping_hooks([model]):
+        yield
     for weight in model.parameters():
-        vars(weight).pop(_REPLACED, None)
-    _watch_optimizers()
-
-
-@cache
-def _watch_optimizers() -> None:
-    def refuse_replaced(optimizer: Optimizer, *_: object) -> None:
-        weights = (weight for group in optimizer.param_groups for weight in group["params"])
-        if any(weight.grad is None and vars(weight).get(_REPLACED) for weight in weights):
-            raise UnsupportedError(
-                "The optimizer has weights that sharding has replaced, so it would not train the model. "
-                "Make it after `parallelize` or `pipeline`."
-            )
-
-    register_optimizer_step_pre_hook(refuse_replaced)
+        vars(weight).pop(NO_LONGER_TRAINED, None)
+    watch_optimizers()

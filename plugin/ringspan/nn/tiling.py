@@ -132,7 +132,7 @@ def _differentiate(
             wide = share.dtype if len(tiles) == 1 else torch.promote_types(share.dtype, torch.float32)
             sums[i] = sums[i].add_(share) if i in sums else share.to(wide).contiguous()
 
-    with _without_tensor_hooks(weights):
+    with without_tensor_hooks(weights):
         for number, tile in enumerate(tiles):
             add_tile(number, tile)
     dweights = [sums.pop(i).to(weight.dtype) for i, weight in enumerate(weights)]
@@ -150,7 +150,7 @@ def _leaves(result: Tensor) -> list[Tensor]:
 
 
 @contextmanager
-def _without_tensor_hooks(weights: Sequence[Tensor]) -> Iterator[None]:
+def without_tensor_hooks(weights: Sequence[Tensor]) -> Iterator[None]:
     """A hook from `register_hook` must see the whole gradient, once, and not each tile's share as well."""
     hooks = [(live, live.copy()) for weight in weights if (live := weight._backward_hooks)]
     for live, _ in hooks:

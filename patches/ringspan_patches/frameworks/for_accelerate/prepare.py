@@ -8,6 +8,7 @@ from typing import Any
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel as DDP
 
+from ringspan.nn.gradient_hooks import keeping_hooks
 from ringspan.nn.intercept import intercept
 from ringspan_patches.frameworks.for_accelerate.fsdp_units import skipping_unworkable_units
 from ringspan_patches.frameworks.for_accelerate.replicas import StateWithoutCp, current_ring, without_cp
@@ -20,7 +21,7 @@ def prepare_on_the_ring(plain: Function, accelerator: Any, *objects: Any, **kwar
     _attach(models := [each for each in objects if isinstance(each, nn.Module)])
     if accelerator.is_fsdp2:
         ring.limit_wait(*_fsdp_mesh(accelerator).get_all_groups())
-    with without_cp(), skipping_unworkable_units(accelerator, models):
+    with without_cp(), skipping_unworkable_units(accelerator, models), keeping_hooks(models):
         prepared = plain(accelerator, *objects, **kwargs)
     for each in prepared if len(objects) > 1 else [prepared]:
         if isinstance(each, nn.Module):
@@ -54,6 +55,7 @@ def _watch_averaging(accelerator: Any, prepared: nn.Module) -> None:
     from ringspan.nn.fsdp import Sharding
     from ringspan_patches.model.on_ring import ring_of
     from ringspan_patches.parallel.export.saving import SaveSharded
+    from ringspan_patches.parallel.parts import allow_part_calls
 
     wrapper = next((each for each in prepared.modules() if isinstance(each, DDP | FSDPModule)), None)
     if wrapper is None or not (models := list(filter(None, map(ring_of, wrapper.modules())))):
@@ -69,6 +71,7 @@ def _watch_averaging(accelerator: Any, prepared: nn.Module) -> None:
             intercept(wrapper, SaveSharded(accelerator.device), "save_pretrained")
     for model in models:
         model.averaging = averaging
+        allow_part_calls(model, wrapper.module if isinstance(wrapper, DDP) else wrapper)
 
 
 def _attach(models: Sequence[nn.Module]) -> None:

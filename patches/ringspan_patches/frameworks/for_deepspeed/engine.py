@@ -62,9 +62,20 @@ def start_if_asked(plain: Function, engine: Any, *args: Any, **kwargs: Any) -> N
     plain(engine, *args, **kwargs)
     ring.limit_wait(engine.data_parallel_group, engine.seq_data_parallel_group)
     gather_weights_for_saving(engine)
+    if engine.zero_optimization_stage() == 3:
+        _keep_gradient_links(engine.module, models)
     towers = {weight: model.averaging for model in models for weight in model.tower_weights() if weight.requires_grad}
     if towers and isinstance(engine.basic_optimizer, torch.optim.Optimizer):
         IdleTowers(engine, ring, towers)
+
+
+def _keep_gradient_links(root: torch.nn.Module, models: list[Any]) -> None:
+    from ringspan_patches.model.output_gradients import keep_links
+
+    decoders = {model.decoder for model in models}
+    for module in root.modules():
+        if not decoders.isdisjoint(module.modules()):
+            keep_links(module)
 
 
 def load_by_replica(plain: Function, engine: Any, *args: Any, **kwargs: Any) -> Any:

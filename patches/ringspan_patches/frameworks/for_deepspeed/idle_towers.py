@@ -7,7 +7,6 @@ their place, so weight decay and momentum would move them. Their slices are ther
                                 \\_ saved, and restored _/
 """
 
-import warnings
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -30,7 +29,7 @@ class _Slice(NamedTuple):
         """The weight itself, and each state that has one number for each of its numbers."""
         tensors = {"weight": self.flat.detach(), **optimizer.state.get(self.flat, {})}
         alike = {name: x for name, x in tensors.items() if isinstance(x, Tensor) and x.shape == self.flat.shape}
-        return {name: x.narrow(0, self.start, self.length) for name, x in alike.items()}
+        return {name: x.view(-1).narrow(0, self.start, self.length) for name, x in alike.items()}
 
 
 class IdleTowers:
@@ -84,10 +83,11 @@ class IdleTowers:
             memory, address = mapping.hp_fragment.untyped_storage().data_ptr(), mapping.hp_fragment_address
             flat = next((x for x in stepping if x.untyped_storage().data_ptr() == memory), None)
             return None if flat is None else _Slice(flat, address.start, address.numel)
-        if not self._engine.zero_optimization() and zero is not self._engine.basic_optimizer:
-            warnings.warn(
-                "No replica has used a tower in this step, but in half precision without ZeRO, DeepSpeed applies "
-                "weight decay and momentum to it all the same. Use ZeRO stage 1, or freeze the tower.",
-                stacklevel=1,
-            )
+        # In half precision without ZeRO, each group has one fp32 buffer, or else each weight has.
+        for number, group in enumerate(getattr(zero, "fp16_groups", ())):
+            for place in (place for place, each in enumerate(group) if each is weight):
+                if hasattr(zero, "fp32_groups"):
+                    return _Slice(zero.fp32_groups[number][place], 0, weight.numel())
+                start = sum(each.numel() for each in group[:place])
+                return _Slice(zero.fp32_groups_flat[number], start, weight.numel())
         return None

@@ -1,0 +1,52 @@
+"""Calling a part of a model by hand, such as its trunk, its embeddings, its final norm or its head.
+
+FSDP and DDP act only around the root's forward. So to them, such a call is made to look like one of the root.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from ringspan_patches.model.on_ring import ModelOnRing
+
+
+class PartCalls:
+    """Hooks on the modules outside the stacks of layers. Inside a call of the whole model they do nothing."""
+
+    def __init__(self, ring: ModelOnRing, root: nn.Module) -> None:
+        """`root` is the module that FSDP or DDP was given."""
+        self._ring = ring
+        self.running: nn.Module | None = None
+        for part in dict.fromkeys(_parts(ring.root)):
+            if part is not root:
+                part.register_forward_pre_hook(self._enter, prepend=True, with_kwargs=True)
+                part.register_forward_hook(self._leave, always_call=True)
+
+    def _enter(self, part: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self._ring.running is None and self.running is None:
+            return self._enter_by_hand(part, args, kwargs)
+        return None
+
+    @torch.compiler.disable
+    def _enter_by_hand(self, part: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if (arguments := self._ring.averaging.enter_part(args, kwargs)) is not None:
+            self.running = part
+        return arguments
+
+    def _leave(self, part: nn.Module, args: object, outputs: Any) -> None:
+        if self.running is part:
+            self.running = None
+            self._ring.averaging.leave_part(outputs)
+
+
+def allow_part_calls(ring: ModelOnRing, root: nn.Module) -> None:
+    ring.part_calls = ring.part_calls or PartCalls(ring, root)
+
+
+def _parts(module: nn.Module) -> Iterator[nn.Module]:
+    if not isinstance(module, nn.ModuleList) and next(module.parameters(), None) is not None:
+        yield module
+        for child in module.children():
+            yield from _parts(child)
