@@ -10,7 +10,7 @@ Outputs = Literal["auto", "whole", "sharded"]
 
 
 class OptionArguments(TypedDict, total=False):
-    """The options, as keyword arguments. Each changes speed, memory or patience, and none changes the result.
+    """The options, as keyword arguments. Each changes speed, memory or patience, and none changes the loss.
 
     Attributes:
         route: "direct" (the default) fetches K/V straight from the rank that owns them. "neighbour"
@@ -29,6 +29,9 @@ class OptionArguments(TypedDict, total=False):
         offload: Keep gradient checkpoints, and attention's kept outputs, in host memory until the
             backward. The default is False.
         share_prefixes: Compute the tokens that several rows begin with, such as a prompt, once. The default is True.
+        skip_padding: Promise that your code ignores the outputs at padded positions, so that they need not be
+            computed. They then have other values, and a loss that depends on them is refused in the backward.
+            The default, False, skips padding only where no code of yours gets outputs there.
         outputs: "sharded" returns logits and hidden states that have their whole shape and behave as whole
             tensors, while each rank holds only its own tokens. All ranks of a ring must then use them alike.
             "whole" returns plain tensors. The default, "auto", shards them only under a stock Trainer, and
@@ -47,6 +50,7 @@ class OptionArguments(TypedDict, total=False):
     share_prefixes: bool
     outputs: Outputs
     timeout: int
+    skip_padding: bool
 
 
 @dataclass(frozen=True)
@@ -64,6 +68,7 @@ class Options:
     share_prefixes: bool = True
     outputs: Outputs = "auto"
     timeout: int = 600
+    skip_padding: bool = False
 
     def __post_init__(self) -> None:
         for field in fields(self):

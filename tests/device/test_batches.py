@@ -85,7 +85,7 @@ def check_bad_batches():
         cross_entropy(model(batch["input_ids"]).logits[0], batch["labels"][0].clamp(min=97)).backward()
 
     for outputs in "whole", "sharded":
-        model, batch = on_the_ring(outputs=outputs), on_device(padded())
+        model, batch = on_the_ring(outputs=outputs, skip_padding=True), on_device(padded())
         with pytest.raises(UnsupportedError, match="depends on outputs at padding"):
             model(batch["input_ids"], batch["attention_mask"]).logits.exp().mean().backward()
 

@@ -1,7 +1,5 @@
 """TRL's offline trainers with a flag, against the same script without it."""
 
-from contextlib import nullcontext
-
 import pytest
 import torch
 import torch.distributed as dist
@@ -107,14 +105,12 @@ def orpo(folder, backend="ddp", cp=1, padded=True):
     )
     model = str(folder.parent / "policy")
     tokenizer = AutoTokenizer.from_pretrained(model, pad_token="</s>")
-    with pytest.warns(UserWarning, match="include the padding") if cp > 1 and not dist.get_rank() else nullcontext():
-        trainer = ORPOTrainer(model, args, train_dataset=data, eval_dataset=data.take(4), processing_class=tokenizer)
+    trainer = ORPOTrainer(model, args, train_dataset=data, eval_dataset=data.take(4), processing_class=tokenizer)
     return run(trainer)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("world", "backend", "padded"), [(4, "ddp", False), (4, "fsdp", True), (2, "zero3", True)])
 def test_orpo(job, reference, world, backend, padded):
-    of_the_padding = [f"{mode}logits/{row}" for mode in ("", "eval_") for row in ("chosen", "rejected") if padded]
     result, expected = job(world, orpo, backend, 2, padded), reference(world // 2, orpo, padded=padded)
-    assert_sharded_and_equal(result, expected, ignore=of_the_padding)
+    assert_sharded_and_equal(result, expected)

@@ -54,10 +54,8 @@ def train(folder, kind, backend="ddp", cp=1):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_an_experimental_trainer(job, reference, kind):
-    of_the_padding = ("kl", "entropy", "non_score_reward", "rlhf_reward") if kind == "online_dpo" else ()
-    ignore = [f"objective/{name}" for name in of_the_padding]
     result = job(4, train, kind, "ddp", 2)
-    assert_equal(result, reference(2, train, kind), ignore)
+    assert_equal(result, reference(2, train, kind))
     assert result["caches"] == {"RingCache"}
 
 

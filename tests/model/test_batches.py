@@ -84,13 +84,6 @@ def test_padding_inside_a_row_counts_towards_a_window():
     assert_exact(tiny_model("mistral", sliding_window=7), batch, 3)
 
 
-@pytest.mark.parametrize("training", [True, False])
-def test_targets_predicted_from_padding_are_dropped_with_a_warning(training):
-    batch = padded_batch([11, 20], "left")
-    with pytest.warns(UserWarning, match="predicted from a padding position"):
-        assert_exact(tiny_model().train(training), batch | {"labels": batch["input_ids"]}, 2, reference=batch)
-
-
 @pytest.mark.parametrize("use_cache", [True, False])
 def test_positions_with_a_gap(use_cache):
     """transformers splits the row there only when it keeps no cache."""
@@ -145,13 +138,12 @@ def test_outputs_are_whole_ordered_and_differentiable(auto):
     assert_exact(tiny_model(auto=auto), loss, 2)
 
 
-def test_logits_are_left_out_in_training_unless_asked_for():
+def test_output_logits_asks_for_them_at_once_or_leaves_them_out():
     batch, plain = plain_batch(), tiny_model()
 
     def outputs(model):
-        assert model(**batch).logits is None
-        assert len(model(**batch, return_dict=False)) == 1
-        assert model(**batch, output_logits=True).logits.shape == (1, 40, 97)
+        assert len(model(**batch, return_dict=False)) == len(plain(**batch, return_dict=False))
+        assert type(model(**batch, output_logits=True).logits) is torch.Tensor
         assert model.eval()(**batch, output_logits=False).logits is None
         return model(**batch).logits, model(batch["input_ids"], logits_to_keep=3).logits
 

@@ -7,7 +7,6 @@ import torch
 from peft import LoraConfig, get_peft_model
 from transformers import (
     AutoModelForMaskedLM,
-    AutoModelForQuestionAnswering,
     AutoModelForSequenceClassification,
     AutoModelForTokenClassification,
     masking_utils,
@@ -133,15 +132,6 @@ def test_dropout_survives_recompute_and_differs_between_ranks(ranks):
 def assert_refused(model, reason, batch=None):
     with pytest.raises(UnsupportedError, match=reason):
         on_ring(model, 2, lambda sharded: sharded(**batch or plain_batch()))
-
-
-def test_a_loss_that_reads_padding_is_refused():
-    batch = padded_batch([11, 40], "right")
-    classifier = tiny_model("llama", AutoModelForSequenceClassification, pad_token_id=1)
-    with pytest.raises(UnsupportedError, match="outputs at padding positions"):
-        on_ring(classifier, 2, lambda model: step(model, batch | {"labels": torch.tensor([0, 1])}))
-    answers = {"labels": None, "start_positions": torch.tensor([1, 2]), "end_positions": torch.tensor([3, 4])}
-    assert_refused(tiny_model("bert", AutoModelForQuestionAnswering), "includes the padding", batch | answers)
 
 
 def test_activated_lora_starts_where_it_does_in_one_process():

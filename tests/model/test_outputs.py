@@ -139,7 +139,7 @@ def test_the_last_hidden_states_are_on_the_way_to_the_logits(outputs):
     torch.testing.assert_close(on_ring(tiny_model(), 2, gradient, outputs=outputs), [gradient(tiny_model())] * 2)
 
 
-def test_a_loss_on_the_padding_is_refused():
+def test_a_loss_on_skipped_padding_is_refused():
     def loss(model):
         inputs = {name: BATCHES["padded"][name] for name in ("input_ids", "attention_mask")}
         return model(**inputs).logits.logsumexp(-1).mean()
@@ -149,7 +149,7 @@ def test_a_loss_on_the_padding_is_refused():
             step(model, loss)
         return True
 
-    assert all(on_ring(tiny_model(), 2, refuses, outputs="sharded"))
+    assert all(on_ring(tiny_model(), 2, refuses, outputs="sharded", skip_padding=True))
 
 
 @pytest.mark.parametrize("batch", ["one row", "padded"])

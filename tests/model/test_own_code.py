@@ -1,6 +1,7 @@
 """Models as users hold them: subclassed, hooked, adapted and changed on the way."""
 
 import copy
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -207,7 +208,7 @@ def test_a_deep_copy_reads_its_own_config():
 
 
 @pytest.mark.parametrize("masked", [False, True])
-def test_a_z_loss_on_router_logits_must_leave_the_padding_out(masked):
+def test_a_z_loss_on_router_logits_may_include_the_padding(masked):
     batch = padded_batch([21, 8], "right")
 
     def loss(model):
@@ -215,8 +216,6 @@ def test_a_z_loss_on_router_logits_must_leave_the_padding_out(masked):
         squares = torch.stack(outputs.router_logits).logsumexp(-1).square()
         return outputs.loss + (squares * batch["attention_mask"].flatten() if masked else squares).mean()
 
-    if masked:
-        assert_exact(tiny_model("mixtral"), loss, cp=2)
-    else:
-        with pytest.raises(UnsupportedError, match="depends on outputs at padding"):
-            assert_exact(tiny_model("mixtral"), loss, cp=2)
+    assert_exact(tiny_model("mixtral"), loss, cp=2)
+    with nullcontext() if masked else pytest.raises(UnsupportedError, match="depends on outputs at padding"):
+        assert_exact(tiny_model("mixtral"), loss, cp=2, skip_padding=True)

@@ -103,7 +103,7 @@ def test_a_loss_on_logits_and_hidden_states(computed, outputs):
         smoothed = cross_entropy(result.logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten(), label_smoothing=0.1)
         return smoothed + (result.hidden_states[1].square().mean(-1) * weights).mean()
 
-    assert_exact(tiny_model(), loss, 3, outputs=outputs)
+    assert_exact(tiny_model(), loss, 3, outputs=outputs, skip_padding=True)
     assert sum(computed) == distinct_tokens(TREE)
 
 
@@ -281,7 +281,7 @@ def test_a_subclass_with_a_term_of_its_own(computed):
 
     model = tiny_model()
     model.__class__ = WithZLoss
-    assert_exact(model, shared_batch(TREE), 2)
+    assert_exact(model, shared_batch(TREE), 2, skip_padding=True)
     assert sum(computed) == distinct_tokens(TREE)
 
 

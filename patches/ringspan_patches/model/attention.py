@@ -90,6 +90,7 @@ class DecoderRun(ABC):
     rows = 1  # that the layers see
     decodes = False  # the layers see the new token of each row, as in one process, and the keys come from a cache
     sends_latents = False
+    hides_padding = False  # it has computed padding among its tokens
     summing_over_tp: Callable[[Tensor], Tensor] | None = None  # it returns its input, and sums the gradient
 
     def __init__(self, names: dict[nn.Module, str], columns: Tensor) -> None:
@@ -208,7 +209,7 @@ def attend(
     q = q if run.decodes else families.correct_queries(module, q, run.columns)
     weights = expansion if s_aux is None else [s_aux, *expansion]
     # A compiled recompute would not repeat the dropout's draw, so that takes a graph break instead.
-    if not torch.compiler.is_compiling() or dropout or run.decodes:
+    if not torch.compiler.is_compiling() or dropout or run.decodes or run.hides_padding:
         return _attend_eagerly(attention_mask, module, [q, k, v, *weights], scoring), None
     operands = [*autocast_operands(q, k, v), *weights]
     return attention_op(attention_mask.ticket, module.config.ringspan_layer, scoring, operands), None

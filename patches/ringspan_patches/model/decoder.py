@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
 from torch.utils._pytree import tree_map_only
 
+from ringspan import remedies
 from ringspan.comm.host_copies import late_check
 from ringspan.errors import UnsupportedError
 from ringspan.nn.intercept import Arguments, Method
@@ -17,9 +18,11 @@ from ringspan.nn.randomness import own_random_stream
 from ringspan.nn.sharded import FEW_NUMBERS, ShardedTensor
 from ringspan.schedule.ranges import to_device
 from ringspan_patches.model import families
+from ringspan_patches.model.absent_cache import note_absent_cache
 from ringspan_patches.model.general.decoder import run_on_sharded_tensors
 from ringspan_patches.model.on_ring import HeadAlone, ModelOnRing
 from ringspan_patches.model.output_gradients import link_gradients
+from ringspan_patches.model.padding import needs_the_general_path
 from ringspan_patches.model.prefixes.shard import ForestShard
 from ringspan_patches.model.shard import Shard
 from ringspan_patches.model.step import Step
@@ -47,16 +50,18 @@ class DecoderForward:
             with ring.naming_the_ring(step.survey):
                 outputs = run_layers(ring, step, shard, forward, step.local_inputs(shard, inputs))
             outputs = _restore(step, shard, outputs)
+        note_absent_cache(decoder, inputs, outputs)
         as_dict = decoder.config.return_dict if inputs.get("return_dict") is None else inputs["return_dict"]
         return outputs if as_dict else outputs.to_tuple()
 
 
 @torch.compiler.disable
 def _shard_for_the_fast_path(ring: ModelOnRing, step: Step, inputs: dict[str, Any]) -> Shard | None:
-    """None if the probe finds that the stock code would be wrong on it."""
+    """None if the stock code would be wrong on it."""
     try:
-        with ring.naming_the_ring(step.survey):
-            return ring.shard(step, inputs, may_share=True)
+        if not needs_the_general_path(ring, step, inputs):
+            with ring.naming_the_ring(step.survey):
+                return ring.shard(step, inputs, may_share=True)
     except NotPerToken:
         if ring.tensor_parallel or ring.is_pipeline_stage or step.book:  # none of which has a general path
             raise
@@ -146,8 +151,12 @@ def _whole(step: Step, shard: Shard, name: str, value: Any) -> Any:
             whole = whole.addcmul(padding.to(whole.dtype), uneven)
         elif step.runs_own_code:
             whole = whole + padding.to(whole.dtype) * _FAINT
-        whole.register_hook(partial(_refuse_padding, (~shard.batch.real).nonzero().T))
+        refuse_a_gradient_at_padding(whole, shard)
     return link_gradients(whole, value, shard) if name == "hidden_states" else whole
+
+
+def refuse_a_gradient_at_padding(whole: Tensor, shard: Shard) -> None:
+    whole.register_hook(partial(_refuse_padding, (~shard.batch.real).nonzero().T))
 
 
 def _refuse_padding(padding: Tensor, grad: Tensor | None) -> None:
@@ -159,8 +168,8 @@ def _refuse_padding(padding: Tensor, grad: Tensor | None) -> None:
     def refuse(is_used: Tensor) -> None:
         if is_used:
             raise UnsupportedError(
-                "The loss depends on outputs at padding positions, which ringspan does not compute. Leave them out of "
-                "the loss, check that config.pad_token_id is the batch's padding, or pass rows without padding."
+                "The loss depends on outputs at padding positions, which were not computed. Leave them out of the "
+                f"loss, or set {remedies.option('skip_padding', False)}."
             )
 
     if grad is not None:

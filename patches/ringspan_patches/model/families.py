@@ -40,7 +40,7 @@ def position_rules(config: Any) -> Iterator[PositionRule]:
         return torch.arange(real.shape[1], device="cpu").expand_as(real)
 
     def real_tokens(tokens: Tensor, real: Tensor) -> Tensor:  # OPT
-        return (real.cumsum(1) - 1).clamp(min=0)
+        return real.cumsum(1) * real - 1
 
     def after_pad_id(tokens: Tensor, real: Tensor) -> Tensor:  # RoBERTa
         counted = tokens.cpu() != config.pad_token_id if tokens.ndim == 2 else torch.ones_like(real)

@@ -27,6 +27,7 @@ from ringspan_patches.model.keywords import CACHE_NAMES, REFUSALS
 from ringspan_patches.model.latent import defer_expansions
 from ringspan_patches.model.latent_route import sends_latents
 from ringspan_patches.model.media.towers import towers_of
+from ringspan_patches.model.padding import refuse_peculiar_layers
 from ringspan_patches.model.prefixes.sharing import Sharing
 from ringspan_patches.model.registry import undeclared_hooks, undeclared_modules
 from ringspan_patches.model.reporting import WorkCounter
@@ -71,6 +72,7 @@ class ModelOnRing:
         self.is_pipeline_stage = False
         self.part_calls: Any = None  # the hooks that let parts of the model be called by hand
         self.optional_modules: set[nn.Module] = set()  # those that a rank's tokens may skip
+        self.pipeline_computes_padding = False  # its stages must agree, so it decides for all calls of a step
         self.counter = WorkCounter(self.model, self.decoder, transport.size)
         self.checks: list[Callable[[Step], None]] = []  # at the start of each step
         self.after_forward: Callable[[Shard], None] | None = None
@@ -134,14 +136,21 @@ class ModelOnRing:
         step.check(inputs)
         latent_layers = defer_expansions(step.survey.in_decoder)
         findings = self.findings(step, inputs)
-        batch = step.read(inputs, findings)
+        batch = step.read(inputs, findings, skip_padding=not self.computes_padding(step))
+        if has_padding := batch.is_key is not None:
+            refuse_peculiar_layers(step)
         forest = self.sharing.forest(step, batch, inputs, findings) if may_share else None
         with named("layout"):
             shard = step.lay_out(batch, tokens_of(inputs).device, forest)
-        if latent_layers:
+        if latent_layers and not has_padding:  # only expanded keys can hide it
             shard.sends_latents = sends_latents(self, latent_layers, shard)
             shard.summing_over_tp = self.summing_over_tp
         return shard
+
+    def computes_padding(self, step: Step) -> bool:
+        if self.is_pipeline_stage:
+            return self.pipeline_computes_padding
+        return step.may_read_padding or step.labels_need_padding
 
     def shard_of_all_slots(self, step: Step, inputs: Mapping[str, Any]) -> Shard:
         """For the general path. Undeclared code may read any position, so padding is computed and nothing is shared."""

@@ -49,7 +49,7 @@ class Shard(DecoderRun):
         offloader: Offloader | None,
     ) -> None:
         self.batch, self.transport, self.options, self.device = batch, transport, options, device
-        self.offloader = offloader
+        self.offloader, self.hides_padding = offloader, batch.is_key is not None
         self._spreads: dict[int, Spread] = {}
         self._made: dict[Hashable, Any] = {}
         self.layout = self._make_layout(sub_rings=options.route != "neighbour")

@@ -31,7 +31,7 @@ from ringspan_patches.model.prefixes.shard import ForestShard
 from ringspan_patches.model.shard import Shard
 from ringspan_patches.model.support.probe import Findings
 from ringspan_patches.model.survey import Survey
-from ringspan_patches.model.targets import Targets, check_labels, labels_on_real_tokens, read_targets
+from ringspan_patches.model.targets import Targets, at_their_columns, check_labels, read_targets
 
 
 @dataclass(eq=False)
@@ -47,6 +47,9 @@ class Step:
     is_general: bool = False  # the decoder runs on sharded tensors, and not on the bare shard
     # Code of the user's own runs around the decoder. It may call the decoder with anything, and read any output.
     runs_own_code: bool = False
+    # Padding is computed if either holds. The first does, until the call proves that nobody gets outputs there.
+    may_read_padding: bool = field(init=False)
+    labels_need_padding: bool = False
     shards_outputs: bool = False  # the decoder returns tensors that act whole, and hold only this rank's tokens
     # Whoever works on this rank's last hidden states sets this. The model's own head then gets a single token.
     receive_hidden: Callable[[Shard, Tensor], None] | None = None
@@ -60,16 +63,17 @@ class Step:
     copies: HostCopies = field(init=False)
 
     def __post_init__(self) -> None:
+        self.may_read_padding = not self.options.skip_padding
         self.copies = HostCopies(read_by_the_host(self.inputs).values())
 
     def on_host(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """The same arguments, with a copy on the host in place of each that the host reads."""
         return on_host(inputs, self.copies)
 
-    def targets(self, inputs: Mapping[str, Any], warn: bool = True) -> Targets:
+    def targets(self, inputs: Mapping[str, Any]) -> Targets:
         """A causal model's, for the whole batch. They are checked here, on every rank, before any is sharded."""
         check_labels(inputs := self.on_host(inputs))
-        return read_targets(inputs | labels_on_real_tokens(inputs, warn=warn), self.decoder.config.vocab_size)
+        return at_their_columns(read_targets(inputs, self.decoder.config.vocab_size), inputs)
 
     def check(self, inputs: Mapping[str, Any]) -> None:
         """Refuse the decoder's arguments, or let them through to `read`."""
@@ -141,7 +145,8 @@ class Step:
         positions = shard.positions
         mask: Any = inputs.get("attention_mask")
         if not ring_masks(mask):  # any mask stops transformers from taking zigzag positions for packing
-            mask = positions.new_ones(1, len(shard.slots), dtype=torch.long)
+            is_key = shard.batch.is_key
+            mask = positions.new_ones(1, len(shard.slots)).long() if is_key is None else shard.take(is_key).long()
         elif isinstance(mask, dict):
             mask = {kind: replace(made, owner=shard) for kind, made in mask.items()}
         else:

@@ -5,9 +5,8 @@ labels    a  b  c  d
 targets   b  c  d  -        each token's own, so it can go with the token to any rank
 """
 
-import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -49,33 +48,57 @@ def read_targets(inputs: Mapping[str, Any], vocabulary: int, causal: bool = True
     return Targets(ids, inputs.get("num_items_in_batch"))
 
 
+def keeps_some(inputs: Mapping[str, Any]) -> bool:
+    """Whether `logits_to_keep` cuts the logits. The labels then have the kept positions only."""
+    keep = inputs.get("logits_to_keep")
+    return isinstance(keep, Tensor) or bool(keep)
+
+
+def kept_columns(inputs: Mapping[str, Any]) -> Tensor | None:
+    """The positions whose logits are kept. None if they differ between sequences, or if one comes twice."""
+    keep, columns = inputs.get("logits_to_keep"), torch.arange(tokens_of(inputs).shape[1], device="cpu")
+    if not isinstance(keep, Tensor):
+        return columns[-(keep or 0) :]
+    if keep.ndim != 1 or keep.is_meta:
+        return None
+    columns = columns[keep.cpu()]
+    return columns if len(columns.unique()) == len(columns) else None
+
+
+def at_their_columns(targets: Targets, inputs: Mapping[str, Any]) -> Targets:
+    """From targets for the kept positions to targets for all."""
+    if not keeps_some(inputs):
+        return targets
+    ids = targets.ids.new_full(tokens_of(inputs).shape[:2], IGNORED)
+    ids[:, kept_columns(inputs)] = targets.ids
+    return replace(targets, ids=ids)
+
+
 def check_labels(inputs: Mapping[str, Any]) -> None:
-    shape = tokens_of(inputs).shape[:2]
+    shape, like = list(tokens_of(inputs).shape[:2]), "the tokens"
+    if keeps_some(inputs):
+        if (columns := kept_columns(inputs)) is None:  # the model's own loss gets them, on every rank
+            return
+        shape[1], like = len(columns), "the logits that logits_to_keep leaves"
     for name in "labels", "shift_labels":
-        if (labels := inputs.get(name)) is not None and (labels.shape != shape or labels.dtype != torch.long):
+        if (labels := inputs.get(name)) is not None and (list(labels.shape) != shape or labels.dtype != torch.long):
             raise ValueError(
-                f"{name} must be int64 and {list(shape)} like the tokens, not {labels.dtype} and {list(labels.shape)}."
+                f"{name} must be int64 and {shape} like {like}, not {labels.dtype} and {list(labels.shape)}."
             )
 
 
-def labels_on_real_tokens(inputs: Mapping[str, Any], causal: bool = True, warn: bool = True) -> dict[str, Tensor]:
-    """The labels without those that would be predicted from padding, which the ring does not compute, if any would."""
+def labels_need_padding(inputs: Mapping[str, Any], causal: bool = True) -> bool:
+    """Whether any label is predicted from a padded position. `inputs` are on the host."""
     name = "labels" if inputs.get("shift_labels") is None else "shift_labels"
-    labels, padding = inputs.get(name), inputs.get("attention_mask")
-    if not (isinstance(labels, Tensor) and isinstance(padding, Tensor)):
-        return {}
-    if labels.shape != padding.shape or labels.is_floating_point():
-        return {}
-    lost = padding.to(labels.device) == 0
-    if causal and name == "labels":  # a label is predicted from the token before it
-        lost = torch.cat([torch.zeros_like(lost[:, :1]), lost[:, :-1]], dim=1)
+    labels, mask = inputs.get(name), inputs.get("attention_mask")
+    if not (isinstance(labels, Tensor) and isinstance(mask, Tensor)) or labels.is_meta or mask.ndim != 2:
+        return False
+    if keeps_some(inputs):
+        if (columns := kept_columns(inputs)) is None:
+            return True
+        mask = mask[:, columns]
+    if labels.shape != mask.shape or labels.is_floating_point():
+        return False
     ignored = inputs.get("ignore_index", IGNORED)
-    if labels.is_meta or not (lost & (labels != ignored)).any():
-        return {}
-    if warn:
-        warnings.warn(
-            "Some labels would be predicted from a padding position. They are left out of the loss; "
-            "set them to -100 to get the same loss without ringspan.",
-            stacklevel=1,
-        )
-    return {name: labels.masked_fill(lost, ignored)}
+    targets = shifted(labels, ignored) if causal and name == "labels" else labels
+    return bool(((targets != ignored) & (mask.to(labels.device) == 0)).any())

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ringspan_patches.model.batch import tokens_of, with_padding_mask
-from ringspan_patches.model.targets import check_labels, labels_on_real_tokens, read_targets
+from ringspan_patches.model.targets import check_labels, read_targets
 
 Inputs = Mapping[str, Any]
 
@@ -47,4 +47,4 @@ def _count_targets(inputs: Inputs, vocabulary: int) -> int:
     if inputs.get("input_ids") is None or inputs.get("labels") is None:
         raise ValueError(f"A pipeline step needs input_ids and labels, but the batch has {sorted(inputs)}.")
     check_labels(inputs)
-    return int(read_targets({**inputs, **labels_on_real_tokens(inputs, warn=False)}, vocabulary).count)
+    return int(read_targets(inputs, vocabulary).count)

@@ -33,8 +33,8 @@ from ringspan_patches.model.attach import transformers_model
 from ringspan_patches.model.batch import on_host, read_by_the_host
 from ringspan_patches.model.head.logprobs import token_logprobs
 from ringspan_patches.model.prefixes.shard import ForestShard
-from ringspan_patches.model.provenance import forward_author
-from ringspan_patches.model.targets import labels_on_real_tokens
+from ringspan_patches.model.provenance import forward_author, hooked_module
+from ringspan_patches.model.targets import labels_need_padding
 from ringspan_patches.parallel.microbatches import Inputs, microbatches
 from ringspan_patches.parallel.parallelize import Placement
 from ringspan_patches.parallel.router_loss import (
@@ -194,10 +194,23 @@ class Pipeline(ModelPart):
         if self.stages > 1:
             self._compare_stages(given)
         parts = microbatches(given[0] if is_whole else given, self._count, self._ring.decoder.config.vocab_size)
+        if self.stages > 1:
+            self._ring.pipeline_computes_padding = self._needs_padding(parts)
         parts = [upload_all(part, self._device) for part in parts]
         if self.stages > 1:
             self._prepare_stages(parts)
         return parts
+
+    def _needs_padding(self, parts: Sequence[Inputs]) -> bool:
+        """For a label, or for code of the user's on any stage."""
+        ring = self._ring
+        if all(part.get("attention_mask") is None for part in parts):
+            return False
+        is_watched = not ring.options.skip_padding and bool(
+            not forward_author(ring.model) or hooked_module(self.modules())
+        )
+        needed = ring.on_any_rank(is_watched, self._device) or any(map(labels_need_padding, parts))
+        return any_rank([needed], self._peers, self._device)[0]
 
     def _run(self, parts: Sequence[Inputs]) -> Tensor:
         """One pass over the micro-batches. All stages get the sum of their losses."""
@@ -231,9 +244,8 @@ class Pipeline(ModelPart):
         if self._count > 1 and self._router_loss is None:
             refuse_unannounced(outputs)
         if self._count > 1 and outputs.logits is not None:  # the model has computed its loss itself
-            real = {**inputs, **labels_on_real_tokens(inputs, warn=False)}
             with torch.no_grad():
-                share = ForCausalLMLoss(outputs.logits, vocab_size=outputs.logits.shape[-1], **real)
+                share = ForCausalLMLoss(outputs.logits, vocab_size=outputs.logits.shape[-1], **inputs)
             if not torch.isclose(share, outputs.loss.float(), rtol=1e-5, equal_nan=True):
                 raise UnsupportedError(
                     "The model's loss has terms besides the cross-entropy, so the losses of micro-batches might not "

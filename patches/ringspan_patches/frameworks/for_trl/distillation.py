@@ -33,8 +33,8 @@ def keep_hidden_states_sharded(
         return plain(trainer, unwrapped_model, input_ids, *args, **kwargs)
     (on_ring,) = ring.attach(unwrapped_model)
     options = on_ring.options
-    if options.outputs == "auto" and _only_trl_reads_them(trainer, on_ring, input_ids.device):
-        options = replace(options, outputs="sharded")
+    if _only_trl_reads_them(trainer, on_ring, input_ids.device):
+        options = replace(options, outputs="whole" if options.outputs == "whole" else "sharded", skip_padding=True)
     with swapped(on_ring, "options", options):
         return plain(trainer, unwrapped_model, input_ids, *args, **kwargs)
 

@@ -15,6 +15,7 @@ from ringspan.schedule.ranges import to_device
 from ringspan_patches.model.head.predictions import Predictions
 from ringspan_patches.model.head.shortcut import trunk_may_be_local
 from ringspan_patches.model.on_ring import HeadAlone, ring_of
+from ringspan_patches.model.padding import only_the_loss_reads
 from ringspan_patches.model.shard import Shard
 from ringspan_patches.model.step import Step
 from ringspan_patches.model.targets import shifted
@@ -46,7 +47,8 @@ def _on_local_tokens(model: Any, step: Step, trls_forward: Method, inputs: dict[
     inputs = inputs | {"use_cache": False}
     if getattr(config, "output_router_logits", False):
         inputs.setdefault("output_router_logits", True)
-    targets = step.targets(inputs, warn=False)
+    targets = step.targets(inputs)
+    only_the_loss_reads(step)
 
     received: list[tuple[Shard, Tensor]] = []
     # The router logits go only into TRL's own balance loss.

@@ -1,6 +1,5 @@
 """What all of TRL's trainers need. It is applied to their base class, so new trainers and subclasses get it too."""
 
-import warnings
 from functools import partial
 from typing import Any
 
@@ -23,11 +22,6 @@ _ASYNCHRONOUS = {
     "AsyncDistillation": "its main process packs one row for each rank, from a queue of rollouts, and ringspan has "
     "not been checked against that. Use DistillationTrainer.",
 }
-_METRICS_OF_THE_PADDING = {
-    "ORPO": "logits/chosen and logits/rejected",
-    "CPO": "logits/chosen and logits/rejected",
-    "Online DPO": "objective/kl, objective/entropy, objective/non_score_reward and objective/rlhf_reward",
-}
 
 
 def set_up_by_replica(plain: Function, trainer: Any, *args: Any, **kwargs: Any) -> None:
@@ -43,12 +37,6 @@ def set_up_by_replica(plain: Function, trainer: Any, *args: Any, **kwargs: Any) 
         for name in _LOADERS:
             wrap_method(trainer, name, partial(_load_by_replica, trainer))
         keep_in_step(trainer)
-        if (metrics := _METRICS_OF_THE_PADDING.get(trainer._name)) and trainer.accelerator.is_main_process:
-            warnings.warn(
-                f"{type(trainer).__name__} logs {metrics} from outputs that include the padding, which the ring does "
-                "not compute. On padded rows they differ from one process's. The training does not.",
-                stacklevel=1,
-            )
 
 
 def _refusal(trainer: Any, args: Any) -> str | None:

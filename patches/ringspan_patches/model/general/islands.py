@@ -92,10 +92,7 @@ def _may_be_an_island(module: nn.Module, run: GeneralRun) -> bool:
 def _needs_the_batch(module: nn.Module, run: GeneralRun) -> bool:
     """RoPE may go by the highest position. The others' ways of running on the shard begin in the decoder's forward."""
     has_padding = run.shard.batch.is_key is not None
-    caps_scores = getattr(module, "attn_logit_softcapping", None) is not None  # a cap would undo the hiding of keys
-    return "rope_type" in vars(module) or bool(
-        peculiarity_of(module) or (has_padding and (mixer_of(module) or caps_scores))
-    )
+    return "rope_type" in vars(module) or bool(peculiarity_of(module) or (has_padding and mixer_of(module)))
 
 
 def _is_recorded(module: nn.Module) -> bool:

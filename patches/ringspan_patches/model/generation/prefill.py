@@ -39,6 +39,7 @@ class Prefill:
                 firsts = self._first_equal_rows(step, inputs, real)
                 is_first = firsts == torch.arange(len(firsts), device="cpu")
                 inputs["attention_mask"] = _with_padding(inputs.get("attention_mask"), real & is_first[:, None])
+                step.may_read_padding = False
                 shard = ring.shard(step, inputs)
                 if shard.batch.packed:
                     raise UnsupportedError("A prompt is packed with several documents. Give each a row of its own.")

@@ -27,29 +27,30 @@ class LocalHead(ExitStack):
 
     def __init__(self, step: Step, head: Head) -> None:
         super().__init__()
-        self._head = head
+        self.head = head
         step.receive_hidden = self._receive
         self.callback(setattr, step, "receive_hidden", None)
 
     def _receive(self, shard: Shard, hidden: Tensor) -> None:
-        self._shard, self._call = shard, self.enter_context(OneCall(self._head.modules, hidden))
+        self.shard, self.hidden = shard, hidden
+        self._call = self.enter_context(OneCall(self.head.modules, hidden))
 
     def logprobs(self, targets: Targets) -> Tensor:
         """[rows, length] on every rank."""
-        predictions = Predictions.of(self._shard, targets.ids)
+        predictions = Predictions.of(self.shard, targets.ids)
         hidden = predictions.hidden(self._call.input)
-        with named("loss"), own_random_stream(self._shard.transport.rank, hidden.device):
-            local = tiled_logprobs(self._head.logits, hidden.squeeze(0), predictions.targets)
+        with named("loss"), own_random_stream(self.shard.transport.rank, hidden.device):
+            local = tiled_logprobs(self.head.logits, hidden.squeeze(0), predictions.targets)
         return predictions.restore(self._call.finish(local)[None])
 
     def loss(self, targets: Targets, fused: dict[str, Any] | None = None) -> Tensor:
         """The whole batch's loss on every rank: in tiles, or from the model's own loss if the keywords `fused` ask."""
-        transport, predictions = self._shard.transport, Predictions.of(self._shard, targets.ids)
+        transport, predictions = self.shard.transport, Predictions.of(self.shard, targets.ids)
         hidden, ids, repeats = predictions.hidden(self._call.input), predictions.targets, predictions.repeats
         divisor = targets.divisor(hidden.device)
         with named("loss"), own_random_stream(transport.rank, hidden.device):
             if fused is None:
-                share = tiled_loss(self._head.logits, hidden.squeeze(0), ids, divisor, repeats)
+                share = tiled_loss(self.head.logits, hidden.squeeze(0), ids, divisor, repeats)
             else:
                 share = self._fused_loss(hidden, ids, divisor, repeats, fused)
         places = torch.arange(transport.size, device=share.device).split(1)
@@ -62,4 +63,4 @@ class LocalHead(ExitStack):
             copies = torch.repeat_interleave(torch.where(ids == IGNORED, 1, repeats))
             hidden, ids = hidden[:, to_device(copies, hidden.device)], ids[copies]
         ids = to_device(ids[None], hidden.device)
-        return self._head(hidden, labels=ids, shift_labels=ids, num_items_in_batch=divisor, **keywords).loss
+        return self.head(hidden, labels=ids, shift_labels=ids, num_items_in_batch=divisor, **keywords).loss

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, nn
+from torch.nn.functional import pad
 from transformers.utils import ModelOutput
 
 from ringspan.nn.intercept import Method
@@ -14,8 +15,9 @@ from ringspan_patches.model.head.alone import Head
 from ringspan_patches.model.head.local import LocalHead
 from ringspan_patches.model.head.shortcut import head_may_be_local
 from ringspan_patches.model.on_ring import ring_of
+from ringspan_patches.model.padding import only_the_loss_reads
 from ringspan_patches.model.step import Step
-from ringspan_patches.model.targets import Targets, check_labels, labels_on_real_tokens, read_targets
+from ringspan_patches.model.targets import Targets, check_labels, read_targets
 
 _IS_REFERENCE = "_ringspan_reference"
 
@@ -36,9 +38,8 @@ def token_logprobs(model: nn.Module, **inputs: Any) -> Tensor:
         ValueError: The model is not on a ring or has no language-model head, or a label is outside the vocabulary.
     """
     if any(_IS_REFERENCE in vars(module) for module in model.modules()):
-        scored = _scored(inputs)
         logits = model(**_without_labels(inputs)).logits
-        targets = read_targets(scored | labels_on_real_tokens(scored, warn=False), logits.shape[-1])
+        targets = read_targets(_scored(inputs), logits.shape[-1])
         return _from_whole_logits(logits, targets)[:, :-1]
     if not any(map(ring_of, model.modules())):
         raise ValueError(
@@ -61,9 +62,10 @@ class _Logprobs(ModelOutput):
 def forward_logprobs(step: Step, head: Head | None, forward: Method, inputs: dict[str, Any]) -> _Logprobs:
     if head is None or not head.ring.model.can_generate():
         raise ValueError(f"token_logprobs needs a causal language model, not {type(step.survey.root).__name__}.")
-    targets = step.targets(_scored(step.on_host(inputs)), warn=False)
+    targets = step.targets(_scored(step.on_host(inputs)))
     inputs = _without_labels(inputs)
     if head_may_be_local(step, head, inputs, rehearsals=None):
+        only_the_loss_reads(step)
         with LocalHead(step, head) as local:
             forward(**inputs)
             logprobs = local.logprobs(targets)
@@ -85,7 +87,8 @@ def _scored(inputs: dict[str, Any]) -> dict[str, Any]:
         labels = tokens_of(inputs).long()
     check_labels(inputs | {"labels": labels})
     if isinstance(mask := inputs.get("attention_mask"), Tensor) and mask.shape == labels.shape:
-        labels = labels.masked_fill(mask.to(labels.device) == 0, IGNORED)
+        is_padding = mask.to(labels.device) == 0
+        labels = labels.masked_fill(is_padding | pad(is_padding[:, :-1], (1, 0)), IGNORED)
     return inputs | {"labels": labels, "shift_labels": None}
 
 

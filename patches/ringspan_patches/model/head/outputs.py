@@ -80,6 +80,10 @@ def whole_logits_cannot_fit(step: Step, head: Head, inputs: Mapping[str, Any]) -
     return False
 
 
+def is_large(logits: Tensor) -> bool:
+    return logits.numel() * logits.element_size() >= LARGE_LOGITS
+
+
 def _memory_of(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory

@@ -5,10 +5,12 @@ tokens to see. That can only take the tiles away: `shortcut.py` decides whether 
 """
 
 import inspect
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.modules import module as torch_module
 from torch.utils._pytree import tree_leaves
 from transformers.loss.loss_utils import ForCausalLMLoss, ForMaskedLMLoss
 
@@ -55,7 +57,10 @@ def _rehearse(head: Head, fused: bool, device: torch.device) -> bool:
     model, generator = head.ring.model, torch.Generator().manual_seed(0)
     hidden = torch.randn(1, _TOKENS, head.ring.decoder.config.hidden_size, generator=generator, device="cpu").to(device)
     labels = torch.arange(_TOKENS, device=device)[None]
-    unseen = without_hooks([*head.ring.path, *head.modules], is_foreign_hook)
+    all_modules: Any = SimpleNamespace(  # where torch keeps the hooks that run around every module
+        _forward_pre_hooks=torch_module._global_forward_pre_hooks, _forward_hooks=torch_module._global_forward_hooks
+    )
+    unseen = without_hooks([*head.ring.path, *head.modules, all_modules], is_foreign_hook)
     with leaving_no_trace(head.modules), undoing_draws(device), unseen:
         call = OneCall(head.modules, hidden)
         try:

@@ -26,9 +26,12 @@ def is_stock_lightning(layer: nn.Module) -> bool:
     return is_lightning(layer) and written_by(plain_method(layer), TRANSFORMERS)
 
 
-def lightning_attention(layer: Any, scan: Scan | None, hidden_states: Tensor) -> tuple[Tensor, None]:
+def lightning_attention(
+    layer: Any, scan: Scan | None, hidden_states: Tensor, mask: Tensor | None
+) -> tuple[Tensor, None]:
     """The forward also returns the final state, which only a cache reads."""
     projected = layer.act_fn(layer.qkv_proj(hidden_states))
+    projected = projected if mask is None else projected * mask[..., None]
     q, k, v = projected.unflatten(2, (layer.num_attention_heads, 3, layer.head_dim)).unbind(3)
     kernel = import_module("transformers.models.mamba2.modeling_mamba2").mamba2_chunk_scan
     kernel = vars(kernel).get("_ringspan", kernel)  # it has a stand-in already if a Mamba-2 model is on a ring too

@@ -18,6 +18,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from ringspan.errors import PerformanceWarning, UnsupportedError
 from ringspan.nn.intercept import Arguments, Method, intercept, interceptors
 from ringspan.nn.sharded import ShardedTensor
+from ringspan.schedule.ranges import to_device
 from ringspan_patches.model.attention import NAME, RingMask, current_run, make_mask
 from ringspan_patches.model.batch import Batch
 from ringspan_patches.model.hub_layers import hub_runs_all_of
@@ -63,6 +64,7 @@ class Mixer:
     def __init__(self) -> None:
         self.gathered = False  # ringspan has no stand-in for its kernel
         self.reads_later_tokens = False  # as a batch norm does, so that even padding on the right would change it
+        self._gets_no_mask = False  # on the bare shard
 
     @torch.compiler.disable
     def __call__(self, layer: nn.Module, forward: Method, /, *args: Any, **kwargs: Any) -> Any:
@@ -71,13 +73,14 @@ class Mixer:
         arguments = Arguments(layer, args, kwargs)
         masks = {name: value.owner for name, value in arguments.named.items() if isinstance(value, RingMask)}
         run = next(iter(masks.values()), current_run.get())
-        if run is None and not torch.is_grad_enabled():  # generation
+        if run is None and not (self._gets_no_mask and torch.is_grad_enabled()):  # generation, or the general path
             return forward(*args, **kwargs)
         if run is None:
             raise UnsupportedError(
                 f"{type(layer).__name__} mixes tokens and gets no mask, so a recompute cannot tell its batch. "
                 "Turn gradient checkpointing off."
             )
+        self._gets_no_mask |= isinstance(run, Shard) and not masks
         inputs, call = arguments.named | dict.fromkeys(masks), partial(arguments.call, forward)
         if run.decodes:  # every rank has the whole state, and a new token is never padding
             return call(**inputs)
@@ -97,6 +100,8 @@ class Mixer:
         if self.gathered or padding_matters(layer, run.batch):
             self._check_gathering(run.names[layer], run, has_mask=bool(masks))
             return _on_gathered_rows(layer, call, run, inputs, list(masks))
+        if run.batch.is_key is not None:  # the layer itself zeroes what the padding would add to its state
+            inputs |= dict.fromkeys(masks, run.once(_local_padding_mask))
         return _with_stand_ins(layer, call, inputs, _scan_of(run))
 
     def _without_mixing(self, layer: nn.Module, call: Method, inputs: dict[str, Any], length: int) -> Any:
@@ -141,6 +146,11 @@ class Mixer:
             )
 
 
+def _local_padding_mask(shard: Shard) -> Tensor:
+    assert shard.batch.is_key is not None
+    return shard.take(shard.batch.is_key)
+
+
 def _scan_of(shard: Shard) -> Scan:
     if shard not in _scans:
         _scans[shard] = Scan(shard)
@@ -149,7 +159,7 @@ def _scan_of(shard: Shard) -> Scan:
 
 def _with_stand_ins(layer: nn.Module, call: Method, inputs: dict[str, Any], scan: Scan | None) -> Any:
     if is_stock_lightning(layer):
-        return lightning_attention(layer, scan, inputs["hidden_states"])
+        return lightning_attention(layer, scan, inputs["hidden_states"], inputs.get("attention_mask"))
     with _mixing(scan or "trial"):
         return call(**inputs)
 
@@ -181,6 +191,8 @@ def _on_gathered_rows(layer: nn.Module, call: Method, shard: Shard, inputs: dict
     inputs = tree_map_only(Tensor, gather, inputs)
     if shard.batch.padded:
         inputs |= dict.fromkeys(masks, shard.real)
+    elif shard.batch.is_key is not None:
+        inputs |= dict.fromkeys(masks, to_device(shard.batch.is_key, shard.device))
     with _mixing("whole rows"):
         return tree_map_only(Tensor, take, call(**inputs))
 

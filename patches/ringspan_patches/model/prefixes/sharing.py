@@ -128,6 +128,8 @@ def _per_token(step: Step, inputs: Mapping[str, Any]) -> list[Tensor]:
 
 def _difference(step: Step, batch: Batch, inputs: Mapping[str, Any], findings: Findings, forest: Forest) -> str | None:
     """Why equal tokens at equal positions would give different results in two rows."""
+    if batch.is_key is not None:
+        return f"its padding is computed too, which {remedies.option('skip_padding', True)} avoids"
     is_causal = getattr(step.decoder.config, "is_causal", True) and inputs.get("is_causal") is not False
     if not (is_causal and findings.is_causal and _is_alike_under_made_masks(batch, inputs, forest)):
         return "the prefix attends to the tokens after it"

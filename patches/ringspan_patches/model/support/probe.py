@@ -196,7 +196,7 @@ def _find_position_rule(bench: Bench, row: dict[str, Tensor], tolerance: float) 
     padded = row | {"attention_mask": real.long()}
     unnumbered = bench.run(padded).results
     for rule in families.position_rules(bench.decoder.config):
-        numbered = bench.run(padded | {"position_ids": rule(tokens_of(row), real)}).results
+        numbered = bench.run(padded | {"position_ids": rule(tokens_of(row), real).clamp(min=0)}).results
         if all(is_close(a[_PADDED:], b[_PADDED:], tolerance) for a, b in zip(unnumbered, numbered, strict=True)):
             return rule
     name = bench.survey.names[bench.decoder]

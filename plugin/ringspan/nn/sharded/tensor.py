@@ -122,6 +122,8 @@ class ShardedTensor(Tensor):
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         from ringspan.nn.sharded.dispatch import call  # it imports this module
 
+        if len(types) > 1 and any(hasattr(each, "stands_for_a_sharded_tensor") for each in types):
+            return NotImplemented  # torch then asks that class
         return call(function, args, kwargs or {})
 
     @classmethod
