@@ -5,6 +5,7 @@ import torch
 from accelerate.utils import convert_to_fp32
 from torch.utils._pytree import tree_leaves
 
+from ringspan import UnsupportedError
 from ringspan.nn.sharded import ShardedTensor
 from ringspan_patches.model.on_ring import ring_of
 from tests.support.breadth import slow
@@ -30,6 +31,15 @@ def test_a_loss_on_the_towers_outputs(family, outputs):
     model = media_model(family)
     batch = media_batch(model, **IMAGES)
     assert_same(mean(on_ring(model, 2, lambda model: step(model, loss), outputs=outputs)), step(model, loss))
+
+
+def test_watching_the_gradient_of_a_towers_output_is_refused():
+    def play(model):
+        with pytest.raises(UnsupportedError, match="This output is a copy"):
+            model(**batch).image_hidden_states[0].retain_grad()
+
+    batch = media_batch(model := media_model("llava"), **IMAGES)
+    on_ring(model, 2, play)
 
 
 def test_a_keyword_that_adds_an_entry_to_the_towers_output():

@@ -152,7 +152,7 @@ def check_router_logits():
 
     (_, expected), (logits, result) = map(gradient, pair(tiny_model("mixtral", num_local_experts=4), "ddp"))
     assert_same(result, expected)
-    with pytest.raises(UnsupportedError, match="forward hook on the router"):
+    with pytest.raises(UnsupportedError, match="from a forward hook"):
         logits.retain_grad()
 
 

@@ -1,6 +1,7 @@
 """Parts of a model, called by hand under FSDP and DDP."""
 
 import copy
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -87,7 +88,7 @@ def assert_equal_with_parts(plain, model, cp, losses=LOSSES):
         try:
             assert_same({"loss": loss} | gradients(model), {"loss": expected[dist.get_rank() // cp]} | gradients(plain))
         except AssertionError as error:
-            raise AssertionError(loss_of.__name__) from error
+            raise AssertionError(loss_of) from error
         for optimizer in optimizers:
             optimizer.step()
             optimizer.zero_grad()
@@ -115,6 +116,30 @@ def test_parts_give_one_process_s_gradients(ranks, data_parallel, way):
 @pytest.mark.parametrize(("data_parallel", "way"), [("ddp", "untied"), ("fsdp", "untied"), ("fsdp", "hsdp")])
 def test_parts_on_two_replicas(ranks, data_parallel, way):
     ranks(4, check_parts, data_parallel, way)
+
+
+def loss_on_a_captured_tensor(name, model, ids):
+    """The model's outputs, which tell FSDP and DDP of a backward, have no part in it."""
+    captured = []
+    with model.get_submodule(name).register_forward_hook(lambda _, args, x: captured.append(x)):
+        model(ids)
+    return captured[0].sin().mean()
+
+
+def check_captured_tensors(data_parallel, name):
+    plain = tiny_model()
+    model = ringspan.parallelize(copy.deepcopy(plain), ringspan.init_mesh(cp=2), data_parallel)
+    assert_equal_with_parts(plain, model, 2, [partial(loss_on_a_captured_tensor, name)] * 2 + [early_exit])
+
+
+CAPTURED = ["model.layers.0", "model.layers.1.mlp.up_proj", "model.norm", "model.embed_tokens"]
+
+
+@pytest.mark.parametrize(
+    ("data_parallel", "name"), cases(["ddp", "fsdp"], CAPTURED, quick=[("ddp", CAPTURED[0]), ("fsdp", CAPTURED[1])])
+)
+def test_a_loss_on_a_captured_tensor_alone(ranks, data_parallel, name):
+    ranks(2, check_captured_tensors, data_parallel, name)
 
 
 class Scorer(nn.Module):

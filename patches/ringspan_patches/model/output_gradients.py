@@ -16,7 +16,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
-from torch.utils._pytree import tree_map_only
 from torch.utils.hooks import RemovableHandle
 
 from ringspan import remedies
@@ -39,6 +38,13 @@ def link_gradients(copy: Tensor, original: Tensor, shard: Shard, serves_hooks: b
     return copy
 
 
+def refuse_gradient_watchers(copy: Tensor) -> Tensor:
+    """`copy` again, for one whose original is not kept."""
+    if copy.requires_grad:
+        _mark(copy, None, None)
+    return copy
+
+
 def _link(copy: Tensor, original: Tensor, watchers: "_Watchers") -> None:
     if watchers.serves_hooks:
         original.register_hook(watchers)
@@ -46,8 +52,9 @@ def _link(copy: Tensor, original: Tensor, watchers: "_Watchers") -> None:
         _mark(copy, get_gradient_edge(original), watchers)
 
 
-def _mark(copy: Tensor, original: Any, watchers: "_Watchers") -> None:
-    watchers.copy = weakref.ref(copy)
+def _mark(copy: Tensor, original: Any, watchers: "_Watchers | None") -> None:
+    if watchers:
+        watchers.copy = weakref.ref(copy)
     vars(copy).update(_original=original, _watchers=watchers)
     copy.__class__ = ShardedCopy if isinstance(copy, ShardedTensor) else GatheredCopy
 
@@ -83,14 +90,6 @@ class _Watchers:
         self.hooks: OrderedDict[int, Hook] = OrderedDict()
         self.retains_grad = self._has_retained = False
 
-    def ready(self) -> "_Watchers":
-        if not self.serves_hooks:
-            raise UnsupportedError(
-                "router_logits are copies, so a hook or retain_grad() on one would miss the gradient that passes "
-                "through the experts. Use torch.autograd.grad, or take the tensor from a forward hook on the router."
-            )
-        return self
-
     def __call__(self, grad: Tensor | None) -> Tensor | None:
         shard, ring = self.shard, self.shard.transport
         if grad is None or grad.is_meta:
@@ -124,18 +123,18 @@ class _Watchers:
 
 class _Copy(Tensor):
     _original: Any  # its place in the autograd graph
-    _watchers: _Watchers
+    _watchers: Any  # None if the original is not kept
 
     @classmethod
     @torch.compiler.disable
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if function is Tensor.register_hook and not is_bookkeeping(args[1]):
-            handle = RemovableHandle(hooks := args[0]._watchers.ready().hooks)
+            handle = RemovableHandle(hooks := _watchers_of(args[0], for_hooks=True).hooks)
             hooks[handle.id] = args[1]
             return handle
         if function is Tensor.retain_grad:
-            args[0]._watchers.ready().retains_grad = True
+            _watchers_of(args[0], for_hooks=True).retains_grad = True
             return None
         if function is torch.autograd.grad and any(isinstance(x, _Copy) for x in args[1]):
             return _grad_of_originals(partial(function, args[0]), args[1], **kwargs)
@@ -146,15 +145,25 @@ class _Copy(Tensor):
         raise NotImplementedError
 
 
-def _grad_of_originals(grad: Callable[..., Any], inputs: Any, materialize_grads: bool = False, **settings: Any) -> Any:
-    grads = grad(tree_map_only(_Copy, lambda x: x._original, inputs), **settings)
+def _watchers_of(copy: _Copy, for_hooks: bool = False) -> _Watchers:
+    if copy._watchers is None or (for_hooks and not copy._watchers.serves_hooks):
+        raise UnsupportedError(
+            "This output is a copy, and the gradient of the model's own loss does not pass through it. Take the "
+            "tensor from a forward hook on the module that makes it, such as the router or the projector."
+        )
+    return copy._watchers
 
-    def of(x: Tensor, found: Tensor | None) -> Tensor | None:
+
+def _grad_of_originals(grad: Callable[..., Any], inputs: Any, materialize_grads: bool = False, **settings: Any) -> Any:
+    watchers = [_watchers_of(x) if isinstance(x, _Copy) else None for x in inputs]
+    grads = grad([x._original if isinstance(x, _Copy) else x for x in inputs], **settings)
+
+    def of(x: Tensor, of_a_copy: _Watchers | None, found: Tensor | None) -> Tensor | None:
         if found is None:
             return torch.zeros_like(x) if materialize_grads else None
-        return x._watchers.full(found) if isinstance(x, _Copy) else found
+        return of_a_copy.full(found) if of_a_copy else found
 
-    return tuple(map(of, inputs, grads))
+    return tuple(map(of, inputs, watchers, grads))
 
 
 class GatheredCopy(_Copy):

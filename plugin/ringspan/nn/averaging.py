@@ -8,7 +8,7 @@ weight that *no* rank used must end with no gradient, as in one process, or the 
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
 
 import torch
@@ -37,6 +37,10 @@ class Averaging:
 
     def watch(self, outputs: Any) -> None:
         """Take note of a forward's outputs, through which a backward will come."""
+
+    def watching_inside(self, modules: Sequence[nn.Module]) -> AbstractContextManager[Any]:
+        """Around a forward whose code may keep any tensor of these modules, and start a backward from that alone."""
+        return nullcontext()
 
     def enter_part(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> CallArguments | None:
         """Before a submodule is called by hand. Returns the arguments for it, or None if the root is running."""
@@ -203,12 +207,15 @@ class WatchedAveraging(Averaging, ABC):
             call_after_gradient(tensor, self._note_gradient)
 
     def _note_gradient(self, tensor: Tensor) -> None:
+        if not (self._in_backward or self._accumulating):  # the loss has passed by the outputs, as from a hook's tensor
+            self._begin_unannounced(tensor)
         self._accumulating = True
         if tensor in self._counts_for:
             self._arrived.add(weight := self._counts_for[tensor])
-            # Outside a watched backward, as for a penalty on the weights, a replicated weight gets no mere share.
-            if self._in_backward or weight is not tensor:
-                self._unaveraged.add(weight)
+            self._unaveraged.add(weight)
+
+    def _begin_unannounced(self, tensor: Tensor) -> None:
+        self._begin_backward(tensor)
 
     def _begin_backward(self, _: Tensor) -> None:
         if not self._in_backward:

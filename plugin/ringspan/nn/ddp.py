@@ -40,6 +40,7 @@ class Replication(WatchedAveraging):
         self._known_to_ddp: dict[Tensor, None] = {}
         self._syncing = True  # false inside `no_sync`
         self._ddp_is_waiting = self._sync_is_due = False
+        self._last_forward_syncs = True
 
     def follow(self, ddp: DistributedDataParallel) -> None:
         """Watch this wrapper, and let go of any earlier one."""
@@ -75,12 +76,17 @@ class Replication(WatchedAveraging):
 
     def _backward_hook(self) -> Callable[[Tensor], None]:
         syncing = self._ddp.require_backward_grad_sync if self._ddp else self._syncing
+        self._last_forward_syncs = syncing
 
         def begin(grad: Tensor) -> None:
             self._sync_is_due = syncing or (self._in_backward and self._sync_is_due)
             self._begin_backward(grad)
 
         return begin
+
+    def _begin_unannounced(self, tensor: Tensor) -> None:
+        self._sync_is_due = self._last_forward_syncs
+        self._begin_backward(tensor)
 
     def _weights(self) -> Sequence[Tensor]:
         return [weight for weight in self._model.parameters() if weight.requires_grad or weight in self._known_to_ddp]

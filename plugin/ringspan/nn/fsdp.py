@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -88,7 +88,7 @@ class Sharding(WatchedAveraging):
         return super().weight_at(module, name) if shard is None else shard
 
     def enter_part(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> CallArguments | None:
-        if self._root._get_fsdp_state()._training_state.name == "FORWARD":
+        if self._root_is("FORWARD"):
             return None
         for hook in filter(gathers, list(self._root._forward_pre_hooks.values())):
             args, kwargs = hook(self._root, args, kwargs) or (args, kwargs)
@@ -120,11 +120,32 @@ class Sharding(WatchedAveraging):
         groups = [group for group in self._mesh.get_all_groups() if group.size() > 1]
         self._drop_unused(groups, torch.device(self._mesh.device_type))
 
-    @torch.compiler.disable
     def _note_forward(self, root: nn.Module, args: object, outputs: Any) -> None:
         self.watch(outputs)
+
+    @torch.compiler.disable
+    def watch(self, outputs: Any) -> None:
+        super().watch(outputs)
         # FSDP by itself misses results in a container that it does not know, such as a BatchEncoding.
         self._root._get_fsdp_state()._register_pre_backward_hook(list(tensors_in_graph(outputs)))
+
+    @contextmanager
+    def watching_inside(self, modules: Sequence[nn.Module]) -> Iterator[None]:
+        """FSDP gathers a unit for the backward only when that reaches the unit's outputs."""
+
+        def note(unit: Any, module: nn.Module, args: object, outputs: Any) -> None:
+            self.watch(outputs)
+            unit._get_fsdp_state()._register_pre_backward_hook(list(tensors_in_graph(outputs)))
+
+        inside = set(modules) if torch.is_grad_enabled() else set()
+        with ExitStack() as stack:
+            for unit, slots in self._slots.items():
+                for module in inside.intersection(slot.module for slot in slots):
+                    stack.enter_context(module.register_forward_hook(partial(note, unit), prepend=True))
+            yield
+
+    def _root_is(self, state: str) -> bool:
+        return self._root._get_fsdp_state()._training_state.name == state
 
     def _backward_hook(self) -> Callable[[Tensor], None]:
         reduced_last = self._reduced_last.get(self._root, False)
@@ -178,6 +199,8 @@ class Sharding(WatchedAveraging):
         return list(self._users)
 
     def _complete(self) -> None:
+        if self._root_is("IDLE"):  # the backward has passed by the outputs, so FSDP's end has come first
+            return
         for unit in filter(self._reduced_last.get, self._reduced_last):
             self._fill(unit)
 

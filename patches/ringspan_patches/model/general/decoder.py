@@ -46,6 +46,7 @@ def run_on_sharded_tensors(
             stack.enter_context(swapped(config, "_attn_implementation_internal", step.attention))
         stack.enter_context(making_sharded_masks(shard, run.spread(), step.attention))
         stack.enter_context(intercepting(ring.decoder.get_input_embeddings(), partial(_embed, run)))
+        stack.enter_context(ring.averaging.watching_inside(step.survey.in_decoder))
         if shard.offloader:
             stack.enter_context(offloading(shard.offloader, len(shard.slots)))
         with torch.compiler.set_stance("force_eager"):

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ringspan_patches.model.media.addresses import AddressBook, Features
+from ringspan_patches.model.output_gradients import refuse_gradient_watchers
 
 
 @torch.compiler.disable
@@ -17,7 +18,7 @@ def without_addresses(outputs: Any, book: AddressBook, sharded: bool) -> Any:
 
     def resolved(value: Any) -> Any:
         if isinstance(value, Tensor):
-            return book.whole(value, made, sharded) if book.issued(value) else value
+            return refuse_gradient_watchers(book.whole(value, made, sharded)) if book.issued(value) else value
         if not any(map(book.issued, tree_leaves(value))):
             return value
         if not isinstance(value, dict):
