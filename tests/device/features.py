@@ -11,6 +11,7 @@ from transformers import CONFIG_MAPPING, AutoModelForMaskedLM, AutoModelForSeque
 
 import ringspan
 from ringspan_patches.model.head.logprobs import allow_without_a_ring
+from tests.general.edits import SEVERAL, edited
 from tests.model.test_families import NO_DROPOUT
 from tests.model.test_hybrids import hybrid
 from tests.model.test_position_bias import biased
@@ -119,6 +120,9 @@ FEATURES = {
     "neighbour route": Feature(options={"route": "neighbour"}),
     "head parallel": Feature(batch=packed, options={"head_parallel": 2}),
     "LoRA": Feature(with_lora, padded),
+    # The general path
+    "hooks and subclasses": Feature(partial(edited, *SEVERAL), packed),
+    "own attention, padded": Feature(partial(edited, "sdpa_with_the_models_mask"), padded),
     # Families
     "window": Feature(partial(tiny_model, "gemma3_text", **WINDOWS), packed),
     "softcap": Feature(partial(tiny_model, "gemma2", attn_logit_softcapping=5.0, **WINDOWS)),

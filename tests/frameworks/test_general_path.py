@@ -5,7 +5,7 @@ import torch.distributed as dist
 from transformers import Trainer, TrainingArguments
 
 from tests.frameworks.common import BACKENDS, assert_same_outcome, collate, outcome, samples, trainer_arguments
-from tests.general.test_places import SEVERAL, edited
+from tests.general.edits import SEVERAL, edited
 from tests.support.breadth import slow
 
 

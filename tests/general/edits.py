@@ -9,7 +9,17 @@ from torch.ao.quantization import FakeQuantize, MovingAverageMinMaxObserver
 from torch.nn import functional as F
 from transformers.models.llama.modeling_llama import LlamaAttention, LlamaMLP, apply_rotary_pos_emb, repeat_kv
 
+from tests.support.models import tiny_model
+
 EDITS = {}
+SEVERAL = "a_subclassed_mlp", "steering_through_a_hook", "a_mean_over_tokens", "sdpa_with_the_models_mask"
+
+
+def edited(*names):
+    model = tiny_model(attention="sdpa")
+    for name in names:
+        EDITS[name](model)
+    return model
 
 
 def edit(function):

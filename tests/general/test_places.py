@@ -14,7 +14,7 @@ from transformers.models.llama.modeling_llama import LlamaRMSNorm
 import ringspan
 from ringspan import PerformanceWarning, UnsupportedError
 from ringspan.nn.sharded import ShardedTensor
-from tests.general.edits import EDITS, wrap_mlp
+from tests.general.edits import SEVERAL, edited, wrap_mlp
 from tests.model.test_hybrids import hybrid
 from tests.parallel.training import backward, on_mesh, with_lora
 from tests.support.breadth import cases, slow
@@ -35,15 +35,6 @@ from tests.support.models import (
 )
 
 pytestmark = pytest.mark.filterwarnings("ignore::ringspan.PerformanceWarning")
-
-SEVERAL = "a_subclassed_mlp", "steering_through_a_hook", "a_mean_over_tokens", "sdpa_with_the_models_mask"
-
-
-def edited(*names):
-    model = tiny_model(attention="sdpa")
-    for name in names:
-        EDITS[name](model)
-    return model
 
 
 def check_on_a_mesh(data_parallel, lora):
@@ -172,6 +163,16 @@ def test_a_patched_sdpa_is_called(monkeypatch):
 def test_a_patched_function_of_a_modelling_file_sees_the_full_sequence(monkeypatch):
     monkeypatch.setattr("transformers.models.llama.modeling_llama.rotate_half", lambda x: x.flip(2))
     assert_exact(tiny_model(attention="sdpa"), plain_batch(3), 2)
+
+
+def test_a_cache_raises_when_it_is_used():
+    def play(model):
+        outputs = model(plain_batch()["input_ids"])
+        (cache,) = (value for name, value in outputs.items() if name != "logits")
+        with pytest.raises(UnsupportedError, match="This cache is empty"):
+            cache.get_seq_length()
+
+    on_ring(edited("a_subclassed_mlp"), 2, play)
 
 
 def test_prompt_tuning():

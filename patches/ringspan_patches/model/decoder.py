@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
 from torch.utils._pytree import tree_map_only
+from transformers.utils import ModelOutput
 
 from ringspan import remedies
 from ringspan.comm.host_copies import late_check
@@ -85,7 +86,10 @@ def _on_the_general_path(ring: ModelOnRing, step: Step, forward: Method, inputs:
             plain[id(x)] = x.full_tensor() if goes_on_from_the_copy else link_gradients(x.full_tensor(), x, run.shard)
         return plain[id(x)]
 
-    return outputs if step.shards_outputs else tree_map_only(ShardedTensor, restored, outputs)
+    outputs = outputs if step.shards_outputs else tree_map_only(ShardedTensor, restored, outputs)
+    if isinstance(outputs, ModelOutput):
+        note_absent_cache(ring.decoder, inputs, outputs)
+    return outputs
 
 
 def run_layers(ring: ModelOnRing, step: Step, shard: Shard, forward: Method, local_inputs: dict[str, Any]) -> Any:
