@@ -120,9 +120,9 @@ FEATURES = {
     "neighbour route": Feature(options={"route": "neighbour"}),
     "head parallel": Feature(batch=packed, options={"head_parallel": 2}),
     "LoRA": Feature(with_lora, padded),
-    # The general path
-    "hooks and subclasses": Feature(partial(edited, *SEVERAL), packed),
-    "own attention, padded": Feature(partial(edited, "sdpa_with_the_models_mask"), padded),
+    # The general path, which also reads the mask that transformers is about to make
+    "hooks and subclasses": Feature(partial(edited, *SEVERAL), packed, waits=2),
+    "own attention, padded": Feature(partial(edited, "sdpa_with_the_models_mask"), padded, waits=2),
     # Families
     "window": Feature(partial(tiny_model, "gemma3_text", **WINDOWS), packed),
     "softcap": Feature(partial(tiny_model, "gemma2", attn_logit_softcapping=5.0, **WINDOWS)),
