@@ -53,7 +53,8 @@ class WorkCounter:
         weights, trains = self._flops_in_weights(survey), torch.is_grad_enabled()
         in_weights = shard.count * (weights.per_trained_token if trains else weights.per_token) / self.tp
         in_attention = sum(pairs * flops_per_pair(*sizes) for pairs, sizes in shard.attention.work())
-        tokens = len(shard.batch.stretches) / self.ranks_per_replica if trains else 0
+        real = len(shard.batch.stretches) if shard.batch.is_key is None else int(shard.batch.is_key.sum())
+        tokens = real / self.ranks_per_replica if trains else 0
         count_forward(tokens, in_weights + in_attention * (1 + BACKWARD_COST * trains))
 
     def _flops_in_weights(self, survey: Survey) -> FlopModel:
