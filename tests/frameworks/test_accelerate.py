@@ -134,7 +134,7 @@ def check_two_models_in_one_module(folder):
     make_accelerator("ddp", 2).prepare_model(pair, evaluation_mode=True)
     for model in pair.values():
         seen = watch_tokens(model)
-        assert_same(model(**plain_batch(), output_logits=True), tiny_model()(**plain_batch(), use_cache=False))
+        assert_same(model(**plain_batch(), use_cache=False), tiny_model()(**plain_batch(), use_cache=False))
         assert seen[-1] == 20
 
 

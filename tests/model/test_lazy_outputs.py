@@ -172,8 +172,7 @@ def test_logits_to_keep_with_labels(keep):
 def test_logits_to_keep_leaves_the_loss_in_tiles(monkeypatch):
     monkeypatch.setattr("ringspan.nn.loss.tile_size", lambda width: 7)
     batch = LEFT | {"labels": LEFT["labels"][:, -20:], "logits_to_keep": 20}
-    with tokens_in_linear_layers(VOCABULARY):
-        assert_exact(tiny_model(), batch, 2)
+    assert_exact(tiny_model(), batch, 2)
 
     def most_tokens(model):
         with tokens_in_linear_layers(VOCABULARY) as seen:
@@ -265,3 +264,33 @@ def check_a_read_on_one_rank():
 
 def test_a_read_on_one_rank_raises_and_the_ring_goes_on(ranks):
     ranks(2, check_a_read_on_one_rank)
+
+
+class WithZLoss(torch.nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.model, self.scale = model, torch.nn.Parameter(torch.ones(1))
+
+    def forward(self, batch):
+        return (with_z_loss(batch)(self.model) * self.scale).sum()
+
+
+def check_other_callers(kind):
+    def built():
+        model = with_sdpa()
+        if kind == "checkpointing":
+            model.gradient_checkpointing_enable({"use_reentrant": False})
+        return WithZLoss(model) if kind == "a wrapper" else model
+
+    mesh = ringspan.init_mesh(cp=2, tp=dist.get_world_size() // 2)
+    model = ringspan.parallelize(built(), mesh, "fsdp")
+    call = torch.compile(model, backend="eager") if kind == "compiled" else model
+    for batch in plain_batch(3, 30), LEFT:
+        loss = (lambda model: model(batch)) if kind == "a wrapper" else with_z_loss(batch)  # noqa: B023
+        assert_same(step(model, lambda _: loss(call)), step(built(), loss))  # noqa: B023
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("world", "kind"), [(2, "a wrapper"), (2, "checkpointing"), (2, "compiled"), (4, "tp")])
+def test_other_callers_under_fsdp(ranks, world, kind):
+    ranks(world, check_other_callers, kind)

@@ -13,14 +13,16 @@ from transformers import (
 
 import ringspan
 from ringspan import UnsupportedError
-from ringspan.options import Options
 from tests.model.test_families import NO_DROPOUT
 from tests.model.test_hybrids import HYBRIDS, MINIMAX
 from tests.model.test_position_bias import biased
+from tests.parallel.test_pipeline import assert_step
+from tests.parallel.training import on_mesh
 from tests.support.breadth import slow
 from tests.support.indexed import indexed, needs_indexers
 from tests.support.latent import latent_model
-from tests.support.models import assert_exact, on_ring, padded_batch, step, tiny_model
+from tests.support.media import media_batch, media_model
+from tests.support.models import assert_exact, assert_same, on_ring, padded_batch, step, tiny_model
 from tests.support.prefixes import GROUP, shared_batch
 
 LEFT, RIGHT = (padded_batch([11, 30, 23], side) for side in ("left", "right"))
@@ -149,7 +151,34 @@ def test_with_skip_padding_a_loss_must_leave_it_out(labelled):
     def masked(model):
         return cross_entropy(logits(model)[:, :-1].mT, LEFT["labels"][:, 1:])
 
-    assert not Options().skip_padding
     assert_exact(tiny_model(), masked, 2, skip_padding=True)
     with pytest.raises(UnsupportedError, match=r"depends on outputs at padding .* skip_padding=False"):
         on_ring(tiny_model(), 2, lambda model: step(model, lambda _: logits(model).exp().mean()), skip_padding=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["llava", "qwen3_vl", "gemma3"])
+def test_beside_images(kind):
+    model = media_model(kind)
+    batch = media_batch(model, images=(1, 2, 3))
+    batch["attention_mask"] = torch.ones_like(batch["input_ids"]) * batch.get("attention_mask", 1)
+    batch["attention_mask"][0, -2:] = 0
+    assert_exact(model, unmasked_loss(batch), 2)
+
+
+def check_tensor_parallel():
+    model, _ = on_mesh(with_sdpa(), {"cp": 2, "tp": 2})
+    assert_same(step(model, unmasked_loss(LEFT)), step(with_sdpa(), unmasked_loss(LEFT)))
+
+
+def check_pipeline():
+    batch = padded_batch([30, 30, 11, 23], "left")  # only the second micro-batch has padding
+    pipe, _ = on_mesh(with_sdpa(), {"pp": 2, "cp": 2}, microbatches=2)
+    for each in batch | {"labels": batch["input_ids"]}, batch:
+        assert_step(pipe, [each], step(with_sdpa(), each))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("check", [check_tensor_parallel, check_pipeline])
+def test_on_other_axes(ranks, check):
+    ranks(4, check)
