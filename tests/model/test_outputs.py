@@ -245,7 +245,7 @@ def print_on_one_rank(others_go_on):
     model = ringspan.parallelize(tiny_model(), ringspan.init_mesh(cp=2), "ddp", outputs="sharded", timeout=2)
     logits = model(input_ids=plain_batch()["input_ids"]).logits
     with (
-        pytest.raises(RingError, match="only some ranks read a sharded output"),
+        pytest.raises(RingError, match="only some ranks read a sharded tensor"),
         warnings.catch_warnings(action="ignore"),
     ):
         if dist.get_rank() == 0:
@@ -254,7 +254,7 @@ def print_on_one_rank(others_go_on):
             model(**plain_batch())
         else:
             time.sleep(3)
-            raise RingError("only some ranks read a sharded output, and this one never heard of it")
+            raise RingError("only some ranks read a sharded tensor, and this one never heard of it")
 
 
 def test_printing_on_one_rank_is_an_error_on_all(ranks):

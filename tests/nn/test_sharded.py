@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.utils.checkpoint
 
-from ringspan import RingError, UnsupportedError
+from ringspan import PerformanceWarning, RingError, UnsupportedError
 from ringspan.comm.in_process import play_ring
 from ringspan.nn.sharded import ShardedTensor, Spread
 from tests.support.sharded import FEW, assert_acts_whole, shard
@@ -135,22 +135,21 @@ in_chunks(x), x.clone().detach_(), torch.autograd.grad(x.sum(), [t, x], material
 """.strip().splitlines()
 
 GATHERS = """
-x.cumsum(1)
-x.softmax(1)
-x.amax(1), x.max()
 x[x > 0]
 torch.tensor(x.tolist()), deepcopy(x.detach()), torch.from_numpy(x.detach().numpy())
 x @ t.mT
-x.cumsum_(1), x
+x.renorm_(2, 1, 1.0), x
 x.__setitem__(x > 0, x[x > 0] * 2), x
 x.detach().diagonal(0, 1, 2).sum(), x.div_(2)
 torch.add(w[0].detach(), t.detach(), out=x.detach()), x.detach()
 w.new_zeros(x.shape).copy_(x)
-x.unfold(1, 2, 1) * 2
+x.diagonal(0, 1, 2) * 2
+F.interpolate(x.mT, scale_factor=2)
+F.scaled_dot_product_attention(x, t, t)
 """.strip().splitlines()
 
 
-def check(expression, rows, seeds=(0, 1)):
+def check(expression, rows, seeds=(0, 1), few=FEW, names=None):
     generator = torch.Generator().manual_seed(rows)
     x, t = torch.randn(2, rows, LENGTH, V, dtype=torch.float64, generator=generator)
     w, c = (
@@ -158,8 +157,8 @@ def check(expression, rows, seeds=(0, 1)):
         torch.randint(V, (rows, LENGTH), generator=generator),
     )
     m = torch.rand(rows, LENGTH, generator=generator) < 0.7
-    names = globals() | {"c": c, "m": m, "y": c.masked_fill(~m, -100)}
-    assert_acts_whole(lambda x, t, w: eval(expression, names | {"x": x, "t": t, "w": w}), [x, t, w], seeds)
+    names = globals() | (names or {}) | {"c": c, "m": m, "y": c.masked_fill(~m, -100)}
+    assert_acts_whole(lambda x, t, w: eval(expression, names | {"x": x, "t": t, "w": w}), [x, t, w], seeds, few=few)
 
 
 @pytest.mark.filterwarnings("error:.*cannot run on a rank's own tokens")
@@ -171,7 +170,7 @@ def test_the_usual_spellings_stay_local(expression, rows, seeds):
 
 @pytest.mark.parametrize("expression", GATHERS)
 def test_anything_else_gathers_and_says_where(expression):
-    with pytest.warns(UserWarning, match=r"\w+ \(<string>, line 1\) cannot run on a rank's own tokens"):
+    with pytest.warns(PerformanceWarning, match=r"\w+ \(<string>, line 1\) cannot run on a rank's own tokens"):
         check(expression, rows=2)
 
 
@@ -181,6 +180,7 @@ def random_step(rng, x):
     size, before = x.shape[axis] if x.ndim else 1, ":, " * (axis % max(1, x.ndim))
     start = rng.randrange(size)
     picks = [rng.randrange(size) for _ in range(rng.randint(1, 5))]
+    only_the_axis = [size if each == axis % x.ndim else 1 for each in range(x.ndim)]
     steps = [
         "x * 0.7",
         "x.tanh()",
@@ -206,6 +206,25 @@ def random_step(rng, x):
         f"torch.stack([x, x.roll(1, {other})], {axis})",
         f"F.linear(x, wave([{rng.choice([2, 9])}, {x.shape[-1] if x.ndim else 1}]) * scale)",
         f"(x[{before}{start}:].add_(scale), x)[1]",
+        *(f"x.{name}({axis})" for name in ("amax", "logcumsumexp")),
+        f"x.{rng.choice(['max', 'cummax', 'sort'])}({axis}).values",
+        f"x.var({axis}, correction=0, keepdim={rng.random() < 0.5})",
+        f"x.norm(dim={axis}, keepdim=True) + x",
+        f"x.repeat({[rng.choice([1, 1, 2]) for _ in x.shape]})",
+        f"x.repeat_interleave(2, {axis})",
+        f"F.pad(x, {[*[0, 0] * (x.ndim - 1 - axis % max(1, x.ndim)), rng.randint(0, 2), -min(start, 1)]})",
+        f"x.diff(dim={axis}, prepend=x.narrow({axis}, 0, 1).cos())",
+        f"x.unfold({axis}, {rng.randint(1, min(size, 3))}, {rng.randint(1, 2)}).clone()",
+        f"x.index_add({axis}, torch.tensor({picks}), x.index_select({axis}, torch.tensor({picks[::-1]})).sin())",
+        f"x.scatter_add({axis}, wave({only_the_axis}).argsort({axis}).expand(x.shape) // 2, x.cos())",
+        f"x.unflatten({axis}, ({2 - size % 2}, -1))",
+        f"x * x[{before}{start}:{start + 1}]",
+        "(x @ x.mT).tanh() @ x" if x.ndim > 1 else "x @ x",
+        "x.mT @ x.cos() / 9" if x.ndim > 1 else "x @ x",
+        "F.scaled_dot_product_attention(x, x.cos(), x, is_causal=True)" if x.ndim > 1 else "x",
+        f"F.conv1d(x, wave([{x.shape[-2]}, {x.shape[-2]}, 3]) * scale / 9, padding=2, stride={rng.randint(1, 2)})"
+        if x.ndim in (2, 3)
+        else "x",
     ]
     return rng.choice(steps) if x.ndim else "x.view(1)"
 
@@ -220,10 +239,10 @@ def test_random_chains_of_operations(seeds):
     refused = 0
     for seed in seeds:
         rng = random.Random(seed)
-        x = wave([rng.choice([1, 2, 3]), rng.choice([2, 5, 6]), rng.choice([3, 6, 12])])
+        x = wave([rng.choice([1, 2, 3]), rng.choice([2, 5, 6]), rng.choice([3, 6, 18, 20])])
         scale, chain, last = torch.tensor(0.9, dtype=torch.float64), [], x.clone()
         for _ in range(rng.randint(1, 7)):
-            chain.append(random_step(rng, last))
+            chain.append(random_step(rng, last) if last.numel() < 5000 else "x")
             last = eval(chain[-1], globals() | {"x": last, "scale": scale})
 
         def run(x, scale, chain=chain):
@@ -233,7 +252,7 @@ def test_random_chains_of_operations(seeds):
             return values
 
         try:
-            assert_acts_whole(run, [x, scale], [seed], cp=rng.choice([2, 3, 4]))
+            assert_acts_whole(run, [x, scale], [seed], cp=rng.choice([2, 3, 4]), few=FEW * (seed % 3 == 0))
         except Exception as error:
             # Plain torch refuses to edit a tensor that the backward needs, and we to edit one with a gathered view.
             assert "by an inplace operation" in str(error) or "a gathered view" in str(error), f"seed {seed}: {chain}"
@@ -273,7 +292,7 @@ def test_a_gather_on_one_rank_is_an_error_on_all(others_go_on_to):
     def play(x, rank):
         loss = x.logsumexp(-1).mean()
         with (
-            pytest.raises(RingError, match="only some ranks read a sharded output") as error,
+            pytest.raises(RingError, match="only some ranks read a sharded tensor") as error,
             warnings.catch_warnings(action="ignore"),
         ):
             print(x) if rank == 0 else others_go_on_to(x, loss)

@@ -9,18 +9,21 @@ from ringspan.nn.sharded import Form, Ring, ShardedTensor, Spread, all_plain, wr
 FEW = 4
 
 
-def shard(whole, transport, seed=0, rows=None):
+def shard(whole, transport, seed=0, few=FEW):
     """[rows, length, ...] with each token on a random rank. The gradient of `whole` is the whole one, on every rank."""
     tokens = whole.shape[0] * whole.shape[1]
     ranks = transport.size - (seed % 5 == 4)  # sometimes a rank has nothing
     owners = torch.randint(max(1, ranks), (tokens,), generator=torch.Generator().manual_seed(seed))
-    form = Form.of(whole.shape, (0, 1), Spread(Ring(transport, whole.device, len(whole), FEW), owners))
+    if seed % 5 == 3:  # and sometimes each has a run of tokens
+        owners = owners.sort().values
+    form = Form.of(whole.shape, (0, 1), Spread(Ring(transport, whole.device, len(whole), few), owners))
     return wrap(form.cut(whole).clone(), form)
 
 
 def results_and_gradients(function, leaves, sharding):
     """`function(*leaves)`, and the gradients of a random weighted sum of all that it returns."""
     leaves = [x.clone().requires_grad_() for x in leaves]
+    torch.manual_seed(0)
     results = all_plain([x for x in tree_leaves(function(*sharding(leaves))) if torch.is_tensor(x)])
     generator = torch.Generator().manual_seed(1)
     terms = [
@@ -30,12 +33,15 @@ def results_and_gradients(function, leaves, sharding):
     return [x.detach() for x in (*results, *grads)]
 
 
-def assert_acts_whole(function, leaves, seeds, cp=3):
-    """The first leaves are sharded, one for each seed."""
+def assert_acts_whole(function, leaves, seeds, cp=3, few=FEW):
+    """The first leaves are sharded, one for each seed. Inside a decoder, `few` is 0."""
 
     def play(transport):
         def sharding(leaves):
-            return [*(shard(x, transport, seed) for x, seed in zip(leaves, seeds, strict=False)), *leaves[len(seeds) :]]
+            return [
+                *(shard(x, transport, seed, few) for x, seed in zip(leaves, seeds, strict=False)),
+                *leaves[len(seeds) :],
+            ]
 
         return results_and_gradients(function, leaves, sharding)
 

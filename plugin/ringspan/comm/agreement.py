@@ -67,7 +67,7 @@ def meet(purpose: object, transport: Transport, device: torch.device) -> None:
 
 def _only_some() -> str:
     return (
-        "If only some ranks read a sharded output, as in `if rank == 0: print(logits)`, they ask for a gather that the "
+        "If only some ranks read a sharded tensor, as in `if rank == 0: print(logits)`, they ask for a gather that the "
         f"others never join. Read it on every rank of the ring, or set {remedies.option('outputs', 'whole')}."
     )
 

@@ -4,8 +4,8 @@ A *rule* takes the function and its arguments. It returns the result, or raises 
 all ranks know, such as shapes and plain tensors, so that all go the same way.
 """
 
+import copy
 import inspect
-import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -13,16 +13,17 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 from ringspan import remedies
-from ringspan.errors import PerformanceWarning, RingError, UnsupportedError
+from ringspan.errors import RingError, UnsupportedError
+from ringspan.nn.sharded.fallback import caller, on_whole_tensors
+from ringspan.nn.sharded.operands import map_tensors
 from ringspan.nn.sharded.spread import NotLocal
 from ringspan.nn.sharded.tensor import ShardedTensor, part_of_any, unwrap
 
 Function = Callable[..., Any]
 Rule = Callable[..., Any]
-FEW_NUMBERS = 16  # for each token: such a tensor is not worth a warning
 
 RULES: dict[str, Rule] = {}  # by a function's name
 _EDITING_RULES: dict[str, Rule] = {}  # those that see to an edit in place by themselves
@@ -42,7 +43,7 @@ _EDITING_OPERATORS = {f"__i{name}__" for name in ("add", "sub", "mul", "div", "t
 _EDITING_OPERATORS |= {"__iand__", "__ior__", "__ixor__", "__ilshift__", "__irshift__", "__setitem__"}
 # What autograd itself does to gradients and to the results of custom functions.
 _SAME_VALUES = {"view", "alias", "detach"}
-_ELEMENTWISE = {"add", "add_", "clone", "_to_copy", "isnan", "zeros_like", "empty_like", "copy_"}
+_ELEMENTWISE = {"add", "add_", "clone", "_to_copy", "isnan", "zeros_like", "empty_like", "copy_", "mul", "div", "neg"}
 
 
 def rule_for(names: str, edits: bool = False) -> Callable[[Rule], Rule]:
@@ -54,23 +55,25 @@ def rule_for(names: str, edits: bool = False) -> Callable[[Rule], Rule]:
 
 
 def call(function: Function, args: Any, kwargs: dict[str, Any]) -> Any:
-    name = _name_of(function)
-    if not args and "input" in kwargs:
-        args, kwargs = (kwargs["input"],), {key: value for key, value in kwargs.items() if key != "input"}
-    with torch._C.DisableTorchFunctionSubclass():
-        if name.startswith("new_"):
-            return function(args[0]._part if isinstance(args[0], ShardedTensor) else args[0], *args[1:], **kwargs)
-        if name in _ABOUT_THE_TENSOR:
+    name = name_of(function)
+    if name in _ABOUT_THE_TENSOR:
+        with torch._C.DisableTorchFunctionSubclass():
             return function(*args, **kwargs)
+    if not args and (first := next((key for key in ("input", "tensor") if key in kwargs), None)):
+        args, kwargs = (kwargs[first],), {key: value for key, value in kwargs.items() if key != first}
+    if (name == "new" or name.startswith("new_")) and isinstance(args[0], ShardedTensor):
+        return function(torch.empty(0, dtype=args[0].dtype, device=args[0].device), *args[1:], **kwargs)
     if name in _RAW_MEMORY:
         raise UnsupportedError(
-            f"A sharded output has no memory of its whole shape, so {name} ({_caller()[0]}) cannot work. Hand the "
-            f"kernel `.full_tensor()`, or set {remedies.option('outputs', 'whole')}."
+            f"A sharded tensor has no memory of its whole shape, so {name} ({caller()[0]}) cannot work. Hand the "
+            f"kernel `.full_tensor()`. For a model's outputs, you can also set {remedies.option('outputs', 'whole')}."
         )
+    if name.endswith("_like") and kwargs.get("requires_grad"):  # the result must be the leaf, not its part
+        return call(function, args, kwargs | {"requires_grad": False}).requires_grad_()
     try:
         return _by_rule(name, function, args, kwargs, gathers_small_results=True)
     except RingError as error:
-        raise type(error)(f"{name} ({_caller()[0]}) needs the other ranks' tokens. {error}") from error
+        raise type(error)(f"{name} ({caller()[0]}) needs the other ranks' tokens. {error}") from error
 
 
 def call_below_autograd(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -78,12 +81,14 @@ def call_below_autograd(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any
     with torch.no_grad():
         if name == "detach_":  # autograd has seen to it
             return x
-        if name in _SAME_VALUES and (len(args) == 1 or tuple(args[1]) == x.form.shape):
+        if name in _SAME_VALUES and (len(args) == 1 or args[1] == list(x.shape)):
             return ShardedTensor(unwrap(x), x.form, x.stride())
+        if name == "new_empty_strided" and args[1] == list(x.shape):  # for the `.grad` of a leaf
+            return ShardedTensor(torch.empty_like(unwrap(x), dtype=kwargs.get("dtype")), x.form, args[2])
         if name in _ELEMENTWISE:
             return _by_rule(name, operator, args, kwargs, gathers_small_results=False)
         edits = operator._schema.is_mutable or operator.namespace == "c10d"
-        return _on_whole_tensors(name, operator, args, kwargs, edits)
+        return on_whole_tensors(name, operator, args, kwargs, edits, shards_results=False)
 
 
 @rule_for("backward grad", edits=True)
@@ -109,13 +114,22 @@ def _differentiate(function: Function, outputs: Any, *args: Any, **kwargs: Any) 
 def _set_data(function: Function, x: ShardedTensor, values: Tensor) -> None:
     if (values.shape, values.dtype, values.device) != (x.shape, x.dtype, x.device):
         raise UnsupportedError(
-            "A sharded output's `.data` takes only its own shape, dtype and device. Make a new tensor."
+            "A sharded tensor's `.data` takes only its own shape, dtype and device. Make a new tensor."
         )
     with torch.no_grad():
         x.rebind(part_of_any(values, x.form))
 
 
-def _name_of(function: Function) -> str:
+@rule_for("__deepcopy__", edits=True)
+def _deepcopy(function: Function, x: ShardedTensor, memo: dict[int, Any]) -> Tensor:
+    if not x.is_leaf:
+        raise RuntimeError("Only Tensors created explicitly by the user (graph leaves) support the deepcopy protocol.")
+    twin = ShardedTensor(x.to_local(), x.form, x.stride()).requires_grad_(x.requires_grad)
+    twin.grad = copy.deepcopy(x.grad, memo)
+    return twin
+
+
+def name_of(function: Function) -> str:
     name = getattr(function, "__name__", "")
     if name == "__get__":
         held = getattr(function, "__self__", None)
@@ -130,76 +144,47 @@ def _by_rule(name: str, function: Function, args: Any, kwargs: dict[str, Any], g
     edits = name in _EDITING_OPERATORS or (name.endswith("_") and not name.endswith("__")) or kwargs.get("inplace")
     rule = RULES.get(name.rstrip("_") if edits and not name.endswith("__") else name)
     if kwargs.get("out") is not None:
-        return _on_whole_tensors(name, function, args, kwargs, edits=True)
+        return on_whole_tensors(name, function, args, kwargs, edits=True)
     with suppress(NotLocal):
         if name in _EDITING_RULES and not (rule and isinstance(args[0], ShardedTensor)):
-            return _EDITING_RULES[name](function, *args, **kwargs)
+            return _apply(_EDITING_RULES[name], function, args, kwargs)
         if rule and not edits:
-            result = rule(function, *args, **kwargs)
+            result = _apply(rule, function, args, kwargs)
             is_new = gathers_small_results and not any(result is operand for operand in args)
-            return tree_map_only(ShardedTensor, _plain_if_small, result) if is_new else result
-        if rule and isinstance(target := args[0], ShardedTensor):
-            result = rule(_Copying(function), *args, **kwargs)
-            if not isinstance(result, ShardedTensor) or result.form.shape != target.form.shape:
+            return map_tensors(_plain_if_small, result) if is_new else result
+        if rule and args and isinstance(target := args[0], ShardedTensor):
+            result = _apply(rule, _Copying(function), args, kwargs)
+            if not isinstance(result, Tensor) or result.shape != target.shape:
                 raise NotLocal
             if result is not target:
-                target.assign(result.form.spread.move(unwrap(result), target.form.spread))
+                target.assign(part_of_any(result, target.form))
             return target
-    return _on_whole_tensors(name, function, args, kwargs, bool(edits))
+    return on_whole_tensors(name, function, args, kwargs, bool(edits), shards_results=gathers_small_results)
+
+
+def _apply(rule: Rule, function: Function, args: Any, kwargs: dict[str, Any]) -> Any:
+    try:
+        return rule(function, *args, **kwargs)
+    except TypeError:
+        try:
+            inspect.signature(rule).bind(function, *args, **kwargs)
+        except TypeError:  # torch has many ways to spell a call, and the rule does not know this one
+            raise NotLocal from None
+        raise
 
 
 class _Copying:
     """An edit in place, made on a copy."""
 
     def __init__(self, function: Function) -> None:
-        self._function, self.__name__ = function, function.__name__
+        self._function, self.__name__ = function, function.__name__.removesuffix("_")
 
     def __call__(self, target: Tensor, *args: Any, **kwargs: Any) -> Any:
         return self._function(target.clone(memory_format=torch.contiguous_format), *args, **kwargs)
 
 
-def _plain_if_small(result: ShardedTensor) -> Tensor:
+def _plain_if_small(result: Tensor) -> Tensor:
     """A view stays sharded, because an edit of it must reach its base."""
-    return result.full_tensor() if result.is_small and not result.view_of else result
-
-
-def _on_whole_tensors(name: str, function: Function, args: Any, kwargs: dict[str, Any], edits: bool) -> Any:
-    """The general path: exact for any function, at the price of whole tensors on every rank."""
-    operands = {id(x): x for x in tree_leaves((args, kwargs)) if isinstance(x, ShardedTensor)}
-    if not all(x.is_small or x.form.numbers_per_token <= FEW_NUMBERS for x in operands.values()):
-        place, depth = _caller()
-        warnings.warn(
-            f"{name} ({place}) cannot run on a rank's own tokens, so every rank gathers the whole tensor. That is "
-            "exact, but takes the memory that sharded outputs save.",
-            PerformanceWarning,
-            stacklevel=depth,
-        )
-    whole = {key: x.full_tensor() for key, x in operands.items()}
-    plain_args, plain_kwargs = tree_map_only(ShardedTensor, lambda x: whole[id(x)], (args, kwargs))
-    result = function(*plain_args, **plain_kwargs)
-
-    targets = tree_leaves(args[0] if kwargs.get("out") is None else kwargs["out"]) if edits else []
-    edited = {id(whole[id(x)]): x for x in targets if isinstance(x, ShardedTensor)}
-    for x in edited.values():
-        if whole[id(x)].shape != x.shape:
-            raise UnsupportedError(f"{name} would change the shape of a sharded output in place. Use {name[:-1]}.")
-        x.assign(x.form.cut(whole[id(x)]))
-    for key, x in operands.items():
-        if not edits and any(_shares_memory(each, whole[key]) for each in tree_leaves(result)):
-            x.note_gathered_view(whole[key])
-    return tree_map(lambda value: edited.get(id(value), value), result) if edited else result
-
-
-def _shares_memory(value: object, whole: Tensor) -> bool:
-    return (
-        type(value) is Tensor and value.layout == torch.strided and value.untyped_storage() is whole.untyped_storage()
-    )
-
-
-def _caller() -> tuple[str, int]:
-    """The file and line that asked for the operation, and the `stacklevel` of a warning about it."""
-    frame, depth = inspect.currentframe(), 0
-    while frame and frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in ("torch", "ringspan"):
-        frame, depth = frame.f_back, depth + 1
-    assert frame is not None
-    return f"{frame.f_code.co_filename}, line {frame.f_lineno}", depth
+    if isinstance(result, ShardedTensor) and result.is_small and not result.view_of:
+        return result.full_tensor()
+    return result

@@ -10,49 +10,37 @@ All other axes are *features*. A rank's part has its tokens along one axis in fr
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from ringspan.nn.sharded.spread import Spread
-from ringspan.schedule.ranges import to_device
+
+FEW_NUMBERS = 16  # for each token: such a tensor is cheap to gather, and not worth a warning
+_HOST = torch.device("cpu")
 
 
-@dataclass(frozen=True, eq=False)
 class Form:
-    shape: tuple[int, ...]
-    token_axes: tuple[int, ...]  # rising. Tokens are numbered along them, the last one fastest.
-    spread: Spread
+    """It is never changed. `token_axes` rise, and tokens are numbered along them, the last one fastest."""
+
+    def __init__(self, shape: tuple[int, ...], token_axes: tuple[int, ...], spread: Spread) -> None:
+        self.shape, self.token_axes, self.spread = shape, token_axes, spread
+        self.feature_axes, self.token_shape, self.feature_shape = _split(shape, token_axes)
+        self.tokens, self.features = math.prod(self.token_shape), math.prod(self.feature_shape)
 
     @classmethod
     def of(cls, shape: Sequence[int], token_axes: Iterable[int], spread: Spread) -> Self:
-        return cls(tuple(shape), tuple(axis for axis in token_axes if shape[axis] != 1), spread)
-
-    @property
-    def feature_axes(self) -> tuple[int, ...]:
-        return tuple(axis for axis in range(len(self.shape)) if axis not in self.token_axes)
-
-    @property
-    def token_shape(self) -> tuple[int, ...]:
-        return tuple(self.shape[axis] for axis in self.token_axes)
-
-    @property
-    def feature_shape(self) -> tuple[int, ...]:
-        return tuple(self.shape[axis] for axis in self.feature_axes)
-
-    @property
-    def tokens(self) -> int:
-        return math.prod(self.token_shape)
-
-    @property
-    def features(self) -> int:
-        return math.prod(self.feature_shape)
+        return cls(tuple(shape), tuple([axis for axis in token_axes if shape[axis] != 1]), spread)
 
     @property
     def numbers_per_token(self) -> int:
         return self.features * self.spread.pieces
+
+    @property
+    def is_cheap_to_gather(self) -> bool:
+        return self.tokens <= self.spread.ring.rows or self.numbers_per_token <= FEW_NUMBERS
 
     def local_axis(self, axis: int) -> int:
         """Where a feature axis is in a rank's part."""
@@ -60,11 +48,14 @@ class Form:
 
     def with_ndim(self, ndim: int) -> "Form":
         """With axes of size 1 in front, as broadcasting adds them."""
-        added = ndim - len(self.shape)
+        if not (added := ndim - len(self.shape)):
+            return self
         return Form((1,) * added + self.shape, tuple(axis + added for axis in self.token_axes), self.spread)
 
     def with_features(self, feature_shape: Sequence[int]) -> "Form":
         """The same tokens, with feature axes of other sizes."""
+        if feature_shape == self.feature_shape:
+            return self
         sizes = dict(zip(self.feature_axes, feature_shape, strict=True))
         return Form(tuple(sizes.get(axis, size) for axis, size in enumerate(self.shape)), self.token_axes, self.spread)
 
@@ -77,10 +68,17 @@ class Form:
         shape = [size if axis in self.token_axes else 1 for axis, size in enumerate(self.shape)]
         return torch.arange(len(self.spread.owners), device="cpu").view(shape)
 
-    def coordinates(self) -> list[Tensor]:
+    def reduced(self, axes: Sequence[int]) -> tuple["Form", Tensor]:
+        """With these axes of size 1, and for each token the number of the token that it is then part of."""
+        shape = [1 if axis in axes else size for axis, size in enumerate(self.shape)]
+        kept = tuple(slice(1) if axis in axes else slice(None) for axis in self.token_axes)
+        owners = self.spread.owners.view(self.token_shape)[kept]  # that of each group's first token
+        groups = torch.arange(owners.numel(), device="cpu").view(owners.shape).expand(self.token_shape).flatten()
+        return Form.of(shape, self.token_axes, self.spread.with_owners(owners.flatten())), groups
+
+    def coordinates(self, device: torch.device = _HOST) -> list[Tensor]:
         """For each token axis, [local tokens]: where along it this rank's tokens are."""
-        sizes = self.token_shape
-        return [self.spread.mine // max(1, math.prod(sizes[i + 1 :])) % max(1, size) for i, size in enumerate(sizes)]
+        return self.spread.coordinates(self.token_shape, device)
 
     def unfolded(self, by_token: Tensor) -> Tensor:
         """From [tokens, features...] to the whole shape."""
@@ -91,22 +89,27 @@ class Form:
         """[local tokens, features...] of a plain tensor that broadcasts along the token axes."""
         if type(plain.grad_fn).__name__ == "ExpandBackward0":
             return self._cut_expanded(plain)
-        plain = self.spread.ring.use(plain)[(None,) * (len(self.shape) - plain.ndim)]
-        plain = plain.movedim(self.token_axes, tuple(range(len(self.token_axes))))
-        sizes, features = plain.shape[: len(self.token_axes)], plain.shape[len(self.token_axes) :]
-        if all(size == 1 for size in sizes):
-            return plain.reshape(1, *features).expand(self.spread.count, *features)
+        plain, shape = self.spread.ring.use(plain), (1,) * (len(self.shape) - plain.ndim) + plain.shape
+        feature_axes, sizes, features = _split(shape, self.token_axes)
+        if math.prod(sizes) == 1:
+            return plain.reshape(features).expand(self.spread.count, *features)
+        plain = plain.view(shape).permute(self.token_axes + feature_axes)
         if self.spread.pieces > 1:
             return self.spread.keep_mine(plain.expand(*self.token_shape, *features).reshape(self.tokens, *features))
-        index = (
-            0 if size == 1 else to_device(at, plain.device) for size, at in zip(sizes, self.coordinates(), strict=True)
-        )
-        return plain[tuple(index)]
+        places = zip(sizes, self.coordinates(plain.device), strict=True)
+        return plain[tuple(0 if size == 1 else at for size, at in places)]
 
     def _cut_expanded(self, plain: Tensor) -> Tensor:
         """Such as a bias that was expanded to the logits' shape. Its gradient must not take that shape's memory."""
         sizes = (1,) * (len(self.shape) - plain.ndim) + plain.shape
         return self.cut(_Unexpand.apply(plain)).expand(-1, *(sizes[axis] for axis in self.feature_axes))
+
+
+@lru_cache(maxsize=4096)
+def _split(shape: tuple[int, ...], token_axes: tuple[int, ...]) -> tuple[tuple[int, ...], ...]:
+    """The feature axes, the sizes of the token axes, and those of the feature axes."""
+    feature_axes = tuple(axis for axis in range(len(shape)) if axis not in token_axes)
+    return feature_axes, tuple(shape[axis] for axis in token_axes), tuple(shape[axis] for axis in feature_axes)
 
 
 class _Unexpand(torch.autograd.Function):

@@ -12,14 +12,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 from ringspan.nn.sharded.dispatch import Function, rule_for
 from ringspan.nn.sharded.form import Form
 from ringspan.nn.sharded.index import EVERYTHING, Entry, read_index
+from ringspan.nn.sharded.lookups import look_up
+from ringspan.nn.sharded.operands import axes_of, tensors_in
 from ringspan.nn.sharded.selector import ALL_TOKENS, Selector
 from ringspan.nn.sharded.spread import NotLocal
-from ringspan.nn.sharded.tensor import ShardedTensor, View, part_of, unwrap
+from ringspan.nn.sharded.tensor import ShardedTensor, View, all_plain, part_of, unwrap, wrap
 from ringspan.nn.sharded.views import as_features, on_meta, rearranged
 from ringspan.schedule.ranges import Selection
 
@@ -27,7 +28,7 @@ from ringspan.schedule.ranges import Selection
 @rule_for("__getitem__")
 def _getitem(function: Function, x: Tensor, index: Any) -> Tensor:
     if not isinstance(x, ShardedTensor):
-        raise NotLocal
+        return look_up(x, index)
     if _is_a_whole_mask(index, x):
         return _masked_select(torch.masked_select, x, index)
     entries = read_index(index, x.shape)
@@ -43,13 +44,22 @@ def _setitem(function: Function, x: Tensor, index: Any, new: Any) -> None:
     new = new if isinstance(new, Tensor) else x.new_tensor(new)
     if _is_a_whole_mask(index, x) and not new.ndim:
         x.masked_fill_(index, new)
-        return
+    else:
+        x.assign(unwrap(put(x, index, new)))
+
+
+def put(x: ShardedTensor, index: Any, new: Tensor, accumulate: bool = False) -> ShardedTensor:
+    """A copy of `x` after `x[index] = new`. Each new value travels to the rank that holds its place."""
     entries = read_index(index, x.shape)
     result, _ = on_meta(Tensor.__getitem__, x, tuple(entry.value for entry in entries))
     selector, form, sources = _selection(x.form, entries, result.shape)
-    if not (selector.paired and form.features == 1) and len(sources.unique()) < sources.numel():
-        raise NotLocal  # a token would be written back twice
-    x.assign(selector.written(unwrap(x), part_of(new, form)))
+    if accumulate:
+        if any(isinstance(each, Tensor) for each in selector.features):
+            raise NotLocal
+        return wrap(selector.added(unwrap(x), part_of(new, form)), x.form)
+    if selector.features and sources is not None and len(sources.unique()) < sources.numel():
+        raise NotLocal  # a token's other features would be written back twice, and get twice their gradient
+    return wrap(selector.written(unwrap(x), part_of(new, form)), x.form)
 
 
 @rule_for("masked_select")
@@ -60,20 +70,31 @@ def _masked_select(function: Function, x: Tensor, mask: Tensor) -> Tensor:
     of_tokens = mask.any(-1)
     if x.ndim - 1 in x.form.token_axes or not torch.equal(of_tokens, mask.all(-1)):
         raise NotLocal
-    return x[of_tokens].flatten()
+    return x[all_plain(of_tokens)].flatten()
 
 
 def _is_a_whole_mask(index: Any, x: ShardedTensor) -> bool:
-    return isinstance(index, Tensor) and index.dtype == torch.bool and index.shape == x.shape and not x.is_small
+    is_a_mask = isinstance(index, Tensor) and index.dtype == torch.bool and index.shape == x.shape
+    return is_a_mask and x.form.numbers_per_token > 1 and not x.is_small
 
 
-def _selection(old: Form, entries: list[Entry], shape: torch.Size) -> tuple[Selector, Form, Tensor]:
-    """For an index whose result has this shape: how to read it, its form, and the token that each of its tokens is."""
+def _selection(old: Form, entries: list[Entry], shape: torch.Size) -> tuple[Selector, Form, Tensor | None]:
+    """For an index whose result has this shape: how to read it, its form, and the token that each of its tokens is.
+
+    The last is None if the index only slices features.
+    """
     # Several tensors in one index go in step. So in `x[tokens, labels]`, each token has a feature of its own.
     with_tensors = [axis for axis, value in entries if isinstance(value, Tensor)]
     paired = [axis for axis in with_tensors if axis in old.feature_axes] if len(with_tensors) > 1 else []
     if len(paired) == len(with_tensors) > 0:
         raise NotLocal
+    features = tuple(value for axis, value in entries if axis in old.feature_axes and axis not in paired)
+    features = () if all(type(each) is slice and each == EVERYTHING for each in features) else features
+    keeps_the_tokens = all(_keeps_all(value, old.shape[axis]) for axis, value in entries if axis in old.token_axes)
+    if keeps_the_tokens and not with_tensors:
+        origins = [axis for axis, value in entries if not isinstance(value, int)]  # of the result's axes
+        form = Form(tuple(shape), tuple(map(origins.index, old.token_axes)), old.spread)
+        return Selector(as_features(form), ALL_TOKENS, features), form, None
 
     token_index = tuple(_for_the_numbers(entry, old, paired) for entry in entries)
     numbers = old.numbered()
@@ -81,12 +102,11 @@ def _selection(old: Form, entries: list[Entry], shape: torch.Size) -> tuple[Sele
     sources = numbers[token_index]  # shaped like the result, but for the features
     spread = old.spread
     tokens: Selection = ALL_TOKENS
-    if any(axis in old.token_axes and not _keeps_all(value, old.shape[axis]) for axis, value in entries):
+    if not keeps_the_tokens:
         spread, tokens = old.spread.select(sources.flatten())
     form = Form.of(shape, (axis for axis, size in enumerate(sources.shape) if size != 1), spread)
 
-    features = tuple(value for axis, value in entries if axis in old.feature_axes and axis not in paired)
-    along_paired = (_indices_along(axis, old.shape, "cpu").expand_as(numbers) for axis in paired)
+    along_paired = (indices_along(axis, old.shape, "cpu").expand_as(numbers) for axis in paired)
     places = tuple(indices[token_index].flatten()[spread.mine] for indices in along_paired)
     return Selector(as_features(form), tokens, features, tuple(map(old.local_axis, paired)), places), form, sources
 
@@ -104,7 +124,7 @@ def _keeps_all(value: Any, size: int) -> bool:
     return isinstance(value, slice) and value.indices(size) == (0, size, 1)
 
 
-def _indices_along(axis: int, shape: Sequence[int], device: torch.device | str) -> Tensor:
+def indices_along(axis: int, shape: Sequence[int], device: torch.device | str) -> Tensor:
     """0, 1, 2... along one axis, with all other axes of size 1."""
     return torch.arange(shape[axis], device=device).view([-1 if each == axis else 1 for each in range(len(shape))])
 
@@ -114,34 +134,72 @@ def along(x: Tensor, axis: int, value: Any) -> Tensor:
     return _getitem(Tensor.__getitem__, x, (EVERYTHING,) * (axis % x.ndim) + (value,))
 
 
-def gather_tokens(x: ShardedTensor, axis: int, index: Tensor) -> Tensor:
-    """`x.gather(axis, index)` along a token axis, for a few tokens of each row, as a reward model takes the last."""
-    if index.numel() > x.form.spread.ring.rows * x.form.features or any(
-        a > b for a, b in zip(index.shape, x.shape, strict=True)
-    ):
-        raise NotLocal
-    return x[tuple(index if each == axis else _indices_along(each, index.shape, "cpu") for each in range(x.ndim))]
-
-
-@rule_for("narrow select index_select flip roll")
+@rule_for("narrow select index_select repeat_interleave")
 def _select(function: Function, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     """Along a single axis. The function itself is run on that axis's indices."""
     name = function.__name__
-    if name == "flip":
-        axes = args or [kwargs.get("dims")]
-    else:
-        place, keyword = (1, "dims") if name == "roll" else (0, "dim")
-        axes = args[place : place + 1] or [kwargs.get(keyword)]
-    axes = tree_leaves(axes)
-    if not isinstance(x, ShardedTensor) or len(axes) != 1 or not isinstance(axes[0], int):
-        raise NotLocal
-    axis = axes[0] % x.ndim
-    indices = function(_indices_along(axis, x.shape, x.device), *args, **kwargs).flatten()
+    place = int(name == "repeat_interleave")  # of the argument `dim`
+    (axis,) = axes_of(args[place] if len(args) > place else kwargs.get("dim"), x.ndim)
+    if not isinstance(x, ShardedTensor):
+        if name != "index_select" or axis:
+            raise NotLocal
+        return look_up(x, args[1] if len(args) > 1 else kwargs["index"], lowest=0)
+    args, kwargs = all_plain((args, kwargs))
+    device = next((each.device for each in tensors_in(args, kwargs)), "cpu")
+    indices = function(indices_along(axis, x.shape, device), *args, **kwargs).flatten()
     if name == "select":
         return along(x, axis, int(indices))
     if name == "narrow" and len(indices):
         return along(x, axis, slice(int(indices[0]), int(indices[-1]) + 1))
     return along(x, axis, indices)
+
+
+@rule_for("flip")
+def _flip(function: Function, x: ShardedTensor, *args: Any, **kwargs: Any) -> Tensor:
+    on_meta(function, x, *args, **kwargs)
+    (dims, *others) = *args, *kwargs.values()
+    result: Tensor = x
+    for axis in axes_of([dims, *others] if isinstance(dims, int) else dims, x.ndim):
+        result = along(result, axis, torch.arange(x.shape[axis], device="cpu").flip(0))
+    return result
+
+
+@rule_for("roll")
+def _roll(function: Function, x: ShardedTensor, shifts: Any, dims: Any = ()) -> Tensor:
+    axes, shifts = axes_of(dims, x.ndim), [shifts] if isinstance(shifts, int) else shifts
+    if not isinstance(shifts, Sequence) or len(shifts) != len(axes):
+        raise NotLocal
+    result: Tensor = x
+    for axis, shift in zip(axes, shifts, strict=True):
+        result = along(result, axis, torch.arange(x.shape[axis], device="cpu").roll(shift))
+    return result
+
+
+@rule_for("repeat tile")
+def _repeat(function: Function, x: ShardedTensor, *args: Any, **kwargs: Any) -> Tensor:
+    shape = on_meta(function, x, *args, **kwargs)[0].shape
+    if 0 in shape:
+        raise NotLocal
+    form = x.form.with_ndim(len(shape))
+    part = part_of(x, form).repeat(1, *(shape[axis] // form.shape[axis] for axis in form.feature_axes))
+    result: Tensor = wrap(part, form.with_features(part.shape[1:]))
+    for axis in form.token_axes:
+        if shape[axis] != form.shape[axis]:
+            result = along(result, axis, torch.arange(shape[axis], device="cpu") % form.shape[axis])
+    return result
+
+
+@rule_for("diff")
+def _diff(
+    function: Function, input: Tensor, n: int = 1, dim: int = -1, prepend: Tensor | None = None, append: Any = None
+) -> Tensor:
+    x = torch.cat([each for each in (prepend, input, append) if each is not None], dim)
+    if not 0 < n < x.shape[dim]:
+        raise NotLocal
+    for _ in range(n):
+        later, earlier = (x.narrow(dim, first, x.shape[dim] - 1) for first in (1, 0))
+        x = later ^ earlier if x.dtype == torch.bool else later - earlier
+    return x
 
 
 @rule_for("split split_with_sizes chunk tensor_split unbind")

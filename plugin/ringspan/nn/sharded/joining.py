@@ -2,16 +2,16 @@
 
 from collections.abc import Sequence
 from itertools import accumulate
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from ringspan.nn.sharded.dispatch import Function, rule_for
 from ringspan.nn.sharded.form import Form
-from ringspan.nn.sharded.spread import NotLocal, Spread
-from ringspan.nn.sharded.tensor import ShardedTensor, part_of, wrap
-from ringspan.schedule.ranges import Selection, to_device
+from ringspan.nn.sharded.indexing import along
+from ringspan.nn.sharded.operands import axes_of, lead_of
+from ringspan.nn.sharded.spread import NotLocal, Spread, pick
+from ringspan.nn.sharded.tensor import ShardedTensor, part_of, unwrap, wrap
 
 
 @rule_for("stack")
@@ -20,16 +20,16 @@ def _stack(function: Function, tensors: Sequence[Tensor], dim: int = 0) -> Tenso
 
 
 @rule_for("cat concat concatenate")
-def _cat(function: Function, tensors: Sequence[Tensor], dim: int = 0, **others: Any) -> Tensor:
-    lead = max((x for x in tensors if isinstance(x, ShardedTensor)), key=lambda x: x.form.tokens)
-    if others or any(x.ndim != lead.ndim or not x.numel() for x in tensors):
+def _cat(function: Function, tensors: Sequence[Tensor], dim: int = 0, axis: int | None = None) -> Tensor:
+    form = lead_of(tensors).form
+    (axis,) = axes_of(dim if axis is None else axis, len(form.shape))
+    if len({(x.shape[:axis], x.shape[axis + 1 :], x.ndim) for x in tensors}) > 1 or 0 in form.shape:
         raise NotLocal
-    shape = torch.cat([torch.empty(x.shape, device="meta") for x in tensors], dim).shape
-    form, axis = lead.form, dim % lead.ndim
     if axis in form.feature_axes:
         joined = torch.cat([part_of(x, form) for x in tensors], form.local_axis(axis))
         return wrap(joined, form.with_features(joined.shape[1:]))
 
+    shape = (*form.shape[:axis], sum(x.shape[axis] for x in tensors), *form.shape[axis + 1 :])
     forms = [_form_beside(x, form) for x in tensors]
     firsts = accumulate((each.tokens for each in forms), initial=0)
     numbers = torch.cat([each.numbered() + first for each, first in zip(forms, firsts, strict=False)], axis)
@@ -41,8 +41,7 @@ def _cat(function: Function, tensors: Sequence[Tensor], dim: int = 0, **others: 
             for x, each in zip(tensors, forms, strict=True)
         ]
     )
-    index: Selection = order if isinstance(order, slice) else to_device(order, parts.device)
-    return wrap(parts[index], Form.of(shape, form.token_axes, spread))
+    return wrap(pick(parts, order), Form.of(shape, form.token_axes, spread))
 
 
 def _form_beside(x: Tensor, lead: Form) -> Form:
@@ -57,10 +56,27 @@ def _form_beside(x: Tensor, lead: Form) -> Form:
 def _pad(
     function: Function, x: Tensor, pad: Sequence[int], mode: str = "constant", value: float | None = None
 ) -> Tensor:
-    if mode != "constant" or min(pad, default=0) < 0 or len(pad) % 2 or len(pad) > 2 * x.ndim:
+    if len(pad) % 2 or len(pad) > 2 * x.ndim or 0 in x.shape:
         raise NotLocal
+    sides = dict(zip(range(x.ndim - 1, -1, -1), zip(pad[::2], pad[1::2], strict=True), strict=False))
+    if mode != "constant":
+        function(torch.empty(x.shape, device="meta"), pad, mode, value)  # for its errors
+        for axis, each in sides.items():
+            indices = torch.arange(x.shape[axis], dtype=torch.float64, device="cpu")
+            x = along(x, axis, function(indices[None], each, mode)[0].long())
+        return x
+    if any(-min(before, 0) - min(after, 0) >= x.shape[axis] for axis, (before, after) in sides.items()):
+        raise NotLocal
+
+    form = lead_of(x).form
+    of_features = [size for axis in reversed(form.feature_axes) for size in sides.get(axis, (0, 0))]
+    part = function(unwrap(lead_of(x)), of_features, mode, value)
+    x = wrap(part, form.with_features(part.shape[1:]))
     filling = x.new_full((), value or 0)
-    for axis, sides in zip(range(x.ndim - 1, -1, -1), zip(pad[::2], pad[1::2], strict=True), strict=False):
-        before, after = (filling.expand(*x.shape[:axis], size, *x.shape[axis + 1 :]) for size in sides)
-        x = _cat(torch.cat, [piece for piece in (before, x, after) if piece is x or piece.numel()], axis)
+    for axis in form.token_axes:
+        before, after = sides.get(axis, (0, 0))
+        x = along(x, axis, slice(max(-before, 0), x.shape[axis] + min(after, 0)))
+        first, last = (filling.expand(*x.shape[:axis], max(size, 0), *x.shape[axis + 1 :]) for size in (before, after))
+        if first.numel() or last.numel():
+            x = _cat(torch.cat, [first, x, last], axis)
     return x

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ringspan.errors import UnsupportedError
 from ringspan.schedule.ranges import Selection, to_device
 
 ALL_TOKENS = slice(None)
@@ -14,20 +15,26 @@ ALL_TOKENS = slice(None)
 class Selector(NamedTuple):
     """Three steps: pick the tokens, index their features, and arrange those."""
 
-    arrange: Callable[[Tensor], Tensor]  # it must give a true view
+    arrange: Callable[[Tensor], Tensor]  # it must give a true view, unless the selector is read-only
     tokens: Selection = ALL_TOKENS
     features: tuple[Any, ...] = ()
     # Where each picked token has a place of its own along some feature axes: those axes of the part, and the places.
     paired: tuple[int, ...] = ()
     places: tuple[Tensor, ...] = ()
+    is_read_only: bool = False
 
     def read(self, part: Tensor) -> Tensor:
-        index = self._index(part)
-        picked = part[index] if isinstance(index[0], slice) else _Pick.apply(self._paired_first(part), index)
-        return self.arrange(picked[:, *self.features])
+        if self.tokens is not ALL_TOKENS or self.paired:
+            index = self._index(part)
+            part = part[index] if isinstance(index[0], slice) else _Pick.apply(self._paired_first(part), index)
+        return self.arrange(part[:, *self.features] if self.features else part)
 
     def written(self, part: Tensor, values: Tensor) -> Tensor:
         """A copy of `part`, with `values` in the selected places."""
+        if self.is_read_only:
+            raise UnsupportedError(
+                "Windows along the tokens of a sharded tensor cannot be edited in place. Call .clone() before the edit."
+            )
         part, index = part.clone(memory_format=torch.contiguous_format), self._index(part)
         picked = self._paired_first(part)[index]
         selected = picked[:, *self.features]
@@ -37,6 +44,18 @@ class Selector(NamedTuple):
             picked[:, *self.features] = selected
         if isinstance(index[0], Tensor):
             self._paired_first(part)[index] = picked
+        return part
+
+    def added(self, part: Tensor, values: Tensor) -> Tensor:
+        """A copy of `part`, with `values` added. A token may be picked many times, but no tensor may index features."""
+        part, index = part.clone(memory_format=torch.contiguous_format), self._index(part)
+        target = self._paired_first(part)
+        terms = torch.zeros_like(target[index])
+        self.arrange(terms[:, *self.features]).copy_(values)
+        if isinstance(index[0], slice):
+            target[index].add_(terms)
+        else:
+            target.index_put_(index, terms, accumulate=True)
         return part
 
     def _paired_first(self, part: Tensor) -> Tensor:

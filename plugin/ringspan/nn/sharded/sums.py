@@ -6,16 +6,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from ringspan.comm.host_copies import late_check
+from ringspan.nn.sharded.along_axis import along_axis
 from ringspan.nn.sharded.dispatch import Function, rule_for
-from ringspan.nn.sharded.form import Form
-from ringspan.nn.sharded.per_token import along_features, axes_of, elementwise, lead_of
-from ringspan.nn.sharded.spread import NotLocal
+from ringspan.nn.sharded.operands import axes_of, lead_of
+from ringspan.nn.sharded.per_token import elementwise
+from ringspan.nn.sharded.spread import NotLocal, sum_into
 from ringspan.nn.sharded.tensor import ShardedTensor, part_of, unwrap, wrap
 from ringspan.nn.sharded.views import with_more_token_axes
-from ringspan.schedule.ranges import to_device
+
+_over_features = along_axis(1)
 
 
 @rule_for("sum mean")
@@ -27,51 +28,26 @@ def _sum(
     if others or not axes or not (x.is_floating_point() or function.__name__ == "sum"):
         raise NotLocal
     if not set(axes) & set(form.token_axes):
-        return along_features(1)(function, x, axes, keepdim, dtype=dtype)
+        return _over_features(function, x, axes, keepdim, dtype=dtype)
 
     dtype = dtype or (torch.sum if function.__name__ == "sum" else torch.mean)(x.new_zeros(1)).dtype  # as autocast says
     wide = torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else dtype
     part, local_axes = unwrap(x), [form.local_axis(axis) for axis in axes if axis in form.feature_axes]
-    summed = Form(
-        tuple(1 if axis in axes else size for axis, size in enumerate(form.shape)), form.token_axes, form.spread
-    )
-    if summed.tokens == 1:
-        share = part.sum([0, *local_axes], keepdim=True, dtype=wide)
-    else:  # as for the mean of each row
+    ring, count = form.spread.ring, math.prod(form.shape[axis] for axis in axes) if function.__name__ == "mean" else 1
+    if set(form.token_axes) <= set(axes):
+        shape = [1 if axis in axes else size for axis, size in enumerate(form.shape)]
+        total = ring.sum(part.sum([0, *local_axes], keepdim=True, dtype=wide)).view(shape)
+    elif 0 in form.shape:
+        raise NotLocal
+    else:
         part = part.sum(local_axes, keepdim=True, dtype=wide) if local_axes else part.to(wide)
-        groups = torch.arange(summed.tokens, device="cpu").view(summed.token_shape)
-        groups = groups.expand(form.token_shape)[tuple(form.coordinates())]
-        share = part.new_zeros(summed.tokens, *part.shape[1:]).index_add(0, to_device(groups, part.device), part)
-    total = summed.unfolded(form.spread.ring.sum(share))
-    if function.__name__ == "mean":
-        total = total / math.prod(form.shape[axis] for axis in axes)
+        summed, groups = form.reduced(axes)
+        if ring.few or summed.is_cheap_to_gather:  # as for the mean of each sequence
+            total = summed.unfolded(ring.sum(sum_into(part, groups[form.spread.mine], summed.tokens)))
+        else:  # as for that of each chunk, or of a token's experts
+            total = wrap(form.spread.add_up(part, groups, summed.spread), summed)
+    total = total if count == 1 else total / count
     return (total if keepdim else total.squeeze(axes)).to(dtype, copy=True)
-
-
-@rule_for("max min amax amin any all logsumexp norm vector_norm")
-def _in_two_steps(function: Function, x: Tensor, *args: Any, **kwargs: Any) -> Any:
-    """Over features it is local. Over everything, each rank gives one number, and those are reduced again."""
-    name = function.__name__.removeprefix("special_").removeprefix("linalg_")
-    if name in ("max", "min") and any(isinstance(each, Tensor) for each in (*args, *kwargs.values())):
-        return elementwise(function, x, *args, **kwargs)
-    is_norm = name.endswith("norm")
-    place = 2 if is_norm else 1  # of the argument `dim`
-    dim = args[place - 1] if len(args) >= place else kwargs.get("dim", kwargs.get("axis"))
-    may_be_a_matrix_norm = function is torch.linalg.norm and not isinstance(dim, int)
-    if not isinstance(x, ShardedTensor) or may_be_a_matrix_norm:
-        raise NotLocal
-    if dim is not None:
-        return along_features(place)(function, x, *args, **kwargs)
-
-    is_unusual_norm = is_norm and (args[0] if args else kwargs.get("p", kwargs.get("ord", 2))) not in (1, 2, "fro")
-    shares_its_gradient_among_ties = name.endswith(("max", "min")) and x.requires_grad and torch.is_grad_enabled()
-    if is_unusual_norm or shares_its_gradient_among_ties or not x.numel() or not x.ndim:
-        raise NotLocal
-    part = unwrap(x).flatten()
-    # A rank with no token reduces a dummy and drops the result, which keeps it in the graph.
-    mine = function(part if len(part) else pad(part, (0, 1)), *args, **kwargs).flatten()[: len(part)]
-    each_rank = x.form.spread.one_for_each_holder().gather(mine)
-    return function(each_rank.view(-1, *[1] * (x.ndim - 1)), *args, **kwargs)
 
 
 def _arguments(function: Function, args: Any, kwargs: Any) -> dict[str, Any]:
@@ -187,7 +163,13 @@ def _count(function: Function, x: ShardedTensor, weights: Tensor | None = None, 
 @rule_for("scatter_add_", edits=True)
 def _add_up(function: Function, totals: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
     """Into a plain vector, as a router's loss counts each expert's tokens."""
-    if totals.ndim != 1 or index.shape != src.shape or index.ndim != 1 or not index.numel():
+    if (
+        isinstance(totals, ShardedTensor)
+        or totals.ndim != 1
+        or index.shape != src.shape
+        or index.ndim != 1
+        or not index.numel()
+    ):
         raise NotLocal
     form = lead_of(index, src).form
     places, values = part_of(index, form).flatten(), part_of(src, form).flatten()

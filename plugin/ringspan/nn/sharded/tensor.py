@@ -9,14 +9,15 @@ autograd graph, so hooks, `torch.autograd.grad` and custom functions see gradien
 import weakref
 from collections.abc import Sequence
 from contextlib import nullcontext
-from typing import Any, NamedTuple
+from functools import cache
+from operator import attrgetter
+from typing import TYPE_CHECKING, Any, NamedTuple
 from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from ringspan import remedies
 from ringspan.errors import UnsupportedError
 from ringspan.nn.sharded.form import Form
 from ringspan.nn.sharded.selector import Selector
@@ -53,16 +54,21 @@ class ShardedTensor(Tensor):
     """A tensor of the whole batch, of which each rank of a ring holds its own tokens. See docs/own-loss.md."""
 
     form: Form
-    view_of: View | None
+    view_of: View | None = None
     _part: Tensor  # outside the autograd graph, and never written to
-    _views: "WeakValueDictionary[int, ShardedTensor]"
-    _gathered_views: list[_GatheredView]
+    _views: "WeakValueDictionary[int, ShardedTensor] | None" = None
+    _gathered_views: tuple[_GatheredView, ...] = ()
 
     def __new__(cls, part: Tensor, form: Form, strides: Sequence[int] | None = None) -> "ShardedTensor":
-        tensor: Any = Tensor._make_wrapper_subclass(cls, form.shape, strides, dtype=part.dtype, device=part.device)
-        tensor.form, tensor._part, tensor.view_of = form, part.detach(), None
-        tensor._views, tensor._gathered_views = WeakValueDictionary(), []
+        dtype, device = part.dtype, part.device
+        tensor: Any = Tensor._make_wrapper_subclass(cls, form.shape, strides, dtype=dtype, device=device)
+        tensor.form, tensor._part = form, part.detach()
+        tensor._shape, tensor._ndim = torch.Size(form.shape), len(form.shape)
+        tensor._dtype, tensor._device = dtype, device
         return tensor
+
+    if not TYPE_CHECKING:  # Every rule reads these, and the way through `__torch_function__` takes 30 times as long.
+        shape, ndim, dtype, device = (property(attrgetter(name)) for name in ("_shape", "_ndim", "_dtype", "_device"))
 
     def __init__(self, *_: Any) -> None:
         pass
@@ -86,26 +92,28 @@ class ShardedTensor(Tensor):
     def assign(self, part: Tensor) -> None:
         """An edit in place. Parts are replaced and never written to, so it is handed on to the base and the views."""
         if any(view.is_in_use for view in self._root()._gathered_views):
-            raise UnsupportedError(_gathered_view())
+            raise UnsupportedError(_GATHERED_VIEW)
         if torch.is_grad_enabled() and self.is_leaf and self.requires_grad:
             raise RuntimeError("a leaf Variable that requires grad is being used in an in-place operation.")
         self._replace(part, edited_through=None)
 
     def rebind(self, part: Tensor) -> None:
         """Other values, as from `.data = ...`. Its base and its views keep the old ones."""
-        if self.view_of:
+        if self.view_of and self.view_of.parent._views:
             del self.view_of.parent._views[id(self)]
-        for view in self._views.values():
+        for view in self._live_views():
             view.view_of = None
-        self._part, self.view_of, self._views = part.detach(), None, WeakValueDictionary()
+        self._part, self.view_of, self._views = part.detach(), None, None
 
     def note_gathered_view(self, whole: Tensor) -> None:
         if not whole.is_inference():  # those count no edits
-            self._root()._gathered_views.append(_GatheredView(whole))
+            root = self._root()
+            kept = (view for view in root._gathered_views if view.is_in_use or view.was_edited)
+            root._gathered_views = (*kept, _GatheredView(whole))
 
     def _replace(self, part: Tensor, edited_through: "ShardedTensor | None") -> None:
         _Replace.apply(self, part)
-        for view in list(self._views.values()):
+        for view in self._live_views():
             if view is not edited_through and view.view_of:
                 with _gradient_if(view.view_of.has_gradient):
                     view._replace(view.view_of.read(), edited_through=self)
@@ -114,77 +122,101 @@ class ShardedTensor(Tensor):
             with _gradient_if(has_gradient):
                 parent._replace(selector.written(unwrap(parent), part), edited_through=self)
 
+    def _live_views(self) -> list["ShardedTensor"]:
+        return list(self._views.values()) if self._views else []
+
     def _root(self) -> "ShardedTensor":
         return self.view_of.parent._root() if self.view_of else self
 
     @classmethod
     @torch.compiler.disable
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        from ringspan.nn.sharded.dispatch import call  # it imports this module
-
         if len(types) > 1 and any(hasattr(each, "stands_for_a_sharded_tensor") for each in types):
             return NotImplemented  # torch then asks that class
-        return call(function, args, kwargs or {})
+        return _dispatch().call(function, args, kwargs or {})
 
     @classmethod
     @torch.compiler.disable
     def __torch_dispatch__(cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        from ringspan.nn.sharded.dispatch import call_below_autograd
-
-        return call_below_autograd(operator, args, kwargs or {})
+        return _dispatch().call_below_autograd(operator, args, kwargs or {})
 
 
-def _gathered_view() -> str:
-    return (
-        "A sharded output and a gathered view of it are two copies, so an edit in place of one would miss the other. "
-        f"Call .clone() before the edit, or set {remedies.option('outputs', 'whole')}."
-    )
+@cache
+def _dispatch() -> Any:
+    from ringspan.nn.sharded import dispatch  # it imports this module
+
+    return dispatch
+
+
+_GATHERED_VIEW = (
+    "A sharded tensor and a gathered view of it are two copies, so an edit in place of one would miss the other. "
+    "Call .clone() before the edit."
+)
 
 
 def _gradient_if(enabled: bool) -> Any:
     return nullcontext() if enabled else torch.no_grad()
 
 
+def strides_of(x: Tensor) -> tuple[int, ...]:
+    with torch._C.DisableTorchFunctionSubclass():
+        return x.stride()
+
+
 def twin_of(x: Tensor) -> Tensor:
     """A meta tensor with its shape and strides."""
-    return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta")
+    return torch.empty_strided(x.shape, strides_of(x), dtype=x.dtype, device="meta")
 
 
 def wrap(part: Tensor, form: Form, strides: Sequence[int] | None = None) -> ShardedTensor:
     """`part` is [local tokens, features...]. `strides` are those that the plain tensor would have."""
-    return _Wrap.apply(part.reshape(len(part), *form.feature_shape), form, strides)
+    if part.shape[1:] != form.feature_shape:
+        part = part.reshape(len(part), *form.feature_shape)
+    if part.requires_grad and torch.is_grad_enabled():
+        return _Wrap.apply(part, form, strides)
+    return ShardedTensor(part, form, strides)
 
 
 def wrap_view(view: View, form: Form, strides: Sequence[int]) -> ShardedTensor:
     with _gradient_if(view.has_gradient):
         tensor = wrap(view.read(), form, strides)
+    if view.parent._views is None:
+        view.parent._views = WeakValueDictionary()
     tensor.view_of, view.parent._views[id(tensor)] = view, tensor
     return tensor
 
 
 def unwrap(tensor: ShardedTensor) -> Tensor:
-    if any(view.was_edited for view in tensor._root()._gathered_views):
-        raise UnsupportedError(_gathered_view())
-    return _Unwrap.apply(tensor)
+    for view in tensor._root()._gathered_views:
+        if view.was_edited:
+            raise UnsupportedError(_GATHERED_VIEW)
+    with torch._C.DisableTorchFunctionSubclass():
+        needs_gradient = tensor.requires_grad and torch.is_grad_enabled()
+    return _Unwrap.apply(tensor) if needs_gradient else tensor._part.detach()
 
 
 def part_of(x: Tensor, form: Form) -> Tensor:
     """This rank's part, under `form`, of a sharded or plain tensor that broadcasts along the token axes."""
-    if isinstance(x, ShardedTensor):
-        own = x.form.with_ndim(len(form.shape))
-        same_tokens = (own.token_axes, own.token_shape) == (form.token_axes, form.token_shape)
-        if same_tokens and own.spread.ring.is_same(form.spread.ring):
-            part = unwrap(x)
-            return own.spread.move(
-                part if x.ndim == len(form.shape) else part.reshape(len(part), *own.feature_shape), form.spread
-            )
-        if not x.is_small:
-            raise NotLocal
-        x = x.full_tensor()
+    if isinstance(x, ShardedTensor) and x.form is form:
+        return unwrap(x)
     sizes = (1,) * (len(form.shape) - x.ndim) + x.shape
     if x.ndim > len(form.shape) or any(sizes[axis] not in (1, form.shape[axis]) for axis in form.token_axes):
         raise NotLocal
-    return form.cut(x)
+    if not isinstance(x, ShardedTensor):
+        return form.cut(x)
+    own = x.form.with_ndim(len(form.shape))
+    on_one_ring = own.spread is form.spread or own.spread.ring.is_same(form.spread.ring)
+    if on_one_ring and (own.token_axes, own.token_shape) == (form.token_axes, form.token_shape):
+        part = unwrap(x)
+        return own.spread.move(part if own is x.form else part.reshape(len(part), *own.feature_shape), form.spread)
+    if own.is_cheap_to_gather:
+        return form.cut(x.full_tensor())
+    if not on_one_ring or own.token_axes != tuple(axis for axis in form.token_axes if sizes[axis] != 1):
+        raise NotLocal
+    # It is broadcast along some token axes, as one sequence's states are when they are added to all sequences.
+    sources = own.numbered().expand_as(form.numbered()).flatten()
+    part = own.spread.fetch(unwrap(x), sources, form.spread)
+    return part.reshape(len(part), *(sizes[axis] for axis in form.feature_axes))
 
 
 def all_plain(values: Any) -> Any:

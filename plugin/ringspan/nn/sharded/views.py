@@ -6,25 +6,26 @@ and whether it is a view.
 
 import math
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from itertools import accumulate
 from operator import mul
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from ringspan.nn.sharded.dispatch import Function, rule_for
 from ringspan.nn.sharded.form import Form
+from ringspan.nn.sharded.operands import map_tensors
 from ringspan.nn.sharded.selector import ALL_TOKENS, Selector
-from ringspan.nn.sharded.spread import MOST_PIECES, NotLocal
+from ringspan.nn.sharded.spread import MOST_PIECES, NotLocal, Spread
 from ringspan.nn.sharded.tensor import ShardedTensor, View, part_of, twin_of, wrap, wrap_view
 from ringspan.schedule.ranges import Selection
 
 
 def on_meta(function: Function, x: Tensor, *args: Any, **kwargs: Any) -> tuple[Any, Tensor]:
     """The function's result for a tensor like `x` that has no values, and that tensor."""
-    twin, args, kwargs = tree_map_only(ShardedTensor, twin_of, (x, args, kwargs))
+    twin, args, kwargs = map_tensors(twin_of, (x, args, kwargs), ShardedTensor)
     return function(twin, *args, **kwargs), twin
 
 
@@ -36,7 +37,8 @@ def rearranged(view: View, form: Form, result: Tensor, twin: Tensor) -> ShardedT
 
 
 def as_features(form: Form) -> Callable[[Tensor], Tensor]:
-    return lambda part: part.reshape(form.spread.count, *form.feature_shape)
+    shape = form.spread.count, *form.feature_shape
+    return lambda part: part if part.shape == shape else part.reshape(shape)
 
 
 def with_more_token_axes(x: ShardedTensor, axes: Sequence[int]) -> ShardedTensor:
@@ -60,15 +62,17 @@ def _detach(function: Function, x: ShardedTensor) -> Tensor:
 
 @rule_for("view view_as reshape reshape_as flatten unflatten ravel squeeze unsqueeze contiguous")
 def _reshape(function: Function, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    if not isinstance(x, ShardedTensor):  # only the other tensor's shape was asked for
+        return on_meta(function, x, *args, **kwargs)[0]
     try:
         result, twin = on_meta(function, x, *args, **kwargs)
     except (RuntimeError, ValueError):  # a result's strides may differ from the plain one's, so never insist on them
         result, twin = on_meta(function, torch.empty(x.shape, dtype=x.dtype, device="meta"), *args, **kwargs)
-    if not isinstance(x, ShardedTensor):  # only the other tensor's shape was asked for
-        return result
     if result is twin:
         return x
-    if result.dtype != x.dtype or not x.numel():
+    if result.dtype != x.dtype:
+        return _reinterpret(function, x, *args, **kwargs)
+    if 0 in x.shape:
         raise NotLocal
     try:
         form = _reshaped(x.form, result.shape)
@@ -79,11 +83,10 @@ def _reshape(function: Function, x: Tensor, *args: Any, **kwargs: Any) -> Tensor
 
 
 def _reshaped(form: Form, shape: torch.Size) -> Form:
-    old_axes, new_axes = ([axis for axis, size in enumerate(each) if size != 1] for each in (form.shape, shape))
-    if [form.shape[axis] for axis in old_axes] == [shape[axis] for axis in new_axes]:
-        return Form.of(shape, (new_axes[old_axes.index(axis)] for axis in form.token_axes), form.spread)
-    if not form.token_axes:
-        return Form.of(shape, (), form.spread)
+    token_axes = _axes_of_the_same_tokens(form.shape, form.token_axes, shape)
+    # Pieces of tokens become features again where they can.
+    if token_axes is not None and (form.spread.pieces == 1 or len(token_axes) == len(form.token_axes)):
+        return Form(tuple(shape), token_axes, form.spread)
 
     # The tokens must be one stretch of axes, before and after. It may take in features that follow it, or let them go.
     first, last = form.token_axes[0], form.token_axes[-1]
@@ -95,8 +98,48 @@ def _reshaped(form: Form, shape: torch.Size) -> Form:
     stop = next(axis for axis, product in enumerate(products) if product % unit == 0)
     if in_front > 1 and products[stop] != unit:
         raise NotLocal
-    spread = form.spread if in_front > 1 else form.spread.finer(products[stop] // unit)
+    if in_front > 1 or products[stop] == unit:
+        spread = form.spread if in_front > 1 else form.spread.finer(1)
+    elif coarser := _coarser(form, products[stop - 1]):
+        spread, stop = coarser, stop - 1
+    else:
+        spread = form.spread.finer(products[stop] // unit)
     return Form.of(shape, range(products.index(in_front), stop), spread)
+
+
+@lru_cache(maxsize=4096)
+def _axes_of_the_same_tokens(
+    old: tuple[int, ...], token_axes: tuple[int, ...], new: tuple[int, ...]
+) -> tuple[int, ...] | None:
+    """None if the new shape merges tokens with features. An axis lies between two running products of the sizes."""
+    old_edges, new_edges = ([1, *accumulate(shape, mul)] for shape in (old, new))
+    borders: set[int] = set()  # between tokens and features
+    for axis in token_axes:
+        borders ^= {old_edges[axis], old_edges[axis + 1]}
+    if not borders <= set(new_edges):
+        return None
+    is_inside = [sum(border <= edge for border in borders) % 2 for edge in new_edges]
+    return tuple(axis for axis, size in enumerate(new) if size != 1 and is_inside[axis])
+
+
+def _coarser(form: Form, tokens: int) -> Spread | None:
+    """The spread of this many tokens, if each is a run of the old ones on one rank, as a token's heads are."""
+    if form.spread.pieces > 1 or tokens <= form.spread.ring.rows or form.tokens % tokens:
+        return None
+    owners = form.spread.owners.view(tokens, -1)
+    return form.spread.with_owners(owners[:, 0].contiguous()) if (owners == owners[:, :1]).all() else None
+
+
+@rule_for("view_as_complex view_as_real real imag")
+def _reinterpret(function: Function, x: ShardedTensor, *args: Any, **kwargs: Any) -> Tensor:
+    """A view with another dtype. The last axis may come, go or change its size."""
+    result, twin = on_meta(function, x, *args, **kwargs)
+    if result is twin:
+        return x
+    if any(result.shape[axis : axis + 1] != (x.shape[axis],) for axis in x.form.token_axes):
+        raise NotLocal
+    selector = Selector(lambda part: function(part.contiguous(), *args, **kwargs))
+    return rearranged(View(x, selector), Form(tuple(result.shape), x.form.token_axes, x.form.spread), result, twin)
 
 
 @rule_for("transpose permute movedim moveaxis swapaxes swapdims t T mT")
