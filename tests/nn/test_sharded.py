@@ -280,11 +280,12 @@ def test_only_small_results_are_gathered(monkeypatch):
             x.argmax(-1),
             x[:, -1] * 1,
             x.sum(),
+            torch.einsum("bth,hv->bvt", x, wave([V, 2])),
         )
         return [isinstance(each, ShardedTensor) for each in results]
 
-    assert on_two_ranks(kinds) == [[True] * 3 + [False] * 4] * 2
-    assert sorted(set(widths)) == [1, FEW, V]  # V only for each row's last token
+    assert on_two_ranks(kinds) == [[True] * 3 + [False] * 5] * 2
+    assert sorted(set(widths)) == [1, 2, FEW, V]  # V only for each row's last token
 
 
 @pytest.mark.parametrize("others_go_on_to", [lambda x, loss: loss.backward(), lambda x, loss: x.sum()])

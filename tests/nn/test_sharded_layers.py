@@ -198,6 +198,7 @@ F.conv1d(x[0].T, w.view(5, V, 4), stride=2)
 F.conv1d(x.mT, w[:3].view(1, V, 3), padding="same", dilation=2), F.conv1d(x.view(-1, 4, 5), w[:2, :12].reshape(2, 4, 3))
 F.avg_pool1d(x.mT, 2), F.avg_pool1d(x.mT, 3, 1, 1)
 F.max_pool1d(x.mT, 3, 2, 1), F.max_pool1d(x.mT, 2, 3), x.unfold(2, 4, 2)
+x[:, 1:], x.unsqueeze_(2).transpose_(1, 3).mul_(2), (z := t[:, 2:]).unsqueeze_(0).squeeze_().add_(1), z, t
 x.unfold(1, 3, 2), x.unfold(1, 2, 1).mean(-1), x.add_(1)
 x.cumsum(1), x.cummax(1), x.logcumsumexp(1), x.sort(1), x.topk(3, 1)
 x.max(1), x.argmin(1, True), x.median(1), t.cumsum_(1)
@@ -403,6 +404,7 @@ def test_printing():
         ("F.one_hot(x.argmax(-1), V - 1)", RuntimeError, "smaller than num_classes"),
         ("x.scatter(2, x.argsort() + 1, 0.0)", RuntimeError, "out of bounds"),
         ("x.view(-1, V).multinomial(1)", RuntimeError, "probability"),
+        ("((y := x.requires_grad_().sigmoid()).data.round_(), y.sum().backward())", RuntimeError, "inplace operation"),
         ("all_plain(x.unfold(1, 2, 2).zero_())", UnsupportedError, "clone"),
     ],
 )

@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_map_only
 from ringspan import remedies
 from ringspan.errors import RingError, UnsupportedError
 from ringspan.nn.sharded.fallback import caller, on_whole_tensors
-from ringspan.nn.sharded.operands import map_tensors
+from ringspan.nn.sharded.operands import map_tensors, tensors_in
 from ringspan.nn.sharded.spread import NotLocal
 from ringspan.nn.sharded.tensor import ShardedTensor, part_of_any, unwrap
 
@@ -145,13 +145,13 @@ def _by_rule(name: str, function: Function, args: Any, kwargs: dict[str, Any], g
     rule = RULES.get(name.rstrip("_") if edits and not name.endswith("__") else name)
     if kwargs.get("out") is not None:
         return on_whole_tensors(name, function, args, kwargs, edits=True)
-    with suppress(NotLocal):
-        if name in _EDITING_RULES and not (rule and isinstance(args[0], ShardedTensor)):
+    if name in _EDITING_RULES:
+        with suppress(NotLocal):
             return _apply(_EDITING_RULES[name], function, args, kwargs)
+    with suppress(NotLocal):
         if rule and not edits:
             result = _apply(rule, function, args, kwargs)
-            is_new = gathers_small_results and not any(result is operand for operand in args)
-            return map_tensors(_plain_if_small, result) if is_new else result
+            return map_tensors(lambda each: _plain_if_small(each, args), result) if gathers_small_results else result
         if rule and args and isinstance(target := args[0], ShardedTensor):
             result = _apply(rule, _Copying(function), args, kwargs)
             if not isinstance(result, Tensor) or result.shape != target.shape:
@@ -183,8 +183,9 @@ class _Copying:
         return self._function(target.clone(memory_format=torch.contiguous_format), *args, **kwargs)
 
 
-def _plain_if_small(result: Tensor) -> Tensor:
-    """A view stays sharded, because an edit of it must reach its base."""
-    if isinstance(result, ShardedTensor) and result.is_small and not result.view_of:
-        return result.full_tensor()
-    return result
+def _plain_if_small(result: Tensor, args: Any) -> Tensor:
+    """A view of an operand stays sharded, because an edit of it must reach its base."""
+    if not isinstance(result, ShardedTensor) or not result.is_small:
+        return result
+    is_a_view = any(isinstance(x, ShardedTensor) and x.root() is result.root() for x in tensors_in(args))
+    return result if is_a_view else result.full_tensor()

@@ -77,7 +77,7 @@ def _as_places(x: ShardedTensor, axis: int, index: Tensor) -> tuple[list[int], t
 
     The features along which the index stays the same, as after `expand`, go last and need no index.
     """
-    constant = []
+    constant: list[int] = []
     for feature in reversed(x.form.feature_axes):
         first = index.narrow(feature, 0, 1)
         if index.shape[feature] == x.shape[feature] and (

@@ -182,14 +182,14 @@ class Spread:
     def _split_by_features(self, part: Tensor) -> Tensor:
         ring = self.ring
         leaving = part.to(ring.device).tensor_split(ring.transport.size, dim=1)
-        shapes = [(count, leaving[0].shape[1]) for count in self._counts.tolist()]
+        shapes: list[tuple[int, ...]] = [(count, leaving[0].shape[1]) for count in self._counts.tolist()]
         by_owner = torch.cat(all_to_all(leaving, shapes, ring.transport))
         return pick(by_owner, self.owners.argsort(stable=True).argsort()).to(part.device)
 
     def _split_by_tokens(self, columns: Tensor) -> Tensor:
         ring = self.ring
         leaving = pick(columns.to(ring.device), self.owners.argsort(stable=True)).split(self._counts.tolist())
-        shapes = [(self.count, columns.shape[1])] * ring.transport.size
+        shapes: list[tuple[int, ...]] = [(self.count, columns.shape[1])] * ring.transport.size
         return torch.cat(all_to_all(leaving, shapes, ring.transport), dim=1).to(columns.device)
 
     def _gather(self, part: Tensor) -> Tensor:

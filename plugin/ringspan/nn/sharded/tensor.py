@@ -7,7 +7,7 @@ autograd graph, so hooks, `torch.autograd.grad` and custom functions see gradien
 """
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import cache
 from operator import attrgetter
@@ -91,23 +91,36 @@ class ShardedTensor(Tensor):
 
     def assign(self, part: Tensor) -> None:
         """An edit in place. Parts are replaced and never written to, so it is handed on to the base and the views."""
-        if any(view.is_in_use for view in self._root()._gathered_views):
+        if any(view.is_in_use for view in self.root()._gathered_views):
             raise UnsupportedError(_GATHERED_VIEW)
-        if torch.is_grad_enabled() and self.is_leaf and self.requires_grad:
-            raise RuntimeError("a leaf Variable that requires grad is being used in an in-place operation.")
+        self._refuse_if_a_leaf()
         self._replace(part, edited_through=None)
+
+    def rearrange(self, make_view: Callable[["ShardedTensor"], "ShardedTensor"]) -> None:
+        """Become a view of what it was, as by `unsqueeze_`. A stand-in takes its place among its base and its views."""
+        self._refuse_if_a_leaf()
+        old = wrap(unwrap(self), self.form, self.stride())
+        if (new := make_view(old)) is old:
+            return
+        old._gathered_views = self._gathered_views
+        old._become_view(self.view_of)
+        for view in self._live_views():
+            view._become_view(view.view_of and view.view_of._replace(parent=old))
+        self._become_view(new.view_of)
+        with torch._C.DisableTorchFunctionSubclass():
+            self.data = new
+        self.form, self._shape, self._ndim = new.form, new.shape, new.ndim
+        _Replace.apply(self, unwrap(new))
 
     def rebind(self, part: Tensor) -> None:
         """Other values, as from `.data = ...`. Its base and its views keep the old ones."""
-        if self.view_of and self.view_of.parent._views:
-            del self.view_of.parent._views[id(self)]
-        for view in self._live_views():
-            view.view_of = None
-        self._part, self.view_of, self._views = part.detach(), None, None
+        for each in self, *self._live_views():
+            each._become_view(None)
+        self._part = part.detach()
 
     def note_gathered_view(self, whole: Tensor) -> None:
         if not whole.is_inference():  # those count no edits
-            root = self._root()
+            root = self.root()
             kept = (view for view in root._gathered_views if view.is_in_use or view.was_edited)
             root._gathered_views = (*kept, _GatheredView(whole))
 
@@ -119,14 +132,30 @@ class ShardedTensor(Tensor):
                     view._replace(view.view_of.read(), edited_through=self)
         if self.view_of and self.view_of.parent is not edited_through:
             parent, selector, has_gradient = self.view_of
+            if not has_gradient:  # Through `.data`, a plain edit changes what the backward has saved. Here it raises.
+                torch.autograd.graph.increment_version(parent._part)
             with _gradient_if(has_gradient):
                 parent._replace(selector.written(unwrap(parent), part), edited_through=self)
+
+    def _refuse_if_a_leaf(self) -> None:
+        if torch.is_grad_enabled() and self.is_leaf and self.requires_grad:
+            raise RuntimeError("a leaf Variable that requires grad is being used in an in-place operation.")
+
+    def _become_view(self, view: View | None) -> None:
+        if self.view_of and self.view_of.parent._views:
+            del self.view_of.parent._views[id(self)]
+        self.view_of = view
+        if view:
+            if view.parent._views is None:
+                view.parent._views = WeakValueDictionary()
+            view.parent._views[id(self)] = self
 
     def _live_views(self) -> list["ShardedTensor"]:
         return list(self._views.values()) if self._views else []
 
-    def _root(self) -> "ShardedTensor":
-        return self.view_of.parent._root() if self.view_of else self
+    def root(self) -> "ShardedTensor":
+        """The tensor of which it is a view, or itself."""
+        return self.view_of.parent.root() if self.view_of else self
 
     @classmethod
     @torch.compiler.disable
@@ -180,14 +209,12 @@ def wrap(part: Tensor, form: Form, strides: Sequence[int] | None = None) -> Shar
 def wrap_view(view: View, form: Form, strides: Sequence[int]) -> ShardedTensor:
     with _gradient_if(view.has_gradient):
         tensor = wrap(view.read(), form, strides)
-    if view.parent._views is None:
-        view.parent._views = WeakValueDictionary()
-    tensor.view_of, view.parent._views[id(tensor)] = view, tensor
+    tensor._become_view(view)
     return tensor
 
 
 def unwrap(tensor: ShardedTensor) -> Tensor:
-    for view in tensor._root()._gathered_views:
+    for view in tensor.root()._gathered_views:
         if view.was_edited:
             raise UnsupportedError(_GATHERED_VIEW)
     with torch._C.DisableTorchFunctionSubclass():

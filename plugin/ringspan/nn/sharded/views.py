@@ -157,6 +157,12 @@ def _permute(function: Function, x: ShardedTensor, *args: Any, **kwargs: Any) ->
     return rearranged(View(x, Selector(lambda part: part.permute(local_order), tokens)), form, result, twin)
 
 
+@rule_for("squeeze_ unsqueeze_ transpose_ swapaxes_ swapdims_ t_", edits=True)
+def _rearrange_in_place(function: Function, x: ShardedTensor, *args: Any, **kwargs: Any) -> Tensor:
+    x.rearrange(lambda old: getattr(old, function.__name__.removesuffix("_"))(*args, **kwargs))
+    return x
+
+
 @rule_for("expand expand_as broadcast_to")
 def _expand(function: Function, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     result, twin = on_meta(function, x, *args, **kwargs)
