@@ -19,7 +19,7 @@ class AbsentCache(Cache):
         pass
 
     @property
-    def layers(self) -> NoReturn:  # type: ignore[override]
+    def layers(self) -> NoReturn:
         """All methods of a cache go through these."""
         raise UnsupportedError(
             "This cache is empty, because its forward ran on the ring, where no rank has all keys and values. "

@@ -39,7 +39,7 @@ class Survey:
     def text_configs(self) -> list[Any]:
         return configs_of(self.decoder_modules)
 
-    @property
+    @cached_property
     def trainable(self) -> list[tuple[nn.Module, str]]:
         """Each trainable weight's module and name. Unlike the weight itself, those outlast FSDP's gathering."""
         return [

@@ -35,6 +35,7 @@ from ringspan_patches.model.step import Step
 from ringspan_patches.model.targets import keeps_some, kept_columns
 
 PATIENCE = 30  # seconds that a rank which reads waits for the others
+_STOCK = "transformers.", "torch."
 _WHEN_READ = "With labels, the logits are computed only when they are read"
 
 
@@ -67,7 +68,9 @@ class DeferredOutputs:
         self._may_run_again = self._lacks_padding or bool(
             step.inputs.get("attention_mask") is not None and not step.options.skip_padding and self._replicas
         )
-        self._settings = Settings((step.survey.root, *step.survey.names) if self._may_run_again else ())
+        modules = [step.survey.root, *step.survey.names] if self._may_run_again else []
+        self._modes = {module: module.training for module in modules}  # the only switch of a stock layer
+        self._settings = Settings(each for each in modules if not type(each).__module__.startswith(_STOCK))
         kind = "cpu" if step.device.type == "meta" else step.device.type
         self._autocast = kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
         self._versions = _Versions(step, step.inputs if self._may_run_again else {})
@@ -165,6 +168,8 @@ class DeferredOutputs:
         around = [unit for unit in idle if self._ring.model in unit.modules()]
         with ExitStack() as stack:
             stack.enter_context(self._settings.restored())
+            for module, training in self._modes.items():
+                stack.enter_context(swapped(module, "training", training))
             stack.enter_context(undoing_draws(self._device))
             stack.enter_context(torch.autocast(*self._autocast, cache_enabled=False))
             yield stack.enter_context(OneCall([*around, *modules], torch.zeros((), device=self._device)))

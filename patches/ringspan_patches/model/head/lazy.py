@@ -30,7 +30,7 @@ class LazyTensor(Tensor):
 
     stands_for_a_sharded_tensor = True  # or may, so it must be read before a rule for those sees it
     _compute: Callable[[], Tensor]
-    _values: Tensor | None
+    _result: Tensor | None
     _first_version: int
 
     @staticmethod
@@ -41,7 +41,7 @@ class LazyTensor(Tensor):
 
     def __new__(cls, compute: Callable[[], Tensor], shape: Any, dtype: Any, device: Any) -> "LazyTensor":
         tensor: Any = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
-        tensor._compute, tensor._values = compute, None
+        tensor._compute, tensor._result = compute, None
         return tensor
 
     def __init__(self, *_: Any) -> None:
@@ -50,20 +50,20 @@ class LazyTensor(Tensor):
     def read(self) -> Tensor:
         """A read without gradients builds no graph, so a later one with gradients computes the values again."""
         wants_gradient = self.requires_grad and torch.is_grad_enabled()
-        if self._values is None or (wants_gradient and not self._values.requires_grad):
+        if self._result is None or (wants_gradient and not self._result.requires_grad):
             self._refuse_if_edited()
             with torch.inference_mode(False), torch.set_grad_enabled(wants_gradient):
                 values = self._compute().to(self.dtype)
-                self._values = values if wants_gradient else values.detach()
-            self._first_version = self._values._version
-            if self._values.requires_grad:
-                copy_hooks(self, self._values)
+                self._result = values if wants_gradient else values.detach()
+            self._first_version = self._result._version
+            if self._result.requires_grad:
+                copy_hooks(self, self._result)
                 if _is_a_users_function(self.grad_fn):  # the values' graph goes round its backward
-                    self._values.register_hook(_refuse_gradient)
-        return self._values
+                    self._result.register_hook(_refuse_gradient)
+        return self._result
 
     def _refuse_if_edited(self) -> None:
-        if self._values is not None and self._values._version != self._first_version:
+        if self._result is not None and self._result._version != self._first_version:
             _refuse("were edited in place, and are now needed as they were before")
 
     def _derived(self, operation: Callable[[Tensor], Tensor], dtype: torch.dtype) -> "LazyTensor":
@@ -80,11 +80,11 @@ class LazyTensor(Tensor):
         if _watches_the_gradient(function, name, args, kwargs):
             _refuse("are not on the way to the model's loss, so its gradient does not pass through them")
         if name in _NEEDS_NO_VALUES and isinstance(x := args[0], LazyTensor):
-            if name == "register_hook" and x._values is not None and x._values.requires_grad:
-                x._values.register_hook(*args[1:])
+            if name == "register_hook" and x._result is not None and x._result.requires_grad:
+                x._result.register_hook(*args[1:])
             with torch._C.DisableTorchFunctionSubclass():
                 return function(*args, **kwargs)
-        if args and isinstance(x := args[0], LazyTensor) and x._values is None and not kwargs:
+        if args and isinstance(x := args[0], LazyTensor) and x._result is None and not kwargs:
             if dtype := _cast_to(name, *args[1:]):
                 return x if dtype == x.dtype else x._derived(_unchanged, dtype)
             if name in _HANDS_ON and _in_an_autograd_function() and all(each is x for each in args):
@@ -97,7 +97,7 @@ class LazyTensor(Tensor):
     @torch.compiler.disable
     def __torch_dispatch__(cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         x = args[0]
-        if operator is torch.ops.aten.detach.default and x._values is None:  # autograd's own, as in saving a tensor
+        if operator is torch.ops.aten.detach.default and x._result is None:  # autograd's own, as in saving a tensor
             return LazyTensor(x.read, x.shape, x.dtype, x.device)
         with torch.no_grad():
             args, kwargs = tree_map_only(LazyTensor, LazyTensor.read, (args, kwargs or {}))
