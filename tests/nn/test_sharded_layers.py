@@ -4,6 +4,7 @@ import copy
 import io
 import warnings
 
+import numpy as np  # noqa: F401  (for the expressions)
 import pytest
 import torch
 from torch import nn
@@ -160,6 +161,12 @@ def in_inference_mode(x):
     return y.clone(), x * wave([LENGTH, 1]).requires_grad_()
 
 
+def multi_head(query, key, w, **options):
+    layer = nn.MultiheadAttention(V, 2, bias=False, batch_first=True, device="meta")
+    weights = {"in_proj_weight": torch.cat([w, w.T, w.flip(0)]) / 5, "out_proj.weight": w}
+    return torch.func.functional_call(layer, weights, (query, key, key), options)
+
+
 def saved_and_loaded(x):
     torch.save({"x": x.detach().cpu()}, file := io.BytesIO())
     return torch.load(io.BytesIO(file.getvalue()))["x"]
@@ -224,6 +231,9 @@ x.index_copy(1, torch.tensor([4, 0]), t[:, :2]), x.index_fill(1, c[0] % 2, 3)
 x.index_add(2, c[0], t[..., :LENGTH]), x.index_put((c[0] * 0, c[0] % 3), t[0], True)
 x[t[..., 0] > 0], x[:, t[0, :, 0].argsort()]
 x.masked_scatter(m[..., None].expand_as(x), t.view(-1, V)), torch.tensor([x.equal(t), x.allclose(x + 1e-12)])
+F.cosine_similarity(x, w[0], dim=-1), torch.cdist(x, w[None]), x.sum(1, keepdims=True), F.adaptive_avg_pool1d(x.mT, 1)
+torch.hstack([x, t]), torch.vstack([x, t]), torch.cat([w.new_empty(0), x], 1), x[:, np.array([1, 2])], x[:, np.int64(2)]
+w.new_zeros(4, V).index_add_(0, x.argmax(-1).flatten() % 4, t.view(-1, V))
 F.glu(x), F.prelu(x, w[0, :1]), torch.bucketize(x, w[0].detach().sort().values)
 F.softshrink(x), F.rrelu(x), F.threshold(x, 0, 2)
 torch.fake_quantize_per_tensor_affine(x.float(), torch.tensor([0.1]), torch.tensor([0], dtype=torch.int32), -8, 7)
@@ -250,6 +260,8 @@ sdpa(heads(x), heads(t), heads(t), w[:LENGTH, :LENGTH]), sdpa(heads(x), heads(t)
 GATHERED = """
 saved_and_loaded(x), written_into_zeros(x), Added.apply(x, w[0])
 Added.apply(x, wave(x.shape) * w[0]), Added.apply(x, t.flip(0).diagonal(0, 1, 2)[..., None])
+multi_head(x, t, w), multi_head(x, x, w, need_weights=False, key_padding_mask=m.cumsum(1) > 4)
+multi_head(x, w.expand(len(x), V, V), w, need_weights=False), multi_head(w.expand(len(x), V, V), x, w)
 torch.empty_like(x).normal_(generator=seeded()), torch.bernoulli(x.detach().sigmoid(), generator=seeded())
 x.view(-1, V).exp().multinomial(2, generator=seeded()), nn.init.uniform_(x.detach().mT.clone(), generator=seeded())
 torch.ops.aten.mul_.Tensor(x, t), x, torch.atleast_2d(z := t * 1).add_(1), z
@@ -405,6 +417,7 @@ def test_printing():
         ("x.scatter(2, x.argsort() + 1, 0.0)", RuntimeError, "out of bounds"),
         ("x.view(-1, V).multinomial(1)", RuntimeError, "probability"),
         ("((y := x.requires_grad_().sigmoid()).data.round_(), y.sum().backward())", RuntimeError, "inplace operation"),
+        ("torch.func.jvp(torch.sin, (x,), (x,))", UnsupportedError, "forward-mode"),
         ("all_plain(x.unfold(1, 2, 2).zero_())", UnsupportedError, "clone"),
     ],
 )

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ringspan.nn.sharded.dispatch import RULES, Function, Rule
+from ringspan.nn.sharded.dispatch import RULES, Function, Rule, rule_for
 from ringspan.nn.sharded.form import Form
 from ringspan.nn.sharded.operands import axes_of, lead_of, map_tensors, on_parts, tensors_in
 from ringspan.nn.sharded.spread import NotLocal, Spread
@@ -90,4 +90,10 @@ _register("argmax argmin cumsum cumprod cummax cummin logcumsumexp prod median n
 _register("softmin count_nonzero", 1)
 _register("sort argsort glu mode", 1, default=-1)
 _register("topk kthvalue fft_fft fft_ifft fft_rfft fft_irfft", 2, default=-1)
-_register("cosine_similarity", 2, default=1)
+
+
+@rule_for("cosine_similarity")
+def _cosine(function: Function, x1: Tensor, x2: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """It broadcasts, as when hidden states are compared with one direction."""
+    x1, x2 = (x[(None,) * (max(x1.ndim, x2.ndim) - x.ndim)] for x in (x1, x2))
+    return along_axis(2, default=1)(function, x1, x2, *args, **kwargs)

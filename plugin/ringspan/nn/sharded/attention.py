@@ -64,6 +64,14 @@ def _sdpa(
         return _local_keys(all_plain(query) * scale, key, value, attn_mask, dropout_p).to(dtype)
 
 
+@rule_for("multi_head_attention_forward")
+def _multi_head(function: Function, *args: Any, **kwargs: Any) -> Any:
+    """`nn.MultiheadAttention` is Python code, whose operations have rules. Older torch cannot run it on a subclass."""
+    if not hasattr(torch.overrides, "redispatch_function"):
+        raise NotLocal
+    return torch.overrides.redispatch_function(function, (ShardedTensor,), args, kwargs)
+
+
 def _local_queries(
     attend: Function, query: ShardedTensor, key: Tensor, value: Tensor, mask: Tensor | None, is_causal: bool
 ) -> Tensor:

@@ -120,6 +120,13 @@ def _set_data(function: Function, x: ShardedTensor, values: Tensor) -> None:
         x.rebind(part_of_any(values, x.form))
 
 
+@rule_for("_make_dual")
+def _forward_mode(function: Function, *args: Any, **kwargs: Any) -> None:
+    raise UnsupportedError(
+        "Sharded tensors have no forward-mode derivatives. Use torch.autograd.functional.jvp, or `.full_tensor()`."
+    )
+
+
 @rule_for("__deepcopy__", edits=True)
 def _deepcopy(function: Function, x: ShardedTensor, memo: dict[int, Any]) -> Tensor:
     if not x.is_leaf:

@@ -41,6 +41,8 @@ def read_index(index: Any, shape: Sequence[int]) -> list[Entry]:
 def _as_torch_reads_it(value: Any) -> Any:
     if isinstance(value, ShardedTensor) and value.form.is_cheap_to_gather:
         return value.full_tensor()
+    if hasattr(value, "__array_interface__"):  # from NumPy
+        return torch.tensor(value, device="cpu")
     if isinstance(value, list | range) and len(value) and all(isinstance(each, int) for each in value):
         return torch.tensor(value, device="cpu")
     if isinstance(value, ShardedTensor | bool) or not isinstance(value, Tensor | int | slice | EllipsisType | None):

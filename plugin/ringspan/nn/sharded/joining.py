@@ -19,9 +19,18 @@ def _stack(function: Function, tensors: Sequence[Tensor], dim: int = 0) -> Tenso
     return _cat(torch.cat, [x.unsqueeze(dim) for x in tensors], dim)
 
 
+@rule_for("hstack vstack")
+def _stack_along_a_fixed_axis(function: Function, tensors: Sequence[Tensor]) -> Tensor:
+    if any(x.ndim < 2 for x in tensors):
+        raise NotLocal
+    return _cat(torch.cat, tensors, int(function.__name__ == "hstack"))
+
+
 @rule_for("cat concat concatenate")
 def _cat(function: Function, tensors: Sequence[Tensor], dim: int = 0, axis: int | None = None) -> Tensor:
-    form = lead_of(tensors).form
+    lead = lead_of(tensors)
+    form, dtype = lead.form, lead.dtype
+    tensors = [x for x in tensors if x is lead or (x.shape, x.dtype) != ((0,), dtype)]  # torch skips these, too
     (axis,) = axes_of(dim if axis is None else axis, len(form.shape))
     if len({(x.shape[:axis], x.shape[axis + 1 :], x.ndim) for x in tensors}) > 1 or 0 in form.shape:
         raise NotLocal

@@ -51,6 +51,13 @@ def _quantize_channels(function: Function, x: Tensor, scale: Tensor, zero: Tenso
     return _with_weights(function, x, 0, (scale, zero, x.form.local_axis(axis), *limits), {})
 
 
+@rule_for("cdist")
+def _distances(function: Function, x: Tensor, codebook: Tensor, **options: Any) -> Tensor:
+    if codebook.ndim > x.ndim or codebook.shape[:-2].numel() != 1 or min(x.ndim, codebook.ndim) < 2:
+        raise NotLocal
+    return _with_weights(function, x, 1, (codebook.flatten(0, -2),), options)
+
+
 @rule_for("prelu")
 def _prelu(function: Function, x: Tensor, weight: Tensor) -> Tensor:
     if weight.numel() == 1:

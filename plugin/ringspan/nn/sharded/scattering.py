@@ -114,6 +114,19 @@ def _write_slices(function: Function, x: Tensor, dim: int, index: Tensor, *args:
     return put(x, (EVERYTHING,) * axis + (index,), values, accumulate=adds)
 
 
+@rule_for("index_add_", edits=True)
+def _add_up(function: Function, totals: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
+    """Into a small plain table, as a codebook sums the vectors of each code."""
+    if isinstance(totals, ShardedTensor) or not isinstance(source, ShardedTensor) or totals.numel() > source.numel():
+        raise NotLocal
+    if dim != 0 or source.form.token_axes != (0,) or index.shape != source.shape[:1]:
+        raise NotLocal
+    require_within(index, 0, len(totals))
+    form = source.form
+    rows = part_of(index, form.without(form.feature_axes))
+    return totals.add_(form.spread.ring.sum(torch.zeros_like(totals).index_add_(0, rows, unwrap(source))))
+
+
 @rule_for("index_put")
 def _index_put(
     function: Function, x: Tensor, indices: Sequence[Tensor], values: Tensor, accumulate: bool = False

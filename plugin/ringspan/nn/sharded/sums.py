@@ -23,7 +23,7 @@ _over_features = along_axis(1)
 def _sum(
     function: Function, x: ShardedTensor, dim: Any = None, keepdim: bool = False, dtype: Any = None, **others: Any
 ) -> Tensor:
-    form, dim = x.form, others.pop("axis", dim)
+    form, dim, keepdim = x.form, others.pop("axis", dim), others.pop("keepdims", keepdim)
     axes = list(range(x.ndim)) if dim is None else axes_of(dim, x.ndim)
     if others or not axes or not (x.is_floating_point() or function.__name__ == "sum"):
         raise NotLocal

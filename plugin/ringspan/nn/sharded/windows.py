@@ -141,6 +141,14 @@ def _average(
     return _along_the_last_axis(x, Window(size, step, side, side), lambda runs: function(runs, size, step))
 
 
+@rule_for("adaptive_avg_pool1d")
+def _average_of_equal_chunks(function: Function, x: Tensor, output_size: Any) -> Tensor:
+    chunks = _one(output_size)
+    if x.ndim not in (2, 3) or chunks < 1 or x.shape[-1] % chunks:
+        raise NotLocal
+    return x.unflatten(-1, (chunks, -1)).mean(-1)
+
+
 @rule_for("max_pool1d")
 def _maximum(
     function: Function,
