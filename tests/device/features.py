@@ -46,6 +46,11 @@ def with_z_loss(model, batch):
     return cross_entropy(logits[0, :-1], batch["labels"][0, 1:]) + 0.01 * logits.logsumexp(-1).square().mean()
 
 
+def with_lazy_logits(model, batch):
+    outputs = model(**batch)
+    return outputs.loss + 0.01 * outputs.logits.float().logsumexp(-1).square().mean()
+
+
 def distilled(model, batch):
     with torch.no_grad():
         teacher = (model(**without_labels(batch)).logits.float() / 2).log_softmax(-1)
@@ -112,6 +117,7 @@ FEATURES = {
     "whole logits": Feature(batch=padded, loss=smoothed),
     "smoothing": Feature(batch=padded, loss=smoothed, options=SHARDED),
     "z-loss": Feature(loss=with_z_loss, options=SHARDED),
+    "lazy logits": Feature(batch=padded, loss=with_lazy_logits, waits=2),
     "distillation": Feature(loss=distilled, options=SHARDED, waits=2),
     # Options
     "checkpointing": Feature(checkpointed, packed),

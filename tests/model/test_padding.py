@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch.nn.functional import cross_entropy
 from transformers import (
+    CONFIG_MAPPING,
     AutoModel,
     AutoModelForMaskedLM,
     AutoModelForQuestionAnswering,
@@ -88,7 +89,9 @@ QUICK = "softcap", "lfm2"
 
 @pytest.mark.parametrize("name", [name if name in QUICK else slow(name) for name in MODELS])
 def test_each_kind_of_layer(name):
-    if name in ("indexer", "position bias") and needs_indexers.args[0]:
+    if (name in ("indexer", "position bias") and needs_indexers.args[0]) or (
+        name in HYBRIDS and name not in CONFIG_MAPPING
+    ):
         pytest.skip("This version of transformers has no such model.")
     assert_exact(MODELS[name](), unmasked_loss(INSIDE), 2)
 

@@ -206,9 +206,9 @@ class Pipeline(ModelPart):
         ring = self._ring
         if all(part.get("attention_mask") is None for part in parts):
             return False
-        is_watched = not ring.options.skip_padding and bool(
-            not forward_author(ring.model) or hooked_module(self.modules())
-        )
+        outside_the_layers = set(self.modules()) - set(ring.decoder.modules()) | {ring.decoder}
+        has_own_code = not forward_author(ring.model) or hooked_module(outside_the_layers) is not None
+        is_watched = has_own_code and not ring.options.skip_padding
         needed = ring.on_any_rank(is_watched, self._device) or any(map(labels_need_padding, parts))
         return any_rank([needed], self._peers, self._device)[0]
 
