@@ -88,6 +88,7 @@ def check_bad_batches():
         model, batch = on_the_ring(outputs=outputs, skip_padding=True), on_device(padded())
         with pytest.raises(UnsupportedError, match="depends on outputs at padding"):
             model(batch["input_ids"], batch["attention_mask"]).logits.exp().mean().backward()
+        torch.cuda.synchronize()  # FSDP's prefetch for the backward that raised still reads this model's weights
 
 
 def test_a_bad_batch_raises_on_every_rank_before_the_backward_returns(device, ranks):

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from peft import PromptTuningConfig, get_peft_model
 from torch.nn import functional as F
-from transformers.models.llama.modeling_llama import LlamaRMSNorm
+from transformers.models.llama.modeling_llama import LlamaForCausalLM, LlamaRMSNorm
 
 import ringspan
 from ringspan import PerformanceWarning, UnsupportedError
@@ -33,6 +33,7 @@ from tests.support.models import (
     step,
     tiny_model,
 )
+from tests.sweep.checks import check_text_beside_images
 
 pytestmark = pytest.mark.filterwarnings("ignore::ringspan.PerformanceWarning")
 
@@ -54,6 +55,35 @@ def check_on_a_mesh(data_parallel, lora):
 )
 def test_two_replicas(ranks, data_parallel, lora):
     ranks(4, check_on_a_mesh, data_parallel, lora)
+
+
+@pytest.mark.slow
+def test_a_vision_encoder_that_the_layers_attend_to(ranks):
+    assert ranks(2, check_text_beside_images, "blip", "fsdp")[0][0] == "exact"
+
+
+def test_a_decoder_that_returns_a_tuple():
+    model = edited(*SEVERAL)
+    assert_exact(model, lambda each: each.model(plain_batch()["input_ids"], return_dict=False)[0].sum(), 2)
+
+
+class WithDropout(LlamaForCausalLM):
+    def forward(self, input_ids, labels):
+        hidden = self.model(input_ids).last_hidden_state
+        return F.cross_entropy(self.lm_head(F.dropout(hidden)).flatten(0, 1), labels.flatten())
+
+
+def check_a_head_that_draws():
+    plain = tiny_model()
+    plain.__class__ = WithDropout
+    model = ringspan.parallelize(plain, ringspan.init_mesh(cp=2), "ddp")
+    torch.manual_seed(dist.get_rank())
+    return model(**plain_batch()).item()
+
+
+def test_a_head_draws_alike_on_ranks_with_different_seeds(ranks):
+    first, second = ranks(2, check_a_head_that_draws)
+    assert first == second
 
 
 def check_a_hook_on_rank_0():

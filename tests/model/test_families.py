@@ -196,9 +196,7 @@ def test_mixing_inside_an_attention_layer():
     ("kind", "reason"),
     [
         ("rwkv", "never calls"),
-        ("bloom", r"h\.0\.self_attention applies the attention mask itself"),
-        slow("bart", "embed_positions ignores position IDs"),
-        slow("doge", "self_attn (builds its own|applies the) attention mask"),
+        ("florence2", "is an encoder-decoder model"),
     ],
 )
 def test_refused_families(kind, reason):
@@ -211,4 +209,10 @@ def test_refused_families(kind, reason):
     "kind", ["deepseek_v3", "phimoe", "nemotron", slow("stablelm"), slow("cohere"), slow("qwen3_moe")]
 )
 def test_a_sample_of_the_sweep(kind):
+    assert sweep.check(kind)[0] == "exact"
+
+
+@pytest.mark.filterwarnings("ignore::ringspan.PerformanceWarning")
+@pytest.mark.parametrize("kind", ["bloom", slow("bart"), slow("doge"), slow("gpt_neo")])
+def test_stock_code_that_would_be_wrong_on_a_shard_takes_the_general_path(kind):
     assert sweep.check(kind)[0] == "exact"

@@ -80,6 +80,7 @@ def test_a_weight_that_is_never_used_gets_no_gradient(ranks, data_parallel):
     ranks(2, check_unused_weight, data_parallel)
 
 
+@ringspan.declare
 class ListOfExperts(nn.Module):
     def __init__(self):
         super().__init__()

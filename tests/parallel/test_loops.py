@@ -7,7 +7,7 @@ from torch import nn
 
 import ringspan
 from ringspan import UnsupportedError
-from tests.support.models import assert_same, gradients, on_ring, padded_batch, plain_batch, tiny_model, whole
+from tests.support.models import assert_same, gradients, padded_batch, plain_batch, tiny_model, whole
 
 
 def train_with_stray_forwards(model, grad_enabled):
@@ -68,10 +68,3 @@ def check_input_gradient():
 
 def test_every_rank_gets_the_whole_gradient_of_inputs_embeds(ranks):
     ranks(3, check_input_gradient)
-
-
-def test_a_users_hook_on_a_layer_gets_a_warning():
-    model = tiny_model()
-    model.model.layers[1].register_forward_hook(lambda *_: None)
-    with pytest.warns(UserWarning, match="hook on model.layers.1 sees only this rank's tokens"):
-        on_ring(model, 2, lambda sharded: sharded(**plain_batch()))

@@ -3,6 +3,7 @@
 import copy
 
 import pytest
+from torch import nn
 
 import ringspan
 from tests.parallel.training import backward, on_mesh
@@ -11,11 +12,11 @@ from tests.support.models import assert_same, gradients, mean, padded_batch, ste
 from tests.support.prefixes import GROUP, distinct_tokens, shared_batch
 
 
-def check_step(sizes, hooked=False):
+def check_step(sizes, noisy=False):
     """Returns the tokens in the last micro-batch on this rank, if it has the first layer."""
     plain = tiny_model()
-    if hooked:
-        plain.model.layers[1].mlp.register_full_backward_hook(lambda *_: None)
+    if noisy:  # on the last stage only, and too rare to drop anything
+        plain.model.layers[1].mlp.act_fn = nn.Sequential(nn.SiLU(), nn.Dropout(1e-12))
     model, mesh = on_mesh(inner := copy.deepcopy(plain), sizes, **({"microbatches": 2} if "pp" in sizes else {}))
     batches = [shared_batch(GROUP), padded_batch([9, 30, 2, 17], "left")][: mesh["dp"].size()]
     seen = []
@@ -35,5 +36,5 @@ def test_with_sharded_weights(ranks, sizes):
 
 
 def test_the_stages_of_a_pipeline_decide_together(ranks):
-    shared, unshared = (ranks(4, check_step, {"pp": 2, "cp": 2}, hooked)[0] for hooked in (False, True))
+    shared, unshared = (ranks(4, check_step, {"pp": 2, "cp": 2}, noisy)[0] for noisy in (False, True))
     assert unshared - shared == pytest.approx(24 / 2, abs=1)

@@ -29,6 +29,10 @@ _HARMLESS = {"sliding_window", "deterministic", *(name for name, role in ROLES.i
 _HARMLESS -= {"cu_seq_lens_q", "cu_seq_lens_k"}  # the caller's never get here, so these would be a layer's own
 
 
+class NeedsGeneralPath(UnsupportedError):
+    """The decoder would be wrong on the bare shard. It is a refusal only where there is no general path."""
+
+
 class RingConfig:
     """An attention layer's view of the model's config. It names the ring, and has no other value of its own.
 
@@ -181,7 +185,7 @@ def attend(
     if run is None:
         running = current_run.get()
         layer = running.names[module] if running else type(module).__name__
-        raise UnsupportedError(
+        raise NeedsGeneralPath(
             f"{layer} builds its own attention mask, or gets none, so the ring cannot tell what it sees."
         )
     for name, given in run.take_keywords(others).items():
@@ -191,10 +195,10 @@ def attend(
                 "If it comes from your batch, leave it out."
             )
     if not (run.decodes or (key.shape[2] == query.shape[2] == len(run.columns) and len(query) == run.rows)):
-        raise UnsupportedError(f"{run.names[module]} attends to other keys than the row's own tokens.")
+        raise NeedsGeneralPath(f"{run.names[module]} attends to other keys than the row's own tokens.")
     flagged_causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
     if not flagged_causal and attention_mask.plainly_causal:
-        raise UnsupportedError(
+        raise NeedsGeneralPath(
             f"{run.names[module]} has a causal mask but is_causal=False. Set is_causal on the config, not on the layer."
         )
     if attention_mask.function is BY_THE_LAYERS_FLAG:

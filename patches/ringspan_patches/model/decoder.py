@@ -20,6 +20,7 @@ from ringspan.nn.sharded import FEW_NUMBERS, ShardedTensor
 from ringspan.schedule.ranges import to_device
 from ringspan_patches.model import families
 from ringspan_patches.model.absent_cache import note_absent_cache
+from ringspan_patches.model.attention import NeedsGeneralPath
 from ringspan_patches.model.general.decoder import run_on_sharded_tensors
 from ringspan_patches.model.on_ring import HeadAlone, ModelOnRing
 from ringspan_patches.model.output_gradients import link_gradients
@@ -27,7 +28,6 @@ from ringspan_patches.model.padding import needs_the_general_path
 from ringspan_patches.model.prefixes.shard import ForestShard
 from ringspan_patches.model.shard import Shard
 from ringspan_patches.model.step import Step
-from ringspan_patches.model.support.probe import NotPerToken
 
 # As good as zero, but a loss on its square still has a gradient, by which it is noticed.
 _FAINT = 1e-15
@@ -63,7 +63,7 @@ def _shard_for_the_fast_path(ring: ModelOnRing, step: Step, inputs: dict[str, An
         if not needs_the_general_path(ring, step, inputs):
             with ring.naming_the_ring(step.survey):
                 return ring.shard(step, inputs, may_share=True)
-    except NotPerToken:
+    except NeedsGeneralPath:
         if ring.tensor_parallel or ring.is_pipeline_stage or step.book:  # none of which has a general path
             raise
     step.is_general = True
@@ -78,7 +78,11 @@ def _on_the_general_path(ring: ModelOnRing, step: Step, forward: Method, inputs:
     plain: dict[int, Tensor] = {}
     if step.receive_hidden:
         step.receive_hidden(run.shard, local := run.bare(last))
-        outputs[next(iter(outputs))] = step.single_token = local[:, :1].detach()
+        step.single_token = local[:, :1].detach()
+        if isinstance(outputs, tuple):
+            outputs = step.single_token, *outputs[1:]
+        else:
+            outputs[next(iter(outputs))] = step.single_token
 
     def restored(x: ShardedTensor) -> Tensor:
         if id(x) not in plain:

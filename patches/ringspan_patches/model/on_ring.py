@@ -18,6 +18,7 @@ from ringspan.errors import UnsupportedError
 from ringspan.nn.averaging import Averaging
 from ringspan.nn.gathering import any_gathers
 from ringspan.nn.intercept import plain_method, swapped
+from ringspan.nn.randomness import adopt_random_state, random_state
 from ringspan.nn.sharded import ShardedTensor
 from ringspan.options import Options
 from ringspan_patches.model import families
@@ -133,6 +134,7 @@ class ModelOnRing:
         """Lay the decoder's arguments out over the ring, or refuse them or the model."""
         if step.runs_own_code:
             self._compare_ranks(step, inputs)
+            self.follow_the_first_ranks_draws(step.device)  # for a head with dropout
         step.check(inputs)
         latent_layers = defer_expansions(step.survey.in_decoder)
         findings = self.findings(step, inputs)
@@ -200,6 +202,11 @@ class ModelOnRing:
         for ranks in filter(None, (self.transport, self.tensor_parallel)):
             (holds,) = any_rank([holds], ranks, device)
         return holds
+
+    def follow_the_first_ranks_draws(self, device: torch.device) -> None:
+        """So that a draw on a plain tensor, such as whether to skip a layer, is one draw for the whole ring."""
+        if device.type != "meta" and not (first := self.first_ranks(mine := random_state(device), device)).equal(mine):
+            adopt_random_state(first, device)
 
     def first_ranks(self, value: Tensor, device: torch.device) -> Tensor:
         """The value of the first rank that works on this batch, on all of them. `device` is that of the messages."""

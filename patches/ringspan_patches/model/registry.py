@@ -61,7 +61,7 @@ def declare(code: Code) -> Code:
     else:
         raise TypeError(f"ringspan.declare takes a subclass of torch.nn.Module or a function, not {code!r}.")
     for member in members:
-        function = inspect.unwrap(member.fget if isinstance(member, property) else member)
+        function = inspect.unwrap(getattr(member, "fget", member))  # of a property
         if inspect.isfunction(function) and not _is_declared(function):
             declared_code.add(function.__code__)
     _readings.clear()

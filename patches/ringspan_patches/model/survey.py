@@ -1,6 +1,5 @@
 """One walk over a model's modules at the start of a forward. All that follows reads these lists."""
 
-from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
@@ -8,15 +7,6 @@ from torch import nn
 
 from ringspan.nn.intercept import keep_intercepting
 from ringspan_patches.model.attention import configs_of
-from ringspan_patches.model.provenance import authors
-
-# Their hooks are meant for a shard, or do not mind one.
-_LIBRARIES = {"torch", "transformers", "accelerate", "deepspeed", "peft", "trl", "ringspan", "ringspan_patches"}
-
-
-def has_users_hook(*tables: Mapping[int, Any]) -> bool:
-    hooks = (hook for table in tables for hook in table.values())
-    return any(next(authors(hook)).partition(".")[0] not in _LIBRARIES for hook in hooks)
 
 
 class LayerNames(dict[nn.Module, str]):

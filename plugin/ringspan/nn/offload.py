@@ -15,7 +15,7 @@ def offloading(offloader: Offloader, tokens: int) -> AbstractContextManager[None
 
     def pack(saved: Tensor) -> Any:
         if isinstance(saved, ShardedTensor):
-            part = unwrap(saved.detach())
+            part = unwrap(saved).detach()
             is_hidden_state = saved.ndim >= 3 and len(part) == tokens
             return (saved.form, part.shape, pack(part.reshape(1, tokens, -1))) if is_hidden_state else saved.detach()
         is_hidden_state = saved.ndim >= 3 and saved.shape[:2] == (1, tokens) and saved.shape[-1] > 1

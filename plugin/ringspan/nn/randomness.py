@@ -72,7 +72,7 @@ def adopt_random_state(state: Tensor, device: torch.device) -> None:
     generators, words = _generators(device), 625  # of a Mersenne Twister, with its place
     python_words, numpy_words, *of_torch = state.split([words, words, *(len(g.get_state()) // 8 for g in generators)])
     random.setstate((random.Random.VERSION, tuple(python_words.tolist()), None))
-    np.random.set_state(("MT19937", numpy_words[:-1].numpy().astype(np.uint32), int(numpy_words[-1])))
+    np.random.set_state(("MT19937", numpy_words[:-1].numpy().astype(np.uint32), int(numpy_words[-1]), 0, 0.0))
     for generator, values in zip(generators, of_torch, strict=True):
         generator.set_state(values.clone().view(torch.uint8))
 

@@ -15,7 +15,6 @@ from ringspan.comm.host_link import any_rank
 from ringspan.errors import UnsupportedError
 from ringspan.nn.intercept import Method, intercepting, plain_method, swapped
 from ringspan.nn.offload import offloading
-from ringspan.nn.randomness import adopt_random_state, random_state
 from ringspan.nn.sharded import ShardedTensor
 from ringspan.schedule.ranges import to_device
 from ringspan_patches.model.attention import RingMask
@@ -36,7 +35,7 @@ def run_on_sharded_tensors(
 ) -> tuple[GeneralRun, Any]:
     """The decoder's outputs are sharded, or plain where its code has gathered them."""
     shard = ring.shard_of_all_slots(step, inputs)
-    follow_the_first_ranks_draws(ring, step.device)
+    ring.follow_the_first_ranks_draws(step.device)
     hooked, rank_hooks = _agree_on_hooks(ring, step)
     run = GeneralRun(shard, step.undeclared, hooked, partial(ring.on_any_rank, device=step.device))
     intercept_kernels(each for each in step.survey.decoder_modules if each not in step.undeclared)
@@ -45,7 +44,7 @@ def run_on_sharded_tensors(
         for config in step.survey.text_configs:  # a model around the decoder may have named the ring
             stack.enter_context(swapped(config, "_attn_implementation_internal", step.attention))
         stack.enter_context(making_sharded_masks(shard, run.spread(), step.attention))
-        stack.enter_context(intercepting(ring.decoder.get_input_embeddings(), partial(_embed, run)))
+        stack.enter_context(intercepting(ring.decoder.get_input_embeddings(), partial(_embed, run, step)))
         stack.enter_context(ring.averaging.watching_inside(step.survey.in_decoder))
         if shard.offloader:
             stack.enter_context(offloading(shard.offloader, len(shard.slots)))
@@ -56,12 +55,6 @@ def run_on_sharded_tensors(
             "A hook that only some ranks of a ring have changes a module's input or output. Register it on all ranks."
         )
     return run, outputs
-
-
-def follow_the_first_ranks_draws(ring: ModelOnRing, device: torch.device) -> None:
-    """So that a draw on a plain tensor, such as whether to skip a layer, is one draw for the whole ring."""
-    if device.type != "meta" and not (first := ring.first_ranks(mine := random_state(device), device)).equal(mine):
-        adopt_random_state(first, device)
 
 
 def _agree_on_hooks(ring: ModelOnRing, step: Step) -> tuple[set[nn.Module], RankHooks | None]:
@@ -86,7 +79,7 @@ def _agree_on_hooks(ring: ModelOnRing, step: Step) -> tuple[set[nn.Module], Rank
     return hooked, rank_hooks
 
 
-def _embed(run: GeneralRun, table: nn.Module, forward: Method, /, *args: Any, **kwargs: Any) -> Any:
+def _embed(run: GeneralRun, step: Step, table: nn.Module, forward: Method, /, *args: Any, **kwargs: Any) -> Any:
     """The token IDs are plain, so this is where the hidden states begin to be sharded."""
     batch = run.shard.batch
 
@@ -96,7 +89,14 @@ def _embed(run: GeneralRun, table: nn.Module, forward: Method, /, *args: Any, **
     if args and is_per_token(args[0]) and table not in run.undeclared:
         args = run.sharded(args[0]), *args[1:]
     vectors = forward(*args, **kwargs)
-    return run.sharded(vectors) if is_per_token(vectors) else vectors
+    return _after_the_towers(step, run.sharded(vectors) if is_per_token(vectors) else vectors)
+
+
+def _after_the_towers(step: Step, vectors: Tensor) -> Tensor:
+    """The backward gathers the towers' weights when it comes to the layers' input."""
+    while step.towers:
+        vectors = step.towers.pop().finish_before(vectors)
+    return vectors
 
 
 def _arguments(run: GeneralRun, step: Step, inputs: Mapping[str, Any]) -> dict[str, Any]:
@@ -106,11 +106,9 @@ def _arguments(run: GeneralRun, step: Step, inputs: Mapping[str, Any]) -> dict[s
     for name, x in inputs.items():
         if isinstance(x, Tensor) and x.is_floating_point() and x.ndim > 2 and x.shape[:2] == shape:
             arguments[name] = run.sharded(x)
-    while step.towers:
-        embeddings = arguments.get("inputs_embeds")
-        joined = step.towers.pop().finish_before(torch.zeros(()) if embeddings is None else embeddings)
-        arguments |= {} if embeddings is None else {"inputs_embeds": joined}
-    mask = inputs.get("attention_mask")
+    if inputs.get("inputs_embeds") is not None:
+        arguments["inputs_embeds"] = _after_the_towers(step, arguments["inputs_embeds"])
+    mask: Any = inputs.get("attention_mask")
     if ring_masks(mask):
         dtype = tokens_of(inputs).dtype if step.attention == "eager" else torch.bool
         sharded = partial(_sharded_mask, run, dtype)

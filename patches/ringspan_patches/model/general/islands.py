@@ -67,7 +67,7 @@ class Boundary:
             return forward(*args, **kwargs)
 
     def _trial(self, call: "_Call", run: GeneralRun) -> Passed | None:
-        key = call.signature, tuple((type(each), each.training) for each in call.module.modules())
+        key: Any = call.signature, tuple((type(each), each.training) for each in call.module.modules())
         if key not in self._trials:
             with naming_the_ring(call.module.modules()):
                 passed = try_module(call.module, call.run, call.parts(run), call.trial_rows, run.shard.names)
@@ -133,7 +133,7 @@ class _Call:
 
     @property
     def signature(self) -> Hashable:
-        def kind(place: int, leaf: Any) -> Hashable:
+        def kind(place: int, leaf: Any) -> object:
             if form := self._per_token.get(place):
                 return form.token_axes, form.feature_shape, leaf.dtype
             return leaf if isinstance(leaf, bool | str | None) else type(leaf)

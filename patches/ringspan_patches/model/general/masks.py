@@ -25,7 +25,7 @@ class ShardedMask(ShardedTensor):
 
     shard: Shard
     function: MaskFunction
-    _values: Tensor | None
+    _built: Tensor | None
     is_unchanged: bool
 
     @staticmethod
@@ -33,20 +33,20 @@ class ShardedMask(ShardedTensor):
         batch = shard.batch
         form = Form.of((batch.rows, 1, batch.length, batch.length), (0, 2), spread)
         mask: Any = ShardedMask(torch.empty(0, dtype=dtype, device=shard.device), form)
-        mask.shard, mask.function, mask._values, mask.is_unchanged = shard, function, None, True
+        mask.shard, mask.function, mask._built, mask.is_unchanged = shard, function, None, True
         return mask
 
     @property
     def _part(self) -> Tensor:
-        if self._values is None:
+        if self._built is None:
             seen = _seen_by_local_queries(self.shard, self.function).view(-1, *self.form.feature_shape)
             is_additive, zeros = self.dtype.is_floating_point, partial(torch.zeros_like, dtype=self.dtype)
-            self._values = zeros(seen).masked_fill_(~seen, torch.finfo(self.dtype).min) if is_additive else seen
-        return self._values
+            self._built = zeros(seen).masked_fill_(~seen, torch.finfo(self.dtype).min) if is_additive else seen
+        return self._built
 
     @_part.setter
     def _part(self, edited: Tensor) -> None:
-        self._values, self.is_unchanged = edited, False
+        self._built, self.is_unchanged = edited, False
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -16,7 +16,6 @@ from ringspan.errors import PerformanceWarning, UnsupportedError
 from ringspan.nn.intercept import Method, intercepting, plain_method, swapped
 from ringspan_patches.model import families
 from ringspan_patches.model.decoder import Generate
-from ringspan_patches.model.general.decoder import follow_the_first_ranks_draws
 from ringspan_patches.model.generation.arguments import (
     CACHE_NAMES,
     by_name,
@@ -114,7 +113,7 @@ class GenerateOnRing:
             PerformanceWarning,
             stacklevel=1,
         )
-        follow_the_first_ranks_draws(self.ring, device)
+        self.ring.follow_the_first_ranks_draws(device)
         return Generate(self.ring)(model, plain_method(model, "generate"), **arguments)
 
     def _refuse_everywhere(self, reason: str | None, device: torch.device) -> None:

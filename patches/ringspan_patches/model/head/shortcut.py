@@ -88,8 +88,9 @@ def _is_clear(step: Step, ring: ModelOnRing, obstacle: str | None) -> bool:
     if obstacle:
         step.runs_own_code = True
     if obstacle and not step.shards_outputs:
+        name = type(ring.model).__name__.removeprefix("FSDP")
         warnings.warn(
-            f"{type(ring.model).__name__} {obstacle}. The result is exact, but every rank runs the head on the whole "
+            f"{name} {obstacle}. The result is exact, but every rank runs the head on the whole "
             f"batch, which costs time and memory. With {remedies.option('outputs', 'sharded')}, "
             "each runs it on its own tokens.",
             PerformanceWarning,

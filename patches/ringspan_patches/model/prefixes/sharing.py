@@ -22,9 +22,9 @@ from ringspan_patches.model.media.deepstack import DEEPSTACK
 from ringspan_patches.model.media.towers import has_media
 from ringspan_patches.model.prefixes.search import find_forest, may_save_enough
 from ringspan_patches.model.provenance import forward_author
+from ringspan_patches.model.registry import undeclared_hooks
 from ringspan_patches.model.step import Step, ring_masks
 from ringspan_patches.model.support.probe import Findings
-from ringspan_patches.model.survey import has_users_hook
 
 if TYPE_CHECKING:
     from ringspan_patches.model.on_ring import ModelOnRing
@@ -95,7 +95,7 @@ class Sharing:
         """Code of the user's between the IDs and the decoder could give each row other vectors."""
         ring = self._ring
         on_the_way = *ring.path, *ring.decoder.get_input_embeddings().modules()
-        is_hooked = any(has_users_hook(each._forward_pre_hooks, each._forward_hooks) for each in on_the_way)
+        is_hooked = any(map(undeclared_hooks, on_the_way))
         if is_hooked or not all(map(forward_author, ring.path[:-1])):
             return "a hook or a subclass may change the tokens' embeddings"
         return None

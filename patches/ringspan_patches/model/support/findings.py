@@ -6,8 +6,8 @@ from typing import Any
 from torch import nn
 
 from ringspan.nn.intercept import Method
-from ringspan_patches.model.attention import RingConfig
-from ringspan_patches.model.support.probe import Findings, NotPerToken, probe
+from ringspan_patches.model.attention import NeedsGeneralPath, RingConfig
+from ringspan_patches.model.support.probe import Findings, probe
 from ringspan_patches.model.support.trial import Bench
 from ringspan_patches.model.survey import Survey
 
@@ -35,10 +35,10 @@ class FindingsCache:
         if is_new := mode not in self._by_mode:
             try:
                 self._by_mode[mode] = probe(Bench(decoder, forward, survey), like)
-            except NotPerToken as finding:
+            except NeedsGeneralPath as finding:
                 self._by_mode[mode] = str(finding)
         if isinstance(findings := self._by_mode[mode], str):
-            raise NotPerToken(findings)
+            raise NeedsGeneralPath(findings)
         layer: Any
         for layer in findings.attention_layers:
             is_view = isinstance(layer.config, RingConfig)

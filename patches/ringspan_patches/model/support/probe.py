@@ -18,6 +18,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ringspan.errors import UnsupportedError
 from ringspan_patches.model import families
+from ringspan_patches.model.attention import NeedsGeneralPath
 from ringspan_patches.model.batch import PositionRule, tokens_of
 from ringspan_patches.model.hybrid.mixers import intercept_kernels, make_mixer, mixer_of
 from ringspan_patches.model.support.trial import Bench
@@ -26,10 +27,6 @@ from ringspan_patches.model.support.trial import Bench
 SHORT, LONG = 11, 1031
 _PADDED = 2
 _BOUNDARY = 4
-
-
-class NotPerToken(UnsupportedError):
-    """The decoder would be wrong on the bare shard, but can take the general path."""
 
 
 @dataclass(frozen=True)
@@ -129,7 +126,7 @@ def _find_mixers(bench: Bench, row: dict[str, Tensor], attention_layers: list[nn
         layer = next(iter(mixers), None)
         if layer is None or set(layer.modules()) & set(attention_layers) or make_mixer(layer).gathered:
             culprit = bench.survey.names[layer or next(iter(spreaders), bench.decoder)]
-            raise NotPerToken(f"{culprit} mixes tokens outside attention, which sharding would cut apart.")
+            raise NeedsGeneralPath(f"{culprit} mixes tokens outside attention, which sharding would cut apart.")
         for module in bench.survey.in_decoder:
             if (type(module).__module__, type(module).__name__) == (type(layer).__module__, type(layer).__name__):
                 make_mixer(module).gathered = True
@@ -183,8 +180,8 @@ def _check_uniform(bench: Bench, row: dict[str, Tensor], tolerance: float) -> No
         raise _goes_by_place(bench.survey.names[next(iter(uneven), bench.decoder)])
 
 
-def _goes_by_place(layer: str) -> NotPerToken:
-    return NotPerToken(
+def _goes_by_place(layer: str) -> NeedsGeneralPath:
+    return NeedsGeneralPath(
         f"{layer} ignores position IDs and goes by a token's place in the row, which sharding changes. "
         "Experts with a capacity do so too."
     )
@@ -200,7 +197,7 @@ def _find_position_rule(bench: Bench, row: dict[str, Tensor], tolerance: float) 
         if all(is_close(a[_PADDED:], b[_PADDED:], tolerance) for a, b in zip(unnumbered, numbered, strict=True)):
             return rule
     name = bench.survey.names[bench.decoder]
-    raise NotPerToken(f"{name} numbers its tokens in a way that ringspan does not know.")
+    raise NeedsGeneralPath(f"{name} numbers its tokens in a way that ringspan does not know.")
 
 
 def _separates_documents(bench: Bench, row: dict[str, Tensor]) -> bool:

@@ -8,12 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ringspan.errors import UnsupportedError
 from ringspan.kernels.base import Scoring
 from ringspan.nn.intercept import Method
 from ringspan.nn.randomness import undoing_draws
 from ringspan.nn.state import leaving_no_trace
-from ringspan_patches.model.attention import DecoderRun, RingMask
+from ringspan_patches.model.attention import DecoderRun, NeedsGeneralPath, RingMask
 from ringspan_patches.model.batch import tokens_of
 from ringspan_patches.model.masks import MaskFunction
 from ringspan_patches.model.support.quiet import Quiet
@@ -102,5 +101,5 @@ class Bench:
             *_, layer = self.decoder, *(caller for caller in callers if isinstance(caller, nn.Module))
             name = self.survey.names[layer]
             if RingMask.__name__ in str(error):
-                raise UnsupportedError(f"{name} applies the attention mask itself, outside the ring.") from None
-            raise UnsupportedError(f"{name} fails when it is given position IDs and the ring: {error!r}") from error
+                raise NeedsGeneralPath(f"{name} applies the attention mask itself, outside the ring.") from None
+            raise NeedsGeneralPath(f"{name} fails when it is given position IDs and the ring: {error!r}") from error

@@ -24,6 +24,8 @@ from ringspan.nn.sharded.spread import NotLocal
 from ringspan.nn.sharded.statistics import exponentials, widened
 from ringspan.nn.sharded.tensor import ShardedTensor, all_plain, part_of, unwrap, wrap
 
+_OFF_THE_RING = "scaled_dot_product_attention with a mask of your own, or over other tokens than the batch's,"
+
 
 @rule_for("scaled_dot_product_attention")
 def _sdpa(
@@ -89,7 +91,7 @@ def _local_queries(
 
     groups = Groups(form, outer)
     count = len(groups.present)
-    plain = (form.spread.ring.use(gathered(x, "scaled_dot_product_attention")) for x in (key, value))
+    plain = (form.spread.ring.use(gathered(x, _OFF_THE_RING)) for x in (key, value))
     keys, values = (groups.entries(x.movedim(outer, list(range(len(outer))))) for x in plain)
     pieces = groups.split(unwrap(query)), keys, values, [None] * count if masks is None else groups.split(masks)
     results = []
