@@ -167,6 +167,10 @@ class ModelOnRing:
         """The probe's, which runs now if it has not yet. `inputs` are the decoder's."""
         return self._findings.look_up(self.decoder, plain_method(self.decoder), step.survey, inputs)
 
+    def probes_objection(self) -> str | None:
+        """Why the probe has sent this model's stock code down the general path, if it has."""
+        return self._findings.objection()
+
     def has_undeclared_code(self, device: torch.device) -> bool:
         """Or a hook, in the decoder of any rank that must make the same calls as this one."""
         modules = list(self.decoder.modules())

@@ -11,6 +11,7 @@ from ringspan.comm.transport import Transport
 from ringspan.errors import UnsupportedError
 from ringspan.options import Options
 from ringspan_patches.model.attach import attach
+from ringspan_patches.model.on_ring import ring_of
 from ringspan_patches.verify.models import build_model
 
 _RANKS, _TOKENS = 2, 16
@@ -26,6 +27,8 @@ def try_on_a_ring(config: Any) -> list[str]:
             model.gradient_checkpointing_enable()
         attach(model, transport, Options())
         model(input_ids=ids, labels=ids, use_cache=False).loss.backward()
+        if (ring := ring_of(model)) and (objection := ring.probes_objection()):
+            raise UnsupportedError(f"{objection} It runs on the general path, whose memory the planner cannot count.")
 
     try:
         with warnings.catch_warnings(), torch.random.fork_rng(devices=[]):

@@ -28,6 +28,9 @@ class FindingsCache:
     def restart(self, survey: Survey) -> None:
         self._modules, self._by_mode = list(survey.names), {}
 
+    def objection(self) -> str | None:
+        return next((found for found in self._by_mode.values() if isinstance(found, str)), None)
+
     def look_up(self, decoder: Any, forward: Method, survey: Survey, like: Mapping[str, Any]) -> Findings:
         if not self.is_current(survey):
             self.restart(survey)

@@ -24,7 +24,7 @@ from ringspan.nn.sharded.spread import NotLocal
 from ringspan.nn.sharded.statistics import exponentials, widened
 from ringspan.nn.sharded.tensor import ShardedTensor, all_plain, part_of, unwrap, wrap
 
-_OFF_THE_RING = "scaled_dot_product_attention with a mask of your own, or over other tokens than the batch's,"
+_OFF_THE_RING = "With a mask of your own or other tokens than the batch's, scaled_dot_product_attention"
 
 
 @rule_for("scaled_dot_product_attention")
