@@ -83,12 +83,13 @@ def check_bad_batches():
     model = on_the_ring(outputs="sharded")
     with pytest.raises(IndexError, match="Target 97 is out of bounds"):
         cross_entropy(model(batch["input_ids"]).logits[0], batch["labels"][0].clamp(min=97)).backward()
+    torch.cuda.synchronize()  # a backward that raised has skipped FSDP's last wait, and the model is dropped next
 
     for outputs in "whole", "sharded":
         model, batch = on_the_ring(outputs=outputs, skip_padding=True), on_device(padded())
         with pytest.raises(UnsupportedError, match="depends on outputs at padding"):
             model(batch["input_ids"], batch["attention_mask"]).logits.exp().mean().backward()
-        torch.cuda.synchronize()  # FSDP's prefetch for the backward that raised still reads this model's weights
+        torch.cuda.synchronize()
 
 
 def test_a_bad_batch_raises_on_every_rank_before_the_backward_returns(device, ranks):

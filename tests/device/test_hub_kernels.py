@@ -12,7 +12,7 @@ from torch.nn.functional import cross_entropy
 import ringspan
 from ringspan.nn.sharded import ShardedTensor
 from ringspan_patches.verify import compare
-from tests.device.common import on_device
+from tests.device.common import on_device, on_host
 from tests.model.test_batches import each_alone
 from tests.model.test_hybrids import hybrid
 from tests.support import devices, hub_kernels
@@ -20,6 +20,7 @@ from tests.support.breadth import slow
 from tests.support.media import media_batch, media_model
 from tests.support.models import (
     assert_same,
+    gradients,
     packed_batch,
     padded_batch,
     plain_batch,
@@ -248,8 +249,12 @@ def replaced_after_the_swap():
         batch, norm = on_device(plain_batch()), model.model.norm
         model(**batch).loss.backward()
         norm.forward = MethodType(centred, norm)
-        with pytest.warns(UserWarning, match="does not know the code of its LlamaRMSNorm"):
-            model(**batch).loss.backward()
+        model.zero_grad()
+        (loss := model(**batch).loss).backward()  # with no switch of modes, which would put the hub's forward back
+        result = {"loss": loss.detach()} | gradients(model)
+    plain = tiny_model()
+    plain.model.norm.forward = MethodType(centred, plain.model.norm)
+    assert_same(on_host(result), step(plain, plain_batch()))
 
 
 def test_a_forward_that_replaces_a_hub_kernel_is_not_trusted(ranks, device):

@@ -110,7 +110,7 @@ def averaged_over_world(result):
 def errors_of(result, expected):
     """Each tensor's error, and the scale to hold it to, which is its own norm. A gradient that is all rounding
     error, like a key bias's, is held to a hundredth of the largest one instead."""
-    assert result.keys() == expected.keys()
+    assert result.keys() == expected.keys(), f"Only on one side: {sorted(result.keys() ^ expected.keys())}"
     floor = 0.01 * max((x.norm() for name, x in expected.items() if name != "loss"), default=0)
     return {name: ((result[name] - x).norm(), max(x.norm(), floor)) for name, x in expected.items()}
 

@@ -62,11 +62,13 @@ class _ScaledGradient(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, factor: float) -> Tensor:
         ctx.factor = factor
+        # DDP sends None back through an output that the loss ignores. Zeros would make its weights count as used.
+        ctx.set_materialize_grads(False)
         return x.view_as(x)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return grad * ctx.factor, None
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None]:
+        return None if grad is None else grad * ctx.factor, None
 
 
 def unshard(local: Tensor, places: Sequence[Tensor], total: int, transport: Transport) -> Tensor:

@@ -275,11 +275,12 @@ class _Unwrap(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: ShardedTensor) -> Tensor:
         ctx.form = tensor.form
+        ctx.set_materialize_grads(False)
         return tensor._part.detach()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Tensor:
-        return wrap(grad, ctx.form)
+    def backward(ctx: Any, grad: Tensor | None) -> Tensor | None:
+        return None if grad is None else wrap(grad, ctx.form)
 
 
 class _Replace(torch.autograd.Function):
