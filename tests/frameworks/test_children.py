@@ -54,7 +54,7 @@ def test_the_flags_pass_through_a_console_script_a_subprocess_an_exec_and_a_spaw
 
 @pytest.mark.parametrize("has_its_own", [False, True])
 def test_an_unrelated_child_sees_no_difference(tmp_path, has_its_own):
-    write(tmp_path, {"sitecustomize.py": "print('mine ran')"} if has_its_own else {})
+    write(tmp_path, {"sitecustomize.py": "print('mine ran', flush=True)"} if has_its_own else {})
     look = "import sys; print(sys.path, sys.modules.get('sitecustomize'), {'torch', 'ringspan'} & sys.modules.keys())"
     start = f"import subprocess, sys; subprocess.run([sys.executable, '-c', {look!r}])"
     passing_on = f"import runpy; runpy.run_path({children.__file__!r})['pass_on']({{}}); "  # it needs no torch
