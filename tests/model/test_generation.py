@@ -116,8 +116,8 @@ def test_with_dropout_the_ranks_agree_and_equal_rows_do_not(kind, dropout):
 @pytest.mark.slow
 def test_noise_that_looks_like_no_dropout_is_noticed():
     model = tiny_model()
-    model.model.embed_tokens.register_forward_hook(lambda *call: call[2] + 1e-9 * torch.rand(()))
-    with pytest.raises(UnsupportedError, match="draws random numbers"), pytest.warns(UserWarning, match="hook"):
+    model.model.embed_tokens.register_forward_hook(ringspan.declare(lambda *call: call[2] + 1e-9 * torch.rand(())))
+    with pytest.raises(UnsupportedError, match="draws random numbers"):
         on_each_rank(model, 2, lambda own, _: ringspan.generate(own, **MIXED, max_new_tokens=2))
 
 

@@ -220,7 +220,7 @@ def test_generation_is_refused_on_the_ring_and_runs_whole():
 
 
 @pytest.mark.slow
-def test_an_indexer_whose_keys_mix_tokens_in_its_own_code_is_refused():
+def test_an_indexer_whose_keys_mix_tokens_in_its_own_code_is_exact():
     model = indexed("deepseek_v32")
 
     class Smoothing(type(model.model.layers[0].self_attn.indexer)):
@@ -228,8 +228,7 @@ def test_an_indexer_whose_keys_mix_tokens_in_its_own_code_is_refused():
             return super().forward(hidden_states + hidden_states.roll(1, 1), **others)
 
     model.model.layers[0].self_attn.indexer.__class__ = Smoothing
-    with pytest.raises(UnsupportedError, match="mixes tokens outside attention"):
-        on_ring(model, 2, lambda sharded: sharded(**BATCHES["plain"]))
+    assert_exact(model, BATCHES["plain"], 2)
 
 
 @pytest.mark.slow

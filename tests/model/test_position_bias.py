@@ -78,14 +78,10 @@ def test_nothing_is_as_large_as_tokens_by_row(kind):
 
 
 @pytest.mark.slow
-def test_a_hook_on_the_bias_is_refused():
+def test_a_hook_on_the_bias_is_exact():
     model = biased("inkling_text")
     model.model.layers[1].self_attn.rel_logits_proj.register_forward_hook(lambda _, __, bias: bias.tanh())
-    with (
-        pytest.warns(UserWarning, match="forward hook"),
-        pytest.raises(UnsupportedError, match="never builds the bias"),
-    ):
-        on_ring(model, 2, lambda sharded: sharded(**BATCHES["plain"]))
+    assert_exact(model, BATCHES["plain"], 2)
 
 
 @pytest.mark.slow
