@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from peft import PromptTuningConfig, get_peft_model
 from torch.nn import functional as F
+from transformers.models.gemma2 import modeling_gemma2
 from transformers.models.llama.modeling_llama import LlamaForCausalLM, LlamaRMSNorm
 
 import ringspan
@@ -229,6 +230,12 @@ FAMILIES = {
 BATCHES = {"rows": plain_batch(3, 21), "left": padded_batch([21, 8, 13], "left")}
 
 
+def eager_with_sdpas_padding(module, q, k, v, mask, plain=modeling_gemma2.eager_attention_forward, **settings):
+    """A query that sees no key gets zeros, and not the mean of all values."""
+    out, weights = plain(module, q, k, v, mask, **settings)
+    return out * (mask == 0).any(-1).transpose(1, 2)[..., None], weights
+
+
 @pytest.mark.parametrize(
     ("family", "hooked", "batch"),
     cases(
@@ -238,7 +245,7 @@ BATCHES = {"rows": plain_batch(3, 21), "left": padded_batch([21, 8, 13], "left")
         quick=[("gemma3", "layers", "left"), ("mixtral", "all", "rows"), ("delta net", "layers", "rows")],
     ),
 )
-def test_hooks_in_each_kind_of_model(family, hooked, batch):
+def test_hooks_in_each_kind_of_model(family, hooked, batch, monkeypatch):
     def centre(_, __, x):
         return (
             x - 0.1 * x.mean(1, keepdim=True)
@@ -252,9 +259,11 @@ def test_hooks_in_each_kind_of_model(family, hooked, batch):
     for name, module in model.base_model.named_modules():
         if name.count(".") == 1 or (hooked == "all" and name):
             module.register_forward_hook(centre)
-    # A softcap needs eager attention, which differs from SDPA at the padding in front, so Gemma 2's goes behind.
-    is_behind = (family, batch) == ("gemma2", "left")
-    assert_exact(model, padded_batch([21, 8, 13], "right") if is_behind else BATCHES[batch], 3)
+    results = on_ring(model, 3, lambda sharded: step(sharded, BATCHES[batch]))
+    if (family, hooked) == ("gemma2", "layers"):  # attention is on the ring, and transformers' SDPA has no softcap
+        monkeypatch.setattr(modeling_gemma2, "eager_attention_forward", eager_with_sdpas_padding)
+    assert all(result["loss"] == results[0]["loss"] for result in results)
+    assert_same(mean(results), step(model, BATCHES[batch]))
 
 
 def test_a_hook_for_all_modules():
