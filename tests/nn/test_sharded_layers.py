@@ -417,6 +417,11 @@ def test_printing():
         ("x.scatter(2, x.argsort() + 1, 0.0)", RuntimeError, "out of bounds"),
         ("x.view(-1, V).multinomial(1)", RuntimeError, "probability"),
         ("((y := x.requires_grad_().sigmoid()).data.round_(), y.sum().backward())", RuntimeError, "inplace operation"),
+        (
+            "checkpoint(lambda x: x.sigmoid().data.round_(), x.requires_grad_(), use_reentrant=False)",
+            UnsupportedError,
+            "activation checkpointing",
+        ),
         ("torch.func.jvp(torch.sin, (x,), (x,))", UnsupportedError, "forward-mode"),
         ("all_plain(x.unfold(1, 2, 2).zero_())", UnsupportedError, "clone"),
     ],

@@ -2,6 +2,7 @@
 
 import copy
 import io
+from functools import partial
 
 import pytest
 import torch
@@ -83,8 +84,12 @@ def check_refusals():
 
     _, model = pair(tiny_model(), "fsdp")
     penalty = model.lm_head.weight.full_tensor().square().sum()
+    for ask in partial(torch.autograd.grad, allow_unused=True), torch.autograd.backward:
+        with pytest.raises(UnsupportedError, match="cannot reach a weight that FSDP2 has sharded"):
+            ask(model(**BATCH).loss, inputs=[model.lm_head.weight])
+    model.lm_head.weight.register_hook(torch.neg)
     with pytest.raises(UnsupportedError, match="used outside its module"):
-        torch.autograd.grad(model(**BATCH).loss + penalty, model.lm_head.weight)
+        (model(**BATCH).loss + penalty).backward()
 
     with_experts = tiny_model()
     with_experts.model.layers[0].mlp = ListOfExperts()

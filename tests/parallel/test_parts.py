@@ -1,6 +1,7 @@
 """Parts of a model, called by hand under FSDP and DDP."""
 
 import copy
+import io
 from functools import partial
 from types import SimpleNamespace
 
@@ -8,7 +9,9 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.tensor import DTensor
 from torch.nn.functional import cross_entropy, linear
+from torch.optim.optimizer import _foreach_supported_types
 from torch.utils.checkpoint import checkpoint
 from transformers import BatchEncoding
 
@@ -71,9 +74,34 @@ def gathered_weight(model, ids):
     return next_token_loss(linear(decoder(model)(ids).last_hidden_state, whole(model.lm_head.weight)), ids)
 
 
+def weight_as_head(model, ids):
+    return next_token_loss(decoder(model)(ids).last_hidden_state @ model.lm_head.weight.T, ids)
+
+
+def detached_weight(model, ids):
+    hidden = decoder(model)(ids).last_hidden_state
+    with torch.no_grad():
+        scale = (hidden @ model.lm_head.weight.t()).std()
+    return scale * next_token_loss(linear(hidden, model.lm_head.weight.detach() + model.lm_head.weight.data), ids)
+
+
+def penalties(model, ids):
+    loss = model(ids, labels=ids).loss * (1 + model.lm_head.weight.mean())
+    loss += sum(weight.square().sum() for weight in model.parameters()) / 100
+    return loss + (model.lm_head.weight.T @ model.lm_head.weight).sin().mean()
+
+
+def memory_tokens(model, ids):
+    table = model.get_input_embeddings().weight
+    first = model(inputs_embeds=table[None, :13].expand(3, -1, -1), labels=ids).loss
+    embeds = torch.cat([table[:4].expand(3, -1, -1), table[ids[:, 4:]]], 1)
+    return first + model(inputs_embeds=embeds, labels=ids).loss
+
+
 LOSSES = [
     *(embeddings_alone, own_head, trunk_then_head, edited_in_place, checkpointed_head),
     *(embeddings_first, embeddings_last, early_exit, logit_lens, gathered_weight),
+    *(weight_as_head, detached_weight, penalties, memory_tokens),
 ]
 
 
@@ -116,6 +144,24 @@ def test_parts_give_one_process_s_gradients(ranks, data_parallel, way):
 @pytest.mark.parametrize(("data_parallel", "way"), [("ddp", "untied"), ("fsdp", "untied"), ("fsdp", "hsdp")])
 def test_parts_on_two_replicas(ranks, data_parallel, way):
     ranks(4, check_parts, data_parallel, way)
+
+
+def check_weights_stay_torch_s():
+    model = ringspan.parallelize(tiny_model(), ringspan.init_mesh(cp=2))
+    weight = model.lm_head.weight
+    assert type(weight) in _foreach_supported_types
+    assert type(torch.zeros_like(weight)) is DTensor and isinstance(weight.clone(), DTensor)
+    if dist.get_rank() == 0:  # none of these is a collective
+        assert torch.ones(3, dtype=torch.half).to(weight).dtype == weight.dtype
+        assert "Shard" in repr(weight)
+        torch.save(model.state_dict(), file := io.BytesIO())
+        assert b"ringspan" not in file.getvalue()
+    with torch.no_grad(), pytest.raises(RuntimeError, match="mixed"):  # and not an edit of a gathered copy
+        weight.copy_(torch.zeros(weight.shape))
+
+
+def test_a_weight_that_meets_no_plain_tensor_stays_sharded(ranks):
+    ranks(2, check_weights_stay_torch_s)
 
 
 def loss_on_a_captured_tensor(name, model, ids):

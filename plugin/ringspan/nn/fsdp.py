@@ -10,12 +10,12 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import DTensor, Partial, Replicate
+from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_leaves
 
-from ringspan.comm.collectives import averaged_over
 from ringspan.comm.timeline import waiting
 from ringspan.nn.averaging import CallArguments, WatchedAveraging, call_after_gradient, tensors_in_graph
+from ringspan.nn.fsdp_weights import allow_direct_use, gather_arguments
 from ringspan.nn.gathering import gathers
 from ringspan.nn.gradient_hooks import FullGradient, keeping_hooks
 from ringspan.nn.optimizer_check import NO_LONGER_TRAINED, watch_optimizers
@@ -79,9 +79,9 @@ class Sharding(WatchedAveraging):
             if mesh.size() > 1:
                 _time_waits(unit)
         root.register_forward_hook(self._note_forward, prepend=True)  # so that `_complete` comes before FSDP's end
+        root.register_forward_pre_hook(gather_arguments, prepend=True, with_kwargs=True)
         for shard in self._users:
-            if set(mesh.mesh_dim_names or [None]) <= set(shard.device_mesh.mesh_dim_names or ()):
-                vars(shard)["full_tensor"] = partial(_gather_for_direct_use, shard, mesh)
+            allow_direct_use(shard, mesh)
 
     def weight_at(self, module: nn.Module, name: str) -> Tensor:
         shard = self._shards.get((module, name))
@@ -183,9 +183,15 @@ class Sharding(WatchedAveraging):
         if inputs:
             inputs[0].register_hook(lambda _: self._fill(unit))
 
-    def _note_direct_use(self, shard: Tensor, _: Tensor) -> None:
+    def _note_direct_use(self, shard: DTensor, grad: DTensor | None) -> Tensor | None:
         """Not `_track`, whose kind of hook FSDP calls for every shard that it has reduced."""
         self._arrived.add(shard)
+        if shard.grad is not None and shard.is_cuda:  # FSDP may still be writing it, on streams of its own
+            streams = self._root._get_fsdp_state()._comm_ctx
+            for stream in streams.reduce_scatter_stream, streams.all_reduce_stream:
+                torch.cuda.current_stream().wait_stream(stream)
+        # FSDP adds its own part to the local tensor, whatever the placements are.
+        return None if grad is None else grad.redistribute(placements=shard.placements)
 
     def _note_reduced(self, shard: Tensor) -> None:
         self._unaveraged.discard(shard)
@@ -212,15 +218,6 @@ def _run_hooks_of(shard: Tensor, grad: Tensor) -> Tensor | None:
     """The user's hooks are on the shard, but the gradient comes to its gathered copy."""
     hook = FullGradient.of(shard)
     return hook(grad) if hook else None
-
-
-def _gather_for_direct_use(shard: DTensor, mesh: DeviceMesh, *, grad_placements: Any = None) -> Tensor:
-    """In place of `shard.full_tensor`, whose backward would only slice this rank's gradient, and not average."""
-    if grad_placements is not None or not (torch.is_grad_enabled() and shard.requires_grad):
-        return DTensor.full_tensor(shard, grad_placements=grad_placements)
-    axes = shard.device_mesh.mesh_dim_names or ()
-    summed = [Partial() if axis in (mesh.mesh_dim_names or ()) else Replicate() for axis in axes]
-    return averaged_over(DTensor.full_tensor(shard, grad_placements=summed), mesh.size())
 
 
 def _time_waits(unit: Any) -> None:

@@ -19,6 +19,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from ringspan.errors import UnsupportedError
+from ringspan.nn.fsdp_weights import ShardedWeight
 from ringspan.nn.sharded.form import Form
 from ringspan.nn.sharded.selector import Selector
 from ringspan.nn.sharded.spread import NotLocal
@@ -132,10 +133,19 @@ class ShardedTensor(Tensor):
                     view._replace(view.view_of.read(), edited_through=self)
         if self.view_of and self.view_of.parent is not edited_through:
             parent, selector, has_gradient = self.view_of
-            if not has_gradient:  # Through `.data`, a plain edit changes what the backward has saved. Here it raises.
-                torch.autograd.graph.increment_version(parent._part)
+            if not has_gradient:
+                parent._spoil_saved_copies()
             with _gradient_if(has_gradient):
                 parent._replace(selector.written(unwrap(parent), part), edited_through=self)
+
+    def _spoil_saved_copies(self) -> None:
+        """Through `.data`, a plain edit changes what the backward has saved. Here that backward raises."""
+        torch.autograd.graph.increment_version(self._part)
+        if self.requires_grad and torch._C._autograd._top_saved_tensors_default_hooks(True):  # they check no versions
+            raise UnsupportedError(
+                "Under activation checkpointing, a sharded tensor cannot be edited in place through `.data` or "
+                "`.detach()`. Write `x + (edited - x).detach()` instead."
+            )
 
     def _refuse_if_a_leaf(self) -> None:
         if torch.is_grad_enabled() and self.is_leaf and self.requires_grad:
@@ -160,7 +170,9 @@ class ShardedTensor(Tensor):
     @classmethod
     @torch.compiler.disable
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if len(types) > 1 and any(hasattr(each, "stands_for_a_sharded_tensor") for each in types):
+        if len(types) > 1 and any(
+            each is ShardedWeight or hasattr(each, "stands_for_a_sharded_tensor") for each in types
+        ):
             return NotImplemented  # torch then asks that class
         return _dispatch().call(function, args, kwargs or {})
 
