@@ -11,7 +11,7 @@ PARTS ?= $(patsubst tests/device/test_%.py,%,$(wildcard tests/device/test_*.py))
 
 test: lint pytest test-simulated
 
-pytest: $(VENV)/installed
+pytest: $(VENV)/installed $(VENV)/minio
 	$(PYTEST)
 
 # The CUDA branches, with no GPU. Without a C++ compiler it says that it skips them, or fails if CI is set.
@@ -32,7 +32,7 @@ lint: $(VENV)/installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
-test-slow: $(VENV)/installed
+test-slow: $(VENV)/installed $(VENV)/minio
 	$(PYTEST) -m slow
 	$(PYTEST) -m slow --device simulated tests/device
 
@@ -80,3 +80,7 @@ $(VENV)/installed: setup.py $(CONSTRAINTS)
 	$(BIN)/pip install --quiet -c $(CONSTRAINTS) torch
 	$(BIN)/pip install --quiet -c $(CONSTRAINTS) -e ".[dev]"
 	touch $@
+
+# The S3 server for the tests of object storage. Without micromamba they take a `minio` from the PATH, or are skipped.
+$(VENV)/minio: | $(VENV)/installed
+	if command -v micromamba > /dev/null; then micromamba create --yes --quiet --prefix $(abspath $@) --channel conda-forge minio-server; fi

@@ -7,6 +7,7 @@ WANDB = ["wandb>=0.32"]
 DEEPSPEED = ["deepspeed>=0.20.3,<0.21"]
 TRL = ["trl>=1.20,<2"]
 VIDEO = ["pillow", "torchvision"]  # for transformers' processors
+S3 = ["s3fs>=2025.3"]
 PLOT = ["matplotlib>=3.8"]
 CHECKS = ["pytest>=8", "pytest-timeout", "pytest-xdist", "ruff", "mypy", "import-linter"]
 TESTED_WITH = ["peft>=0.22", "liger-kernel>=0.8", "omegaconf", "pillow", 'triton>=3.6; sys_platform == "linux"']
@@ -28,12 +29,16 @@ setup(
         "transformers>=5.17,<6",
         "accelerate>=1.15,<2",
         "datasets>=4.0",
+        "filelock>=3.13",
+        "fsspec>=2025.3",
         "huggingface-hub>=1.0",
         "numpy>=1.17",  # for Tensor.numpy(), as torch does not require it
         "pyarrow>=15",
         "pydantic>=2.7,<3",
         "pyyaml>=6",
         "safetensors>=0.4.3",
+        "tqdm>=4.66",
+        "universal-pathlib>=0.3.5,<0.4",
         "webencodings>=0.5.1",
         "wrapt>=1.16",
     ],
@@ -43,8 +48,9 @@ setup(
         "deepspeed": DEEPSPEED,
         "trl": TRL,
         "plot": PLOT,
+        "s3": S3,
         "video": VIDEO,
-        "dev": EXAMPLES + WANDB + DEEPSPEED + TRL + PLOT + CHECKS + TESTED_WITH + TEST_HELPERS + BENCHMARK_PEERS,
+        "dev": EXAMPLES + WANDB + DEEPSPEED + TRL + PLOT + S3 + CHECKS + TESTED_WITH + TEST_HELPERS + BENCHMARK_PEERS,
     },
     entry_points={"console_scripts": ["ringspan = ringspan.__main__:main"]},
 )

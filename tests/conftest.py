@@ -51,6 +51,19 @@ def _halve_small_blocks(monkeypatch):
     monkeypatch.setattr("ringspan.schedule.pacing.FEWEST_HALVED", 0)
 
 
+@pytest.fixture(scope="module")
+def s3(tmp_path_factory):
+    """A running S3 server. Ranks reach it after `tests.support.s3.connect`."""
+    from tests.support.s3 import Server
+
+    server, before = Server(tmp_path_factory.mktemp("s3")), dict(os.environ)
+    server.start()
+    yield server
+    server.kill()
+    for name in [*server.environment, "RINGSPAN_CACHE"]:
+        os.environ.update({name: before[name]}) if name in before else os.environ.pop(name, None)
+
+
 def _ranks():
     from tests.support.ranks import Ranks
 

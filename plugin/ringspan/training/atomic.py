@@ -1,23 +1,43 @@
-"""Folders that are either whole or absent, whenever the process or the machine stops."""
+"""Files and folders that are either whole or absent, whenever the process or the machine stops."""
 
 import os
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+
+from ringspan.training import storage
 
 PARTIAL = ".partial"
 
 
-def partial(folder: Path) -> Path:
-    """Where `folder` is put together."""
-    return folder.with_name(folder.name + PARTIAL)
+def partial(path: Path) -> Path:
+    """Where a local file or folder is put together."""
+    return path.with_name(path.name + PARTIAL)
 
 
-def publish(folder: Path) -> None:
-    """Move the finished `partial(folder)` into place, once its files are safely on disk."""
-    for path in (*partial(folder).iterdir(), partial(folder)):
-        sync(path)
-    partial(folder).rename(folder)
-    sync(folder.parent)
+def publish(path: Path) -> None:
+    """Move the finished `partial(path)` into place, once it is safely on disk."""
+    for each in (*partial(path).rglob("*"), partial(path)):
+        sync(each)
+    partial(path).replace(path)
+    sync(path.parent)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yields where to write a local file. Unless the block raises, that then takes the place of `path`."""
+    yield partial(path)
+    publish(path)
+
+
+def write(file: Path, content: bytes) -> None:
+    """One small file, which may be a URL."""
+    if storage.is_remote(file):
+        storage.retried(file, lambda: file.write_bytes(content))
+        return
+    with replacing(file) as draft:
+        draft.write_bytes(content)
 
 
 def remove(folder: Path) -> None:

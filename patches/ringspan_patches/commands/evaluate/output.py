@@ -81,7 +81,7 @@ class Output:
         """A rank that is ended while it writes leaves the last whole file."""
         file = self._job.output / name
         try:
-            yield atomic.partial(file)
-            atomic.partial(file).replace(file)
+            with atomic.replacing(file) as draft:
+                yield draft
         except OSError as error:
             raise ValueError(f"Cannot write {file}: {error.strerror}. Name another folder with --output.") from error

@@ -1,0 +1,137 @@
+"""Paths that may be URLs of object storage, such as s3://bucket/run. fsspec reaches them.
+
+`locate` gives one kind of object for both, so most code need not know which it has. Object storage differs in that
+it has no folders and no renames, that a file appears only once it is whole, and that any request may fail.
+"""
+
+import hashlib
+import os
+import shutil
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+Result = TypeVar("Result")
+
+CHUNK = 2**26  # bytes in one request
+_PAUSES = 1, 2, 4, 8, 15  # seconds before each further try. The storage's client makes quick tries of its own.
+_FINAL = FileNotFoundError, FileExistsError, PermissionError, InterruptedError, ValueError
+
+
+def locate(path: str | Path) -> Path:
+    """A local path, or a URL with the same methods.
+
+    Raises:
+        ValueError: The URL's scheme is unknown, or its client is not installed.
+    """
+    if is_remote(path) and not isinstance(path, str):
+        return path
+    if not is_remote(path):
+        return Path(os.fspath(path).removeprefix("file://")).expanduser()
+    import fsspec
+    from upath import UPath
+
+    scheme = str(path).partition("://")[0]
+    try:
+        fsspec.get_filesystem_class(scheme)
+    except (ImportError, ValueError) as error:
+        remedy = 'Install it with: pip install "ringspan[s3]"' if scheme in ("s3", "s3a") else error
+        raise ValueError(f"There is no client for {path}. {remedy}") from None
+    return cast(Path, UPath(str(path).rstrip("/"), use_listings_cache=False))  # other machines write there too
+
+
+def is_remote(path: str | Path) -> bool:
+    scheme, separator, _ = str(path).partition("://")
+    return bool(separator) and scheme.replace("+", "").isalnum() and scheme != "file"
+
+
+def retried(path: Path, transfer: Callable[[], Result]) -> Result:
+    """Run `transfer`, which reads or writes `path`. For a URL, a failure that may pass is tried again.
+
+    Raises:
+        OSError: It has failed every time, or for a lasting cause, such as a missing file or permission.
+    """
+    if not is_remote(path):
+        return transfer()
+    for pause in (*_PAUSES, None):
+        try:
+            return transfer()
+        except PermissionError as error:
+            raise PermissionError(f"{path}: {error}. Check the credentials and the bucket's policy.") from error
+        except _FINAL:
+            raise
+        except Exception as error:  # each client has kinds of its own
+            if pause is None:
+                raise OSError(f"{path} did not answer in {len(_PAUSES) + 1} tries: {error}") from error
+            print(f"ringspan: {path}: {error}. Trying again in {pause} s.", file=sys.stderr, flush=True)
+            time.sleep(pause)
+    raise AssertionError
+
+
+def exists(path: Path) -> bool:
+    """Unlike fsspec's own, it does not take a failed request for a missing file."""
+    try:
+        return bool(retried(path, path.stat))
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+
+
+def read(path: Path) -> bytes:
+    return retried(path, path.read_bytes)
+
+
+def files_under(folder: Path) -> dict[str, int]:
+    """The files at any depth, by their names from `folder` on, with their sizes. A missing folder has none."""
+    if not is_remote(folder):
+        return {str(path.relative_to(folder)): path.stat().st_size for path in folder.rglob("*") if path.is_file()}
+    url: Any = folder
+    prefix = url.path.rstrip("/") + "/"
+    found = retried(folder, lambda: url.fs.find(url.path, detail=True))
+    return {name.removeprefix(prefix): info["size"] for name, info in found.items() if name.startswith(prefix)}
+
+
+def make_folder(folder: Path) -> None:
+    """Object storage needs none, and its client would make a bucket of a misspelt name."""
+    if not is_remote(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+
+
+def delete(path: Path) -> None:
+    """A file, or a folder with all that it holds. It may be gone already."""
+    if not is_remote(path):
+        with suppress(FileNotFoundError):
+            shutil.rmtree(path) if path.is_dir() else path.unlink()
+        return
+    url: Any = path
+    for key in retried(path, partial(url.fs.find, url.path)):  # one by one: `rm` takes "[" and "*" for a pattern
+        with suppress(FileNotFoundError):
+            retried(path, partial(url.fs.rm_file, key))
+
+
+def move(source: Any, target: Any) -> None:
+    """A folder, within one storage. For a URL, the server copies its files, which are then removed."""
+    if not is_remote(source):
+        source.rename(target)
+        return
+    for name in files_under(source):
+        retried(source, partial(source.fs.cp_file, f"{source.path}/{name}", f"{target.path}/{name}"))
+    delete(source)
+
+
+def upload(file: Path, url: Any) -> None:
+    retried(url, lambda: url.fs.put_file(str(file), url.path))
+
+
+def download(url: Any, file: Path) -> None:
+    file.parent.mkdir(parents=True, exist_ok=True)
+    retried(url, lambda: url.fs.get_file(url.path, str(file)))
+
+
+def cache_of(url: Path) -> Path:
+    """Where this machine keeps its copy of a URL's files, or puts them together. Nothing there is the only copy."""
+    root = os.environ.get("RINGSPAN_CACHE") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "ringspan")
+    return Path(root).expanduser() / f"{url.name}-{hashlib.sha256(str(url).encode()).hexdigest()[:16]}"
