@@ -20,7 +20,7 @@ from torch import nn
 
 import ringspan
 from ringspan.nn.weights import local_part
-from ringspan.training import CheckpointError, Checkpoints, snapshot, writer
+from ringspan.training import CheckpointError, Checkpoints, drafts, snapshot
 from ringspan.training.checkpoints import newest_record
 from tests.parallel.training import assert_part_of, on_mesh, weights_of
 from tests.support.breadth import slow
@@ -67,14 +67,20 @@ def test_training_goes_on_and_does_not_change_what_is_written(ranks, tmp_path, w
     ranks(world, train_past_a_save, tmp_path, sizes)
 
 
-def test_any_dtype_and_layout_is_stored_as_safetensors_reads_it(tmp_path):
+def odd_buffers():
     model = nn.Module()
-    for number, dtype in enumerate(snapshot._SAFETENSORS_NAMES):
-        model.register_buffer(f"odd{number}", (torch.arange(21).view(3, 7) % 5).to(dtype).T)
+    floats = "float64 float32 float16 bfloat16 float8_e4m3fn float8_e5m2 complex64"
+    for name in f"{floats} int64 int32 int16 int8 uint64 uint32 uint16 uint8 bool".split():
+        model.register_buffer(f"odd_{name}", (torch.arange(21).view(3, 7) % 5).to(getattr(torch, name)).T)
     model.register_buffer("scalar", torch.tensor(2.5))
     model.register_buffer("empty", torch.zeros(0, 3))
     model.register_buffer("strided", torch.arange(12.0)[3::20])
     model.register_buffer("expanded", torch.ones(1).expand(4))
+    return model
+
+
+def test_any_dtype_and_layout_is_stored_as_safetensors_reads_it(tmp_path):
+    model = odd_buffers()
     Checkpoints(tmp_path, model).save(1)
     (shard,) = tmp_path.glob("*/*.safetensors")
     stored = load_file(shard)
@@ -86,8 +92,9 @@ def test_any_dtype_and_layout_is_stored_as_safetensors_reads_it(tmp_path):
 def test_the_hosts_memory_is_used_again(tmp_path):
     checkpoints = Checkpoints(tmp_path, nn.Linear(2, 2))
     checkpoints.save(1, background=True)
-    with mock.patch("torch.empty", side_effect=AssertionError("it took new memory")):
+    with mock.patch("torch.empty", wraps=torch.empty) as empty:
         checkpoints.save(2, background=True)
+    assert {call.args for call in empty.call_args_list} <= {(0,)}
     assert checkpoints.steps() == [1, 2]
 
 
@@ -126,7 +133,7 @@ def test_a_failed_write_is_raised_on_every_rank_by_the_next_call(ranks, tmp_path
 
 def save_without_seeing_receipts(folder):
     checkpoints = Checkpoints(folder, nn.Linear(2, 2), keep=1)
-    with mock.patch.object(writer.Write, "_is_last", return_value=False):
+    with mock.patch.object(drafts.Draft, "files_if_last", return_value=None):
         for step in 1, 2:
             checkpoints.save(step)
     assert names_in(folder) == ["step-00000002"] and checkpoints.load() == 2
@@ -230,7 +237,7 @@ def die_while_saving(folder):
     checkpoints.save(1)
     with held_disk() if dist.get_rank() == 1 else contextlib.nullcontext():
         checkpoints.save(2, background=True)
-        while not list(folder.glob("*/receipt-0.json")):
+        while not list(folder.glob("*/receipt-0-*.json")):
             time.sleep(0.01)
         if dist.get_rank() == 1:
             signal.raise_signal(signal.SIGKILL)

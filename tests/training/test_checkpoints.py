@@ -199,7 +199,7 @@ def test_no_arbitrary_pickle_is_written_or_loaded(tmp_path):
     names = [path.name for path in folder.iterdir() if path.name != manifest.NAME]
     assert {name.rpartition(".")[2] for name in names} == {"safetensors", "pt"}
     torch.save(torch.load(folder / "state.pt") | {"x": Fraction(1, 3)}, folder / "state.pt")
-    manifest.write(folder, 1, manifest.describe_my_share(folder, names))
+    manifest.write(folder, 1, manifest.describe(folder, names))
     with pytest.raises(CheckpointError, match="Weights only load failed"):
         Checkpoints(tmp_path, model).load()
 

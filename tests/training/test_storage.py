@@ -40,8 +40,8 @@ def test_an_outage_is_waited_out_and_then_reported(s3, tmp_path, monkeypatch):
     atomic.write(file, b"kept")
     monkeypatch.setattr(file.fs, "retries", 1)
     s3.kill()
-    with monkeypatch.context() as patch, pytest.raises(OSError, match="did not answer in 2 tries"):
-        patch.setattr(storage, "_PAUSES", [0])
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="so it is given up"):
+        patch.setattr(storage, "PATIENCE", 0)
         storage.exists(file)
     (starting := threading.Timer(0.2, s3.start)).start()
     assert storage.read(file) == b"kept"

@@ -31,13 +31,14 @@ def replacing(path: Path) -> Iterator[Path]:
     publish(path)
 
 
-def write(file: Path, content: bytes) -> None:
-    """One small file, which may be a URL."""
+def write(file: Path, content: bytes, writer: str = "") -> None:
+    """One small file, which may be a URL. Processes that may write it at once each pass their own `writer`."""
     if storage.is_remote(file):
         storage.retried(file, lambda: file.write_bytes(content))
         return
-    with replacing(file) as draft:
+    with replacing(own := file.with_name(file.name + writer)) as draft:
         draft.write_bytes(content)
+    own.replace(file)
 
 
 def remove(folder: Path) -> None:

@@ -16,8 +16,9 @@ from torch.optim import Optimizer
 
 from ringspan.comm.failures import fail_on_all_ranks, gather_objects, rank_and_world
 from ringspan.comm.timeouts import patient_group, prompt_group
-from ringspan.training import manifest
+from ringspan.training import manifest, storage
 from ringspan.training.folder import CheckpointError, Folder
+from ringspan.training.shard_files import reader_of
 from ringspan.training.snapshot import Snapshot, local_slices
 from ringspan.training.state import ShardedState, random_states, restore_random_state
 from ringspan.training.writer import could_not_save
@@ -29,7 +30,7 @@ class Checkpoints:
     """The last `keep` checkpoints of a run, in a folder that all ranks share. Every rank makes every call.
 
     Args:
-        folder: Where the checkpoints go, one subfolder for each. The first `save` makes it.
+        folder: Where the checkpoints go, one subfolder for each. It may be a URL. The first `save` makes it.
         model: A plain or parallelized model, or a pipeline.
         optimizer: The model's optimizer, made after `parallelize`. None saves and loads the weights alone.
         keep: How many checkpoints to keep.
@@ -45,9 +46,10 @@ class Checkpoints:
     ) -> None:
         if type(keep) is not int or keep < 1:
             raise ValueError(f"keep must be a whole number of at least 1, not {keep!r}.")
-        self.folder = Path(folder)
+        self.folder = storage.locate(folder)
         self._model, self._optimizer, self._keep, self._others = model, optimizer, keep, others
         self._snapshot: Snapshot | None = None  # background saves use its memory again
+        self._listed: list[int] | None = None  # the steps in a bucket, so that a save need not wait for its answer
 
     def steps(self) -> list[int]:
         """List the finished checkpoints, after waiting for one that is being written.
@@ -58,7 +60,10 @@ class Checkpoints:
         Raises:
             CheckpointError: The folder cannot be read, or a background save has failed.
         """
-        return Folder(self.folder).steps(prompt_group())
+        self._listed = None
+        steps = Folder(self.folder).steps(prompt_group())
+        self._listed = list(steps) if storage.is_remote(self.folder) else None
+        return steps
 
     def save(self, step: int, *, background: bool = False, record: dict[str, Any] | None = None) -> None:
         """Write a checkpoint, and then remove all but the last `keep`.
@@ -79,7 +84,9 @@ class Checkpoints:
             RingError: A rank did not arrive within the timeout.
         """
         folder, ranks = Folder(self.folder), prompt_group()
-        earlier, path = self.steps(), folder.path(step)
+        if self._listed is not None:
+            self.wait()
+        earlier, path = self.steps() if self._listed is None else self._listed, folder.path(step)
         if earlier and step <= earlier[-1]:
             raise CheckpointError(
                 f"{folder.path(earlier[-1])} is not older than step {step}. Load it, or move it away."
@@ -96,6 +103,7 @@ class Checkpoints:
         with fail_on_all_ranks(CheckpointError, could_not_save(path), ranks):
             snapshot.take(my_share)
         folder.start_writing(step, files | snapshot.files(), outdated=[*earlier, step][: -self._keep])
+        self._listed = None if self._listed is None else [*earlier, step][-self._keep :]
         if not background:
             self.wait()
 
@@ -105,15 +113,18 @@ class Checkpoints:
         Raises:
             CheckpointError: Some rank could not write. Earlier checkpoints are untouched.
         """
+        listed, self._listed = self._listed, None  # unknown after a failure
         Folder(self.folder).wait(prompt_group())
+        self._listed = listed
 
-    def load(self, step: int | None = None) -> int:
+    def load(self, step: int | None = None, *, verified: bool = False) -> int:
         """Restore the model, the optimizer, the others and the random generators, on any mesh.
 
         Nothing is changed unless all of the checkpoint's files are sound and fit the run.
 
         Args:
             step: Which checkpoint to load. None is the newest.
+            verified: Skip the checksums, because `set_aside_damaged` has just compared them.
 
         Returns:
             The checkpoint's step, or 0 if `step` is None and there is no checkpoint yet.
@@ -121,7 +132,7 @@ class Checkpoints:
         Raises:
             CheckpointError: There is no checkpoint of `step`, or it is damaged or does not fit the run.
         """
-        folder = Folder(self.folder)
+        folder, self._listed = Folder(self.folder), None
         steps = folder.steps(patient_group())
         if step is None and not steps:
             return 0
@@ -130,13 +141,14 @@ class Checkpoints:
             raise CheckpointError(f"{self.folder} has no checkpoint of step {step}, only of the steps {steps}.")
         path = folder.path(step)
         with fail_on_all_ranks(CheckpointError, _cannot_load(folder, step, steps)):
-            manifest.verify(path, step)
+            if not verified:
+                manifest.verify(path, step)
 
         failed = f"Cannot load {path} into this run. "
         with fail_on_all_ranks(CheckpointError, failed):
-            reader = dcp.HuggingFaceStorageReader(str(path))
+            reader = reader_of(path)
             stored: Any = reader.read_metadata().state_dict_metadata
-            small = torch.load(path / _SMALL_STATE, map_location="cpu", weights_only=True)
+            small = read_small_state(path)
             state = ShardedState(self._model, self._optimizer)
             self._check_fit(state, stored, small)
             moments = state.empty_moments(stored)
@@ -198,6 +210,42 @@ class Checkpoints:
             raise
 
 
+def read_small_state(checkpoint: Path) -> dict[str, Any]:
+    """All of a checkpoint that is no weight and no moment."""
+    return torch.load(io.BytesIO(storage.read(checkpoint / _SMALL_STATE)), map_location="cpu", weights_only=True)
+
+
+def set_aside_damaged(folder: str | Path) -> list[str]:
+    """Rename the newest checkpoints while they are damaged, so that `load` finds a sound one. Every rank must call it.
+
+    Args:
+        folder: The folder of `Checkpoints`, to which no other job may be writing.
+
+    Returns:
+        A line to print for each checkpoint that has been set aside.
+
+    Raises:
+        CheckpointError: The folder cannot be read, or none of its checkpoints is sound. Nothing is renamed then.
+    """
+    checkpoints = Folder(storage.locate(folder))
+    steps, faults = checkpoints.steps(patient_group()), {}
+    for step in reversed(steps):
+        with fail_on_all_ranks(CheckpointError, _cannot_load(checkpoints, step, steps)):
+            found = manifest.find_damage(checkpoints.path(step), step)
+        if not (fault := next(filter(None, gather_objects(found)), None)):
+            break
+        faults[step] = fault
+    if steps and len(faults) == len(steps):
+        raise CheckpointError(
+            f"Cannot load {checkpoints.path(steps[-1])}, and there is no sound checkpoint before it. "
+            f"{faults[steps[-1]]} Restore it from a copy, or move {folder} away to start again."
+        )
+    return [
+        f"The checkpoint of step {step} is set aside as {checkpoints.set_aside(step)}. {fault}"
+        for step, fault in faults.items()
+    ]
+
+
 def newest_record(folder: str | Path) -> tuple[int, dict[str, Any] | None]:
     """Read what the newest checkpoint was given as its `record`, with no model. Every rank must call it.
 
@@ -210,7 +258,7 @@ def newest_record(folder: str | Path) -> tuple[int, dict[str, Any] | None]:
     Raises:
         CheckpointError: The folder cannot be read, or the newest checkpoint is damaged.
     """
-    checkpoints = Folder(Path(folder))
+    checkpoints = Folder(storage.locate(folder))
     steps = checkpoints.steps(patient_group())
     if not steps:
         return 0, None

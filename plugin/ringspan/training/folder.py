@@ -1,16 +1,16 @@
 """A folder of checkpoints as all ranks see it together, with the one that may be on its way into it."""
 
-import re
-import shutil
 import time
-from collections.abc import Iterable, Mapping
+import uuid
+from itertools import count
 from pathlib import Path
 
 import torch.distributed as dist
 
 from ringspan.comm.failures import fail_on_all_ranks, gather_objects, rank_and_world
-from ringspan.training import atomic
-from ringspan.training.writer import Write, could_not_save
+from ringspan.training import storage
+from ringspan.training.drafts import STEP_NAME, DiskDraft, kind_of_draft
+from ringspan.training.writer import Files, Write, could_not_save
 
 _in_flight: dict[Path, Write] = {}  # by folder, because a program may open one folder several times
 
@@ -33,21 +33,35 @@ class Folder:
     def steps(self, group: dist.ProcessGroup | None) -> list[int]:
         self.wait(group)
         with fail_on_all_ranks(CheckpointError, group=group):
-            names = [path.name for path in self._root.iterdir()] if self._leads and self._root.exists() else []
-        return sorted(int(name[5:]) for name in gather_objects(names, group)[0] if re.fullmatch(r"step-\d{8,}", name))
+            names = kind_of_draft(self._root).finished_in(self._root) if self._leads else []
+        return sorted(int(step[1]) for name in gather_objects(names, group)[0] if (step := STEP_NAME.fullmatch(name)))
 
-    def start_writing(self, step: int, files: Mapping[str, Iterable[bytes | memoryview]], outdated: list[int]) -> None:
+    def start_writing(self, step: int, files: Files, outdated: list[int]) -> None:
         """`files` are this rank's. The checkpoints of the `outdated` steps go once this one is whole."""
         path = self.path(step)
-        with fail_on_all_ranks(CheckpointError, could_not_save(path)):  # patiently: a leftover may be large
+        draft = kind_of_draft(path)(path, step, attempt=gather_objects(uuid.uuid4().hex[:8])[0])
+        if isinstance(draft, DiskDraft):
+            with fail_on_all_ranks(CheckpointError, could_not_save(path)):  # patiently: a leftover may be large
+                if self._leads:
+                    draft.make_folder()
+            with fail_on_all_ranks(CheckpointError, could_not_save(path)):
+                if not draft.folder.is_dir():
+                    raise ValueError("The folder must be on a file system that all machines share, or be a URL.")
+        _in_flight[self._root] = Write(draft, files, [self.path(old) for old in outdated])
+
+    def set_aside(self, step: int) -> Path:
+        """Give a checkpoint a name under which it is neither loaded nor removed, and return that."""
+        path, target = self.path(step), None
+        with fail_on_all_ranks(CheckpointError, f"Could not set {path} aside. "):
             if self._leads:
-                for leftover in self._root.glob(f"step-*{atomic.PARTIAL}"):
-                    shutil.rmtree(leftover)
-                atomic.partial(path).mkdir(parents=True)
-        with fail_on_all_ranks(CheckpointError, could_not_save(path)):
-            if not atomic.partial(path).is_dir():
-                raise ValueError("The folder must be on a file system that all machines share.")
-        _in_flight[self._root] = Write(path, step, files, [self.path(old) for old in outdated])
+                names = (path.with_name(f"{path.name}.damaged-{number}") for number in count(1))
+                storage.move(path, target := next(name for name in names if not storage.exists(name)))
+        return path.with_name(gather_objects(target and target.name)[0])  # type: ignore[arg-type]
+
+    def finish_alone(self) -> None:
+        """Let a save that is in flight end, with no collective, as after an error."""
+        if write := _in_flight.pop(self._root, None):
+            write.finish_alone()
 
     def wait(self, group: dist.ProcessGroup | None) -> None:
         """The ranks meet again and again while they write, so a slow disk does not look like a stalled rank."""

@@ -9,7 +9,6 @@ The copy is laid out as the file will be, so writing needs no further memory and
 
 import json
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,27 +18,9 @@ from torch.distributed.checkpoint import DefaultSavePlanner
 
 from ringspan.comm.failures import gather_objects, rank_and_world
 from ringspan.comm.timeouts import prompt_group
+from ringspan.training.shard_files import safetensors_header
 
 SLAB = 2**26  # bytes. torch rounds pinned memory up to a power of two, so one buffer for all could take twice its size.
-
-_SAFETENSORS_NAMES = {
-    torch.float64: "F64",
-    torch.float32: "F32",
-    torch.float16: "F16",
-    torch.bfloat16: "BF16",
-    torch.float8_e4m3fn: "F8_E4M3",
-    torch.float8_e5m2: "F8_E5M2",
-    torch.complex64: "C64",
-    torch.int64: "I64",
-    torch.int32: "I32",
-    torch.int16: "I16",
-    torch.int8: "I8",
-    torch.uint64: "U64",
-    torch.uint32: "U32",
-    torch.uint16: "U16",
-    torch.uint8: "U8",
-    torch.bool: "BOOL",
-}
 
 
 @dataclass(frozen=True)
@@ -52,14 +33,12 @@ class Slice:
 
 
 def local_slices(tensors: dict[str, Tensor]) -> list[Slice]:
-    """They share the tensors' memory. Raises ValueError for a dtype that cannot be stored."""
+    """They share the tensors' memory."""
     planner: Any = DefaultSavePlanner(flatten_state_dict=False)
     planner.set_up_planner(tensors)
     slices = []
     for item in planner.create_local_plan().items:
         name, values = item.index.fqn, planner.resolve_data(item).detach()
-        if values.dtype not in _SAFETENSORS_NAMES:
-            raise ValueError(f"{name} is in {values.dtype}, which safetensors cannot store.")
         if values.numel() or not math.prod(item.tensor_data.size):  # a short tensor leaves some ranks nothing
             slices.append(Slice(name, tuple(item.tensor_data.chunk.offsets), values))
     return slices
@@ -94,9 +73,10 @@ class Snapshot:
 
     def take(self, slices: list[Slice]) -> None:
         """Copy them to the host, over the previous copy, and wait for that."""
-        slices = sorted(slices, key=lambda each: -each.values.itemsize)  # so that each is aligned in the file
+        self._header, places = _header(slices)
+        slices = sorted(slices, key=lambda each: places[each.name])
         gpus = {each.values.device for each in slices if each.values.is_cuda}
-        self._header, self._size = _header(slices), sum(each.values.nbytes for each in slices)
+        self._size = sum(each.values.nbytes for each in slices)
         while len(self._slabs) * SLAB < self._size:
             pinned = self._pinned and bool(gpus)
             self._slabs.append(torch.empty(SLAB, dtype=torch.uint8, device="cpu", pin_memory=pinned))
@@ -111,28 +91,18 @@ class Snapshot:
         for gpu in gpus:
             torch.cuda.current_stream(gpu).synchronize()
 
-    def files(self) -> dict[str, Iterator[bytes | memoryview]]:
+    def files(self) -> dict[str, list[bytes | memoryview]]:
         """This rank's safetensors file, in chunks and by the name that torch would give it. It may have none."""
         name = f"shard-{rank_and_world()[0] + 1:05}-model-00001-of-00001.safetensors"
-        return {name: self._chunks()} if self._header else {}
-
-    def _chunks(self) -> Iterator[bytes | memoryview]:
-        yield self._header
-        for start, slab in zip(range(0, self._size, SLAB), self._slabs, strict=False):
-            yield slab[: self._size - start].numpy().data
+        slabs = zip(range(0, self._size, SLAB), self._slabs, strict=False)
+        chunks = [slab[: self._size - start].numpy().data for start, slab in slabs]
+        return {name: [self._header, *chunks]} if self._header else {}
 
 
-def _header(slices: list[Slice]) -> bytes:
-    """As torch's `HuggingFaceStorageWriter` has it. That writer itself would copy all the values twice more."""
+def _header(slices: list[Slice]) -> tuple[bytes, dict[str, int]]:
+    """As torch's `HuggingFaceStorageWriter` has it. That writer takes twice the memory: see docs/checkpoints.md."""
     if not slices:
-        return b""
+        return b"", {}
     offsets = json.dumps({each.name: {"saved_offsets": each.offsets} for each in slices})
-    entries: dict[str, Any] = {"__metadata__": {"DCP_SHARDING_INFO": offsets, "DCP_VERSION": "1.0", "format": "pt"}}
-    end = 0
-    for each in slices:
-        start, end = end, end + each.values.nbytes
-        dtype = _SAFETENSORS_NAMES[each.values.dtype]
-        entries[each.name] = {"dtype": dtype, "shape": list(each.values.shape), "data_offsets": [start, end]}
-    text = json.dumps(entries).encode()
-    text += b" " * (-len(text) % 8)
-    return len(text).to_bytes(8, "little") + text
+    metadata = {"DCP_SHARDING_INFO": offsets, "DCP_VERSION": "1.0"}
+    return safetensors_header({each.name: each.values for each in slices}, metadata)

@@ -18,8 +18,14 @@ from typing import Any, TypeVar, cast
 Result = TypeVar("Result")
 
 CHUNK = 2**26  # bytes in one request
-_PAUSES = 1, 2, 4, 8, 15  # seconds before each further try. The storage's client makes quick tries of its own.
-_FINAL = FileNotFoundError, FileExistsError, PermissionError, InterruptedError, ValueError
+PATIENCE = 60.0  # seconds for which a failed transfer is tried again
+
+
+class Unreachable(OSError):
+    """A transfer has failed again and again."""
+
+
+_FINAL = FileNotFoundError, FileExistsError, InterruptedError, ValueError, Unreachable
 
 
 def locate(path: str | Path) -> Path:
@@ -57,19 +63,23 @@ def retried(path: Path, transfer: Callable[[], Result]) -> Result:
     """
     if not is_remote(path):
         return transfer()
-    for pause in (*_PAUSES, None):
+    first_failure, pause = None, 1.0
+    while True:
         try:
             return transfer()
         except PermissionError as error:
-            raise PermissionError(f"{path}: {error}. Check the credentials and the bucket's policy.") from error
+            raise PermissionError(f"{path}: {error} Check the credentials and the bucket's policy.") from error
         except _FINAL:
             raise
         except Exception as error:  # each client has kinds of its own
-            if pause is None:
-                raise OSError(f"{path} did not answer in {len(_PAUSES) + 1} tries: {error}") from error
-            print(f"ringspan: {path}: {error}. Trying again in {pause} s.", file=sys.stderr, flush=True)
+            if type(error).__name__.endswith("CredentialsError"):
+                raise PermissionError(f"{path}: {error}. Set the storage's credentials on every machine.") from error
+            first_failure = first_failure or time.monotonic()
+            if time.monotonic() - first_failure >= PATIENCE:
+                raise Unreachable(f"{path} has failed for {PATIENCE:g} s, so it is given up: {error}") from error
+            print(f"ringspan: {path}: {error}. Trying again in {pause:g} s.", file=sys.stderr, flush=True)
             time.sleep(pause)
-    raise AssertionError
+            pause = min(2 * pause, 15)
 
 
 def exists(path: Path) -> bool:
@@ -82,6 +92,10 @@ def exists(path: Path) -> bool:
 
 def read(path: Path) -> bytes:
     return retried(path, path.read_bytes)
+
+
+def read_range(url: Any, start: int, size: int) -> bytes:
+    return retried(url, partial(url.fs.cat_file, url.path, start=start, end=start + size))
 
 
 def files_under(folder: Path) -> dict[str, int]:

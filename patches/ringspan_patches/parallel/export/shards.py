@@ -15,7 +15,6 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
 import torch
 from huggingface_hub import split_state_dict_into_shards_factory
 from torch import Tensor
@@ -23,6 +22,7 @@ from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 from ringspan.nn.intercept import swapped
 from ringspan.training.atomic import sync
+from ringspan.training.shard_files import safetensors_header
 from ringspan_patches.parallel.export.gathering import ShardedState
 
 State = dict[str, Tensor]
@@ -78,7 +78,7 @@ class Shards:
             max_shard_size=options["max_shard_size"],
         )
         for file, names in split.filename_to_tensors.items():
-            header, offsets = _header({name: stored[name] for name in names})
+            header, offsets = safetensors_header({name: stored[name] for name in names})
             (folder / file).write_bytes(header)
             self._places |= {name: (folder / file, len(header) + offset) for name, offset in offsets.items()}
         if split.is_sharded:
@@ -123,16 +123,3 @@ def _smallest_groups(inputs: State, results: State, convert: Callable[[State], S
 
 def _shapes(tensors: Iterable[tuple[str, Tensor]]) -> list[tuple[str, torch.Size]]:
     return sorted((name, x.shape) for name, x in tensors)
-
-
-def _header(tensors: State) -> tuple[bytes, dict[str, int]]:
-    """A file's header, and each tensor's offset after it. safetensors itself gives the order and the dtypes' names."""
-    blanks = {name: torch.empty(0, dtype=x.dtype, device="cpu") for name, x in tensors.items()}
-    header = json.loads(safetensors.torch.save(blanks, {"format": "pt"})[8:])
-    offsets, end = {}, 0
-    for name in (name for name in header if name in tensors):
-        offsets[name], end = end, end + tensors[name].nbytes
-        header[name] |= {"shape": list(tensors[name].shape), "data_offsets": [offsets[name], end]}
-    text = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()
-    text += b" " * (-len(text) % 8)
-    return len(text).to_bytes(8, "little") + text, offsets
