@@ -11,7 +11,7 @@ S3 = ["s3fs>=2025.3"]
 PLOT = ["matplotlib>=3.8"]
 CHECKS = ["pytest>=8", "pytest-timeout", "pytest-xdist", "ruff", "mypy", "import-linter"]
 TESTED_WITH = ["peft>=0.22", "liger-kernel>=0.8", "omegaconf", "pillow", 'triton>=3.6; sys_platform == "linux"']
-TEST_HELPERS = ["packaging", "psutil", "setuptools>=70.1", "tokenizers"]
+TEST_HELPERS = ["packaging", "setuptools>=70.1", "tokenizers"]
 BENCHMARK_PEERS = ["axolotl-ringmaster==0.2.7"]  # benchmarks/training gives it a CPU kernel through a private name
 
 setup(
@@ -23,7 +23,7 @@ setup(
     python_requires=">=3.11",
     package_dir={"ringspan": "plugin/ringspan", "ringspan_patches": "patches/ringspan_patches"},
     packages=find_packages("plugin") + find_packages("patches"),
-    package_data={"ringspan": ["py.typed"], "ringspan_patches": ["py.typed"]},
+    package_data={"ringspan": ["py.typed"], "ringspan_patches": ["py.typed", "commands/pretrain/starter.yaml"]},
     install_requires=[
         "torch>=2.11",
         "transformers>=5.17,<6",
@@ -33,6 +33,7 @@ setup(
         "fsspec>=2025.3",
         "huggingface-hub>=1.0",
         "numpy>=1.17",  # for Tensor.numpy(), as torch does not require it
+        "psutil>=5.9",
         "pyarrow>=15",
         "pydantic>=2.7,<3",
         "pyyaml>=6",

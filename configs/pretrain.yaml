@@ -1,4 +1,5 @@
-# Settings of examples/pretrain.py. Change any of them on the command line, as in: cp=4 lr=3e-4
+# Settings of `ringspan pretrain`. Change any of them on the command line, as in: cp=4 lr=3e-4
+# A relative path may start from this file's folder.
 
 model: HuggingFaceTB/SmolLM2-135M  # a Hub name or a folder, with the config and the tokenizer
 from_scratch: true                 # false starts from that model's weights
@@ -6,12 +7,13 @@ config: {}                         # changes to its config, such as {num_hidden_
 rope_scaling: {}                   # to extend its context, such as {rope_type: yarn, factor: 4.0} or {rope_theta: 5e6}
 router_loss: true                  # a mixture of experts trains with its auxiliary loss
 
-data: corpus.jsonl                 # a file, folder, glob or Hub name; or a mix: [{path: a, weight: 7}, {path: b, weight: 3}]
+data: corpus.jsonl                 # a file, folder, glob, URL or Hub name; or a mix: [{path: a, weight: 7}, {path: b, weight: 3}]
 data_format: auto                  # what the files hold, if their names do not tell; see docs/data.md
 text_field: text                   # it may also hold a chat's messages
+control_tokens: false              # true: <|endoftext|> and the like in the text become control tokens
 upsample: {}                       # with {8192: 3}, documents of at least 8,192 tokens come three times as often
 packing: whole                     # cuts only documents longer than a row; "cut" cuts wherever a row ends
-output: outputs/pretrained         # gets checkpoints/, logs/, tokens/ and model/; all machines must share it
+output: outputs/pretrained         # gets checkpoints/, logs/, tokens/ and model/; a folder that all machines share, or a URL
 
 seq_len: 8192                      # tokens in a row
 rows: 8                            # rows in a step, over all replicas
@@ -46,4 +48,4 @@ export_dtype: source               # of model/: that of the model's own config, 
 trackers: [tensorboard]            # and wandb
 project: null                      # in Weights & Biases
 
-stages: []                         # a curriculum, as in configs/pretrain_curriculum.yaml
+stages: []                         # a curriculum, such as [{seq_len: 8192}, {seq_len: 32768, cp: 4, steps: 200}]

@@ -1,45 +1,20 @@
-"""Pretrain a causal language model on long packed rows, or extend its context. Run it again, and it resumes.
+"""The loop of `ringspan pretrain`, to copy and change. Run it again, and it resumes.
 
 torchrun --nproc-per-node 8 examples/pretrain.py configs/pretrain.yaml data=corpus.jsonl cp=4
 """
 
 import sys
-from contextlib import closing
-from dataclasses import asdict
 
-import torch
 import torch.distributed as dist
-from transformers import AutoModelForCausalLM, get_scheduler
 
-import ringspan
 from ringspan import training
 
 Settings = training.PretrainSettings  # configs/pretrain.yaml explains each one
 
 
 def train(stage: training.Stage, progress: training.Progress, preemption: training.Preemption) -> None:
-    run = stage.settings
-    torch.manual_seed(run.seed + stage.mesh.get_local_rank("dp"))  # for dropout; the weights follow rank 0's seed
-    with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(stage.config, dtype=torch.float32, trust_remote_code=False)
-    if run.recompute:
-        model.gradient_checkpointing_enable()
-    pipe = ringspan.pipeline(
-        model,
-        stage.mesh,
-        run.microbatches,
-        replicas=run.replicas,
-        compute_dtype=torch.bfloat16 if run.bf16 else None,
-        weights=None if run.from_scratch else run.model,
-        **run.options,
-    )
-    groups = [
-        {"params": [weight for weight in pipe.parameters() if weight.ndim > 1], "weight_decay": run.weight_decay},
-        {"params": [weight for weight in pipe.parameters() if weight.ndim <= 1], "weight_decay": 0.0},
-    ]
-    optimizer = torch.optim.AdamW(groups, run.lr, betas=(0.9, 0.95), fused=True)
-    decay = {"min_lr_rate": run.final_lr_share}
-    schedule = get_scheduler("cosine_with_min_lr", optimizer, run.warmup_steps, run.steps, decay)
+    run, pipe = stage.settings, stage.make_model()
+    optimizer, schedule = stage.make_optimizer(pipe)
     checkpoints = stage.restore(pipe, optimizer, schedule)  # from this stage's newest, or the last of the one before
     if run.evaluate_only:
         stage.validate(pipe, progress, stage.steps.start - 1, preemption)
@@ -47,7 +22,7 @@ def train(stage: training.Stage, progress: training.Progress, preemption: traini
 
     progress.restart_clock()
     for step in stage.steps:
-        loss = pipe.step(next(stage.stream) | stage.keywords)
+        loss = pipe.step(stage.next_batch())
         norm = training.clip_grad_norm(pipe, run.max_grad_norm).item()
         lr = optimizer.param_groups[0]["lr"]
         optimizer.step()
@@ -71,22 +46,8 @@ def train(stage: training.Stage, progress: training.Progress, preemption: traini
 
 
 def main(run: Settings) -> None:
-    curriculum = training.Curriculum(run)  # checks every stage, and compares the settings with the checkpoint's
-    progress = training.Progress(
-        curriculum.steps,
-        curriculum.logs,
-        curriculum.done,
-        trackers=run.trackers,
-        project=run.project,
-        config=asdict(run),
-    )
-    with closing(progress), training.Preemption() as preemption:
-        for stage in curriculum:
-            train(stage, progress, preemption)
-            if preemption.requested():
-                if dist.get_rank() == 0:
-                    print("stopped by a signal; the same command goes on, and no step is lost")
-                break
+    """`pretrain` claims the output, checks the settings and the data, and calls `train` for each stage."""
+    training.pretrain(run, train)
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ _COMMANDS = {
     "verify": "check that a model trains on the ring exactly as it does in one process",
     "plan": "work out memory, balance and a mesh before renting GPUs",
     "check": "check results and speed on this machine's GPUs before a long job",
+    "pretrain": "train a language model from a config file, or resume that run",
     "eval": "measure how well a model uses a long context: loss by position, and needles",
     "run": "run a script or a trainer's command as if it began with ringspan.enable()",
 }
@@ -15,7 +16,7 @@ _MODULES = {"eval": "evaluate"}  # a module named eval would hide the builtin
 
 
 def main() -> int:
-    listing = "\n".join(f"  {name:8}{summary}" for name, summary in _COMMANDS.items())
+    listing = "\n".join(f"  {name:10}{summary}" for name, summary in _COMMANDS.items())
     parser = argparse.ArgumentParser("ringspan", epilog=listing, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--local_rank", "--local-rank", help=argparse.SUPPRESS)  # the deepspeed launcher puts it first
     parser.add_argument("command", choices=_COMMANDS)

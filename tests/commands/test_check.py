@@ -18,6 +18,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 
 from ringspan.kernels.cpu import CpuKernel
+from ringspan_patches.commands import own_ranks
 from ringspan_patches.commands.check import attention, launch, main, models, rank, recurrent, resume, speed, step
 from ringspan_patches.commands.check.job import CPU_SIZES, Job, Sizes
 from ringspan_patches.commands.check.parts import PARTS, Part
@@ -34,7 +35,7 @@ from tests.support.files import run_python
 @pytest.fixture(autouse=True)
 def forked_ranks(monkeypatch):
     """From the tests' server, which has done the slow imports."""
-    monkeypatch.setattr(launch, "START_METHOD", "forkserver")
+    monkeypatch.setattr(own_ranks, "START_METHOD", "forkserver")
 
 
 @pytest.fixture
@@ -147,7 +148,7 @@ def test_ranks_that_share_a_gpu_pose_as_hosts(job):
     assert first["NCCL_HOSTID"] != second["NCCL_HOSTID"]
     assert first["LOCAL_RANK"] == second["LOCAL_RANK"] == "0"
     alone = rank.environment(1, replace(job, gpus=2))
-    assert alone["LOCAL_RANK"] == "1" and not {"NCCL_HOSTID", "NCCL_P2P_DISABLE"} & alone.keys()
+    assert not alone
 
 
 def misbehave(name, job):
@@ -170,15 +171,16 @@ def test_it_goes_on_after_a_failure(job):
     assert [results[check.name].status for check in checks] == ["failed", "failed", "failed", "ok"]
     assert results["raise"].text == "rank 1 raised ArithmeticError: on purpose"
     assert "in misbehave" in results["raise"].figures["traceback"]
-    assert results["crash"].text == "rank 1 died with exit code -9"
+    assert results["crash"].text == "rank 1 died with exit code -9 (SIGKILL)"
 
 
 def test_hung_ranks_are_ended(job):
-    ranks, deadline = launch.Ranks(job), time.monotonic() + 300
+    ranks = own_ranks.Ranks(job.ranks, job.gpus, partial(rank.prepare, job))
     try:
-        began = [result for result in ranks.run(Check("behave", misbehave), 200, deadline) if result.figures]
-        with pytest.raises(launch.RankFailure, match="rank 0, 1 hung"):
-            list(ranks.run(Check("hang", misbehave), 0.5, deadline))
+        results = ranks.run(partial(rank.run_check, Check("behave", misbehave), 200, job))
+        began = [result for result in results if result.figures]
+        with pytest.raises(own_ranks.RanksFailed, match="rank 0, 1 hung"):
+            list(ranks.run(partial(rank.run_check, Check("hang", misbehave), 0.5, job), patience=0.5))
     finally:
         ranks.kill()
     assert [psutil.pid_exists(result.figures["pid"]) for result in began] == [False, False]

@@ -2,13 +2,11 @@
 
 import os
 import signal
-from functools import partial
 from unittest.mock import patch
 
 import pytest
 import torch
 import torch.distributed as dist
-from torch.multiprocessing import start_processes
 from transformers import AutoConfig
 
 from ringspan.training import Documents
@@ -46,7 +44,7 @@ def run_out_of_memory(how, *arguments, ranks_of_its_own=False):
             return run_command(*arguments)
         del os.environ["RANK"]
         dist.destroy_process_group()
-        with patch.object(own_ranks, "spawn", partial(start_processes, start_method="fork")):  # forks inherit the fault
+        with patch.object(own_ranks, "START_METHOD", "fork"):  # forks inherit the fault
             result = run_command(*arguments, draws=True)
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     return result

@@ -50,3 +50,7 @@ def exported(output, folder="model"):
 
 def exported_config(output):
     return json.loads((output / "model/config.json").read_text())
+
+
+def status(output):
+    return json.loads((output / "status.json").read_text())["state"]

@@ -1,16 +1,19 @@
-"""A run that version 0.1.0 began, whose checkpoints have no record, goes on with the same rows and RoPE."""
+"""A run that a released version began goes on with the same rows and RoPE."""
 
 import json
 import shutil
+from contextlib import chdir
 
 import pytest
 
 from tests.pretraining.runs import CONFIG, exported_config, logged, run
+from tests.released import write_recorded_run
 from tests.released.write_run import SETTINGS, save_inputs
 from tests.support.breadth import slow
 from tests.support.files import ROOT
 
 SAMPLE = ROOT / "tests/released/samples/run"
+RECORDED = ROOT / "tests/released/samples/recorded_run"
 
 
 @pytest.fixture
@@ -47,3 +50,21 @@ def test_its_export_tells_its_rope_and_it_takes_longer_rows(ranks, begun):
     ranks(1, run, arguments, output, "seq_len=128", "steps=5")
     ranks(1, run, arguments, output, "seq_len=300")  # beyond the config's length, which is now on record
     assert len(logged(output)) == 3 and exported_config(output)["max_position_embeddings"] == 300
+
+
+def resume_the_recorded_run(folder):
+    with chdir(folder):
+        write_recorded_run.save_inputs()
+        shutil.copytree(RECORDED, "run")
+        printed = run([], "run", config="config.yaml")
+        shutil.rmtree("run/checkpoints/step-00000006")
+        return printed, run([], "run", config="config.yaml")
+
+
+def test_a_run_with_a_record_of_format_1_keeps_its_batches(ranks, tmp_path):
+    """Today's rules would refuse its corpus, and keep </s> as text."""
+    ((printed, again),) = ranks(1, resume_the_recorded_run, tmp_path)
+    assert "control_tokens=true holds" in printed and "tokens that it began with" in printed
+    assert "resuming after step 4" in again and "The new" not in printed + again
+    expected = json.loads((RECORDED / "losses.json").read_text())[2:]
+    assert logged(tmp_path / "run").tolist() == pytest.approx(expected, rel=1e-5)

@@ -2,11 +2,9 @@
 
 import sys
 import tempfile
-from functools import partial
 
 import pytest
 import torch.distributed as dist
-from torch.multiprocessing import start_processes
 from transformers import AutoConfig, LlamaConfig
 
 from ringspan.__main__ import main
@@ -20,7 +18,7 @@ def run_command(*arguments, fault=1.0):
     """In a worker, whose forks stand for the spawned ranks: they skip the slow imports, and inherit the fault."""
     backward = executor.Executor.backward
     executor.Executor.backward = lambda *arguments: [grad * fault for grad in backward(*arguments)]
-    own_ranks.spawn = partial(start_processes, start_method="fork")
+    own_ranks.START_METHOD = "fork"
     sys.argv = ["ringspan", "verify", *map(str, arguments)]
     dist.destroy_process_group()  # the command's ranks make their own
     with tempfile.TemporaryFile("w+") as sys.stdout:

@@ -1,19 +1,21 @@
 """From a stage's sources to its rows for training and for validation."""
 
-import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, cast
 
 from torch.distributed.device_mesh import DeviceMesh
 
+from ringspan.training import storage
 from ringspan.training.documents import Documents
 from ringspan.training.stream import PackedStream
 from ringspan_patches.data.tokenizing import tokenize
+from ringspan_patches.pretraining import held_out, migration
+from ringspan_patches.pretraining.console import say
 from ringspan_patches.pretraining.record import Record, as_json
-from ringspan_patches.pretraining.settings import PretrainSettings, Source, sources_of
+from ringspan_patches.pretraining.settings import PretrainSettings, Source, sources_of, trained_sources
 
-_SAMPLE = 1024  # tokens that go into a fingerprint
+_HOW_TO_READ = "format", "split", "subset", "control_tokens"
 _MOST_HELD_OUT = 0.1  # of one source among several, which may be small for its weight
 
 
@@ -35,14 +37,10 @@ class Corpus:
 
     def __init__(self, tokenizer: Any, cache: Path, record: Record) -> None:
         self._tokenizer, self._cache, self._record = tokenizer, cache, record
-        self._tokenized: dict[object, Documents] = {}
+        self._tokenized: dict[str, Documents] = {}
 
     def parts(self, run: PretrainSettings) -> list[Part]:
-        sources = sources_of(run.data, run)
-        if len({source.weight is None for source in sources}) > 1:
-            raise ValueError("Some sources of data have a weight and some have none. Give one to all, or to none.")
-        if not (sources := [source for source in sources if source.weight != 0]):
-            raise ValueError("data needs at least one source whose weight is not 0.")
+        sources = trained_sources(run)
         corpora = [self._tokenize(source) for source in sources]
         weights = [source.weight or documents.tokens for source, documents in zip(sources, corpora, strict=True)]
         shares = [weight / sum(weights) for weight in weights]
@@ -51,49 +49,78 @@ class Corpus:
     def validation(self, run: PretrainSettings) -> list[Documents]:
         if run.validation_data:
             return [self._tokenize(source) for source in sources_of(run.validation_data, run)]
-        if held_out := [part.held_out for part in self.parts(run) if part.held_out]:
-            return held_out
+        if corpora := [part.held_out for part in self.parts(run) if part.held_out]:
+            return corpora
         raise ValueError("This run has trained on all of its data, so it cannot hold any out now. Set validation_data.")
 
+    def without_held_out(self, parts: list[Part], may_search: bool) -> tuple[list[Part], list[str]]:
+        """The parts, with no target in a copy of a document that another source holds out, and a line about each.
+
+        A stage that has begun does not search, so that its batches stay as they are.
+        """
+        kept, lines = [], []
+        for part in parts:
+            copies = self._record.copies.setdefault(part.fingerprint, {})
+            others = self._record.held_out_checksums.keys() - {part.fingerprint, *copies}
+            if others and may_search:
+                sought = {other: self._record.held_out_checksums[other] for other in sorted(others)}
+                copies |= held_out.find_copies(self._tokenize(part.source), sought, str(part.source.path))
+            if spans := sorted({(start, size) for found in copies.values() for start, size in found}):
+                lines.append(f"{len(spans):,} documents of {part.source.path} are held out, so they have no targets.")
+            kept.append(replace(part, training=part.training.without_targets(spans)) if spans else part)
+        return kept, lines
+
     def _part(self, run: PretrainSettings, source: Source, documents: Documents, share: float) -> Part:
-        fingerprint, held_out = _fingerprint(documents), self._record.held_out
-        if fingerprint not in held_out:
-            held_out[fingerprint] = self._to_hold_out(run, documents, share)
-        if not held_out[fingerprint]:
+        fingerprint, record = held_out.fingerprint(documents), self._record
+        if fingerprint not in record.held_out:
+            self._refuse_a_changed_source(run, source)
+            record.held_out[fingerprint] = self._to_hold_out(run, documents, share)
+        if not (tokens := record.held_out[fingerprint]):
             return Part(source, fingerprint, documents, None)
         try:
-            return Part(source, fingerprint, *documents.hold_out(held_out[fingerprint]))
+            part = Part(source, fingerprint, *documents.hold_out(tokens))
         except ValueError as error:
             raise ValueError(f"{source.path}: {error} Lower validation_tokens, or set validation_data.") from None
+        checksums = held_out.checksums(documents, tokens)
+        if record.held_out_checksums.setdefault(fingerprint, checksums) != checksums:
+            raise ValueError(f"The data has changed: {source.path} holds out other documents now. Restore it.")
+        return part
+
+    def _refuse_a_changed_source(self, run: PretrainSettings, source: Source) -> None:
+        """Its end would be other documents, and those that were held out would be trained on."""
+        for earlier, fingerprint in self._record.sources_read():
+            if earlier.key == source.key and self._record.held_out.get(fingerprint) and not run.validation_data:
+                raise ValueError(
+                    f"The data has changed: {source.path} is not what it was when the run held out its end for "
+                    "validation. Restore it, and give new documents a path of their own in a further stage. "
+                    "Or set validation_data in such a stage."
+                )
 
     def _to_hold_out(self, run: PretrainSettings, documents: Documents, share: float) -> int:
-        if (stream := self._record.first_release) and (rest := documents.tokens - stream["tokens"]) > 0:
-            trained_on, _ = documents.hold_out(rest)
-            if zlib.crc32(trained_on.edges.numpy().data) == stream["checksum"]:
-                return rest
+        if tokens := migration.tokens_held_out(self._record, documents):
+            return tokens
         if run.validation_data:
             return 0
         tokens = max(run.validation_tokens, run.seq_len)
         return tokens if share == 1 else round(min(share * tokens, _MOST_HELD_OUT * documents.tokens))
 
     def _tokenize(self, source: Source) -> Documents:
-        how: dict[str, Any] = {"format": source.format, "split": source.split, "subset": source.subset}
-        if (key := (source.path, source.text_field, *how.values())) not in self._tokenized:
+        if source.key not in self._tokenized:
+            path: str | Path = source.path
+            if (kept := self._record.token_folders.get(source.key)) and storage.exists(self._cache / kept):
+                path = self._cache / kept
+                say(f"The run goes on with the tokens that it began with, in {path}. {source.path} is not read again.")
+                source_options: dict[str, Any] = {}
+            else:
+                source_options = {name: getattr(source, name) for name in _HOW_TO_READ}
             field = cast(str, source.text_field)
-            self._tokenized[key] = tokenize(source.path, self._tokenizer, self._cache, field, **how)
-        return self._tokenized[key]
-
-
-def _fingerprint(documents: Documents) -> str:
-    """It stays the same when the files are moved. Stored runs rely on it."""
-    sample = documents.read([(int(documents.edges[0]), min(_SAMPLE, documents.tokens))])
-    checksum = zlib.crc32(sample.numpy().data, zlib.crc32(documents.edges.numpy().data))
-    return f"{documents.tokens}-{checksum:08x}{'-masked' * documents.has_mask}"
+            self._tokenized[source.key] = tokenize(path, self._tokenizer, self._cache, field, **source_options)
+        return self._tokenized[source.key]
 
 
 def trained_on(validation: list[Documents], parts: list[Part]) -> list[str]:
     """The paths of the sources that are also validated on as a whole."""
-    fingerprints = set(map(_fingerprint, validation))
+    fingerprints = set(map(held_out.fingerprint, validation))
     return [str(part.source.path) for part in parts if part.fingerprint in fingerprints]
 
 

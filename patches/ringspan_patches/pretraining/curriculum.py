@@ -3,21 +3,26 @@
 import copy
 from collections.abc import Iterator
 from dataclasses import replace
-from pathlib import Path
+from types import TracebackType
 
 import torch
 from transformers import AutoTokenizer
 
 from ringspan.comm import timeouts
+from ringspan.comm.failures import fail_on_all_ranks
 from ringspan.comm.mesh import init_mesh
 from ringspan.options import Options
+from ringspan.training import storage
+from ringspan.training.checkpoints import set_aside_damaged
+from ringspan.training.launcher import end_with_torchrun
 from ringspan_patches.pretraining import corpus
 from ringspan_patches.pretraining.architecture import router_keywords
 from ringspan_patches.pretraining.console import say
 from ringspan_patches.pretraining.exporting import is_exported
 from ringspan_patches.pretraining.meshes import check_mesh, release
+from ringspan_patches.pretraining.migration import read_record
+from ringspan_patches.pretraining.output import Output
 from ringspan_patches.pretraining.plan import Plan, plan_stages
-from ringspan_patches.pretraining.record import read_record
 from ringspan_patches.pretraining.settings import PretrainSettings, naming_the_stage, stage_settings
 from ringspan_patches.pretraining.stage import Stage
 
@@ -25,7 +30,8 @@ from ringspan_patches.pretraining.stage import Stage
 class Curriculum:
     """The stages that a run has left to do. Every rank must make it, and iterate over it.
 
-    Making it starts torch.distributed, reads the newest checkpoint's record, tokenizes the data and checks every stage.
+    Making it starts torch.distributed, claims the output, reads the newest sound checkpoint's record, tokenizes the
+    data and checks every stage. The end of a `with` block around the run writes its status, and frees the output.
     Rank 0 prints what each stage will do, and which value holds where the settings differ from the checkpoint's.
 
     Args:
@@ -38,16 +44,43 @@ class Curriculum:
 
     Raises:
         ValueError: A stage's settings or data are not valid, or would spoil the checkpoint's model.
-        OSError: The model or the newest checkpoint cannot be read.
+        OSError: Another job owns the output, or the model or the checkpoints cannot be read.
     """
 
     def __init__(self, settings: PretrainSettings) -> None:
-        asked, self._output = stage_settings(settings), Path(settings.output)
+        asked, self._output = stage_settings(settings), Output(settings.output)
+        end_with_torchrun()
         init_mesh(timeout=_timeout(asked[0]))  # only the record tells which mesh comes first
-        self.done, self._record = read_record(self._output)
+        try:
+            if not settings.evaluate_only:  # that changes nothing, so it may run beside the training
+                self._output.claim()
+                for line in set_aside_damaged(self._output.checkpoints):
+                    say(line)
+            self._start(settings, asked)
+        except BaseException as error:
+            self._output.close(error)
+            raise
+
+    def __enter__(self) -> "Curriculum":
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
+        self._output.close(error)
+
+    @property
+    def is_finished(self) -> bool:
+        """Whether all steps are done, and the model is exported."""
+        return self._output.is_finished
+
+    def _start(self, settings: PretrainSettings, asked: list[PretrainSettings]) -> None:
+        if storage.is_remote(settings.model):
+            with fail_on_all_ranks(OSError):
+                model = str(storage.local_copy(storage.locate(settings.model)))
+            asked = [replace(run, model=model) for run in asked]
+        self.done, self._record = read_record(self._output.path)
         self._plans = plan_stages(asked, self.done, self._record)
         self.steps = self._plans[-1].last
-        self.logs = self._output / ("logs/evaluation" if settings.evaluate_only else "logs")
+        self.logs = self._output.path / ("logs/evaluation" if settings.evaluate_only else "logs")
         source_dtype, name = self._plans[0].architecture.source_dtype, settings.export_dtype
         self._export_dtype: torch.dtype = source_dtype if name == "source" else getattr(torch, name)
         self._report_changes()
@@ -56,8 +89,12 @@ class Curriculum:
         for plan in left:  # before tokenizing, which may take hours
             with naming_the_stage(plan.index, len(self._plans)):
                 check_mesh(plan.settings, plan.architecture.blank())
-        self._tokenizer = AutoTokenizer.from_pretrained(settings.model, trust_remote_code=False)
-        self._corpus = corpus.Corpus(self._tokenizer, self._output / "tokens", self._record)
+        self._tokenizer = AutoTokenizer.from_pretrained(asked[0].model, trust_remote_code=False)
+        self._corpus = corpus.Corpus(self._tokenizer, self._output.path / "tokens", self._record)
+        for plan in left:  # first, because no stage may train on what a later one holds out
+            with naming_the_stage(plan.index, len(self._plans)):
+                if plan.last > self.done and not settings.evaluate_only:
+                    self._corpus.parts(plan.settings)
         self._stages: list[tuple[Plan, Stage]] = []
         for plan in left:
             with naming_the_stage(plan.index, len(self._plans)):
@@ -85,7 +122,7 @@ class Curriculum:
         if settings.evaluate_only:
             if settings.from_scratch and not self.done:
                 raise ValueError(
-                    f"There is nothing to evaluate, because {self._output} has no checkpoint. "
+                    f"There is nothing to evaluate, because {self._output.path} has no checkpoint. "
                     f"Set from_scratch=false to evaluate the weights of {settings.model}."
                 )
             return [self._plans[max(0, len(self._record.stages) - 1)]]
@@ -93,7 +130,8 @@ class Curriculum:
             return [plan for plan in self._plans if plan.last > self.done]
         if not is_exported(self._output, self.done, self._export_dtype):
             return self._plans[-1:]
-        say(f"All {self.steps} steps are done, and {self._output / 'model'} has their result.")
+        say(f"All {self.steps} steps are done, and {self._output.path / 'model'} has their result.")
+        self._output.is_finished = True
         return []
 
     def _prepare(self, plan: Plan) -> Stage:
@@ -107,8 +145,9 @@ class Curriculum:
         parts = self._corpus.parts(run) if steps else []
         if steps:
             reads_on, data = self._follow_the_data(plan, parts)
+            parts, copies = self._corpus.without_held_out(parts, may_search=self.done <= plan.before)
             stream = corpus.training_stream(parts, run, mesh, plan.record.shuffle)
-            lines += [*router, *data]
+            lines += [*router, *data, *copies]
         if steps or run.evaluate_only:
             corpora = self._corpus.validation(run)
             validation = corpus.validation_stream(corpora, run, mesh)
@@ -123,7 +162,8 @@ class Curriculum:
         record = replace(self._record, stages=[each.record for each in self._plans[: plan.index + 1]]).as_json()
         config, is_last = copy.deepcopy(plan.architecture.config), plan is self._plans[-1]
         public = run, config, mesh, steps, stream, keywords, record, is_last
-        return Stage(*public, self.done > plan.before, reads_on, validation, self._tokenizer, self._export_dtype)
+        resuming = self.done >= plan.before and not run.evaluate_only, self.done > plan.before, reads_on
+        return Stage(*public, self._output, *resuming, validation, self._tokenizer, self._export_dtype)
 
     def _heading(self, plan: Plan) -> str:
         run = plan.settings

@@ -9,30 +9,21 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 
-from ringspan.comm.topology import Topology
 from ringspan.options import Options
 from ringspan_patches.model.attach import path_to_decoder
 from ringspan_patches.parallel.experts.stacks import find_stacks, refuse_dense
 from ringspan_patches.parallel.stage import Stage as PipelineStage
 from ringspan_patches.parallel.tensor_parallel import read_plan
-from ringspan_patches.pretraining.settings import PretrainSettings
+from ringspan_patches.pretraining.settings import PretrainSettings, check_sizes
 
 
 def check_mesh(run: PretrainSettings, blank: Any) -> None:
     """Raise now what `ringspan.pipeline` would raise when the stage begins. It spoils `blank`, a model on meta."""
-    topology, options = Topology.of_world(dist.get_world_size(), run.cp, run.tp, run.pp), Options.parse(run.options)
-    _, _, shards, _ = topology.weight_shape(run.replicas)
-    if run.rows % (topology.dp * run.microbatches):
-        raise ValueError(f"dp x microbatches = {topology.dp} x {run.microbatches} must divide rows={run.rows}.")
-    if run.microbatches < run.pp:
-        raise ValueError(f"microbatches must be a whole number of at least pp={run.pp}, not {run.microbatches}.")
-    if options.offload and not run.recompute:
-        raise ValueError("The option offload moves gradient checkpoints to the host, so it needs recompute=true.")
+    check_sizes(run, dist.get_world_size())
+    options = Options.parse(run.options)
     heads = getattr(blank.config.get_text_config(), "num_attention_heads", 0) // run.tp
     if run.cp % options.head_parallel or heads % options.head_parallel:
         raise ValueError(f"head_parallel={options.head_parallel} must divide cp={run.cp} and a rank's {heads} heads.")
-    if shards % options.expert_parallel:
-        raise ValueError(f"expert_parallel={options.expert_parallel} must divide dp x cp / replicas = {shards}.")
     if options.expert_parallel > 1 and not find_stacks(path_to_decoder(blank)[-1], options.expert_parallel):
         raise refuse_dense(blank)
     if run.tp > 1:

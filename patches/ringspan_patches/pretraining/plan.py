@@ -44,6 +44,9 @@ def plan_stages(asked: list[PretrainSettings], done: int, record: Record) -> lis
             f"The checkpoint is in stage {len(record.stages)}, but these settings have only {len(asked)}. "
             "Keep the finished stages in the list, or use another output."
         )
+    if record.stages:  # in the stages to come too, or the same file would give them other tokens
+        settled, begun = record.stages[0].settings["control_tokens"], len(record.stages)
+        asked = [*asked[:begun], *(replace(run, control_tokens=settled) for run in asked[begun:])]
     plans: list[Plan] = []
     for index, run in enumerate(asked):
         with naming_the_stage(index, len(asked)):

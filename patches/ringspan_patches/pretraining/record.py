@@ -7,18 +7,11 @@ import json
 import re
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field, replace
-from pathlib import Path
 from typing import Any
 
-import torch
-from transformers import AutoConfig
+from ringspan_patches.pretraining.settings import PretrainSettings, Source, trained_sources
 
-from ringspan.comm.failures import fail_on_all_ranks
-from ringspan.training.checkpoints import newest_record
-from ringspan.training.folder import CheckpointError, Folder
-from ringspan_patches.pretraining.settings import PretrainSettings
-
-_FORMAT = 1
+FORMAT = 2
 # They say how this launch does its work, and not what the model learns.
 _OF_THE_LAUNCH = {
     *("cp", "tp", "pp", "replicas", "microbatches", "recompute", "options", "model", "keep", "save_in_background"),
@@ -26,7 +19,7 @@ _OF_THE_LAUNCH = {
 }
 _NEVER_COMPARED = {"output", "stages", "evaluate_only", "override_optimizer", "config", "rope_scaling"}
 _OF_THE_OPTIMIZER = {"lr", "weight_decay"}
-_DECIDED_AT_THE_START = {"from_scratch", "packing", "validation_tokens"}
+_DECIDED_AT_THE_START = {"from_scratch", "packing", "validation_tokens", "control_tokens"}
 _OF_THE_DATA = {"data", "data_format", "text_field", "upsample", "seed"}
 # In the model's config: what describes the files, and what leaves the meaning of the weights as it is.
 _NO_PART_OF_THE_MODEL = {"_name_or_path", "transformers_version", "architectures", "dtype"}
@@ -35,8 +28,6 @@ _HARMLESS = re.compile(r"dropout|pdrop|aux_loss_coef|jitter|output_router_logits
 
 @dataclass
 class StageRecord:
-    """All that a checkpoint of the first release tells is some settings."""
-
     settings: dict[str, Any]
     config: dict[str, Any] = field(default_factory=dict)  # the model's
     length: int | None = None  # the config's max_position_embeddings, wherever it is nested
@@ -46,42 +37,29 @@ class StageRecord:
 
 @dataclass
 class Record:
+    """A source goes by the fingerprint of its tokens."""
+
     stages: list[StageRecord] = field(default_factory=list)  # up to the one that the checkpoint is in
-    held_out: dict[str, int] = field(default_factory=dict)  # tokens, by each source's fingerprint
-    first_release: dict[str, int] | None = None  # if that release began the run: its stream's state then
+    held_out: dict[str, int] = field(default_factory=dict)  # how many tokens, at the end of each source
+    held_out_checksums: dict[str, list[str]] = field(default_factory=dict)  # of the documents there
+    copies: dict[str, dict[str, list[list[int]]]] = field(default_factory=dict)  # in a source, of another's held-out
+    # From the migration:
+    first_release: dict[str, int] | None = None  # if the run began with no record: its stream's state then
+    token_folders: dict[str, str] = field(default_factory=dict)  # those that the run keeps, by a source's key
 
     def as_json(self) -> dict[str, Any]:
-        return as_json({"format": _FORMAT, **asdict(self)})
+        return as_json({"format": FORMAT, **asdict(self)})
+
+    def sources_read(self) -> Iterator[tuple[Source, str]]:
+        """Those of the stages that have begun, each with the fingerprint that it had."""
+        for stage in (stage for stage in self.stages if stage.mix):
+            fingerprints = [fingerprint for fingerprint, *_ in stage.mix[2:]]  # type: ignore[index]
+            yield from zip(trained_sources(PretrainSettings(**stage.settings)), fingerprints, strict=False)
 
 
 def as_json(value: Any) -> Any:
     """As it would come back from a file."""
     return json.loads(json.dumps(value, default=str))
-
-
-def read_record(output: Path) -> tuple[int, Record]:
-    """The newest checkpoint's step and record. Every rank must call it."""
-    done, stored = newest_record(output / "checkpoints")
-    if stored is None:
-        return done, _reconstruct(output, done) if done else Record()
-    if stored.get("format") != _FORMAT:
-        raise CheckpointError(f"Another script or a newer ringspan wrote {output}/checkpoints. Use another output.")
-    stages = [StageRecord(**stage) for stage in stored["stages"]]
-    return done, Record(stages, stored["held_out"], stored["first_release"])
-
-
-def _reconstruct(output: Path, done: int) -> Record:
-    """The first release recorded nothing. But its optimizer and its stream tell some settings, and its export RoPE."""
-    path = Folder(output / "checkpoints").path(done)
-    with fail_on_all_ranks(CheckpointError, f"Cannot load {path} (move it away to resume from an older one). "):
-        state = torch.load(path / "state.pt", map_location="cpu", weights_only=True)
-        matrices, stream = state["optimizer"][0], state["others"]["data"]
-        settings = {"lr": matrices["initial_lr"], "weight_decay": matrices["weight_decay"], "packing": "cut"}
-    config = {}
-    if (output / "model/config.json").is_file():
-        exported = AutoConfig.from_pretrained(output / "model", trust_remote_code=False)
-        config = as_json({"rope_parameters": getattr(exported, "rope_parameters", None)})
-    return Record([StageRecord(settings | {"seed": stream["seed"]}, config)], first_release=stream)
 
 
 def reconcile(asked: PretrainSettings, stored: dict[str, Any], is_finished: bool) -> tuple[PretrainSettings, list[str]]:
@@ -130,7 +108,7 @@ def ignored_until_now(asked: PretrainSettings, asked_before: PretrainSettings, h
     return [
         f"{name}={_shown(new[name])} holds from this stage on, in place of the checkpoint's {_shown(old[name])}."
         for name in new
-        if name not in {*_NEVER_COMPARED, "from_scratch", "validation_tokens"}
+        if name not in {*_NEVER_COMPARED, "from_scratch", "validation_tokens", "control_tokens"}
         and new[name] == inherited[name] != old[name]
     ]
 

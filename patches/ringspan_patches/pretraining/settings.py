@@ -1,49 +1,61 @@
 """What a pretraining run can be told, and the settings of each of its stages."""
 
+import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
+from ringspan.comm.topology import Topology
 from ringspan.options import Options
+from ringspan.training import storage, trackers
+from ringspan_patches.data.formats import check_format
 
 _CHOICES = {"packing": ("cut", "whole"), "export_dtype": ("source", "float32", "bfloat16", "float16")}
 _OF_THE_WHOLE_RUN = {
     *("model", "from_scratch", "config", "output", "stages", "evaluate_only", "override_optimizer"),
-    *("export_dtype", "trackers", "project"),
+    *("export_dtype", "trackers", "project", "control_tokens"),
 }
+_PATH = {"path": True}
+_MOST_TOKENS_IN_A_STEP = 2**31
 
 
-def _count(default: int, least: int = 1) -> int:
-    return field(default=default, metadata={"least": least})
+def _count(default: int, least: int = 1, most: int | None = None) -> int:
+    return field(default=default, metadata={"least": least, "most": most})
 
 
 @dataclass
 class Source:
-    """One corpus of a mix. Where `format`, `text_field` or `upsample` is not set, the run's own holds."""
+    """One corpus of a mix. Where a setting that the run has too is not set, the run's holds."""
 
-    path: str
+    path: str = field(metadata=_PATH)
     weight: float | None = None
     format: str | None = None
     text_field: str | None = None
     split: str = "train"
     subset: str | None = None
     upsample: dict = field(default_factory=dict)
+    control_tokens: bool | None = None
+
+    @property
+    def key(self) -> str:
+        """Sources with the same key read the same text."""
+        return json.dumps([str(self.path), self.text_field, self.format, self.split, self.subset, self.control_tokens])
 
 
 @dataclass
 class PretrainSettings:
-    """The settings of examples/pretrain.py. configs/pretrain.yaml explains each of them."""
+    """The settings of `ringspan pretrain`. The config that `ringspan pretrain --init` writes explains each of them."""
 
-    model: str
-    data: str | list[Source]
-    output: str = "outputs/pretrained"
+    model: str = field(metadata=_PATH)
+    data: str | list[Source] = field(metadata=_PATH)
+    output: str = field(default="outputs/pretrained", metadata=_PATH)
     from_scratch: bool = True
     config: dict = field(default_factory=dict)
     rope_scaling: dict = field(default_factory=dict)
     text_field: str = "text"
-    seq_len: int = _count(8192, least=2)
-    rows: int = _count(8)
+    seq_len: int = _count(8192, least=2, most=2**26)
+    rows: int = _count(8, most=2**20)
     microbatches: int = _count(1)
     cp: int = _count(1)
     tp: int = _count(1)
@@ -52,13 +64,13 @@ class PretrainSettings:
     bf16: bool = True
     recompute: bool = True
     options: dict = field(default_factory=dict)
-    steps: int = _count(1000)
+    steps: int = _count(1000, most=10**9)
     lr: float = 6e-4
     warmup_steps: int = 100
-    final_lr_share: float = 0.1
+    final_lr_share: float = field(default=0.1, metadata={"most": 1})
     weight_decay: float = 0.1
     max_grad_norm: float = 1.0
-    seed: int = 0
+    seed: int = _count(0, least=0, most=2**62)
     validation_tokens: int = _count(262144)
     validate_every: int = _count(100)
     save_every: int = _count(100)
@@ -69,17 +81,21 @@ class PretrainSettings:
     packing: str = "cut"
     router_loss: bool = True
     override_optimizer: bool = False
-    validation_data: str | list[Source] = field(default_factory=list)
+    validation_data: str | list[Source] = field(default_factory=list, metadata=_PATH)
     evaluate_only: bool = False
     save_in_background: bool = False
     export_dtype: str = "float32"
     trackers: list[str] = field(default_factory=lambda: ["tensorboard"])
     project: str | None = None
     stages: list[dict] = field(default_factory=list, metadata={"changes": True})
+    control_tokens: bool = False
 
 
 def stage_settings(run: PretrainSettings) -> list[PretrainSettings]:
     """Each stage has the settings of the one before it, with its own changes. A run without stages has one."""
+    trackers.check_names(run.trackers)
+    # No step waits for an upload.
+    for_a_bucket: dict[str, Any] = {"save_in_background": True} if storage.is_remote(storage.locate(run.output)) else {}
     stages, settings = [], replace(run, stages=[])
     for index, changes in enumerate(run.stages or [{}]):
         with naming_the_stage(index, len(run.stages)):
@@ -87,12 +103,47 @@ def stage_settings(run: PretrainSettings) -> list[PretrainSettings]:
                 raise ValueError(f"There is no setting {name!r}.")
             for name in sorted(changes.keys() & _OF_THE_WHOLE_RUN):
                 raise ValueError(f"{name} holds for the whole run. Set it outside `stages`.")
-            stages.append(settings := replace(settings, **changes))
-            Options.parse(settings.options)
-            for name, choices in _CHOICES.items():
-                if (value := getattr(settings, name)) not in choices:
-                    raise ValueError(f"{name} must be one of {', '.join(choices)}, not {value!r}.")
+            stages.append(settings := replace(settings, **changes | for_a_bucket))
+            _check(settings)
     return stages
+
+
+def _check(run: PretrainSettings) -> None:
+    """All that needs no model, no data and no rank."""
+    Options.parse(run.options)
+    for name, choices in _CHOICES.items():
+        if (value := getattr(run, name)) not in choices:
+            raise ValueError(f"{name} must be one of {', '.join(choices)}, not {value!r}.")
+    if run.rows * run.seq_len > _MOST_TOKENS_IN_A_STEP:
+        raise ValueError(f"rows x seq_len is {run.rows * run.seq_len:,}. A step has at most 2**31 tokens.")
+    if run.max_grad_norm <= 0:
+        raise ValueError("max_grad_norm must be above 0. For no clipping, give a large one such as 1e9.")
+    sources = sources_of(run.data, run)
+    for source in (*sources, *sources_of(run.validation_data, run)):
+        check_format(str(source.format))
+        storage.locate(source.path)
+    if len({source.weight is None for source in sources}) > 1:
+        raise ValueError("Some sources of data have a weight and some have none. Give one to all, or to none.")
+    if not trained_sources(run):
+        raise ValueError("data needs at least one source whose weight is not 0.")
+
+
+def check_sizes(run: PretrainSettings, ranks: int) -> None:
+    """Whether a stage's mesh and rows fit this many ranks."""
+    topology, options = Topology.of_world(ranks, run.cp, run.tp, run.pp), Options.parse(run.options)
+    _, _, shards, _ = topology.weight_shape(run.replicas)
+    if run.rows % (topology.dp * run.microbatches):
+        raise ValueError(f"dp x microbatches = {topology.dp} x {run.microbatches} must divide rows={run.rows}.")
+    if run.microbatches < run.pp:
+        raise ValueError(f"microbatches must be a whole number of at least pp={run.pp}, not {run.microbatches}.")
+    if options.offload and not run.recompute:
+        raise ValueError("The option offload moves gradient checkpoints to the host, so it needs recompute=true.")
+    if shards % options.expert_parallel:
+        raise ValueError(f"expert_parallel={options.expert_parallel} must divide dp x cp / replicas = {shards}.")
+
+
+def trained_sources(run: PretrainSettings) -> list[Source]:
+    return [source for source in sources_of(run.data, run) if source.weight != 0]
 
 
 def sources_of(data: Any, run: PretrainSettings) -> list[Source]:
@@ -100,8 +151,10 @@ def sources_of(data: Any, run: PretrainSettings) -> list[Source]:
     sources = []
     for item in data if isinstance(data, list) else [data]:
         source = item if isinstance(item, Source) else Source(**item) if isinstance(item, Mapping) else Source(item)
-        own = {"format": source.format or run.data_format, "text_field": source.text_field or run.text_field}
-        sources.append(replace(source, **own, upsample=_by_length(source.upsample or run.upsample)))  # type: ignore[arg-type]
+        own: dict[str, Any] = {"format": source.format or run.data_format}
+        own["text_field"] = source.text_field or run.text_field
+        own["control_tokens"] = run.control_tokens if source.control_tokens is None else source.control_tokens
+        sources.append(replace(source, **own, upsample=_by_length(source.upsample or run.upsample)))
     return sources
 
 

@@ -1,13 +1,13 @@
 """One stage of a curriculum, as the training loop sees it."""
 
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch.distributed.device_mesh import DeviceMesh
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR
+from transformers import AutoModelForCausalLM, get_scheduler
 
 from ringspan.comm.failures import fail_on_all_ranks
 from ringspan.training.checkpoints import Checkpoints
@@ -16,9 +16,10 @@ from ringspan.training.preemption import Preemption
 from ringspan.training.progress import Progress
 from ringspan.training.stream import PackedStream
 from ringspan_patches.parallel.loading import load_generation_config
-from ringspan_patches.parallel.pipeline import Pipeline
+from ringspan_patches.parallel.pipeline import Pipeline, pipeline
 from ringspan_patches.pretraining.console import say
 from ringspan_patches.pretraining.exporting import export
+from ringspan_patches.pretraining.output import Output, OwnedCheckpoints
 from ringspan_patches.pretraining.settings import PretrainSettings
 from ringspan_patches.pretraining.validation import validation_losses
 
@@ -46,12 +47,48 @@ class Stage:
     keywords: dict[str, bool]
     record: dict[str, Any]
     is_last: bool
+    _output: Output
+    _is_verified: bool  # the checksums of the checkpoint to start from have just been compared
     _has_begun: bool  # the checkpoint to start from is this stage's own
     _reads_on: bool  # that checkpoint's place in the data is a place in this stream
     _validation: PackedStream | None
     _tokenizer: Any
     _export_dtype: torch.dtype
     _weight_meshes: list[DeviceMesh] = field(default_factory=list)
+
+    def make_model(self) -> Pipeline:
+        """The stage's model on its mesh, with random weights or those of `model`. `restore` brings the checkpoint's."""
+        run = self.settings
+        torch.manual_seed(run.seed + self.mesh.get_local_rank("dp"))  # for dropout; the weights follow rank 0's seed
+        with torch.device("meta"):
+            model = AutoModelForCausalLM.from_config(self.config, dtype=torch.float32, trust_remote_code=False)
+        if run.recompute:
+            model.gradient_checkpointing_enable()
+        return pipeline(
+            model,
+            self.mesh,
+            run.microbatches,
+            replicas=run.replicas,
+            compute_dtype=torch.bfloat16 if run.bf16 else None,
+            weights=None if run.from_scratch else run.model,
+            **run.options,
+        )
+
+    def make_optimizer(self, pipe: Pipeline) -> tuple[Optimizer, LambdaLR]:
+        """AdamW with weight decay on the matrices, and a linear warm-up into a cosine decay."""
+        run = self.settings
+        groups = [
+            {"params": [weight for weight in pipe.parameters() if weight.ndim > 1], "weight_decay": run.weight_decay},
+            {"params": [weight for weight in pipe.parameters() if weight.ndim <= 1], "weight_decay": 0.0},
+        ]
+        optimizer = torch.optim.AdamW(groups, run.lr, betas=(0.9, 0.95), fused=True)
+        decay = {"min_lr_rate": run.final_lr_share}
+        return optimizer, get_scheduler("cosine_with_min_lr", optimizer, run.warmup_steps, run.steps, decay)
+
+    def next_batch(self) -> dict[str, Any]:
+        """This replica's rows for the next step, with `keywords`."""
+        assert self.stream is not None
+        return next(self.stream) | self.keywords
 
     def restore(self, pipe: Pipeline, optimizer: Optimizer, schedule: LambdaLR) -> Checkpoints:
         """Go on from the newest checkpoint, if there is one: this stage's own, or the last of the stage before.
@@ -69,20 +106,21 @@ class Stage:
         Raises:
             CheckpointError: The checkpoint is damaged, or does not fit the model or the data.
         """
-        folder, done = Path(self.settings.output, "checkpoints"), self.steps.start - 1
+        folder, done = self._output.checkpoints, self.steps.start - 1
         # In a fixed order, because all ranks must end the groups in the same one.
         self._weight_meshes = list(dict.fromkeys(weight.device_mesh for weight in pipe.parameters()))  # type: ignore[attr-defined]
         if done and self.stream is None:
-            Checkpoints(folder, pipe).load(done)
+            Checkpoints(folder, pipe).load(done, verified=self._is_verified)
         elif done:
             own = [{name: group[name] for name in ("initial_lr", "weight_decay")} for group in optimizer.param_groups]
             others: dict[str, Any] = {"data": self.stream} if self._reads_on else {}
             others |= {"schedule": schedule} if self._has_begun else {}
-            Checkpoints(folder, pipe, optimizer, **others).load(done)
+            Checkpoints(folder, pipe, optimizer, **others).load(done, verified=self._is_verified)
             _set_rates(schedule, own)
         if self.stream is not None:
             say(self.stream.describe())
-        return Checkpoints(folder, pipe, optimizer, keep=self.settings.keep, schedule=schedule, data=self.stream)
+        saved = {"keep": self.settings.keep, "schedule": schedule, "data": self.stream}
+        return OwnedCheckpoints(self._output, pipe, optimizer, **saved)
 
     def validate(self, pipe: Pipeline, progress: Progress, step: int, preemption: Preemption | None = None) -> None:
         """Report the loss on all of the validation data, and by position.
@@ -122,7 +160,8 @@ class Stage:
                 load_generation_config(pipe.model, run.model)
         # Or `truncation=True` would go on cutting texts at the source's length.
         self._tokenizer.model_max_length = max(self._tokenizer.model_max_length, run.seq_len)
-        export(pipe, self._tokenizer, Path(run.output), self.steps.stop - 1, self._export_dtype)
+        export(pipe, self._tokenizer, self._output, self.steps.stop - 1, self._export_dtype)
+        self._output.is_finished = True
 
 
 def _set_rates(schedule: LambdaLR, settings: list[dict[str, float]]) -> None:

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from ringspan_patches.data.tokenizing import tokenize
     from ringspan_patches.frameworks.for_trainer.divergence import StopOnDivergence
     from ringspan_patches.pretraining.curriculum import Curriculum
+    from ringspan_patches.pretraining.loop import pretrain
     from ringspan_patches.pretraining.settings import PretrainSettings
     from ringspan_patches.pretraining.stage import Stage
 
@@ -30,6 +31,7 @@ _LAZY = {
     "PretrainSettings": "ringspan_patches.pretraining.settings",
     "Stage": "ringspan_patches.pretraining.stage",
     "StopOnDivergence": "ringspan_patches.frameworks.for_trainer.divergence",
+    "pretrain": "ringspan_patches.pretraining.loop",
     "read_settings": "ringspan_patches.data.settings",
     "tokenize": "ringspan_patches.data.tokenizing",
 }
@@ -49,6 +51,7 @@ __all__ = [
     "StopOnDivergence",
     "clip_grad_norm",
     "flops_per_token",
+    "pretrain",
     "read_settings",
     "require_finite",
     "tokenize",

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from ringspan.comm.failures import rank_and_world
 from ringspan.comm.timeouts import explaining_silence, host_group
 
-_SIGNALS = signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGINT
+SIGNALS = signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGINT
 _FAILED = "ringspan/a rank has failed"  # a key in the job's store
 
 
@@ -45,7 +45,7 @@ class Preemption:
             raise ValueError("Only the main thread can catch signals. Enter `Preemption` there.")
         self._process, self._has_joined = os.getpid(), False
         self._join_the_job()
-        self._earlier = {number: signal.signal(number, self._receive) for number in _SIGNALS}
+        self._earlier = {number: signal.signal(number, self._receive) for number in SIGNALS}
         return self
 
     def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:

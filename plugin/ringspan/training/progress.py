@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ringspan.comm import timeouts
+from ringspan.training import storage
 from ringspan.training.flops import peak_flops
 from ringspan.training.meter import Meter
 from ringspan.training.trackers import print_line, start_trackers
@@ -36,7 +37,7 @@ class Progress:
 
     Args:
         steps: How many steps the whole run has.
-        logs: A folder for the trackers' files. With None, TensorBoard is left out, and W&B starts a new run each time.
+        logs: A folder or URL for the trackers' files. With None, TensorBoard is left out, and W&B always starts anew.
         done: The step that the run resumes after. TensorBoard hides what an earlier run logged beyond it, and W&B
             goes on in that earlier run.
         trackers: Any of "tensorboard" and "wandb".
@@ -60,7 +61,7 @@ class Progress:
     ) -> None:
         self.steps = steps
         names = [trackers] if isinstance(trackers, str) else trackers
-        self._trackers = start_trackers(names, None if logs is None else Path(logs), done, project, config)
+        self._trackers = start_trackers(names, None if logs is None else storage.locate(logs), done, project, config)
         self._meter = Meter()
 
     def step(self, number: int, loss: Tensor, tokens: int, flops_per_token: float = 0, **others: float) -> None:

@@ -9,16 +9,20 @@ import os
 import shutil
 import sys
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar, cast
+
+from filelock import FileLock
 
 Result = TypeVar("Result")
 
 CHUNK = 2**26  # bytes in one request
 PATIENCE = 60.0  # seconds for which a failed transfer is tried again
+_is_patient = ContextVar("is_patient", default=True)
 
 
 class Unreachable(OSError):
@@ -75,11 +79,21 @@ def retried(path: Path, transfer: Callable[[], Result]) -> Result:
             if type(error).__name__.endswith("CredentialsError"):
                 raise PermissionError(f"{path}: {error}. Set the storage's credentials on every machine.") from error
             first_failure = first_failure or time.monotonic()
-            if time.monotonic() - first_failure >= PATIENCE:
-                raise Unreachable(f"{path} has failed for {PATIENCE:g} s, so it is given up: {error}") from error
+            if time.monotonic() - first_failure >= PATIENCE or not _is_patient.get():
+                raise Unreachable(f"{path} has failed again and again, so it is given up: {error}") from error
             print(f"ringspan: {path}: {error}. Trying again in {pause:g} s.", file=sys.stderr, flush=True)
             time.sleep(pause)
             pause = min(2 * pause, 15)
+
+
+@contextmanager
+def impatience() -> Iterator[None]:
+    """Inside, this thread tries no transfer again: it is on its way out, or will come back by itself."""
+    token = _is_patient.set(False)
+    try:
+        yield
+    finally:
+        _is_patient.reset(token)
 
 
 def exists(path: Path) -> bool:
@@ -101,7 +115,11 @@ def read_range(url: Any, start: int, size: int) -> bytes:
 def files_under(folder: Path) -> dict[str, int]:
     """The files at any depth, by their names from `folder` on, with their sizes. A missing folder has none."""
     if not is_remote(folder):
-        return {str(path.relative_to(folder)): path.stat().st_size for path in folder.rglob("*") if path.is_file()}
+        sizes = {}
+        for path in filter(Path.is_file, folder.rglob("*")):
+            with suppress(FileNotFoundError):  # another process has just renamed it
+                sizes[str(path.relative_to(folder))] = path.stat().st_size
+        return sizes
     url: Any = folder
     prefix = url.path.rstrip("/") + "/"
     found = retried(folder, lambda: url.fs.find(url.path, detail=True))
@@ -143,6 +161,25 @@ def upload(file: Path, url: Any) -> None:
 def download(url: Any, file: Path) -> None:
     file.parent.mkdir(parents=True, exist_ok=True)
     retried(url, lambda: url.fs.get_file(url.path, str(file)))
+
+
+def local_copy(folder: Any) -> Path:
+    """The folder itself, or this machine's copy of a URL's. One process fetches it, and again if it has changed."""
+    if not is_remote(folder):
+        return folder
+    if not (names := sorted(files_under(folder))):
+        raise FileNotFoundError(f"There are no files under {folder}.")
+    versions = [(name, retried(folder, partial(folder.fs.ukey, f"{folder.path}/{name}"))) for name in names]
+    copy = cache_of(folder) / hashlib.sha256(repr(versions).encode()).hexdigest()[:16]
+    make_folder(copy.parent)
+    with FileLock(copy.with_suffix(".lock")):
+        if not copy.exists():
+            for name in names:
+                if ".." in Path(name).parts or Path(name).is_absolute():
+                    raise ValueError(f"{folder} holds a file named {name!r}, which leads out of it.")
+                download(folder / name, copy.with_suffix(".partial") / name)
+            copy.with_suffix(".partial").rename(copy)
+    return copy
 
 
 def cache_of(url: Path) -> Path:

@@ -13,6 +13,8 @@ from queue import SimpleQueue
 from typing import Any, TextIO
 
 from ringspan.comm.failures import fail_on_all_ranks, rank_and_world
+from ringspan.training import storage
+from ringspan.training.log_upload import LogUpload
 
 EXTRAS = {"tensorboard": "examples", "wandb": "wandb"}  # each tracker, and the extra that installs it
 PATIENCE = 5.0  # seconds that a step waits for a tracker, while all other ranks wait for this one
@@ -71,15 +73,23 @@ class Tracker:
             _warn(f"Logging to {self._tracker.name} {what}")
 
 
-def start_trackers(
-    names: Sequence[str], logs: Path | None, done: int, project: str | None, config: Mapping[str, Any] | None
-) -> list[Tracker]:
-    """Every rank calls it, and only rank 0 gets any."""
+def check_names(names: Sequence[str]) -> None:
     if unknown := [name for name in names if name not in EXTRAS]:
         raise ValueError(f"There is no tracker {unknown[0]!r}. Choose from {', '.join(EXTRAS)}.")
+
+
+def start_trackers(
+    names: Sequence[str], logs: Path | None, done: int, project: str | None, config: Mapping[str, Any] | None
+) -> list[Tracker | LogUpload]:
+    """Every rank calls it, and only rank 0 gets any."""
+    check_names(names)
     if not (wanted := [name for name in EXTRAS if name in names and (logs is not None or name != "tensorboard")]):
         return []
-    made = []
+    made, uploads = [], []
+    with fail_on_all_ranks(OSError):
+        if logs is not None and storage.is_remote(logs) and rank_and_world()[0] == 0:
+            uploads = [LogUpload(logs)]
+            logs = uploads[0].folder
     listed, extras = " and ".join(wanted), ",".join(EXTRAS[name] for name in wanted)
     with fail_on_all_ranks(ImportError, f'Logging to {listed} needs `pip install "ringspan[{extras}]"`. '):
         if rank_and_world()[0] == 0:
@@ -88,7 +98,7 @@ def start_trackers(
                 made.append(kinds.TensorBoard(logs, done))
             if "wandb" in wanted:
                 made.append(kinds.WandB(logs, done, project, config))
-    return [Tracker(each) for each in made]
+    return [*uploads, *map(Tracker, made)]  # they are closed from the last to the first
 
 
 def print_line(line: str) -> None:

@@ -41,9 +41,9 @@ def make_parser() -> argparse.ArgumentParser:
 
     add = parser.add_argument_group("the answer").add_argument
     add("--deepspeed", action="store_true", help="write a DeepSpeed config, not an accelerate one (default: ZeRO-3)")
-    add("--pretrain", action="store_true", help="write a config for examples/pretrain.py, and search pp too")
+    add("--pretrain", action="store_true", help="write a config for `ringspan pretrain`, and search pp too")
     add("--output", type=Path, metavar="FILE", help="write the recommended config")
-    add("--script", help="the script that the launch command names (default: train.py or examples/pretrain.py)")
+    add("--script", help="the script that the launch command names (default: train.py, or ringspan pretrain)")
     add("--json", action="store_true", help="print JSON")
     add("--plot", type=Path, metavar="FILE", help="draw the attention matrix and the work per rank")
 
@@ -62,7 +62,7 @@ def make_parser() -> argparse.ArgumentParser:
 def kind_of(args: argparse.Namespace) -> Kind:
     wants_deepspeed = args.deepspeed or args.zero is not None or args.zero_offload
     if args.pretrain and wants_deepspeed:
-        raise ValueError("examples/pretrain.py shards with FSDP2. Leave out --pretrain, or the flags for DeepSpeed.")
+        raise ValueError("`ringspan pretrain` shards with FSDP2. Leave out --pretrain, or the flags for DeepSpeed.")
     return "pretrain" if args.pretrain else "deepspeed" if wants_deepspeed else "accelerate"
 
 
@@ -74,7 +74,7 @@ def training_of(args: argparse.Namespace) -> Training:
     if args.rows is not None and not 1 <= args.rows <= _MOST_ROWS:
         raise ValueError(f"--rows must be from 1 to {_MOST_ROWS}, not {args.rows}.")
     if kind == "pretrain" and (args.lora or args.dtype == "bf16" or args.optimizer != "adamw"):
-        raise ValueError("examples/pretrain.py trains all weights in fp32 with AdamW. Plan that, or drop --pretrain.")
+        raise ValueError("`ringspan pretrain` trains all weights in fp32 with AdamW. Plan that, or drop --pretrain.")
     if stage is not None and args.dtype == "fp32":
         raise ValueError("DeepSpeed keeps the weights in bf16, and its optimizer a copy in fp32. Leave --dtype out.")
     if args.zero_offload and (stage or 0) < (least := 3 if args.zero_offload == "all" else 1):

@@ -95,7 +95,7 @@ def _shape(model: str, kind: Kind, longest_document: int) -> Shape:
             f"Cannot plan for {model}. Give the hub name, folder or config.json of a language model. {cause}"
         ) from error
     if kind == "pretrain" and not is_causal_lm(config):
-        raise ValueError(f"examples/pretrain.py trains only causal language models, and {config.model_type} is none.")
+        raise ValueError(f"`ringspan pretrain` trains only causal language models, and {config.model_type} is none.")
     return replace(shape, caveats=shape.caveats + doubts)
 
 
@@ -104,7 +104,7 @@ def _names(args: argparse.Namespace) -> Names:
     return Names(
         model=str(Path(args.model).parent) if kind == "pretrain" and Path(args.model).is_file() else args.model,
         config_file=str(args.output or FILE_NAMES[kind]),
-        script=args.script or ("examples/pretrain.py" if kind == "pretrain" else "train.py"),
+        script=args.script or ("" if kind == "pretrain" else "train.py"),
         data=_corpus(args) or "corpus.jsonl",
         text_field=args.field,
         data_format=args.format,

@@ -1,4 +1,4 @@
-"""A setup as a config file for accelerate, DeepSpeed or examples/pretrain.py, and the command that starts it."""
+"""A setup as a config file for accelerate, DeepSpeed or `ringspan pretrain`, and the command that starts it."""
 
 import json
 import shlex
@@ -78,7 +78,7 @@ def pretrain_config(setup: Setup, length: int, names: Names) -> str:
     settings = {"model": names.model, **data}
     sizes = {"seq_len": length, "rows": setup.rows, "microbatches": setup.microbatches}
     mesh = {"cp": setup.cp, "tp": setup.tp, "pp": setup.pp, "bf16": True, "recompute": True, "options": setup.changes}
-    heading = "# It trains from scratch. configs/pretrain.yaml explains these settings, and has the others.\n"
+    heading = "# It trains from scratch. `ringspan pretrain --init FILE` explains these settings, and has the others.\n"
     return heading + yaml.safe_dump(settings | sizes | mesh, sort_keys=False, allow_unicode=True)
 
 
@@ -86,6 +86,9 @@ def launch_command(kind: Kind, setup: Setup, names: Names) -> str:
     """For a shell. Each of several machines runs it, with its number in MACHINE and the first's address in HEAD."""
     machines, config, script = machines_for(setup.gpus), shlex.quote(names.config_file), shlex.quote(names.script)
     if kind == "pretrain":
+        if machines == 1 and not names.script:
+            return f"ringspan pretrain --ranks {setup.gpus} {config}"
+        script = script if names.script else "-m ringspan pretrain"
         joining = f' --nnodes {machines} --node-rank "$MACHINE" --master-addr "$HEAD" --master-port {_PORT}'
         return f"torchrun --nproc-per-node {setup.gpus // machines}{joining * (machines > 1)} {script} {config}"
     joining = f' --machine_rank "$MACHINE" --main_process_ip "$HEAD" --main_process_port {_PORT}' * (machines > 1)

@@ -11,6 +11,7 @@ from typing import Any
 
 from accelerate import tracking
 
+from ringspan.training.log_upload import WANDB_RUN_ID
 from ringspan.training.trackers import PATIENCE_AT_THE_END
 
 
@@ -78,7 +79,7 @@ class WandB(tracking.WandBTracker):
         super().log(values | {"step": step})
 
     def _run_id(self, logs: Path) -> str:
-        file = logs / "wandb-run-id"
+        file = logs / WANDB_RUN_ID
         earlier = file.read_text().strip() if self._resumes and file.exists() else None
         run_id = os.environ.get("WANDB_RUN_ID") or earlier or uuid.uuid4().hex[:12]
         if run_id != earlier:

@@ -13,11 +13,12 @@ import json
 import os
 import re
 import shutil
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from ringspan.training.atomic import sync
+from ringspan.training import atomic, manifest, storage
 
 _SHARD_NUMBER = re.compile(r"-\d{5}-of-\d{5}(?=\.safetensors$)")
 
@@ -25,6 +26,12 @@ _SHARD_NUMBER = re.compile(r"-\d{5}-of-\d{5}(?=\.safetensors$)")
 @contextmanager
 def replacing(folder: Path) -> Iterator[Path]:
     """Yields an empty folder to save in. Unless the block raises, its files then move to `folder`."""
+    if storage.is_remote(folder):
+        storage.make_folder(cache := storage.cache_of(folder))
+        with tempfile.TemporaryDirectory(dir=cache) as staging:
+            yield Path(staging)
+            upload(Path(staging), folder)
+        return
     work = folder / ".export.partial"
     _abandon(folder, work)
     try:
@@ -37,23 +44,30 @@ def replacing(folder: Path) -> Iterator[Path]:
         _abandon(folder, work)
 
 
+def upload(local: Path, url: Path) -> None:
+    """A bucket has no renames. An earlier export there does not load from the first request to the last."""
+    new, present = list(map(Path, storage.files_under(local))), list(map(Path, storage.files_under(url)))
+    for path in sorted(_replaced(present, new), key=_arrival, reverse=True):
+        storage.delete(url / str(path))
+    for path in sorted(new, key=_arrival):
+        storage.upload(local / path, url / str(path))
+
+
 def _swap(folder: Path, work: Path) -> None:
     new = [path.relative_to(work / "new") for path in (work / "new").rglob("*") if path.is_file()]
-    old = {path for path in new if (folder / path).is_file()} | _stale_weights(folder, new)
+    old = _replaced([*(Path(x.name) for x in folder.iterdir()), *(x for x in new if (folder / x).is_file())], new)
     moves = [(folder / path, work / "old" / path) for path in sorted(old, key=_arrival, reverse=True)]
     moves += [(work / "new" / path, folder / path) for path in sorted(new, key=_arrival)]
     for path in new:
-        sync(work / "new" / path)
+        atomic.sync(work / "new" / path)
     for _, target in moves:
         target.parent.mkdir(parents=True, exist_ok=True)
-    (work / "moves").write_text(json.dumps([[str(path.relative_to(folder)) for path in move] for move in moves]))
-    sync(work / "moves")
-    (work / "moves").rename(work / "moves.json")
-    sync(work)
+    journal = [[str(path.relative_to(folder)) for path in move] for move in moves]
+    atomic.write(work / "moves.json", json.dumps(journal).encode())
     for source, target in moves:
         source.rename(target)
     for parent in {(folder / path).parent for path in new}:
-        sync(parent)
+        atomic.sync(parent)
     (work / "moves.json").unlink()
 
 
@@ -67,15 +81,17 @@ def _abandon(folder: Path, work: Path) -> None:
         shutil.rmtree(work)
 
 
-def _stale_weights(folder: Path, new: list[Path]) -> set[Path]:
-    """Earlier files of the same weights, however they were cut. Another variant's, such as model.fp16, stay."""
+def _replaced(present: list[Path], new: list[Path]) -> set[Path]:
+    """Files of the same names, or of the same weights, however they were cut. Those of another variant stay."""
     names = {_SHARD_NUMBER.sub("", path.name) for path in new if path.suffix == ".safetensors" and len(path.parts) == 1}
     names |= {re.sub(r"^model(.*)\.safetensors$", r"model.safetensors.index\1.json", name) for name in names}
-    return {Path(path.name) for path in folder.iterdir() if _SHARD_NUMBER.sub("", path.name) in names}
+    return {path for path in present if path in new or _SHARD_NUMBER.sub("", str(path)) in names}
 
 
 def _arrival(path: Path) -> int:
     """Shards, then their index, then a single file of weights, which loaders prefer to an index, then the config."""
+    if path.name == manifest.NAME:
+        return 4
     if path.name in ("config.json", "adapter_config.json"):
         return 3
     if path.suffix == ".safetensors":

@@ -15,6 +15,7 @@ from transformers.utils import logging
 
 from ringspan.comm.failures import fail_on_all_ranks, gather_objects, rank_and_world
 from ringspan.nn.intercept import Method, swapped
+from ringspan.training import storage
 from ringspan_patches.model.attach import transformers_model
 from ringspan_patches.parallel.adapters import matrices_that_peft_never_saves
 from ringspan_patches.parallel.export.dtypes import parse_dtype, refuse_overflow, saved_with_dtype, stored_dtypes
@@ -37,7 +38,7 @@ class _Call:
         if not args and keyword not in kwargs:
             raise TypeError("save_pretrained needs the folder to save in, as its first argument.")
         self._given_folder = args[0] if args else kwargs.pop(keyword)
-        self.folder, self._args, self._kwargs = Path(self._given_folder), args[1:], kwargs
+        self.folder, self._args, self._kwargs = storage.locate(self._given_folder), args[1:], kwargs
         self.model, self.inner, self.save = model, transformers_model(model), save
         bound = signature.bind(self.folder, *self._args, **kwargs)
         bound.apply_defaults()
@@ -78,7 +79,7 @@ def _save_unsharded(call: _Call) -> None:
     rank, _ = rank_and_world()
     # Replacing files needs a single writer. PEFT writes on all ranks, and so does transformers without a world.
     all_write = call.saves_adapters or call.options.get("distributed_checkpoint") or not dist.is_initialized()
-    if call.dtype is None and (state is not None or all_write or rank > 0):
+    if call.dtype is None and not storage.is_remote(call.folder) and (state is not None or all_write or rank > 0):
         return call.as_given()
     if rank > 0:
         return None
