@@ -54,8 +54,7 @@ def count_targets(sources: Sequence[Source], rows: Sequence[Row]) -> int:
     pieces, count = [piece for row in rows for piece in row], 0
     for number, source in enumerate(sources):
         later = [(start + 1, size - 1) for start, size in _stretches(pieces, number)]
-        has_mask = source.documents.has_mask
-        count += int(source.documents.read_mask(later).sum()) if has_mask else sum(size for _, size in later)
+        count += source.documents.count_targets(later)
     return count
 
 

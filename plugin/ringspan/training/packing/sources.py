@@ -17,7 +17,6 @@ Upsample = Mapping[int, float]  # from a least length to how often an epoch hold
 
 _LARGEST_FACTOR = 1000
 _CHUNK = 1 << 22  # documents whose lengths are in memory at once
-_SAMPLES, _SAMPLE_TOKENS = 32, 64
 
 
 class Piece(NamedTuple):
@@ -82,15 +81,10 @@ class Source:
     @cached_property
     def identity(self) -> dict[str, Any]:
         """What a resumed stream must find unchanged. All lengths count, and a sample of the tokens and the mask."""
-        documents = self.documents
-        size = min(_SAMPLE_TOKENS, documents.tokens)
-        first, room = int(documents.edges[0]), documents.tokens - size
-        pieces = [(first + room * place // _SAMPLES, size) for place in range(_SAMPLES + 1)]
-        sample = torch.cat([documents.read(pieces), documents.read_mask(pieces)])
         return {
-            "tokens": documents.tokens,
-            "checksum": zlib.crc32(documents.edges.numpy().data),
-            "sample": zlib.crc32(sample.numpy().data),
+            "tokens": self.documents.tokens,
+            "checksum": self.documents.edges_checksum,
+            "sample": self.documents.sample_checksum,
             "upsample": self.upsample,
         }
 
