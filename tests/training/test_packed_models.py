@@ -43,15 +43,15 @@ def each_alone(batch):
     return loss
 
 
-def check_documents_alone(documents, kind, sizes, settings):
+def check_documents_alone(documents, kind, sizes, settings, packing="whole"):
     plain = tiny_model(kind, **CONFIGS[kind])
     model, mesh = on_mesh(copy.deepcopy(plain), sizes, **settings)
-    (batches,), _ = read_steps(documents, 1, 4, LENGTH, mesh["dp"].size(), packing="whole")
-    assert any(batch["is_padding"].any() for batch in batches)
+    (batches,), _ = read_steps(documents, 1, 4, LENGTH, mesh["dp"].size(), packing=packing)
+    assert packing == "cut" or any(batch["is_padding"].any() for batch in batches)
     results = [step(plain, each_alone(batch)) for batch in batches]
     expected = mean(results) | {"loss": results[mesh.get_local_rank("dp")]["loss"]}
 
-    loss = backward(model, next(PackedStream(documents, mesh, 4, LENGTH, packing="whole")))
+    loss = backward(model, next(PackedStream(documents, mesh, 4, LENGTH, packing=packing)))
     result = {"loss": loss} | gradients(model.model if hasattr(model, "step") else model)
     assert_same(result, {name: expected[name] for name in result} if "pp" in sizes else expected, 1e-4)
 
@@ -76,9 +76,24 @@ def test_each_document_equals_itself_run_alone(ranks, chat, world, kind, sizes, 
     ranks(world, check_documents_alone, chat, kind, sizes, settings)
 
 
+@pytest.mark.parametrize(
+    ("world", "kind", "sizes", "settings"),
+    [
+        (2, "qwen3_5_text", {"cp": 2}, {}),
+        slow(1, "qwen3_5_text", {}, {}),
+        slow(2, "mixtral", {"cp": 2}, {}),
+        slow(4, "qwen3_5_text", {"pp": 2, "cp": 2}, {"microbatches": 4}),
+        *(slow(2, kind, {"cp": 2}, {"microbatches": 2}) for kind in ("qwen3_next", "bamba", "lfm2", "jamba")),
+    ],
+)
+def test_with_cut_rows_too(ranks, chat, world, kind, sizes, settings):
+    ranks(world, check_documents_alone, chat, kind, sizes, settings, "cut")
+
+
+@pytest.mark.parametrize("packing", ["cut", "whole"])
 @pytest.mark.parametrize("attention", ["eager", "sdpa"])
-def test_a_plain_model_keeps_the_documents_apart(chat, attention):
-    model, batch = tiny_model(attention=attention), next(PackedStream(chat, Replica(), 4, LENGTH, packing="whole"))
+def test_a_plain_model_keeps_the_documents_apart(chat, attention, packing):
+    model, batch = tiny_model(attention=attention), next(PackedStream(chat, Replica(), 4, LENGTH, packing=packing))
     assert_same(step(model, batch | {"use_cache": False}), step(model, each_alone(batch)))
 
 

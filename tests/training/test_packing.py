@@ -9,10 +9,10 @@ import pytest
 import torch
 
 from ringspan.training import PackedStream
-from ringspan.training.packing import windows
+from ringspan.training.packing import tiers, windows
 from ringspan.training.packing.best_fit import fewest_rows, pack
 from ringspan.training.packing.shuffle import shuffled
-from ringspan.training.packing.sources import make_sources, token_shares
+from ringspan.training.packing.sources import Cursor, make_sources, token_shares
 from ringspan.training.packing.whole import WholeRows
 from tests.training.streams import (
     SOURCE_STEP,
@@ -145,7 +145,7 @@ def test_short_documents_of_one_source_fill_the_gaps_of_another():
 
 def test_a_window_does_not_grow_with_the_corpus_or_a_document():
     for lengths in torch.full([5_000_000], 700), torch.tensor([10**12]):
-        pieces, _ = windows.next_window(make_sources(only_lengths(lengths), None), [1.0], [windows.Cursor()], 2048, 0)
+        pieces, _ = windows.next_window(make_sources(only_lengths(lengths), None), [1.0], [Cursor()], 2048, 0)
         assert len(pieces.size) < 20_000
 
 
@@ -172,6 +172,21 @@ def test_upsampling_repeats_documents_by_their_length(tmp_path, packing):
     tokens = tokens_of(read_steps(documents, 100, 4, 16, packing=packing, upsample=upsample)[0])
     seen = tokens.bincount(minlength=documents.tokens)[documents.edges[:-1]]
     assert (seen / seen[1]).tolist() == pytest.approx([0, 1, 1, 3, 1.5, 1.5, 1.5, 1.5, 1], rel=0.08)
+
+
+@pytest.mark.parametrize("most_counts", [1 << 21, 20, 1])
+def test_a_tier_finds_its_members_whatever_the_size_of_its_groups(monkeypatch, most_counts):
+    monkeypatch.setattr(tiers, "_MOST_COUNTS", most_counts)
+    monkeypatch.setattr(tiers, "CHUNK", 2048)
+    documents = only_lengths(lognormal(20_001, 10, 1.0)).hold_out(150_000)[1].hold_out(999)[0]
+    starts, sizes = documents.edges[:-1], documents.edges.diff()
+    found = tiers.make_tiers(documents.index, {3: 0, 5: 2, 200: 3, 10**30: 2})
+    for tier, (least, end) in zip(found, [(0, 3), (5, 200), (200, 10**9)], strict=True):
+        members = ((sizes >= least) & (sizes < end)).nonzero()[:, 0]
+        assert (tier.members, tier.tokens) == (len(members), sizes[members].sum())
+        assert len(tier.members_before) <= most_counts + 1
+        for some in torch.randperm(len(members)), torch.tensor([len(members) - 1, 0, 0]), members[:0]:
+            assert tier.locate(some.numpy()).tolist() == [starts[members[some]].tolist(), sizes[members[some]].tolist()]
 
 
 @both_packings
@@ -242,8 +257,8 @@ def test_a_resume_with_other_data_or_settings_names_the_cause(web, books, tmp_pa
     ]:
         with pytest.raises(ValueError, match=f"The data has changed: .*{cause}"):
             read_steps(count=1, rows=2, length=16, state=state, **saved | change)
-    with pytest.raises(ValueError, match="format 3, which needs a newer ringspan"):
-        read_steps(count=1, rows=2, length=16, state=state | {"format": 3}, **saved)
+    with pytest.raises(ValueError, match="format 4, which needs a newer ringspan"):
+        read_steps(count=1, rows=2, length=16, state=state | {"format": 4}, **saved)
 
 
 # What version 0.1.0 gave two replicas, with seed 4, and its state after the first step.
@@ -255,15 +270,15 @@ RELEASED_STEPS = [
 RELEASED_STATE = {"seed": 4, "tokens": 17, "checksum": 1022764994, "position": 12}
 
 
-def test_the_default_is_the_released_order_and_a_released_run_keeps_it(tmp_path):
+def test_a_run_of_the_first_release_keeps_its_rows(tmp_path):
     documents = corpus(tmp_path / "tokens", [3, 7, 2, 5])
 
     def read(count, **options):
         steps, state = read_steps(documents, count, 4, 3, dp=2, seed=4, **options)
-        assert steps[0][0].keys() == {"input_ids", "position_ids", "labels", "num_items_in_batch"}
+        assert "is_padding" not in steps[0][0]
         return [[batch["input_ids"].tolist() for batch in step] for step in steps], state
 
-    assert read(3)[0] == RELEASED_STEPS and read(1)[1].items() >= RELEASED_STATE.items()
+    assert read(3, state=RELEASED_STATE | {"position": 0})[0] == RELEASED_STEPS
     state = RELEASED_STATE
     for expected in RELEASED_STEPS[1:]:  # the second resume is from a state that today's code saved
         with pytest.warns(UserWarning, match='goes on with packing="cut"'):
@@ -321,6 +336,9 @@ def test_describe_says_when_the_rows_cannot_be_filled(tmp_path, lengths, least):
     [
         ({"packing": "best"}, 'packing must be "cut" or "whole"'),
         ({"length": 1}, "at least 2 tokens"),
+        *(({"rows": bad}, "rows must be a whole number of at most 1,048,576") for bad in (10**12, 1e12, 2.5, "8")),
+        *(({"length": bad}, "length must be a whole number of at most 67,108,864") for bad in (10**12, 1e12, None)),
+        ({"rows": 2**11, "length": 2**20}, "at most 2,147,483,647 tokens"),
         *(({"documents": bad}, "documents must be a `Documents`") for bad in ([], "tokens", None)),
         *(({"weights": bad}, "one number for each of the 1 sources") for bad in ([1, 2], 1.0, {"web": 1})),
         *(({"weights": [bad]}, "finite numbers of at least 0") for bad in (0, -1, float("nan"), "1", True)),

@@ -4,12 +4,14 @@ import copy
 import warnings
 from collections.abc import Iterator, Sequence
 from itertools import islice
+from numbers import Integral
 from typing import Any, Literal
 
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from ringspan.comm.mesh import device_of
+from ringspan.training import migration
 from ringspan.training.documents import Documents
 from ringspan.training.packing.balance import attention_work, deal
 from ringspan.training.packing.batch import count_targets, make_batch
@@ -19,24 +21,24 @@ from ringspan.training.packing.sources import Row, Source, Upsample, make_source
 from ringspan.training.packing.whole import WholeRows
 
 _PACKINGS: dict[str, type[CutRows | WholeRows]] = {"cut": CutRows, "whole": WholeRows}
-_FORMAT = 2  # of the state. A plain stream's has no such key.
-_STILL_CUT = 'This run began before there was a choice of packing, so it goes on with packing="cut" and the same rows.'
+_MOST_ROWS, _MOST_LENGTH = 2**20, 2**26  # far above any real step. A slip such as 10**12 would exhaust the memory.
+_MOST_TOKENS = 2**31 - 1  # in a replica's batch, as `cu_seq_lens_q` is int32
 
 
 class PackedStream:
     """Documents, shuffled anew in each epoch and packed into rows of `length` tokens.
 
     Each step takes the next `rows` rows, which are the same on any mesh, and `next` gives this replica's share.
-    Positions restart at every document, which keeps the documents apart. The stream never ends.
+    Each batch marks its documents, which keeps them apart in attention and in recurrences. The stream never ends.
 
     Args:
         documents: The tokenized data, or a list with one `Documents` for each source.
         mesh: The mesh from `ringspan.init_mesh`. Ranks with the same dp rank get the same batches.
-        rows: The rows in a step, over all replicas.
-        length: The tokens in a row.
+        rows: The rows in a step, over all replicas. At most 2 ** 20.
+        length: The tokens in a row. At most 2 ** 26, and a replica's batch must have fewer than 2 ** 31.
         seed: It decides the order of the documents, and must be the same on all ranks.
         packing: "cut" lays the documents end to end and cuts wherever a row is full. "whole" cuts only a document
-            that is longer than a row, pads the gaps, and also restarts a hybrid model's recurrences at each document.
+            that is longer than a row, and pads the gaps.
         weights: Each source's share of the tokens, in any unit. None weighs them by their tokens, after upsampling.
         upsample: How often an epoch holds a document of at least some length: with {8192: 2, 32768: 4.5}, one of
             10,000 tokens comes twice. It holds for all sources, or is a list with a mapping or None for each.
@@ -45,7 +47,7 @@ class PackedStream:
 
     Raises:
         ValueError: `rows` is not a positive multiple of dp, `length` is below 2 or, with packing="cut", above the
-            data's tokens, or `packing`, `weights` or `upsample` is not valid.
+            data's tokens, either is above its limit, or `packing`, `weights` or `upsample` is not valid.
     """
 
     def __init__(
@@ -62,6 +64,7 @@ class PackedStream:
         balance: bool | None = None,
     ) -> None:
         self._replica, self._replicas = mesh.get_local_rank("dp"), mesh["dp"].size()
+        _require_within_limits(rows, length, self._replicas)
         if rows < 1 or rows % self._replicas:
             raise ValueError(f"The {rows} rows of a step must be a positive multiple of dp={self._replicas}.")
         if packing not in tuple(_PACKINGS):
@@ -76,7 +79,7 @@ class PackedStream:
         self._rows, self._length, self._seed, self._balance = rows, length, seed, balance
         self._device = device_of(mesh)
         self._asked_packing = packing
-        self._start(packing)
+        self._start(legacy=[])
 
     def __iter__(self) -> "PackedStream":
         return self
@@ -85,12 +88,15 @@ class PackedStream:
         """This replica's next batch, as keywords for the model.
 
         Returns:
-            `input_ids`, `position_ids` and `labels`, each [rows / dp, length] on the mesh's device, and
-            `num_items_in_batch`: the step's targets per replica, or 1 if it has none. With packing="whole", also
-            `is_padding`, a bool tensor of the same shape, and the documents' edges as transformers takes them:
-            `seq_idx`, `cu_seq_lens_q`, `cu_seq_lens_k`, `max_length_q` and `max_length_k`.
+            `input_ids`, `position_ids`, `labels` and `seq_idx`, each [rows / dp, length] on the mesh's device;
+            the documents' edges as transformers takes them: `cu_seq_lens_q`, `cu_seq_lens_k`, `max_length_q` and
+            `max_length_k`; and `num_items_in_batch`: the step's targets per replica, or 1 if it has none.
+            With packing="whole", also `is_padding`, a bool tensor of the rows' shape.
+
+        Raises:
+            ValueError: A file of the data is damaged. Only the ranks that read that part of it raise.
         """
-        return self._batch([next(self._packer) for _ in range(self._rows)], marked=self._packing == "whole")
+        return self._batch([next(self._packer) for _ in range(self._rows)], padded=self._packing == "whole")
 
     def once(self) -> Iterator[dict[str, Any]]:
         """Go through every token of every source once, for validation. The stream keeps its place.
@@ -102,9 +108,9 @@ class PackedStream:
             may have no target in it. Weigh each batch's loss by its targets, which are the labels other than -100.
         """
         sources = [Source(source.documents) for source in self._sources]
-        rows = _PACKINGS[self._packing](sources, token_shares(sources, None), self._length, self._seed).one_epoch()
+        rows = type(self._packer)(sources, token_shares(sources, None), self._length, self._seed).one_epoch()
         while step := list(islice(rows, self._rows)):
-            yield self._batch(step + [[]] * (self._rows - len(step)), marked=True)
+            yield self._batch(step + [[]] * (self._rows - len(step)), padded=True)
 
     def describe(self) -> str:
         """Say what the rows hold, from a sample of them. The stream keeps its place, and no other rank takes part.
@@ -113,21 +119,19 @@ class PackedStream:
             Lines to print: a histogram of the tokens' positions, the share of padding, and the mix of sources.
         """
         text = report(self._packer.preview(), self._length, self._packing, self._sources, self._shares)
-        return text if self._packing == self._asked_packing else f"{text}\n{_STILL_CUT}"
+        return text if self._packing == self._asked_packing else f"{text}\n{migration.STILL_CUT}"
 
     def state_dict(self) -> dict[str, Any]:
         """The stream's place, and what identifies its data and order. It is the same on all ranks."""
-        if not self._is_plain:
-            sources = [copy.deepcopy(source.identity) for source in self._sources]
-            return {"format": _FORMAT, "sources": sources, **self._order(), "place": self._packer.place()}
-        # A state of 0.1.0 stays one, which is how later resumes know to keep its rows too.
-        identity = self._plain_identity(with_packing=not self._began_in_first_release)
-        return identity | {"position": self._packer.place()["tapes"][0][-1]}
+        sources = [copy.deepcopy(source.identity) for source in self._sources]
+        place = {"place": self._packer.place(), "legacy": list(self._legacy)}
+        return {"format": migration.FORMAT, "sources": sources, **self._order(), **place}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Go on from a saved place, with no token repeated or skipped. The mesh, `rows` and `length` may have changed.
 
-        A state of ringspan 0.1.0 goes on with packing="cut". It warns if this stream was made with "whole".
+        A state of an earlier version goes on with the rows that that version would have given. One of 0.1.0 thus keeps
+        packing="cut", and warns if this stream was made with "whole".
 
         Args:
             state: The result of `state_dict`.
@@ -135,57 +139,48 @@ class PackedStream:
         Raises:
             ValueError: The documents, seed, packing, weights or upsampling are not those of the saved stream.
         """
-        if "format" not in state:
-            self._load_plain(state)
-            return
-        if state["format"] != _FORMAT:
-            raise ValueError(f"The data's place is in format {state['format']}, which needs a newer ringspan.")
-        self._require_sources([source.identity for source in self._sources], state["sources"])
+        state = migration.upgraded(state, self.state_dict())
+        _require_same({"the number of sources": len(self._sources)}, {"the number of sources": len(state["sources"])})
+        for number, (source, saved) in enumerate(zip(self._sources, state["sources"], strict=True)):
+            _require_same(source.identity, saved, where=f" of source {number}" if len(self._sources) > 1 else "")
         _require_same(self._order(), state)
-        self._start(self._asked_packing)
+        self._start(state["legacy"])
         self._packer.seek(state["place"])
+        if self._packing != self._asked_packing:
+            warnings.warn(migration.STILL_CUT, stacklevel=2)
 
-    @property
-    def _is_plain(self) -> bool:
-        """Such a stream is as in 0.1.0: its rows are dealt in order, and its place is one number."""
-        return self._packing == "cut" and len(self._sources) == 1 and not self._sources[0].upsample
-
-    def _start(self, packing: str, began_in_first_release: bool = False) -> None:
-        self._packing, self._began_in_first_release = packing, began_in_first_release
-        self._packer = _PACKINGS[packing](self._sources, self._shares, self._length, self._seed)
+    def _start(self, legacy: list[str]) -> None:
+        """`legacy` is empty unless an earlier version began the run, with "cut"."""
+        self._legacy, self._packing = legacy, "cut" if legacy else self._asked_packing
+        packer = migration.RandpermRows if legacy else _PACKINGS[self._packing]
+        self._packer = packer(self._sources, self._shares, self._length, self._seed)
 
     def _order(self) -> dict[str, Any]:
         return {"seed": self._seed, "packing": self._asked_packing, "weights": list(self._shares)}
 
-    def _plain_identity(self, with_packing: bool) -> dict[str, Any]:
-        known = self._order() | self._sources[0].identity
-        return {name: known[name] for name in ("seed", "tokens", "checksum", *("packing", "sample") * with_packing)}
-
-    def _load_plain(self, state: dict[str, Any]) -> None:
-        self._require_sources([{"upsample": source.upsample} for source in self._sources], [{"upsample": {}}])
-        _require_same(self._plain_identity(with_packing="packing" in state), state)
-        if self._asked_packing != "cut":
-            warnings.warn(_STILL_CUT, stacklevel=3)
-        self._start("cut", began_in_first_release="packing" not in state)
-        self._packer.seek({"tapes": [[*divmod(state["position"], state["tokens"]), state["position"]]]})
-
-    @staticmethod
-    def _require_sources(own: list[dict[str, Any]], saved: list[dict[str, Any]]) -> None:
-        _require_same({"the number of sources": len(own)}, {"the number of sources": len(saved)})
-        for number, identities in enumerate(zip(own, saved, strict=True)):
-            _require_same(*identities, where=f" of source {number}" if len(own) > 1 else "")
-
-    def _batch(self, rows: list[Row], marked: bool) -> dict[str, Any]:
-        batch = make_batch(self._sources, self._my_share(rows), self._length, marked)
+    def _batch(self, rows: list[Row], padded: bool) -> dict[str, Any]:
+        batch = make_batch(self._sources, self._my_share(rows), self._length, padded)
         batch = {name: value.to(self._device) if isinstance(value, Tensor) else value for name, value in batch.items()}
         # Each replica divides by the mean count, so that every target of the step weighs the same on any mesh.
         return batch | {"num_items_in_batch": count_targets(self._sources, rows) / self._replicas or 1.0}
 
     def _my_share(self, rows: list[Row]) -> list[Row]:
-        if self._replicas > 1 and (not self._is_plain if self._balance is None else self._balance):
+        by_default = self._packing == "whole" or len(self._sources) > 1 or self._sources[0].upsample
+        if self._replicas > 1 and (by_default if self._balance is None else self._balance):
             return [rows[row] for row in deal(list(map(attention_work, rows)), self._replicas)[self._replica]]
         share = self._rows // self._replicas
         return rows[self._replica * share :][:share]
+
+
+def _require_within_limits(rows: int, length: int, replicas: int) -> None:
+    for name, value, most in ("rows", rows, _MOST_ROWS), ("length", length, _MOST_LENGTH):
+        if not isinstance(value, Integral) or value > most:
+            raise ValueError(f"{name} must be a whole number of at most {most:,}, but is {value!r}.")
+    if rows // replicas * length > _MOST_TOKENS:
+        raise ValueError(
+            f"{rows:,} rows of {length:,} tokens are too many for dp={replicas}: a replica's batch can have at most "
+            f"{_MOST_TOKENS:,} tokens. Lower rows, and accumulate gradients over several batches."
+        )
 
 
 def _require_same(own: dict[str, Any], saved: dict[str, Any], where: str = "") -> None:

@@ -8,45 +8,45 @@ is_padding      0  0  0  0  0  1  1
 cu_seq_lens_q   0        3     5     7
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor
 
 from ringspan.nn.loss import IGNORED
-from ringspan.training.documents import Documents
 from ringspan.training.packing.sources import Piece, Row, Source
 
 _PADDING = -1  # in place of a source
 _LONGEST_PADDING = 256  # a plain model attends within each stretch of it, as within a document
 
 
-def make_batch(sources: Sequence[Source], rows: Sequence[Row], length: int, marked: bool) -> dict[str, Any]:
-    """On the host. Unless it is `marked`, the rows must be full, and only positions tell the documents apart."""
+def make_batch(sources: Sequence[Source], rows: Sequence[Row], length: int, padded: bool) -> dict[str, Any]:
+    """On the host. Unless it is `padded`, the rows must be full."""
     pieces = [piece for row in rows for piece in (*row, *_padding(length - sum(piece.size for piece in row)))]
-    sizes = torch.tensor([piece.size for piece in pieces])
-    edges = torch.cat([sizes.new_zeros(1), sizes.cumsum(0)])
-    positions = torch.arange(len(rows) * length) - edges[:-1].repeat_interleave(sizes)
-    source_of = torch.tensor([piece.source for piece in pieces]).repeat_interleave(sizes)
+    owners, sizes = np.array([piece.source for piece in pieces]), np.array([piece.size for piece in pieces], np.int64)
+    edges = np.concatenate([[0], sizes.cumsum()])
+    positions = np.arange(len(rows) * length)
+    positions -= edges[:-1].repeat(sizes)
 
-    def read(reader: Callable[[Documents, Iterable[tuple[int, int]]], Tensor], dtype: torch.dtype) -> Tensor:
-        values = torch.zeros_like(positions, dtype=dtype)
-        for number in {piece.source for piece in pieces} - {_PADDING}:
-            values[source_of == number] = reader(sources[number].documents, _stretches(pieces, number))
-        return values
+    ids, is_target = np.zeros_like(positions), np.zeros_like(positions, bool)
+    for number in set(owners.tolist()) - {_PADDING}:
+        documents, stretches = sources[number].documents, _stretches(pieces, number)
+        slots = slice(None) if len(stretches) == len(pieces) else (owners == number).repeat(sizes)
+        ids[slots], is_target[slots] = documents.read(stretches).numpy(), documents.read_mask(stretches).numpy()
+    is_target[edges[:-1]] = False
 
-    ids, is_target = read(Documents.read, torch.long), read(Documents.read_mask, torch.bool) & (positions > 0)
-    tokenwise = {"input_ids": ids, "position_ids": positions, "labels": ids.masked_fill(~is_target, IGNORED)}
-    if marked:
+    tokenwise = {"input_ids": ids, "position_ids": positions, "labels": np.where(is_target, ids, IGNORED)}
+    if padded:
         # With an attention_mask, a plain model would let the documents of a row see each other. It ignores this name.
-        tokenwise["is_padding"] = source_of == _PADDING
-        tokenwise["seq_idx"] = torch.repeat_interleave(sizes).int()  # for a plain model's convolutions and Mamba layers
-    batch: dict[str, Any] = {name: values.view(len(rows), length) for name, values in tokenwise.items()}
-    if marked:  # positions restart no recurrence, and flash attention reads these four only if it gets them all
-        batch |= dict.fromkeys(("cu_seq_lens_q", "cu_seq_lens_k"), edges.int())
-        batch |= dict.fromkeys(("max_length_q", "max_length_k"), int(sizes.max()))
-    return batch
+        tokenwise["is_padding"] = (owners == _PADDING).repeat(sizes)
+    # Positions restart no recurrence. Convolutions and Mamba layers read this, and linear attention reads the edges.
+    tokenwise["seq_idx"] = np.arange(len(pieces), dtype=np.int32).repeat(sizes)
+    return (
+        {name: torch.from_numpy(values).view(len(rows), length) for name, values in tokenwise.items()}
+        | dict.fromkeys(("cu_seq_lens_q", "cu_seq_lens_k"), torch.from_numpy(edges).int())
+        | dict.fromkeys(("max_length_q", "max_length_k"), int(sizes.max()))  # flash attention needs all four
+    )
 
 
 def count_targets(sources: Sequence[Source], rows: Sequence[Row]) -> int:

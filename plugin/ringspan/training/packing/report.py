@@ -48,7 +48,7 @@ def _mix(sources: Sequence[Source], shares: Sequence[float]) -> list[str]:
     lines = []
     for number, (source, share) in enumerate(zip(sources, shares, strict=True)):
         documents = source.documents
-        line = f"source {number}: {share:.1%} of the tokens, from {len(documents.edges) - 1:,} documents"
+        line = f"source {number}: {share:.1%} of the tokens, from {documents.count:,} documents"
         line += f" with {documents.tokens:,} tokens"
         if source.upsample:
             line += f", upsampled to {source.epoch_tokens:,.0f}"

@@ -3,7 +3,6 @@
 import math
 import zlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from numbers import Integral, Real
 from typing import Any, NamedTuple
@@ -12,11 +11,12 @@ import torch
 from torch import Tensor
 
 from ringspan.training.documents import Documents
+from ringspan.training.packing.shuffle import shuffled
+from ringspan.training.packing.tiers import make_tiers
 
 Upsample = Mapping[int, float]  # from a least length to how often an epoch holds such a document
 
 _LARGEST_FACTOR = 1000
-_CHUNK = 1 << 22  # documents whose lengths are in memory at once
 
 
 class Piece(NamedTuple):
@@ -35,13 +35,12 @@ def seed_of(*parts: object) -> int:
     return zlib.crc32(" ".join(map(str, parts)).encode())
 
 
-@dataclass(frozen=True)
-class _Tier:
-    """The documents that share an upsampling factor."""
+class Cursor(NamedTuple):
+    """How far a source has been read."""
 
-    members: Tensor
-    tokens: int  # of the members, each counted once
-    entries: int  # in an epoch: the members times the factor
+    entry: int = 0  # counted on through all epochs
+    offset: int = 0  # in that entry's document, if it is begun
+    drawn: int = 0  # tokens
 
 
 class Source:
@@ -53,8 +52,8 @@ class Source:
 
     def __init__(self, documents: Documents, upsample: Upsample | None = None) -> None:
         self.documents, self.upsample = documents, _checked_upsample(upsample)
-        self._tiers = _tiers(documents.edges, self.upsample) if self.upsample else []
-        self.entries = sum(tier.entries for tier in self._tiers) if self.upsample else len(documents.edges) - 1
+        self._tiers = make_tiers(documents.index, self.upsample) if self.upsample else []
+        self.entries = sum(tier.entries for tier in self._tiers) if self.upsample else documents.count
         if not self.entries:
             raise ValueError(f"upsample={upsample} leaves no document of {documents.folder}. Raise a factor.")
 
@@ -63,20 +62,28 @@ class Source:
         """On average, because a factor that is not whole picks other documents in each epoch."""
         if not self.upsample:
             return self.documents.tokens
-        return sum(tier.tokens * tier.entries / len(tier.members) for tier in self._tiers)
+        return sum(tier.tokens * tier.entries / tier.members for tier in self._tiers)
+
+    def shuffled(self, first: int, count: int, seed: int) -> tuple[Tensor, Tensor]:
+        """`locate` for `count` entries in their shuffled order, from `first` on. They may span several epochs."""
+        entries = torch.arange(first, first + count)
+        epochs = entries // self.entries
+        return self.locate(shuffled(entries % self.entries, self.entries, epochs + seed), epochs)
 
     def locate(self, entries: Tensor, epochs: Tensor) -> tuple[Tensor, Tensor]:
         """Where the document of each entry starts in the file, and its length."""
-        documents, first = entries.clone(), 0
+        if not self.upsample:
+            starts, sizes = torch.from_numpy(self.documents.index.locate(entries.numpy()))
+            return starts, sizes
+        found, first = entries.new_empty(2, len(entries)), 0
         for tier in self._tiers:
             inside = (entries >= first) & (entries < first + tier.entries)
             # Even steps through the members. Their start moves with the epoch, so that all get their turn.
             phase = (epochs[inside].double() * (math.sqrt(5) - 1) / 2).frac()
-            places = ((entries[inside] - first + phase) * (len(tier.members) / tier.entries)).long()
-            documents[inside] = tier.members[places.clamp_(max=len(tier.members) - 1)].long()
+            members = ((entries[inside] - first + phase) * (tier.members / tier.entries)).long()
+            found[:, inside] = torch.from_numpy(tier.locate(members.clamp_(max=tier.members - 1).numpy()))
             first += tier.entries
-        starts = self.documents.edges[documents]
-        return starts, self.documents.edges[documents + 1] - starts
+        return found[0], found[1]
 
     @cached_property
     def identity(self) -> dict[str, Any]:
@@ -133,22 +140,3 @@ def _checked_upsample(upsample: Any) -> dict[int, float]:
     if all(factor == 1 for factor in upsample.values()):
         return {}
     return {int(least): float(upsample[least]) for least in sorted(upsample)}
-
-
-def _tiers(edges: Tensor, upsample: dict[int, float]) -> list[_Tier]:
-    """A document has the factor of the greatest least length that it reaches, or else 1."""
-    bounds, factors = torch.tensor(list(upsample)), [1.0, *upsample.values()]
-    members: list[list[Tensor]] = [[] for _ in factors]
-    tokens = [0] * len(factors)
-    index_type = torch.int32 if len(edges) < 2**31 else torch.int64
-    for first in range(0, len(edges) - 1, _CHUNK):
-        sizes = edges[first : first + _CHUNK + 1].diff()
-        tier_of = torch.bucketize(sizes, bounds, right=True)
-        for tier in range(len(factors)):
-            found = (tier_of == tier).nonzero()[:, 0]
-            members[tier].append((found + first).to(index_type))
-            tokens[tier] += int(sizes[found].sum())
-    tiers = zip(map(torch.cat, members), tokens, factors, strict=True)
-    return [
-        _Tier(found, total, max(1, round(factor * len(found)))) for found, total, factor in tiers if factor and total
-    ]

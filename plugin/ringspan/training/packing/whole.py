@@ -14,8 +14,8 @@ from ringspan.training.packing.ordering import order_rows, read_long_documents_i
 from ringspan.training.packing.pieces import Pieces
 from ringspan.training.packing.remainders import spread_remainders
 from ringspan.training.packing.shuffle import scrambled
-from ringspan.training.packing.sources import Piece, Row, Source, seed_of
-from ringspan.training.packing.windows import Cursor, next_window
+from ringspan.training.packing.sources import Cursor, Piece, Row, Source, seed_of
+from ringspan.training.packing.windows import next_window
 
 
 class WholeRows:
@@ -88,10 +88,10 @@ class _Window:
         rows = [rows[index] for index in order_rows(self._pieces, rows, rows_before, seed)]
         self.rows = read_long_documents_in_turn(self._pieces, rows, length, seed)
         self.cursors_after = cursors_after
+        self._columns = torch.stack([self._pieces.source, self._pieces.start, self._pieces.size], 1).numpy()
 
     def row(self, index: int) -> Row:
-        pieces = self._pieces[self.rows[index]]
-        return list(map(Piece, pieces.source.tolist(), pieces.start.tolist(), pieces.size.tolist()))
+        return list(map(Piece._make, self._columns[self.rows[index]].tolist()))
 
     def left_after(self, used: int) -> Pieces:
         return self._pieces[[piece for row in self.rows[used:] for piece in row]].mended()

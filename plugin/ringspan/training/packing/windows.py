@@ -11,26 +11,16 @@ source 1, share 1/4  x   x   x   y   y   z   z   w   w   v   v
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ringspan.training.packing.pieces import Pieces
-from ringspan.training.packing.shuffle import shuffled
-from ringspan.training.packing.sources import Source, seed_of
+from ringspan.training.packing.sources import Cursor, Source, seed_of
 
 # In rows. A window's last row is half empty on average, and more rows give each gap more pieces to choose from.
 _FEWEST_ROWS, _MOST_ROWS = 128, 4096
 _MOST_DOCUMENTS = 1 << 17  # where rows are long and documents short, this keeps a window quick to pack
-
-
-class Cursor(NamedTuple):
-    """How far a source has been read."""
-
-    entry: int = 0  # counted on through all epochs
-    offset: int = 0  # in that entry's document, if a window has ended inside it
-    drawn: int = 0  # tokens
 
 
 @dataclass(frozen=True)
@@ -73,20 +63,18 @@ def _look_ahead(
 ) -> _Ahead:
     """Up to the first piece that is due after `horizon`, so that the window always has a piece to stop at."""
     tokens = max(0, math.ceil(horizon * share) - cursor.drawn) + 2 * length
-    count = math.ceil(1.25 * tokens * source.entries / source.epoch_tokens) + 2
-    while True:
-        entries = torch.arange(cursor.entry, cursor.entry + count)
-        epochs = entries // source.entries
-        keys = epochs + seed_of(seed, number)
-        starts, sizes = source.locate(shuffled(entries % source.entries, source.entries, keys), epochs)
-        unread = torch.cat([sizes[:1] - cursor.offset, sizes[1:]])
-        if unread.sum() >= tokens:
-            break
-        count *= 2
+    key = seed_of(seed, number)
+    starts = sizes = torch.empty(0, dtype=torch.long)
+    while (missing := tokens + cursor.offset - int(sizes.sum())) > 0:
+        # A little more than the mean length calls for. Growing by an eighth keeps the rounds few where that misleads.
+        expected = 1.05 * min(missing, tokens) * source.entries / source.epoch_tokens
+        more = source.shuffled(cursor.entry + len(sizes), max(math.ceil(expected), len(sizes) // 8) + 2, key)
+        starts, sizes = torch.cat([starts, more[0]]), torch.cat([sizes, more[1]])
+    entries, unread = cursor.entry + torch.arange(len(sizes)), torch.cat([sizes[:1] - cursor.offset, sizes[1:]])
     # Of a huge document, only the rows that may be needed are listed.
     needed_rows = -(-(tokens - unread.cumsum(0) + unread).clamp(min=0) // length)
     documents = Pieces(torch.full_like(entries, number), entries, sizes, starts, sizes)
-    pieces = documents.parts(torch.arange(count), sizes - unread, unread.minimum(needed_rows * length)).cut(length)
+    pieces = documents.parts(torch.arange(len(sizes)), sizes - unread, unread.minimum(needed_rows * length)).cut(length)
     offsets = pieces.start - starts[pieces.entry - cursor.entry]
     due = ((cursor.drawn + pieces.size.cumsum(0) - pieces.size).double() / share).clamp(max=2.0**62).round().long()
     opens_epoch = (pieces.entry % source.entries == 0) & (offsets == 0) & (pieces.entry > cursor.entry)

@@ -1,0 +1,97 @@
+"""Stream states that earlier versions stored, and the order in which those versions read. Only this file knows them.
+
+    format    stored by                           its place
+    none      0.1.0 (no "packing" or "sample"),   "position": the tokens drawn
+              and later for one plain source
+    2         any other stream                    "cut": [epoch, tokens in it, tokens drawn] for each source
+    3         today                               "cut": a `Cursor` for each source
+
+A migrated state lists under "legacy" what its run must go on doing, and passes that on to its later states.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ringspan.training.packing.cut import LOOK_AHEAD, CutRows, Tape
+from ringspan.training.packing.sources import Cursor, Source, seed_of
+
+FORMAT = 3
+RANDPERM = "randperm"  # "cut" shuffles with `torch.randperm`, and holds the result
+ALWAYS_CUT = "always cut"  # 0.1.0 had no other packing, so the stream's own is not compared
+STILL_CUT = 'This run began before there was a choice of packing, so it goes on with packing="cut" and the same rows.'
+
+_COUNTED_AT_ONCE = 1 << 20  # entries, while a place in tokens is sought
+
+State = dict[str, Any]
+
+
+def upgraded(saved: State, own: State) -> State:
+    """`saved` in today's format, but for its place. What it does not record is taken from `own`, the stream's state.
+
+    Raises:
+        ValueError: A newer version stored it.
+    """
+    if "format" not in saved:
+        source = own["sources"][0] | {name: saved[name] for name in ("tokens", "checksum", "sample") if name in saved}
+        saved = {
+            "format": 2,
+            "sources": [source | {"upsample": {}}],
+            "seed": saved["seed"],
+            "packing": "cut",
+            "weights": [1.0],
+            "place": {"tapes": [[*divmod(saved["position"], saved["tokens"]), saved["position"]]]},
+            "legacy": [RANDPERM] if "packing" in saved else [RANDPERM, ALWAYS_CUT],
+        }
+    if saved["format"] == 2:
+        saved = {"legacy": [RANDPERM] if saved["packing"] == "cut" else []} | saved | {"format": FORMAT}
+    if saved["format"] != FORMAT:
+        raise ValueError(f"The data's place is in format {saved['format']}, which needs a newer ringspan.")
+    return saved | {"packing": own["packing"]} if ALWAYS_CUT in saved["legacy"] else saved
+
+
+def in_released_order(state: State) -> State:
+    """A new stream's state, changed so that it reads as earlier versions did: for a migrated run's later stages."""
+    return state | {"legacy": [RANDPERM]} if state["packing"] == "cut" else state
+
+
+class _RandpermTape(Tape):
+    def __init__(self, source: Source, number: int, seed: int) -> None:
+        super().__init__(source, number, seed)
+        self._orders: dict[int, Tensor] = {}  # of one epoch. A preview's copy of the tape shares it.
+
+    def look_up(self, first: int, count: int = LOOK_AHEAD) -> tuple[Tensor, Tensor]:
+        epoch, place = divmod(first, self.source.entries)
+        if epoch not in self._orders:
+            self._orders.clear()
+            seed = seed_of(self.seed, epoch, self.number) if self.number else seed_of(self.seed, epoch)
+            dtype = torch.int32 if self.source.entries < 2**31 else torch.int64  # both give the same order
+            generator = torch.Generator().manual_seed(seed)
+            self._orders[epoch] = torch.randperm(self.source.entries, generator=generator, dtype=dtype)
+        entries = self._orders[epoch][place : place + count].long()
+        return self.source.locate(entries, torch.full_like(entries, epoch))
+
+    def cursor_at(self, epoch: int, position: int, drawn: int) -> Cursor:
+        """`position` counts the tokens that are used of this epoch."""
+        entry = epoch * self.source.entries
+        while position:
+            ends = self.look_up(entry, min(position, _COUNTED_AT_ONCE))[1].cumsum(0)
+            finished = int(torch.searchsorted(ends, position, right=True))
+            entry, position = entry + finished, position - (int(ends[finished - 1]) if finished else 0)
+            if finished < len(ends):
+                break
+        return Cursor(entry, position, drawn)
+
+
+class RandpermRows(CutRows):
+    """packing="cut" in the order of earlier versions, which takes 4 bytes for each entry of an epoch."""
+
+    tape_type = _RandpermTape
+    _tapes: Sequence[_RandpermTape]
+
+    def seek(self, place: State) -> None:
+        if "tapes" in place:
+            place = {"cursors": [tape.cursor_at(*at) for tape, at in zip(self._tapes, place["tapes"], strict=True)]}
+        super().seek(place)
