@@ -1,6 +1,6 @@
 # Extends a model's context from 8K to 128K tokens in three stages, in one launch on 8 GPUs:
 #
-#   torchrun --nproc-per-node 8 examples/pretrain.py configs/pretrain_curriculum.yaml
+#   ringspan pretrain configs/pretrain_curriculum.yaml
 #
 # configs/pretrain.yaml explains each setting, and docs/extending.md the stages.
 

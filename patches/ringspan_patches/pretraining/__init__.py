@@ -1,1 +1,1 @@
-"""The parts of examples/pretrain.py: its settings, a curriculum of stages, RoPE, resuming and validation."""
+"""The parts of `ringspan pretrain`: its settings, a curriculum of stages, RoPE, resuming, validation and its guards."""

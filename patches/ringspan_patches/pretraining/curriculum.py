@@ -48,9 +48,10 @@ class Curriculum:
     """
 
     def __init__(self, settings: PretrainSettings) -> None:
-        asked, self._output = stage_settings(settings), Output(settings.output)
+        asked = stage_settings(settings)
         end_with_torchrun()
         init_mesh(timeout=_timeout(asked[0]))  # only the record tells which mesh comes first
+        self._output = Output(settings.output)
         try:
             if not settings.evaluate_only:  # that changes nothing, so it may run beside the training
                 self._output.claim()

@@ -8,6 +8,7 @@ import sys
 from dataclasses import replace
 from functools import partial
 from importlib.resources import files
+from importlib.util import find_spec
 from pathlib import Path
 
 import torch
@@ -18,6 +19,7 @@ from ringspan.errors import RingError
 from ringspan.training import storage
 from ringspan.training.launcher import end_with_torchrun
 from ringspan.training.preemption import SIGNALS
+from ringspan.training.trackers import EXTRAS
 from ringspan_patches.commands.own_ranks import FAILED, REFUSED, Ranks, RanksFailed, result_of_rank_0
 from ringspan_patches.commands.pretrain import slurm
 from ringspan_patches.data.settings import read_settings
@@ -65,7 +67,10 @@ def _write_starter(path: Path) -> int:
     if path.exists():
         raise FileExistsError(f"{path} exists already, and stays as it is. Name a new file.")
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(files(__package__).joinpath("starter.yaml").read_bytes())
+    starter = files(__package__).joinpath("starter.yaml").read_text("utf-8")
+    if find_spec("tensorboard") is None:  # so that it runs as it is
+        starter = starter.replace("trackers: [tensorboard]", "trackers: []".ljust(23))
+    path.write_text(starter, "utf-8")
     print(f"Wrote {path}. Set `model` and `data` there, and run: ringspan pretrain {path}")
     return FINISHED
 
@@ -73,6 +78,8 @@ def _write_starter(path: Path) -> int:
 def _start(args: argparse.Namespace, is_launched: bool) -> int:
     settings = _read(args.config, args.changes)
     stages = stage_settings(settings)
+    for name in (name for name in settings.trackers if find_spec(name) is None):
+        raise ImportError(f'Logging to {name} needs `pip install "ringspan[{EXTRAS[name]}]"`. Or set trackers=[].')
     if not is_launched and slurm.is_task_of_several():
         slurm.become_a_rank()
     if "RANK" in os.environ:

@@ -45,7 +45,7 @@ save_every: 100
 keep: 2                            # checkpoints
 save_in_background: true           # a step waits only for the copy to host memory
 export_dtype: source               # of model/: that of the model's own config, float32, bfloat16 or float16
-trackers: [tensorboard]            # and wandb
+trackers: [tensorboard]            # tensorboard needs the extra "examples", and wandb the extra "wandb"
 project: null                      # in Weights & Biases
 
 stages: []                         # a curriculum, such as [{seq_len: 8192}, {seq_len: 32768, cp: 4, steps: 200}]
