@@ -3,5 +3,6 @@
 A corpus goes through one pipeline, a little at a time:
 
     a path or a name --sources--> files --records--> texts or chats --encoding--> tokens --tokenizing--> a folder
-                     (formats)          (json_files, tables)        (windows, chat)      (waiting)
+         (listing, formats,      (files, decoding,           (control_tokens,            (storing,
+          ambiguity)              json_files, tables)         windows, chat)              waiting)
 """

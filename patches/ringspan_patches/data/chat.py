@@ -3,9 +3,10 @@
     <|im_start|>user \\n Hi <|im_end|> \\n <|im_start|>assistant \\n Hello <|im_end|> \\n
                                         |------- header -------|------ targets -----|
 
-A template with `{% generation %}` marks the targets itself. For any other, they are what a turn adds to the prompt
-that asks for it. That fails if the template rewrites a turn once others follow, as Qwen3's drops the reasoning. The
-turns are then found by their headers and end tokens, if those are unambiguous.
+A template with `{% generation %}` marks the targets itself, and transformers finds them. It finds none in any other,
+as in SmolLM2's, Llama 3's and Qwen3's. There they are what a turn adds to the prompt that asks for it. That fails if
+the template rewrites a turn once others follow, as Qwen3's drops the reasoning. The turns are then found by their
+headers and end tokens, if those are unambiguous.
 """
 
 import json
@@ -15,11 +16,16 @@ from functools import cached_property
 from os.path import commonprefix
 from typing import Any
 
+from transformers.utils.chat_template_utils import render_jinja_template
+
+from ringspan_patches.data.control_tokens import TextTokenizer
 from ringspan_patches.data.records import Conversation, checked_text
 
 Span = tuple[int, int]  # in characters
 
 _GENERATION_TAG = re.compile(r"\{%-?\s*generation\s*-?%\}")
+_ROLES = "assistant", "user", "system", "developer", "tool", "function", "ipython", "observation", "human"
+_LIKE_ASSISTANT = "model", "gpt", "bot", "chatbot", "ai", "agent"
 _QUESTION, _ANSWER = {"role": "user", "content": "Why?"}, {"role": "assistant", "content": "RINGSPAN"}
 
 
@@ -30,57 +36,91 @@ class ChatEncoder:
         ValueError: The tokenizer has no chat template, or does not say which characters a token stands for.
     """
 
-    def __init__(self, tokenizer: Any, where: str) -> None:
-        if not getattr(tokenizer, "chat_template", None):
+    def __init__(self, tokenizer: TextTokenizer, where: str) -> None:
+        if not tokenizer.original.chat_template:
             raise ValueError(
                 f"{where} holds messages, but the tokenizer has no chat template. Use the tokenizer of a chat model, "
                 "or set `tokenizer.chat_template`."
             )
         if not tokenizer.is_fast:
             raise ValueError(f"{where} holds messages, which need a tokenizer of the `tokenizers` library.")
-        self._tokenizer = tokenizer
+        self._encoder, self._tokenizer = tokenizer, tokenizer.original
 
     def encode(self, chat: Conversation) -> tuple[list[int], list[bool]]:
         """The token IDs, and whether each is a target."""
+        messages = [self._prepared(message, chat.where) for message in chat.messages]
+        chat = Conversation(chat.where, messages, self._encoder.hide(chat.tools))
         try:
-            text = self._render(chat.messages, chat.tools)
+            text, spans = self._render_with_marks(chat)
+            encoded = self._encoder.encode_chat(checked_text(text, "the text"))
         except Exception as error:  # a template may raise anything
             raise ValueError(f"{chat.where}: the chat template cannot write these messages: {error}") from None
-        checked_text(text, chat.where)
         if self._drops_strings and any(isinstance(message["content"], str) for message in chat.messages):
             raise ValueError(
                 f"{chat.where}: the chat template leaves out a content that is a string. "
                 "Write it as [{'type': 'text', 'text': 'Hello'}]."
             )
-        if _GENERATION_TAG.search(self._tokenizer.get_chat_template(tools=chat.tools)):
-            options = {"return_dict": True, "return_assistant_tokens_mask": True}
-            marked = self._tokenizer.apply_chat_template(
-                chat.messages, chat.tools, tokenizer_kwargs={"verbose": False}, **options
-            )
-            return marked["input_ids"], list(map(bool, marked["assistant_masks"]))
         turns = [index for index, message in enumerate(chat.messages) if message["role"] == "assistant"]
-        if (spans := self._added_by_turns(chat, turns, text)) is None:
+        if spans is None and (spans := self._added_by_turns(chat, turns, text)) is None:
             spans = self._between_markers(chat, turns, text)
-        encoded = self._tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-        return encoded.input_ids, _overlapping(encoded.offset_mapping, spans)
+        return encoded.ids, _overlapping(encoded.offsets, spans)
+
+    def _prepared(self, message: dict[str, Any], where: str) -> dict[str, Any]:
+        """With its role as templates spell it, and its control tokens hidden."""
+        if (role := message["role"].strip().lower()) not in _ROLES:
+            is_named = re.search(f"['\"]{re.escape(message['role'])}['\"]", str(self._tokenizer.chat_template))
+            if role in _LIKE_ASSISTANT or not (is_named and role.isidentifier()):
+                raise ValueError(
+                    f"{where}: the role {message['role']!r} is unknown, so its turns may or may not be targets. "
+                    "Rename it to 'assistant' if they are, or else to 'user', 'system' or 'tool'."
+                )
+            role = message["role"]
+        hidden: dict[str, Any] = self._encoder.hide(message | {"role": role}, role == "assistant")
+        if isinstance(parts := hidden["content"], list):  # which a template joins
+            joined = "".join(str(part.get("text", "") if isinstance(part, dict) else part).strip() for part in parts)
+            if self._encoder.hide(joined, role == "assistant") != joined:
+                raise ValueError(f"{where}: the parts of a message together spell a control token. Make them one part.")
+        return hidden
 
     def _render(self, messages: list[dict[str, Any]], tools: Any = None, prompt: bool = False) -> str:
         return str(self._tokenizer.apply_chat_template(messages, tools, tokenize=False, add_generation_prompt=prompt))
 
+    def _render_with_marks(self, chat: Conversation) -> tuple[str, list[Span] | None]:
+        if not _GENERATION_TAG.search(template := self._tokenizer.get_chat_template(tools=chat.tools)):
+            return self._render(chat.messages, chat.tools), None
+        options = {"chat_template": template, "return_assistant_tokens_mask": True}
+        rendered: Any = render_jinja_template(
+            [chat.messages], chat.tools, **options, **self._tokenizer.special_tokens_map
+        )
+        return rendered[0][0], rendered[1][0]
+
     def _added_by_turns(self, chat: Conversation, turns: list[int], text: str) -> list[Span] | None:
-        """None unless each turn only appends to its prompt, and is left as it is by those that follow."""
-        spans = []
-        for turn in turns:
-            try:
-                prompt = self._render(chat.messages[:turn], chat.tools, prompt=True)
-                answered = self._render(chat.messages[: turn + 1], chat.tools)
-            except Exception:  # not every template takes the beginning of a conversation
+        """None unless each turn only appends to its prompt, and is left as it is by those that follow.
+
+        To keep the time linear, a turn is rendered without the messages from the first answer up to the previous one.
+        Only if that gives other text, as where a template numbers the turns, is it rendered after all of them.
+        """
+        spans: list[Span] = []
+        for number, turn in enumerate(turns):
+            span = None
+            if number > 1:
+                recent = chat.messages[: turns[0]] + chat.messages[turns[number - 1] : turn + 1]
+                span = self._added_by_last(recent, chat.tools, text, spans[0][0], spans[-1][0])
+            if not (span := span or self._added_by_last(chat.messages[: turn + 1], chat.tools, text, 0, 0)):
                 return None
-            if not (answered.startswith(prompt) and text.startswith(answered)):
-                return None
-            stop = next((token for token in self._stops if text.startswith(token, len(answered))), "")
-            spans.append((len(prompt), len(answered) + len(stop)))
+            stop = next((token for token in self._stops if text.startswith(token, span[1])), "")
+            spans.append((span[0], span[1] + len(stop)))
         return spans
+
+    def _added_by_last(self, messages: list[Any], tools: Any, text: str, skip: int, start: int) -> Span | None:
+        """The last message's place in `text`, if that has the rendered messages but for `skip` characters at `start`."""
+        try:
+            prompt, answered = self._render(messages[:-1], tools, prompt=True), self._render(messages, tools)
+        except Exception:  # not every template takes a part of a conversation
+            return None
+        if not (answered.startswith(prompt) and text.startswith(answered[skip:], start)):
+            return None
+        return start + len(prompt) - skip, start + len(answered) - skip
 
     def _between_markers(self, chat: Conversation, turns: list[int], text: str) -> list[Span]:
         prompt, header, endings = self._markers
@@ -143,7 +183,7 @@ class ChatEncoder:
 
     def _shared(self, texts: list[str]) -> int:
         """How many characters the texts begin with alike, in whole tokens: "<think>" and "</think>" share none."""
-        offsets = self._tokenizer(texts[0], add_special_tokens=False, return_offsets_mapping=True).offset_mapping
+        offsets = self._encoder.encode_chat(texts[0]).offsets
         length = len(commonprefix(texts))  # noqa: RUF071 (these are no paths)
         return min([length, *(begin for begin, end in offsets if begin < length < end)])
 

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from ringspan_patches.data import windows
 from ringspan_patches.data.chat import ChatEncoder
+from ringspan_patches.data.control_tokens import TextTokenizer
 from ringspan_patches.data.records import Conversation, Record, Text
 from ringspan_patches.data.sources import Source
 
@@ -53,16 +54,15 @@ def is_chat(source: Source, field: str) -> bool:
     return isinstance(next(source.records(field), None), Conversation)
 
 
-def encode(source: Source, tokenizer: Any, field: str, chat: bool, after: Place | None = None) -> Iterator[Piece]:
+def encode(
+    source: Source, tokenizer: TextTokenizer, field: str, chat: bool, after: Place | None = None
+) -> Iterator[Piece]:
     """The tokens that follow the place `after`. Each text has those of `tokenizer(text)`, and the end-of-text token.
 
     Raises:
         ValueError: A document cannot be read or encoded. The message says where it is.
     """
-    after = after or Place()
-    # The first call may change the tokenizer's settings, which it cannot do while other threads use it.
-    tokenizer("a", verbose=False)
-    records = _records_after(source, field, chat, after)
+    records = _records_after(source, field, chat, after or Place())
     return _encode_chats(records, tokenizer, source.name) if chat else _encode_texts(records, tokenizer)
 
 
@@ -89,16 +89,16 @@ def _checksum(record: Record) -> int:
     return zlib.crc32(record.blocks[0][:256].encode()) if isinstance(record.blocks, list) else 0
 
 
-def _encode_texts(texts: Iterable[tuple[Place, Text]], tokenizer: Any) -> Iterator[Piece]:
+def _encode_texts(texts: Iterable[tuple[Place, Text]], tokenizer: TextTokenizer) -> Iterator[Piece]:
     def jobs() -> Iterator[tuple[tuple[Place, str], windows.Window]]:
         for place, text in texts:
-            if getattr(tokenizer, "is_fast", False):
+            if tokenizer.is_fast:
                 start = place.joiner[0] if place.joiner else 0
                 yield from (((place, text.where), window) for window in windows.windows(text.blocks, start))
             else:
                 yield (place, text.where), windows.whole(text.blocks, text.where)
 
-    end, joiner = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id], None
+    end, joiner = [] if (eos := tokenizer.original.eos_token_id) is None else [eos], None
     results = _on_all_cores(lambda batch: windows.encode_windows(tokenizer, batch), jobs(), lambda each: len(each.text))
     for (place, where), encoded in results:
         joiner = joiner or windows.Joiner(tokenizer, where, *(place.joiner or ()))
@@ -110,7 +110,7 @@ def _encode_texts(texts: Iterable[tuple[Place, Text]], tokenizer: Any) -> Iterat
             yield Piece(ids, None, place._replace(joiner=(joiner.start, joiner.given)))
 
 
-def _encode_chats(chats: Iterable[tuple[Place, Conversation]], tokenizer: Any, name: str) -> Iterator[Piece]:
+def _encode_chats(chats: Iterable[tuple[Place, Conversation]], tokenizer: TextTokenizer, name: str) -> Iterator[Piece]:
     encoder, useless = ChatEncoder(tokenizer, name), 0
     jobs = (((place, chat.where), chat) for place, chat in chats)
     results = _on_all_cores(lambda batch: list(map(encoder.encode, batch)), jobs, lambda chat: len(str(chat.messages)))

@@ -1,7 +1,7 @@
-"""Which format a file's name stands for."""
+"""Which format and compression a file's name stands for. Its content is never asked."""
 
 import re
-from pathlib import Path
+from typing import NamedTuple
 
 FORMATS = "text", "jsonl", "json", "csv", "tsv", "parquet", "arrow"
 HOW_TO_STATE = f"State its format with the `format` option: one of {', '.join(FORMATS)}."
@@ -10,6 +10,7 @@ _TEXT_SUFFIXES = {"txt", "text", "md", "rst"}
 _RECORD_SUFFIXES = {name: name for name in FORMATS[1:]} | {
     "ndjson": "jsonl",
     "jsonlines": "jsonl",
+    "tab": "tsv",
     "pq": "parquet",
     "parq": "parquet",
     "feather": "arrow",
@@ -17,7 +18,7 @@ _RECORD_SUFFIXES = {name: name for name in FORMATS[1:]} | {
 }
 _UNREAD_SUFFIXES = {"xlsx", "xls", "ods", "docx", "pdf", "epub", "tar", "tgz", "7z", "rar", "warc", "wet"}
 _UNREAD_SUFFIXES |= {"avro", "orc", "sqlite", "pkl", "pickle", "npy", "npz", "h5", "hdf5", "tfrecord"}
-_COMPRESSION_SUFFIXES = {"gz", "bz2", "xz", "zst", "zstd", "lz4", "zip"}
+_COMPRESSION_SUFFIXES = {"gz", "bz2", "xz", "zst", "zstd", "lz4", "zip", "gzip", "bzip2"}
 
 
 def check_format(format: str) -> str:
@@ -28,34 +29,35 @@ def check_format(format: str) -> str:
     return "text" if name in _TEXT_SUFFIXES else _RECORD_SUFFIXES.get(name, name)
 
 
-def named_format(path: Path) -> str | None:
-    """The format that a suffix anywhere in the name stands for, as in a.jsonl.00.gz. Text comes last."""
-    suffixes = _suffixes(path)
-    if unread_suffix(path):
-        return None
-    for suffix in reversed(suffixes):
-        # `split` appends two letters, as in a.jsonlaa.
-        if found := _RECORD_SUFFIXES.get(suffix) or _RECORD_SUFFIXES.get(suffix[:-2] if len(suffix) > 4 else ""):
-            return found
-    return "text" if _TEXT_SUFFIXES.intersection(suffixes) else None
+class Name(NamedTuple):
+    """The parts of a file's name. Those of "a.jsonl.00.gz" are "a", "jsonl", ".00" and "gz".
+
+    Attributes:
+        format: One of `FORMATS`, the suffix of a format that is not read, or "".
+    """
+
+    stem: str
+    format: str
+    shard: str
+    compression: str
 
 
-def unread_suffix(path: Path) -> str | None:
-    """The suffix of a format that is not read. What follows it counts more: paper.pdf.txt is text."""
-    for suffix in reversed(_suffixes(path)):
-        if suffix in _UNREAD_SUFFIXES:
-            return suffix
-        if suffix in _TEXT_SUFFIXES or suffix in _RECORD_SUFFIXES:
+def parse_name(name: str) -> Name:
+    """The last suffix of a format counts, so paper.pdf.txt is text. But a.jsonl.txt is JSON Lines."""
+    parts, format, at, end = name.split("."), "", name.count(".") + 1, ""
+    for index in reversed(range(1, len(parts))):
+        suffix = parts[index].lower()
+        word = re.split("[^a-z]", suffix)[0]  # without a shard's number, as in a.jsonl-00001
+        if len(word) > 4 and word not in _RECORD_SUFFIXES and word[:-2] in _RECORD_SUFFIXES:
+            word = word[:-2]  # `split` appends two letters, as in a.jsonlaa
+        if unread := {suffix, word} & _UNREAD_SUFFIXES:
+            format, at = (format, at) if format else (unread.pop(), index)
             break
-    return None
-
-
-def looks_like_a_file(path: Path) -> bool:
-    return bool(named_format(path) or unread_suffix(path) or _COMPRESSION_SUFFIXES.intersection(_suffixes(path)))
-
-
-def _suffixes(path: Path) -> list[str]:
-    """Without a shard's number, as in a.jsonl-00001."""
-    suffixes = path.name.lower().split(".")[1:]
-    known = _UNREAD_SUFFIXES | _COMPRESSION_SUFFIXES
-    return [suffix if suffix in known else re.split("[^a-z]", suffix)[0] for suffix in suffixes]
+        if word in _RECORD_SUFFIXES or (word in _TEXT_SUFFIXES and not format):
+            format, at, end = _RECORD_SUFFIXES.get(word, "text"), index, suffix[len(word) :]
+            if format != "text":
+                break
+    after = [part.lower() for part in parts[at + 1 if format else 1 :]]  # a.gz.parquet is compressed inside
+    compression = next((part for part in reversed(after) if part in _COMPRESSION_SUFFIXES), "")
+    shard = ".".join([end, *(part for part in after if part != compression)]) if format else ""
+    return Name(".".join(parts[:at]), format, shard, compression)

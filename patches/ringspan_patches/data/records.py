@@ -9,6 +9,7 @@ from typing import Any
 
 from ringspan_patches.data.decoding import read_blocks
 from ringspan_patches.data.json_files import JsonArray, json_lines
+from ringspan_patches.data.tables import csv_rows, rows_of, typed_rows
 
 _HALF_A_PAIR = re.compile("[\ud800-\udfff]")  # JSON can spell half of a surrogate pair, which no tokenizer takes
 
@@ -35,10 +36,11 @@ Record = Text | Conversation
 
 @dataclass
 class DataFile:
-    """A file in one of `formats.FORMATS`. `read` is how many of its bytes have been read."""
+    """A file in one of `formats.FORMATS`. `read` is how many of its `size` bytes have been read."""
 
     path: Path
     format: str
+    size: int
     read: int = 0
 
     def records(self, field: str) -> Iterator[Record]:
@@ -50,10 +52,10 @@ class DataFile:
             yield from _records(self.path, self._rows(field), field)
 
     def _rows(self, field: str) -> Iterable[tuple[str, Any]]:
-        if self.format not in ("json", "jsonl"):
-            from ringspan_patches.data.tables import read_table  # `datasets` takes seconds to import
-
-            return read_table(self.path, self.format, field, self._note)
+        if self.format in ("csv", "tsv"):
+            return csv_rows(self.path, self.format, field, self._note)
+        if self.format in ("parquet", "arrow"):
+            return typed_rows(self.path, self.format, field, lambda share: self._note(int(share * self.size)))
         blocks = read_blocks(self.path, self._note)
         if self.format == "json" and next(filter(None, map(str.strip, read_blocks(self.path))), "")[:1] == "[":
             return JsonArray(self.path, blocks)
@@ -74,15 +76,13 @@ class HubDataset:
 
     def records(self, field: str) -> Iterator[Record]:
         """As they are downloaded, without the blank ones."""
-        import datasets
-
-        from ringspan_patches.data.tables import rows_of
+        import datasets  # which takes seconds
 
         try:
             if self._dataset is None:
                 self._dataset = datasets.load_dataset(self.name, self.subset, split=self.split, streaming=True)
         except Exception as error:  # the Hub's client has many kinds
-            lead = "" if Path(self.name).is_dir() else f"There is no data at {self.name} on this machine. "
+            lead = "" if Path(self.name).is_dir() else f"There is no data at {self.name} in {Path.cwd()}. "
             raise ValueError(f"{lead}`datasets` cannot load a data set {self.name}: {error}") from None
         numbered = ((f"row {number}", row) for number, row in enumerate(rows_of(self._dataset, field), 1))
         yield from _records(self.name, numbered, field)

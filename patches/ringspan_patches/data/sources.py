@@ -1,31 +1,22 @@
-"""Finding the files that a user means by a file, a folder, a glob or a name on the Hub."""
+"""Finding the files that a user means by a file, a folder, a glob, a URL or a name on the Hub."""
 
-import glob
-import json
 import re
-import warnings
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from ringspan.training import storage
 from ringspan.training.token_folder import is_token_folder
-from ringspan_patches.data.decoding import read_blocks
-from ringspan_patches.data.formats import HOW_TO_STATE, check_format, looks_like_a_file, named_format, unread_suffix
+from ringspan_patches.data.ambiguity import check_unambiguous, refuse
+from ringspan_patches.data.files import name_in_zip
+from ringspan_patches.data.formats import FORMATS, HOW_TO_STATE, check_format, parse_name
+from ringspan_patches.data.listing import Entry, look_up, matching, walk
 from ringspan_patches.data.records import DataFile, HubDataset, Record
 
 _HUB_NAME = re.compile(r"(?P<scheme>hf:/+datasets/)?(?P<name>(?P<owner>\w[\w.-]*)/\w[\w.-]*)")
-_ABOUT_THE_DATA = re.compile(
-    r"(readme|licen[cs]e)(\.(md|txt|rst))?|(config|dataset_infos?|dataset_dict)\.json|_success|_(common_)?metadata"
-    r"|thumbs\.db|desktop\.ini|.*\.(lock|crc|md5|sha\d+)|__macosx|__pycache__",
-    re.IGNORECASE,
-)
+_BESIDE_DATA = re.compile(r"\.(png|jpe?g|gif|svg|webp|wav|flac|mp[34]|py|sh|ipynb|ya?ml|toml|cff|log)", re.IGNORECASE)
 _SPLIT_WORDS = {"train": "train|training", "validation": "validation|valid|val|dev", "test": "test|testing|eval"}
-
-
-class NoDataError(ValueError):
-    """Nothing has the name that the user gave."""
-
-    remedy = "Give a file, a folder, a glob that matches files, or a data set on the Hub as owner/name."
 
 
 @dataclass(frozen=True)
@@ -47,107 +38,89 @@ class Source:
             yield from part.records(field)
 
 
+def holds_tokens(path: str | Path) -> bool:
+    """Whether a user's path is a token folder. The Hub is not asked about a data set's name."""
+    if re.match("hf:/", str(path)) and _HUB_NAME.fullmatch(str(path)):
+        return False
+    return is_token_folder(storage.locate(path))
+
+
 def find_source(path: str | Path, format: str = "auto", split: str = "train", subset: str | None = None) -> Source:
     """The arguments are those of `tokenize`. What exists on this machine comes before a glob, and that before the Hub.
 
     Raises:
         ValueError: There is no such data, or its format is not clear.
     """
-    name, path, format = str(path), Path(path).expanduser(), check_format(format)
-    if path.is_dir() and subset is not None:
-        stamps = _stamps(list(_walk(path)), path)
-        return Source(name, [HubDataset(str(path.resolve()), subset, split)], (subset, split, *stamps))
-    if path.is_dir() and name:
-        files, base = _of_split(_readable(list(_walk(path)), path, format), path, split), path
-    elif path.is_file():
-        files, base = [_named_outright(path, format)], path.parent
-    elif matches := sorted(map(Path, glob.glob(str(path), recursive=True) if name else []), key=_in_number_order):
-        found = dict.fromkeys(file for match in matches if _may_be_data(match) for file in _walk(match))
-        files, base = [_named_outright(file, format) for file in found], Path(path.anchor)
-    elif (hub := _HUB_NAME.fullmatch(name)) and (
-        hub["scheme"] or not (looks_like_a_file(path) or Path(hub["owner"]).exists())
-    ):
+    name, format, hub = str(path), check_format(format), _HUB_NAME.fullmatch(str(path))
+    if hub and (hub["scheme"] or not (any(parse_name(Path(name).name)[1:]) or Path(hub["owner"]).exists())):
         return Source(name, [HubDataset(hub["name"], subset, split)], (hub["name"], subset, split))
-    else:
-        raise NoDataError(f"There is no data file {name}. {NoDataError.remedy}")
-    if subset is not None:
-        raise ValueError(f"{name} has no subset {subset!r}. Only a data set on the Hub, or a copy of one, has subsets.")
-    if split != "train" and not path.is_dir() and any(_split_named(Path(f.path.name), split) != split for f in files):
-        raise ValueError(f"{name} has no split {split!r}. A file or a glob is read whole, so leave the split out.")
-    return Source(name, files, (*_stamps([file.path for file in files], base), *(file.format for file in files)))
-
-
-def _stamps(files: list[Path], base: Path) -> list[tuple[str, int, int]]:
-    return [(str(file.relative_to(base)), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
-
-
-def _named_outright(path: Path, format: str) -> DataFile:
-    if format != "auto":
-        return DataFile(path, format)
-    if suffix := unread_suffix(path):
-        raise ValueError(f"{path} is a .{suffix} file, which is not read. Unpack or convert it. {HOW_TO_STATE}")
-    if named := named_format(path):
-        return DataFile(path, named)
-    try:
-        start = next(read_blocks(path), "")
-    except ValueError as error:
-        raise ValueError(f"{error} If it is no text: {HOW_TO_STATE}") from None
-    if re.match(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:|PAR1\x15|ARROW1$', start):
-        raise ValueError(f"{path} does not begin like prose, and its name tells no format. {HOW_TO_STATE}")
-    return DataFile(path, "text")
-
-
-def _may_be_data(path: Path) -> bool:
-    return not (path.name.startswith(".") or _ABOUT_THE_DATA.fullmatch(path.name) or is_token_folder(path))
-
-
-def _walk(path: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
-    """The files at any depth. `above` ends a loop of links."""
-    if not path.is_dir():
-        yield path
-    elif (path / "state.json").is_file() and (path / "dataset_info.json").is_file():
-        # From `save_to_disk`. Other Arrow files in it are caches of `map`.
-        yield from (path / file["filename"] for file in json.loads((path / "state.json").read_bytes())["_data_files"])
-    elif path.resolve() not in above:
-        for child in sorted(filter(_may_be_data, path.iterdir()), key=_in_number_order):
-            yield from _walk(child, (*above, path.resolve()))
-
-
-def _in_number_order(path: Path) -> tuple[list[int | str], str]:
-    """shard-2 comes before shard-10."""
-    return [int(run) if index % 2 else run for index, run in enumerate(re.split("([0-9]+)", str(path)))], str(path)
-
-
-def _readable(paths: list[Path], folder: Path, format: str) -> list[DataFile]:
-    """The files of a known format. With a stated one: those that are named for it, or else all."""
-    if format == "auto":
-        files = [DataFile(path, named) for path in paths if (named := named_format(path))]
-    else:
-        kinds = {"json": ("json", "jsonl")}.get(format, (format,))  # `datasets` calls both json
-        named_for_it = [path for path in paths if named_format(path) in kinds]
-        files = [DataFile(path, format) for path in named_for_it or paths]
-    if not files:
+    path = storage.locate(path)
+    found = look_up(path) if name else None
+    entries = list(walk(found)) if found else matching(path) if re.search(r"[*?[]", name) else []
+    if not (found or entries):
+        searched = "" if storage.is_remote(path) or path.is_absolute() else f" in the working folder {Path.cwd()}"
         raise ValueError(
-            f"{folder} has no stored tokens, and no file that ends in .txt, .md, .jsonl, .json, .csv, .tsv, .parquet "
-            f"or .arrow. If its data has other names: {HOW_TO_STATE}"
+            f"There is no data at {name}{searched}. Give a file, a folder, a glob that matches files, a URL of one of "
+            "these, or a data set on the Hub as owner/name."
         )
-    if left_out := sorted(set(paths) - {file.path for file in files}):
-        names = ", ".join(str(path.relative_to(folder)) for path in left_out[:3])
-        warnings.warn(
-            f"Left out {len(left_out)} of the files in {folder} for their names, such as {names}. "
-            "A glob reads all the files that it matches.",
-            stacklevel=1,
-        )
-    return files
+    is_folder = bool(found and found.is_folder)
+    base = str(path if is_folder else path.parent).rstrip("/") + "/"
+    stamps = {entry.path: (str(entry.path).removeprefix(base), entry.size, entry.version) for entry in entries}
+    if subset is not None:
+        if not is_folder or storage.is_remote(path):
+            raise ValueError(
+                f"{name} has no subset {subset!r}. Only a data set on the Hub, or a local copy of one, has subsets."
+            )
+        return Source(name, [HubDataset(str(path.resolve()), subset, split)], (subset, split, *stamps.values()))
+    files = [_data_file(entry, "auto" if is_folder else format) for entry in entries]
+    if is_folder:
+        files = _of_format(files, name, format)
+    if unknown := [file for file in files if file.format not in FORMATS]:
+        if found and not is_folder:
+            what = (
+                f"is a .{files[0].format} file, which is not read. Convert it" if files[0].format else "tells no format"
+            )
+            raise ValueError(f"{name} {what}. {HOW_TO_STATE}")
+        remedy = f"Move them away, or give a glob without them. If they are data, give a glob. {HOW_TO_STATE}"
+        refuse(name, "files whose names tell no format that is read", unknown, remedy)
+    if is_folder:
+        files = _of_split(files, path, split)
+    elif split != "train" and any(_split_named(Path(file.path.name), split) != split for file in files):
+        raise ValueError(f"{name} has no split {split!r}. A file or a glob is read whole, so leave the split out.")
+    check_unambiguous(name, files)
+    return Source(name, files, tuple((*stamps[file.path], file.format) for file in files))
+
+
+def _data_file(entry: Entry, format: str) -> DataFile:
+    """Unless it is stated, the format is what the name tells, which may be none. The name in a zip comes first."""
+    if format == "auto":
+        name = parse_name(entry.path.name)
+        format = (name.compression == "zip" and parse_name(name_in_zip(entry.path)).format) or name.format
+    return DataFile(entry.path, format, entry.size)
+
+
+def _of_format(files: list[DataFile], folder: str, format: str) -> list[DataFile]:
+    """A stated format leaves out the files that are named for another. If none is named for it, it is that of all."""
+    kinds = {"auto": FORMATS, "json": ("json", "jsonl")}.get(format, (format,))  # `datasets` calls both json
+    if not files:
+        raise ValueError(f"{folder} has no stored tokens, and no file that may be data.")
+    if not any(file.format in kinds for file in files):
+        return files if format == "auto" else [DataFile(file.path, format, file.size) for file in files]
+    files = [file for file in files if not _BESIDE_DATA.fullmatch(file.path.suffix)]
+    if format == "auto":
+        return files
+    files = [file for file in files if file.format in kinds or not file.format]
+    return [DataFile(file.path, file.format and format, file.size) for file in files]
 
 
 def _of_split(files: list[DataFile], folder: Path, split: str) -> list[DataFile]:
     """By the names of files and subfolders, as on the Hub. A file that is named for no split is for training."""
-    if (folder / "dataset_dict.json").is_file():
-        splits = [file.path.relative_to(folder).parts[0] for file in files]
+    paths = [Path(*file.path.parts[len(folder.parts) :]) for file in files]
+    if storage.exists(folder / "dataset_dict.json"):
+        splits = [path.parts[0] for path in paths]
     else:
         split = _split_named(Path(split), "", whole=True) or split
-        named = [_split_named(file.path.relative_to(folder), split) for file in files]
+        named = [_split_named(path, split) for path in paths]
         # Among other texts, the-acid-test.txt is a title.
         splits = [
             name if name and (all(named) or file.format != "text") else "train"
@@ -157,8 +130,8 @@ def _of_split(files: list[DataFile], folder: Path, split: str) -> list[DataFile]
         return files
     if split not in splits:
         raise ValueError(f"{folder} has no split {split!r}. Its splits are {', '.join(sorted(set(splits)))}.")
-    if split == "train" and (others := len(files) - splits.count(split)):
-        warnings.warn(f"Left out {others} of the files in {folder}, which are named for other splits.", stacklevel=1)
+    if (count := splits.count(split)) < len(files):
+        print(f"{folder}: {count} of {len(files)} files are named for the split {split!r}", file=sys.stderr)
     return [file for file, name in zip(files, splits, strict=True) if name == split]
 
 

@@ -1,27 +1,30 @@
 """Writing a source's tokens to a folder, with a record of the progress from which an interrupted job goes on."""
 
-import fcntl
 import json
 import shutil
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
+from itertools import count
 from pathlib import Path
 from threading import Event
-from typing import Any
+
+import filelock
+from tqdm import tqdm
 
 from ringspan.training import atomic
 from ringspan.training.token_folder import TokenWriter
+from ringspan_patches.data.control_tokens import TextTokenizer
 from ringspan_patches.data.encoding import Place, encode
-from ringspan_patches.data.records import DataFile, HubDataset
+from ringspan_patches.data.records import DataFile
 from ringspan_patches.data.sources import Source
 
 _PROGRESS = "progress.json"
 _SAVE_SECONDS, _REPORT_SECONDS = 1.0, 10.0
 
 
-def store(source: Source, tokenizer: Any, field: str, chat: bool, folder: Path, stop: Event) -> None:
+def store(source: Source, tokenizer: TextTokenizer, field: str, chat: bool, folder: Path, stop: Event) -> None:
     """Make the token folder, unless another job does so first.
 
     Raises:
@@ -38,7 +41,7 @@ def store(source: Source, tokenizer: Any, field: str, chat: bool, folder: Path, 
             raise
 
 
-def _write(source: Source, tokenizer: Any, field: str, chat: bool, folder: Path, stop: Event) -> None:
+def _write(source: Source, tokenizer: TextTokenizer, field: str, chat: bool, folder: Path, stop: Event) -> None:
     progress = atomic.partial(folder) / _PROGRESS
     tokens, documents, place = _load(progress)
     pieces, report = encode(source, tokenizer, field, chat, place), _Report(source, tokens)
@@ -69,7 +72,7 @@ def _write(source: Source, tokenizer: Any, field: str, chat: bool, folder: Path,
 def _load(progress: Path) -> tuple[int, int, Place]:
     try:
         tokens, documents, place = json.loads(progress.read_bytes())
-    except (FileNotFoundError, json.JSONDecodeError):  # the latter after a power cut
+    except FileNotFoundError:
         return 0, 0, Place()
     return tokens, documents, Place(*place)
 
@@ -77,50 +80,50 @@ def _load(progress: Path) -> tuple[int, int, Place]:
 def _save(progress: Path, writer: TokenWriter, state: tuple[int, int, Place]) -> None:
     """The tokens reach the disk first, so the record never counts more than is there."""
     writer.sync()
-    atomic.partial(progress).write_text(json.dumps(state))
-    atomic.partial(progress).replace(progress)
+    atomic.write(progress, json.dumps(state).encode())
 
 
 @contextmanager
 def _only_writer(folder: Path, stop: Event) -> Iterator[None]:
     """Two runs may share a cache. The system releases the lock when a process dies."""
     folder.parent.mkdir(parents=True, exist_ok=True)
-    path = folder.with_name(f".{folder.name}.lock")
-    with path.open("a") as lock:
-        if not _take(lock):
-            print(f"waiting for another job that writes {folder}", file=sys.stderr, flush=True)
-            while not _take(lock):
-                if stop.wait(0.25):
-                    raise InterruptedError("The tokenizing was stopped.")
-        yield
-    with suppress(FileNotFoundError):
-        path.unlink()  # whoever comes later finds the folder
-
-
-def _take(lock: Any) -> bool:
+    lock = filelock.FileLock(path := folder.with_name(f".{folder.name}.lock"))
+    for attempt in count():
+        try:
+            lock.acquire(timeout=0.25)
+            break
+        except filelock.Timeout:
+            if stop.is_set():
+                raise InterruptedError("The tokenizing was stopped.") from None
+            if not attempt:
+                print(f"waiting for another job that writes {folder}", file=sys.stderr, flush=True)
+        except (OSError, NotImplementedError):  # some cluster file systems have no locks
+            break
     try:
-        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError as error:
-        return not isinstance(error, BlockingIOError)  # some cluster file systems have no locks
-    return True
+        yield
+    finally:
+        lock.release()
+    path.unlink(missing_ok=True)  # whoever comes later finds the folder
 
 
 class _Report:
-    """Whole lines on standard error, which read as well in a job's log as on a terminal."""
+    """tqdm's figures in whole lines, as a bar that redraws itself fills a job's log with carriage returns."""
 
     def __init__(self, source: Source, tokens: int) -> None:
-        self._source, self._tokens, self._time = source, tokens, time.monotonic()
-        self._sizes = [part.path.stat().st_size for part in source.parts if isinstance(part, DataFile)]
+        self._source, self._files = source, [part for part in source.parts if isinstance(part, DataFile)]
+        self._start = self._time = time.monotonic()
+        self._tokens = tokens
         self.say(f"going on after {tokens:,} tokens" if tokens else "starting")
 
     def update(self, tokens: int, documents: int, place: Place) -> None:
-        if (seconds := time.monotonic() - self._time) < _REPORT_SECONDS:
-            return
-        line = f"{documents:,} documents, {tokens:,} tokens, {(tokens - self._tokens) / seconds:,.0f} tokens/s"
-        if not isinstance(part := self._source.parts[place.part], HubDataset):
-            line = f"{(sum(self._sizes[: place.part]) + part.read) / sum(self._sizes):.0%}, {line}"
-        self._tokens, self._time = tokens, time.monotonic()
-        self.say(line)
+        if (seconds := time.monotonic() - self._time) >= _REPORT_SECONDS:
+            line = f"{documents:,} documents, {tokens:,} tokens, {(tokens - self._tokens) / seconds:,.0f} tokens/s"
+            self._tokens, self._time = tokens, time.monotonic()
+            if sizes := [file.size for file in self._files]:
+                read = sum(sizes[: place.part]) + self._files[place.part].read
+                layout = "{percentage:.0f}% after {elapsed}{postfix}"
+                line = tqdm.format_meter(read, sum(sizes), self._time - self._start, bar_format=layout, postfix=line)
+            self.say(line)
 
     def say(self, line: str) -> None:
         print(f"tokenizing {self._source.name}: {line}", file=sys.stderr, flush=True)

@@ -13,10 +13,10 @@ from torch.nn.functional import pad
 
 from ringspan.nn.loss import IGNORED
 from ringspan.training.documents import Documents
-from ringspan.training.token_folder import is_token_folder
+from ringspan_patches.data.control_tokens import TextTokenizer, control_tokens_of
 from ringspan_patches.data.encoding import encode, is_chat
 from ringspan_patches.data.records import Conversation
-from ringspan_patches.data.sources import Source, find_source
+from ringspan_patches.data.sources import Source, find_source, holds_tokens
 
 
 def read_texts(path: str | Path, field: str = "text", **options: Any) -> Iterator[str]:
@@ -55,17 +55,19 @@ class PackedRows:
         format: str = "auto",
         split: str = "train",
         subset: str | None = None,
+        control_tokens: bool = False,
     ) -> "PackedRows":
         """Tokenize a corpus and cut it into rows.
 
         Args:
-            path: A file, a folder, a glob, or a data set on the Hub, as in `tokenize`.
+            path: A file, a folder, a glob, a URL, or a data set on the Hub, as in `tokenize`.
             tokenizer: A Hugging Face tokenizer. Its end-of-text token, if it has one, closes each text.
             length: The number of tokens in a row.
             field: The field or column that holds the text, or a list of messages.
             format: The files' format, if their names do not tell it.
             split: Which split of a folder or of a data set on the Hub is read.
             subset: Which configuration of a data set on the Hub is read.
+            control_tokens: Whether a string such as "<|im_start|>" in the data becomes that token. Else it stays text.
 
         Returns:
             The rows, in the files' order. Tokens after the last full row are dropped. So are rows of chat data in
@@ -75,10 +77,12 @@ class PackedRows:
             ValueError: The data is missing, has a line that cannot be read, or has too few tokens for one row.
                 The message names the file, and the line if one is at fault.
         """
-        if is_token_folder(Path(path)):
+        if holds_tokens(path):
             tokens, edges, mask = _stored(Documents.open(path))
         else:
-            tokens, edges, mask = _encoded(find_source(path, format, split, subset), tokenizer, field)
+            source = find_source(path, format, split, subset)
+            as_text = set() if control_tokens else control_tokens_of(tokenizer)
+            tokens, edges, mask = _encoded(source, TextTokenizer(tokenizer, as_text), field)
         if (total := len(tokens)) < length:
             raise ValueError(
                 f"{path} has {total} tokens, too few for one row of {length}. Add text or shorten the rows."
@@ -128,7 +132,7 @@ def _stored(documents: Documents) -> tuple[Tensor, Tensor, Tensor | None]:
     return documents.read(whole).int(), documents.edges, documents.read_mask(whole) if documents.has_mask else None
 
 
-def _encoded(source: Source, tokenizer: Any, field: str) -> tuple[Tensor, Tensor, Tensor | None]:
+def _encoded(source: Source, tokenizer: TextTokenizer, field: str) -> tuple[Tensor, Tensor, Tensor | None]:
     """The same as `_stored`."""
     tokens, edges, mask, chat = array("i"), [0], array("B"), is_chat(source, field)
     for piece in encode(source, tokenizer, field, chat):

@@ -21,6 +21,7 @@ from itertools import pairwise
 from typing import Any
 
 from ringspan.errors import PerformanceWarning
+from ringspan_patches.data.control_tokens import TextTokenizer
 
 STRIDE = 2**16  # characters from one window to the next
 MARGIN = 2**10  # neighbours share twice as many, and compare this many
@@ -90,7 +91,7 @@ class Joiner:
         given: How many of that window's tokens are not to be given out.
     """
 
-    def __init__(self, tokenizer: Any, where: str, start: int = 0, given: int = 0) -> None:
+    def __init__(self, tokenizer: TextTokenizer, where: str, start: int = 0, given: int = 0) -> None:
         self.start, self.given = start, given
         self._tokenizer, self._where = tokenizer, where
         self._held: Encoded | None = None
@@ -113,7 +114,7 @@ class Joiner:
         if not (compared := left.between(low, high)):
             return None
         _, _, new_word = expected = left.describe(compared)
-        if not (any(new_word) or self._may_cut_a_word(right.window.text[: 2 * MARGIN])):
+        if not (any(new_word) or (self._tokenizer.is_bpe and not right.window.text[: 2 * MARGIN].isspace())):
             return None
         if right.describe(right.between(low, high)) != expected:
             # A run such as "000000" is split from its beginning, so try again from where one of left's tokens begins.
@@ -124,9 +125,6 @@ class Joiner:
         ids = left.ids[self.given : compared.start]
         self._held, self.start, self.given = right, right.window.start, right.between(low, high).start
         return ids
-
-    def _may_cut_a_word(self, overlap: str) -> bool:
-        return type(self._tokenizer.backend_tokenizer.model).__name__ == "BPE" and not overlap.isspace()
 
     def _grow(self, held: Window, right: Window) -> None:
         """Make one window of both. It is encoded only once it has grown by half, so that the time stays linear."""
@@ -158,7 +156,5 @@ def warn_of_memory(where: str, cause: str) -> None:
     )
 
 
-def encode_windows(tokenizer: Any, batch: list[Window]) -> list[Encoded]:
-    result = tokenizer([window.text for window in batch], verbose=False)
-    encodings = getattr(result, "encodings", None) or [None] * len(batch)
-    return list(map(Encoded, batch, result.input_ids, encodings))
+def encode_windows(tokenizer: TextTokenizer, batch: list[Window]) -> list[Encoded]:
+    return list(map(Encoded, batch, *tokenizer.encode_texts([window.text for window in batch])))
