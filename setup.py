@@ -11,7 +11,7 @@ S3 = ["s3fs>=2025.3"]
 PLOT = ["matplotlib>=3.8"]
 CHECKS = ["pytest>=8", "pytest-timeout", "pytest-xdist", "ruff", "mypy", "import-linter"]
 TESTED_WITH = ["peft>=0.22", "liger-kernel>=0.8", "omegaconf", "pillow", 'triton>=3.6; sys_platform == "linux"']
-TEST_HELPERS = ["packaging", "psutil", "setuptools>=70.1", "tokenizers"]
+TEST_HELPERS = ["packaging", "psutil", "setuptools>=70.1"]
 BENCHMARK_PEERS = ["axolotl-ringmaster==0.2.7"]  # benchmarks/training gives it a CPU kernel through a private name
 
 setup(
@@ -37,6 +37,7 @@ setup(
         "pydantic>=2.7,<3",
         "pyyaml>=6",
         "safetensors>=0.4.3",
+        "tokenizers>=0.22",
         "tqdm>=4.66",
         "universal-pathlib>=0.3.5,<0.4",
         "webencodings>=0.5.1",

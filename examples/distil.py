@@ -32,7 +32,9 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     parser.add_argument("teacher", help="a name on the Hugging Face hub, or a folder")
     parser.add_argument("student", help="the same, for the model that is trained")
-    parser.add_argument("data", help="a text file, or a .jsonl file with one document on each line")
+    parser.add_argument("data", help="a file, a folder, a glob, a URL, or a data set on the hub")
+    parser.add_argument("--format", default="auto", help="text, jsonl, json, csv, tsv, parquet or arrow")
+    parser.add_argument("--control-tokens", action="store_true", help="encode <|im_start|> in the data as that token")
     parser.add_argument("--output", type=Path, default="outputs/distilled", help="where the student is saved")
     parser.add_argument("--seq-len", type=int, default=2048, help="tokens in a row")
     parser.add_argument("--cp", type=int, default=os.environ.get("WORLD_SIZE", "1"), help="ranks in a ring")
@@ -57,7 +59,8 @@ def main(args: argparse.Namespace) -> None:
     )
     if teachers_tokenizer.get_vocab() != tokenizer.get_vocab():
         raise ValueError("The teacher and the student have different vocabularies. Choose two of one family.")
-    data = PackedRows.from_file(args.data, tokenizer, args.seq_len)
+    how = {"format": args.format, "control_tokens": args.control_tokens}
+    data = PackedRows.from_file(args.data, tokenizer, args.seq_len, **how)
     args.output.mkdir(parents=True, exist_ok=True)  # fail now, not after the training
 
     if args.checkpointing:

@@ -25,9 +25,10 @@ def positive(text: str) -> int:
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     parser.add_argument("model", help="a name on the Hugging Face hub, or a folder")
-    parser.add_argument("data", help="a file, a folder, a glob, or a data set on the hub")
+    parser.add_argument("data", help="a file, a folder, a glob, a URL, or a data set on the hub")
     parser.add_argument("--field", default="text", help="the field or column that holds the text, or the messages")
     parser.add_argument("--format", default="auto", help="text, jsonl, json, csv, tsv, parquet or arrow")
+    parser.add_argument("--control-tokens", action="store_true", help="encode <|im_start|> in the data as that token")
     parser.add_argument("--output", type=Path, default="outputs/finetuned", help="where the model is saved")
     parser.add_argument("--seq-len", type=positive, default=2048, help="tokens in a row")
     parser.add_argument("--cp", type=positive, default=os.environ.get("WORLD_SIZE", "1"), help="ranks in a ring")
@@ -52,7 +53,8 @@ def main(args: argparse.Namespace) -> None:
     except (OSError, ValueError) as error:
         cause = str(error).strip().splitlines()[0]
         raise ValueError(f"Cannot load the model {args.model}. Give a hub name or a model's folder. {cause}") from None
-    data = PackedRows.from_file(args.data, tokenizer, args.seq_len, args.field, format=args.format)
+    how = {"format": args.format, "control_tokens": args.control_tokens}
+    data = PackedRows.from_file(args.data, tokenizer, args.seq_len, args.field, **how)
     if not 0 <= args.held_out < len(data):
         raise ValueError(f"{args.data} makes {len(data)} rows, so --held-out must be from 0 to {len(data) - 1}.")
     training_rows = len(data) - args.held_out

@@ -105,7 +105,7 @@ def bad_files(tmp_path_factory):
 @pytest.mark.parametrize(
     ("arguments", "code", "message"),
     [
-        ("MODEL --data missing.txt", FAILED, "There is no data file missing.txt"),
+        ("MODEL --data missing.txt", FAILED, "There is no data at missing.txt"),
         ("MODEL --data empty.txt", FAILED, "has no document"),
         ("MODEL --data half.jsonl", FAILED, "which is no character"),
         ("MODEL --data table.csv", FAILED, "has no column 'text'"),

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import threading
 import time
@@ -12,7 +13,7 @@ import pytest
 import torch.distributed as dist
 from transformers import AutoTokenizer
 
-from ringspan.training import Documents, tokenize
+from ringspan.training import tokenize
 from ringspan_patches.data import storing, windows
 from tests.data.corpora import as_records, plain_ids, save, small_tokenizer, stored_ids
 from tests.support.files import TEXTS, save_tiny_model
@@ -29,22 +30,6 @@ def test_text_is_tokenized_once(tmp_path):
     path.write_text("\n")
     with pytest.raises(ValueError, match=r"my text\.jsonl is empty: it has 0 documents"):
         tokenize(path, tokenizer, tmp_path / "cache")
-
-
-def test_tokens_of_the_first_release_are_reused_unless_it_misread_the_file(tmp_path):
-    tokenizer = AutoTokenizer.from_pretrained(save_tiny_model(tmp_path))
-    names_in_0_1_0 = {
-        "a.jsonl": "a-8789ff2ddad0380d",
-        "a.json": "a-9cb1cd5f6b2624aa",
-        "a.txt": "a-9906da9be2dc5269",
-        "a.jsonl.00": "a.jsonl-7a37df78cbe79765",
-    }
-    for name, folder in names_in_0_1_0.items():
-        (tmp_path / name).write_text('{"text": "a"}')
-        os.utime(tmp_path / name, ns=(0, 10**18))
-        Documents.write(tmp_path / "cache" / folder, [[1, 2, 3]])
-        found = tokenize(tmp_path / name, tokenizer, tmp_path / "cache")
-        assert stored_ids(found) == (plain_ids(tokenizer, ["a"]) if name == "a.jsonl.00" else [[1, 2, 3]])
 
 
 def mixed_corpus(folder):
@@ -81,7 +66,7 @@ def tokenize_until_killed(folder, tokens):
         save_progress(progress, writer, state)
 
     patch.setattr(storing, "_save", save_or_die)
-    tokenize(folder / "corpus", small_tokenizer(), folder / "cache")
+    tokenize(folder / "corpus/*", small_tokenizer(), folder / "cache")
 
 
 # In the first file, twice in the book, and in the last file.
@@ -95,11 +80,12 @@ def test_it_goes_on_after_kill_9(tmp_path, monkeypatch, capsys, shares):
         job.join()
         assert job.exitcode == -signal.SIGKILL
     watch(monkeypatch, encoded.extend)
-    assert stored_ids(tokenize(tmp_path / "corpus", tokenizer, tmp_path / "cache")) == expected
+    assert stored_ids(tokenize(tmp_path / "corpus/*", tokenizer, tmp_path / "cache")) == expected
     assert 0 < len(encoded) < 30
     assert len(list((tmp_path / "cache").iterdir())) == 1
     report = capsys.readouterr().err
-    assert "going on after" in report and "100%, 120 documents" in report and "done, 121 documents" in report
+    assert "going on after" in report and re.search(r"100% after [\d:]+, 120 documents", report)
+    assert "done, 121 documents" in report and "\r" not in report
 
 
 def test_it_goes_on_after_ctrl_c(tmp_path, monkeypatch):
@@ -112,9 +98,9 @@ def test_it_goes_on_after_ctrl_c(tmp_path, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         watch(patch, interrupt)
         patch.setattr(storing, "_SAVE_SECONDS", 1000)
-        tokenize(tmp_path / "corpus", tokenizer, tmp_path / "cache")
+        tokenize(tmp_path / "corpus/*", tokenizer, tmp_path / "cache")
     watch(monkeypatch, encoded.extend)
-    assert stored_ids(tokenize(tmp_path / "corpus", tokenizer, tmp_path / "cache")) == plain_ids(tokenizer, texts)
+    assert stored_ids(tokenize(tmp_path / "corpus/*", tokenizer, tmp_path / "cache")) == plain_ids(tokenizer, texts)
     assert encoded[0].start > 5000
 
 
@@ -123,14 +109,14 @@ def test_every_core_encodes_at_the_same_time(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(5), raising=False)
     together, calls = threading.Barrier(5), iter(range(10**6))
     watch(monkeypatch, lambda _: next(calls) < 5 and together.wait(60) < 0)
-    assert stored_ids(tokenize(tmp_path / "corpus", tokenizer, tmp_path / "cache")) == plain_ids(tokenizer, texts)
+    assert stored_ids(tokenize(tmp_path / "corpus/*", tokenizer, tmp_path / "cache")) == plain_ids(tokenizer, texts)
 
 
 def test_two_jobs_may_share_a_cache(tmp_path, monkeypatch):
     texts, tokenizers, encoded = mixed_corpus(tmp_path / "corpus"), [small_tokenizer(), small_tokenizer()], []
     watch(monkeypatch, encoded.extend)
     with ThreadPoolExecutor(2) as jobs:
-        results = list(jobs.map(lambda each: tokenize(tmp_path / "corpus", each, tmp_path / "cache"), tokenizers))
+        results = list(jobs.map(lambda each: tokenize(tmp_path / "corpus/*", each, tmp_path / "cache"), tokenizers))
     assert list(map(stored_ids, results)) == [plain_ids(tokenizers[0], texts)] * 2
     assert len(encoded) < 2 * len(texts)
 

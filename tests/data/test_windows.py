@@ -8,6 +8,7 @@ from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, pr
 from transformers import ByT5Tokenizer, PreTrainedTokenizerFast
 
 from ringspan_patches.data import windows
+from ringspan_patches.data.control_tokens import TextTokenizer, kept_as_text
 from ringspan_patches.data.encoding import encode
 from ringspan_patches.data.sources import find_source
 from tests.data.corpora import plain_ids
@@ -48,9 +49,10 @@ def small_windows(monkeypatch):
     monkeypatch.setattr(windows, "MARGIN", 64)
 
 
-def pieces_of(text, tokenizer, folder, after=None):
+def pieces_of(text, tokenizer, folder, after=None, control_tokens=True):
     (folder / "a.txt").write_text(text, "utf-8")
-    return list(encode(find_source(folder / "a.txt"), tokenizer, "text", False, after))
+    encoder = TextTokenizer(tokenizer, kept_as_text(tokenizer, control_tokens))
+    return list(encode(find_source(folder / "a.txt"), encoder, "text", False, after))
 
 
 def joined(pieces):
@@ -88,6 +90,17 @@ def test_no_piece_is_much_longer_than_a_window(tmp_path, kind, text):
     pieces = pieces_of(text, tokenizer_like(kind), tmp_path)
     assert [joined(pieces)] == plain_ids(tokenizer_like(kind), [text])
     assert len(pieces) >= len(text) // 512 - 1 > 5
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_control_tokens_stay_text_in_every_window(tmp_path, kind):
+    tokenizer, plain = tokenizer_like(kind), TEXTS[1][:3000]
+    assert [joined(pieces_of(plain, tokenizer, tmp_path, control_tokens=False))] == plain_ids(tokenizer, [plain])
+    text = "".join(f"{plain[start : start + 23]}</s>" for start in range(0, 3000, 23))
+    ids = joined(pieces_of(text, tokenizer, tmp_path, control_tokens=False))
+    assert ids.count(tokenizer.eos_token_id) == plain_ids(tokenizer, ["a"])[0].count(tokenizer.eos_token_id)
+    whole, _ = TextTokenizer(tokenizer, kept_as_text(tokenizer, False)).encode_texts([text])
+    assert ids[:-1] == whole[0]
 
 
 @pytest.mark.parametrize("length", [575, 576, 577, 1088])

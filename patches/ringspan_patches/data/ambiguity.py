@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable, Hashable
+from itertools import chain
 
 from ringspan.training import storage
 from ringspan_patches.data.files import open_file
@@ -12,9 +13,7 @@ from ringspan_patches.data.records import DataFile
 _LISTED = 20
 _NARROW = "Move away what is not data, or give a glob that matches only the data."
 _COPY = re.compile(r"^copy of |( ?\(\d+\)|[ _.-]+(copy|backup|bak|old|orig)( ?\(?\d+\)?)?)$", re.IGNORECASE)
-_LEFT_OVER = re.compile(
-    r"#.*#|.*(~|\.(bak|backup|old|orig|save|te?mp|part|partial|crdownload|incomplete)(\.\D*)?)", re.I
-)
+_LEFT_OVER = re.compile(r".*([~#]|\.(bak|backup|old|orig|save|te?mp|part|partial|crdownload|incomplete)(\.\D*)?)", re.I)
 _ABOUT_THE_DATA = re.compile(r"((?i:readme)|LICEN[CS]E|CHANGELOG|CITATION|CONTRIBUTING|COPYING|NOTICE)([^a-zA-Z].*)?")
 
 
@@ -46,22 +45,33 @@ def check_unambiguous(source: str, files: list[DataFile]) -> None:
     }.items():
         if len(suspects) < len(files):  # or else they are what the user means
             refuse(source, problem, suspects)
-    if len(by_format := {file.format.replace("jsonl", "json"): file for file in reversed(files)}) > 1:
-        listed = [*by_format.values(), *(file for file in files if file not in by_format.values())]
-        refuse(source, "files of several formats", listed, f"Choose one with the `format` option. Or: {_NARROW}")
+    for group in _groups([file for file in files if file.format != "text"], _stem_and_shard):
+        if len({file.format for file in group}) > 1:
+            refuse(source, "files of one name in several formats", group)
 
 
-def _groups(files: list[DataFile], key: Callable[[DataFile], Hashable]) -> list[list[DataFile]]:
-    """Of two files or more."""
+def check_one_format(folder: str, files: list[DataFile]) -> None:
+    """Those of another format are often an export of the same documents, or notes on them."""
+    by_format = _groups(files, lambda file: file.format.replace("jsonl", "json"), least=1)
+    if len(by_format) > 1:
+        remedy = "Choose one with the `format` option. To read them all, give a glob, which has no splits."
+        refuse(folder, "files of several formats", list(chain(*sorted(by_format, key=len))), remedy)
+
+
+def _groups(files: list[DataFile], key: Callable[[DataFile], Hashable], least: int = 2) -> list[list[DataFile]]:
     groups = defaultdict(list)
     for file in files:
         groups[key(file)].append(file)
-    return [group for group in groups.values() if len(group) > 1]
+    return [group for group in groups.values() if len(group) >= least]
 
 
 def _is_left_over(name: str) -> bool:
     """Only what follows the format's suffix counts, so my.old.book.txt is not."""
     return bool(_LEFT_OVER.fullmatch(parsed.shard if (parsed := parse_name(name)).format else name))
+
+
+def _stem_and_shard(file: DataFile) -> tuple[str, str]:
+    return (name := parse_name(file.path.name)).stem, name.shard
 
 
 def _name_and_size(file: DataFile) -> tuple[str, int]:

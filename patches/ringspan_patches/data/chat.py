@@ -113,7 +113,7 @@ class ChatEncoder:
         return spans
 
     def _added_by_last(self, messages: list[Any], tools: Any, text: str, skip: int, start: int) -> Span | None:
-        """The last message's place in `text`, if that has the rendered messages but for `skip` characters at `start`."""
+        """The last message's place in `text`, which must have the messages, less `skip` characters, at `start`."""
         try:
             prompt, answered = self._render(messages[:-1], tools, prompt=True), self._render(messages, tools)
         except Exception:  # not every template takes a part of a conversation

@@ -23,8 +23,10 @@ _SAID = "content", "text"
 _RARE_LETTERS = range(0x20000, 0x2A6D0)  # printable, so that a template's `repr` and `trim` leave them alone
 
 
-def control_tokens_of(tokenizer: Any) -> set[str]:
-    """The special tokens, and the added tags that the chat template writes, such as DeepSeek's for a user's turn."""
+def kept_as_text(tokenizer: Any, control_tokens: bool) -> set[str]:
+    """The special tokens and the added tags that the chat template writes, unless `control_tokens` allows them."""
+    if control_tokens:
+        return set()
     template = str(tokenizer.chat_template)
     with suppress(Exception):  # a template may put a tag together from the role, or there may be none
         turns = [{"role": role, "content": "a"} for role in ("user", "assistant", "user")]
@@ -40,16 +42,16 @@ def control_tokens_of(tokenizer: Any) -> set[str]:
 
 
 class TextTokenizer:
-    """Encodes as `tokenizer` does, but gives none of the `control_tokens` for text. The original is left unchanged."""
+    """Encodes as `tokenizer` does, but gives none of the tokens `as_text` for text. The original is left unchanged."""
 
-    def __init__(self, tokenizer: Any, control_tokens: set[str]) -> None:
+    def __init__(self, tokenizer: Any, as_text: set[str]) -> None:
         self.original, self.is_fast = tokenizer, getattr(tokenizer, "is_fast", False)
         letters = random.SystemRandom()
         # An alias is as long as its token, so that swapping moves no character.
-        aliases = {each: "".join(map(chr, letters.choices(_RARE_LETTERS, k=len(each)))) for each in control_tokens}
+        aliases = {each: "".join(map(chr, letters.choices(_RARE_LETTERS, k=len(each)))) for each in as_text}
         self._swaps = aliases | {alias: token for token, alias in aliases.items()}
-        self._controls, self._either = _any_of(control_tokens), _any_of(self._swaps)
-        self._in_answers = _any_of({token for token in control_tokens if not _MARKUP.search(token)})
+        self._controls, self._either = _any_of(as_text), _any_of(self._swaps)
+        self._in_answers = _any_of({token for token in as_text if not _MARKUP.search(token)})
         self._in_ascii = _any_of({json.dumps(alias)[1:-1] for alias in aliases.values()})
         self._copy = _with_aliases(tokenizer, aliases) if self.is_fast else tokenizer
         self.is_bpe = self.is_fast and type(self._copy.backend_tokenizer.model).__name__ == "BPE"

@@ -44,7 +44,7 @@ class Name(NamedTuple):
 
 def parse_name(name: str) -> Name:
     """The last suffix of a format counts, so paper.pdf.txt is text. But a.jsonl.txt is JSON Lines."""
-    parts, format, at, end = name.split("."), "", name.count(".") + 1, ""
+    parts, format, at, end = name.split("."), "", 0, ""
     for index in reversed(range(1, len(parts))):
         suffix = parts[index].lower()
         word = re.split("[^a-z]", suffix)[0]  # without a shard's number, as in a.jsonl-00001
@@ -57,7 +57,9 @@ def parse_name(name: str) -> Name:
             format, at, end = _RECORD_SUFFIXES.get(word, "text"), index, suffix[len(word) :]
             if format != "text":
                 break
-    after = [part.lower() for part in parts[at + 1 if format else 1 :]]  # a.gz.parquet is compressed inside
+    after = [part.lower() for part in parts[at + 1 :]]  # a.gz.parquet is compressed inside
     compression = next((part for part in reversed(after) if part in _COMPRESSION_SUFFIXES), "")
-    shard = ".".join([end, *(part for part in after if part != compression)]) if format else ""
+    if not format:
+        return Name(".".join(part for part in parts if part.lower() != compression or not part), "", "", compression)
+    shard = ".".join([end, *(part for part in after if part != compression)])
     return Name(".".join(parts[:at]), format, shard, compression)

@@ -47,9 +47,10 @@ def matching(pattern: Any) -> list[Entry]:
     else:
         matches = [_local(Path(name)) for name in glob.glob(str(pattern), recursive=True)]
     # "**" also reaches into folders that are left out. Those that the pattern spells out are meant.
-    fixed = set(re.split("/", str(pattern)))
+    fixed = set(str(pattern).split("/"))
     matches = [each for each in matches if not any(map(_NEVER_DATA.fullmatch, set(str(each.path).split("/")) - fixed))]
-    return list(dict.fromkeys(_walk_all(matches, ())))
+    of_tokens = set(filter(is_token_folder, {each.path.parent for each in matches}))
+    return list(dict.fromkeys(_walk_all([each for each in matches if each.path.parent not in of_tokens], ())))
 
 
 def walk(entry: Entry, above: tuple[Path, ...] = ()) -> Iterator[Entry]:
@@ -90,7 +91,7 @@ def _local(path: Path) -> Entry:
 
 
 def _remote(url: Path, info: dict[str, Any]) -> Entry:
-    version = next((str(info[key]) for key in _VERSIONS if info.get(key)), "")
+    version = next((str(info[key]) for key in _VERSIONS if info.get(key)), str(url))
     return Entry(url, info["type"] == "directory", info.get("size") or 0, version)
 
 

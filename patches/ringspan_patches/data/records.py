@@ -82,7 +82,11 @@ class HubDataset:
             if self._dataset is None:
                 self._dataset = datasets.load_dataset(self.name, self.subset, split=self.split, streaming=True)
         except Exception as error:  # the Hub's client has many kinds
-            lead = "" if Path(self.name).is_dir() else f"There is no data at {self.name} in {Path.cwd()}. "
+            lead = (
+                ""
+                if Path(self.name).is_dir()
+                else f"There is no data at {self.name} in the working folder {Path.cwd()}. "
+            )
             raise ValueError(f"{lead}`datasets` cannot load a data set {self.name}: {error}") from None
         numbered = ((f"row {number}", row) for number, row in enumerate(rows_of(self._dataset, field), 1))
         yield from _records(self.name, numbered, field)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ringspan.training import storage
 from ringspan.training.token_folder import is_token_folder
-from ringspan_patches.data.ambiguity import check_unambiguous, refuse
+from ringspan_patches.data.ambiguity import check_one_format, check_unambiguous, refuse
 from ringspan_patches.data.files import name_in_zip
 from ringspan_patches.data.formats import FORMATS, HOW_TO_STATE, check_format, parse_name
 from ringspan_patches.data.listing import Entry, look_up, matching, walk
@@ -75,19 +75,22 @@ def find_source(path: str | Path, format: str = "auto", split: str = "train", su
     files = [_data_file(entry, "auto" if is_folder else format) for entry in entries]
     if is_folder:
         files = _of_format(files, name, format)
-    if unknown := [file for file in files if file.format not in FORMATS]:
-        if found and not is_folder:
-            what = (
-                f"is a .{files[0].format} file, which is not read. Convert it" if files[0].format else "tells no format"
-            )
-            raise ValueError(f"{name} {what}. {HOW_TO_STATE}")
-        remedy = f"Move them away, or give a glob without them. If they are data, give a glob. {HOW_TO_STATE}"
-        refuse(name, "files whose names tell no format that is read", unknown, remedy)
+    unknown = [file for file in files if file.format not in FORMATS]
+    if unknown and found and not is_folder:
+        suffix = files[0].format
+        cause = (
+            f"is a .{suffix} file, which is not read. Unpack or convert it" if suffix else "has no suffix of a format"
+        )
+        raise ValueError(f"{name} {cause}. {HOW_TO_STATE}")
+    remedy = f"Move them away, or give a glob without them. If they are data, give a glob of them. {HOW_TO_STATE}"
+    refuse(name, "files without the suffix of a format that is read", unknown, remedy)
     if is_folder:
         files = _of_split(files, path, split)
     elif split != "train" and any(_split_named(Path(file.path.name), split) != split for file in files):
         raise ValueError(f"{name} has no split {split!r}. A file or a glob is read whole, so leave the split out.")
     check_unambiguous(name, files)
+    if is_folder:
+        check_one_format(name, files)
     return Source(name, files, tuple((*stamps[file.path], file.format) for file in files))
 
 

@@ -13,8 +13,8 @@ from threading import Event
 import filelock
 from tqdm import tqdm
 
-from ringspan.training import atomic
-from ringspan.training.token_folder import TokenWriter
+from ringspan.training import atomic, storage
+from ringspan.training.token_folder import TokenWriter, is_whole
 from ringspan_patches.data.control_tokens import TextTokenizer
 from ringspan_patches.data.encoding import Place, encode
 from ringspan_patches.data.records import DataFile
@@ -32,8 +32,9 @@ def store(source: Source, tokenizer: TextTokenizer, field: str, chat: bool, fold
         InterruptedError: `stop` was set.
     """
     with _only_writer(folder, stop):
-        if folder.exists():
+        if is_whole(folder):
             return
+        storage.delete(folder)  # such as a copy from a bucket that was cut short
         try:
             _write(source, tokenizer, field, chat, folder, stop)
         except ValueError:

@@ -13,7 +13,7 @@ from torch.nn.functional import pad
 
 from ringspan.nn.loss import IGNORED
 from ringspan.training.documents import Documents
-from ringspan_patches.data.control_tokens import TextTokenizer, control_tokens_of
+from ringspan_patches.data.control_tokens import TextTokenizer, kept_as_text
 from ringspan_patches.data.encoding import encode, is_chat
 from ringspan_patches.data.records import Conversation
 from ringspan_patches.data.sources import Source, find_source, holds_tokens
@@ -81,7 +81,7 @@ class PackedRows:
             tokens, edges, mask = _stored(Documents.open(path))
         else:
             source = find_source(path, format, split, subset)
-            as_text = set() if control_tokens else control_tokens_of(tokenizer)
+            as_text = kept_as_text(tokenizer, control_tokens)
             tokens, edges, mask = _encoded(source, TextTokenizer(tokenizer, as_text), field)
         if (total := len(tokens)) < length:
             raise ValueError(

@@ -11,7 +11,7 @@ from ringspan.comm.failures import fail_on_all_ranks
 from ringspan.training import storage
 from ringspan.training.documents import Documents
 from ringspan.training.token_folder import is_whole, upload
-from ringspan_patches.data.control_tokens import TextTokenizer, control_tokens_of
+from ringspan_patches.data.control_tokens import TextTokenizer, kept_as_text
 from ringspan_patches.data.encoding import is_chat
 from ringspan_patches.data.sources import Source, find_source, holds_tokens
 from ringspan_patches.data.storing import store
@@ -59,17 +59,14 @@ def tokenize(
     def find_or_write(stop: Event) -> str:
         if holds_tokens(path):
             return str(storage.locate(path))
-        source, as_text = (
-            find_source(path, format, split, subset),
-            set() if control_tokens else control_tokens_of(tokenizer),
-        )
+        source, as_text = find_source(path, format, split, subset), kept_as_text(tokenizer, control_tokens)
         of_texts, of_chats = (storage.locate(cache) / name for name in _folder_names(source, tokenizer, field, as_text))
         if found := next(filter(is_whole, (of_texts, of_chats)), None):
             return str(found)
         folder = of_chats if (chat := is_chat(source, field)) else of_texts
         local = storage.cache_of(folder) if storage.is_remote(folder) else folder
         store(source, TextTokenizer(tokenizer, as_text), field, chat, local, stop)
-        if storage.is_remote(folder):
+        if not is_whole(folder):  # another machine may have been faster
             upload(local, folder)
         return str(folder)
 

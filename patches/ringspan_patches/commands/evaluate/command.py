@@ -84,14 +84,14 @@ def _arguments(argv: list[str]) -> argparse.Namespace:
     add("other_model", nargs="?", help="a second model, to show beside the first")
     add(
         "--data",
-        type=Path,
         metavar="PATH",
-        help="your documents: a file, a folder, a glob, a data set on the hub, or a folder of tokens",
+        help="your documents: a file, a folder, a glob, a URL, a data set on the hub, or a folder of tokens",
     )
     add("--field", default="text", help="the field or column that holds the text (default: text)")
     add("--format", default="auto", help="text, jsonl, json, csv, tsv, parquet or arrow (default: by the files' names)")
     add("--split", default="train", help="the split of a folder or of a data set on the hub (default: train)")
     add("--subset", help="the configuration of a data set on the hub")
+    add("--control-tokens", action="store_true", help="encode <|endoftext|> and the like in --data as those tokens")
     add("--documents", type=int, default=16, metavar="N", help="score the N longest documents (default: 16)")
     add("--lengths", nargs="+", metavar="N", help="tokens in a prompt: 8192, 32k (default: up to the trained context)")
     depths = "where the needle lies (default: 0 25 50 75 100)"

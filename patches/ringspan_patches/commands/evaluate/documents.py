@@ -1,14 +1,14 @@
 """The user's longest documents, as tokens."""
 
 import heapq
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ringspan.training.documents import Documents
-from ringspan.training.token_folder import is_token_folder
+from ringspan_patches.data.control_tokens import TextTokenizer, kept_as_text
+from ringspan_patches.data.sources import holds_tokens
 from ringspan_patches.data.texts import read_texts
 
 _CHARACTERS_PER_TOKEN = 8  # a generous first guess
@@ -21,8 +21,8 @@ class Corpus:
     Texts are ranked by their characters, so that every model gets the same ones.
     """
 
-    def __init__(self, path: Path, field: str, count: int, **options: Any) -> None:
-        self.path, self.is_tokenized = path, is_token_folder(path)
+    def __init__(self, path: str, field: str, count: int, control_tokens: bool = False, **options: Any) -> None:
+        self.path, self.is_tokenized, self._control_tokens = path, holds_tokens(path), control_tokens
         if self.is_tokenized:
             self._stored = Documents.open(path)
             if self._stored.has_mask:
@@ -40,16 +40,17 @@ class Corpus:
         if self.is_tokenized:
             documents = [self._stored.read([(start, min(size, length))]) for start, size in self._pieces]
         else:
-            documents = [torch.tensor(self._first_tokens(text, tokenizer, length)) for text in self._texts]
+            encoder = TextTokenizer(tokenizer, kept_as_text(tokenizer, self._control_tokens))
+            documents = [torch.tensor(self._first_tokens(text, encoder, length)) for text in self._texts]
         if not (documents := [ids.int() for ids in documents if len(ids) > 1]):
             raise ValueError(f"{self.path} has no document of two tokens or more. Give --data that has text in it.")
         return documents
 
-    def _first_tokens(self, text: str, tokenizer: Any, length: int) -> list[int]:
+    def _first_tokens(self, text: str, tokenizer: TextTokenizer, length: int) -> list[int]:
         """Without tokenizing all of a text that may be a whole library."""
         characters = _CHARACTERS_PER_TOKEN * (length + _SPARE_TOKENS)
         while True:
-            ids: list[int] = tokenizer(text[:characters], verbose=False).input_ids
+            (ids,), _ = tokenizer.encode_texts([text[:characters]])
             if characters >= len(text) or len(ids) >= length + _SPARE_TOKENS:
                 return ids[:length]
             characters *= 2

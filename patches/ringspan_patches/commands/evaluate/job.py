@@ -41,7 +41,7 @@ class Job:
     lengths: list[int]  # ascending; documents are cut at the last
     depths: list[int]
     seed: int
-    data: Path | None
+    data: str | None
     output: Path
     tokenizers_differ: bool
 
@@ -50,9 +50,11 @@ def prepare(args: argparse.Namespace, device: str) -> Job:
     """Raises ValueError for bad input, and UnsupportedError for a model whose config rules it out."""
     try:
         options = {"format": args.format, "split": args.split, "subset": args.subset}
-        corpus = args.data and Corpus(args.data, args.field, args.documents, **options)
+        corpus = args.data and Corpus(args.data, args.field, args.documents, args.control_tokens, **options)
     except OSError as error:
-        raise ValueError(f"Cannot read {args.data}: {error.strerror}. Give --data that you may read.") from error
+        raise ValueError(
+            f"Cannot read {args.data}: {error.strerror or error}. Give --data that you may read."
+        ) from error
     dtype = args.dtype or ("float32" if device == "cpu" else None)
     names = [name for name in (args.model, args.other_model) if name is not None]
     sources = [Source(name, args.trust_remote_code, dtype) for name in names]

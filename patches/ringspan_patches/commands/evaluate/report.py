@@ -113,7 +113,7 @@ def make_report(job: Job, tallies: list[Tally], setup: Report) -> Report:
     return {
         "complete": complete,
         **setup,
-        "data": job.data and str(job.data),
+        "data": job.data,
         "seed": job.seed,
         "lengths": job.lengths,
         "depths": job.depths,

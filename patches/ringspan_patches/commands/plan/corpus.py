@@ -16,7 +16,7 @@ _ROWS = 256
 
 def corpus_lengths(path: str, model: str, field: str, format: str) -> list[int]:
     """A sample of the documents' lengths in tokens."""
-    if is_token_folder(Path(path)):
+    if not path.startswith("hf://") and is_token_folder(path):
         lengths = Documents.open(path).edges.diff()
         return lengths[:: -(-len(lengths) // _SAMPLED_DOCUMENTS)].tolist()
     # Only here, so that `ringspan check` and the rest of `ringspan plan` run without the packages that read corpora.

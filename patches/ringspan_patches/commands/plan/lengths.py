@@ -35,7 +35,7 @@ def names_a_corpus(word: str) -> bool:
     """A file that is plain text by its name, or that begins with a length, is a list of lengths."""
     path = Path(word)
     if not path.is_file():
-        return path.is_dir() or any(wildcard in word for wildcard in "*?")
+        return path.is_dir() or any(sign in word for sign in ("*", "?", "://"))
     with path.open("rb") as file:
         beginning = file.read(64).replace(b"\0", b"")
     return path.suffix.lower() not in ("", ".txt") and not _LIST_OF_LENGTHS.match(beginning)
