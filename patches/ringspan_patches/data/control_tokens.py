@@ -20,6 +20,7 @@ from tokenizers import Tokenizer
 
 _MARKUP = re.compile(r"think|tool.?call", re.IGNORECASE)  # which the assistant writes inside its own turn
 _SAID = "content", "text"
+_ONLY_IDS = {"return_attention_mask": False, "return_token_type_ids": False, "verbose": False}
 _RARE_LETTERS = range(0x20000, 0x2A6D0)  # printable, so that a template's `repr` and `trim` leave them alone
 
 
@@ -60,7 +61,7 @@ class TextTokenizer:
         """Each text's IDs, and its `tokenizers.Encoding` if there is one."""
         if not self.is_fast:
             return list(map(self._encode_slowly, texts)), [None] * len(texts)
-        result = self._copy(texts, verbose=False)
+        result = self._copy(texts, **_ONLY_IDS)
         return result.input_ids, result.encodings
 
     def _encode_slowly(self, text: str) -> list[int]:
@@ -87,7 +88,7 @@ class TextTokenizer:
         """The `tokenizers.Encoding` of what a template has made of hidden messages."""
         if "\\ud8" in rendered and self._in_ascii.search(rendered):
             raise ValueError("the chat template escapes a string that holds a control token. Remove the token.")
-        return self._copy(self._either.sub(self._swap, rendered), add_special_tokens=False, verbose=False).encodings[0]
+        return self._copy(self._either.sub(self._swap, rendered), add_special_tokens=False, **_ONLY_IDS).encodings[0]
 
     def _swap(self, found: re.Match[str]) -> str:
         return self._swaps[found[0]]
@@ -98,19 +99,25 @@ def _any_of(strings: Any) -> re.Pattern[str]:
 
 
 def _with_aliases(tokenizer: Any, aliases: dict[str, str]) -> Any:
-    state = json.loads(tokenizer.backend_tokenizer.to_str())
+    backend = Tokenizer.from_str(_renamed(tokenizer.backend_tokenizer.to_str(), aliases))
+    renamed = copy.deepcopy(tokenizer, {id(tokenizer.backend_tokenizer): backend})
+    renamed.split_special_tokens &= not aliases  # which would spell out a template's tokens too
+    renamed("a", verbose=False)  # the first call changes settings, which it cannot do while other threads encode
+    return renamed
+
+
+def _renamed(description: str, aliases: dict[str, str]) -> str:
+    """A tokenizer.json in which the tokens keep their IDs, and no merge leads to one."""
+    state = json.loads(description)
     model = state["model"]
     for token in state["added_tokens"]:
         token["content"] = aliases.get(token["content"], token["content"])
-    if isinstance(model["vocab"], dict):
-        model["vocab"] = {aliases.get(piece, piece): number for piece, number in model["vocab"].items()}
+    if isinstance(vocabulary := model["vocab"], dict):
+        vocabulary.update({aliases[token]: vocabulary.pop(token) for token in aliases if token in vocabulary})
     else:
-        model["vocab"] = [(aliases.get(piece, piece), score) for piece, score in model["vocab"]]
+        model["vocab"] = [(aliases.get(piece, piece), score) for piece, score in vocabulary]
     if "merges" in model:
         model["merges"] = [pair for pair in model["merges"] if aliases.keys().isdisjoint((*pair, "".join(pair)))]
     if model.get("unk_token") in aliases:
         model["unk_token"] = aliases[model["unk_token"]]
-    renamed = copy.deepcopy(tokenizer, {id(tokenizer.backend_tokenizer): Tokenizer.from_str(json.dumps(state))})
-    renamed.split_special_tokens &= not aliases  # which would spell out a template's tokens too
-    renamed("a", verbose=False)  # the first call changes settings, which it cannot do while other threads encode
-    return renamed
+    return json.dumps(state, check_circular=False)

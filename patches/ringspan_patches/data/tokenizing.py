@@ -87,7 +87,8 @@ def _rules(tokenizer: Any) -> list[Any]:
     """All that decides a tokenizer's tokens, and nothing that differs between machines, such as its folder."""
     rules = [type(tokenizer).__name__, tokenizer.eos_token_id, tokenizer.split_special_tokens]
     if getattr(tokenizer, "is_fast", False):
-        return [*rules, json.loads(tokenizer.backend_tokenizer.to_str()) | {"truncation": None, "padding": None}]
+        # Truncation and padding come first. Each call sets them anew.
+        return [*rules, tokenizer.backend_tokenizer.to_str().split('"added_tokens":', 1)[-1]]
     # One in Python has no such description. Its switches, its merges and an example stand for it.
     switches = {name: value for name, value in vars(tokenizer).items() if isinstance(value, bool) and name != "verbose"}
     model = getattr(tokenizer, "sp_model", None)
