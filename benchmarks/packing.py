@@ -1,22 +1,37 @@
 """Padding, late positions and the replicas' balance in `PackedStream`, computed from drawn document lengths.
 
-python -m benchmarks.packing
+Also the time and memory that opening a large corpus takes, measured on sparse files. That needs Linux, and 20 bytes of
+disk for each document.
+
+python -m benchmarks.packing [--tables opening --documents 50000000 500000000]
 """
 
+import argparse
+import os
+import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from itertools import islice, product
+from multiprocessing import get_context
 from pathlib import Path
 from statistics import fmean
+from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
 
-from ringspan.training import Documents
+from benchmarks.resident import resident_bytes
+from ringspan.training import Documents, PackedStream
+from ringspan.training.checked_file import BLOCK, checksums_of, update_checksums
+from ringspan.training.packing import whole
 from ringspan.training.packing.balance import attention_work, deal
-from ringspan.training.packing.best_fit import fewest_rows
+from ringspan.training.packing.best_fit import best_fit, fewest_rows
 from ringspan.training.packing.cut import CutRows
 from ringspan.training.packing.sources import Row, make_sources, token_shares
 from ringspan.training.packing.whole import WholeRows
+from ringspan.training.token_folder import EDGES, TOKENS
 
 # Each source's documents, the median and sigma of their log-normal lengths, and its weight.
 WEB, CODE, BOOKS = (500_000, 600, 1.1), (200_000, 900, 1.7), (5000, 90_000, 0.8)
@@ -36,9 +51,9 @@ LENGTHS = 8192, 32768, 131072
 STEPS = 64
 
 
-def drawn(count: int, median: int, sigma: float) -> Documents:
+def drawn(count: int, median: int, sigma: float, seed: int = 0) -> Documents:
     """No token is ever read, so they need no files."""
-    sizes = torch.empty(count + 1).log_normal_(0, sigma, generator=torch.Generator().manual_seed(0))
+    sizes = torch.empty(count + 1).log_normal_(0, sigma, generator=torch.Generator().manual_seed(seed))
     edges = sizes.mul_(median).long().clamp_(min=1)
     edges[0] = 0
     return Documents(Path(), edges.cumsum_(0))
@@ -81,9 +96,9 @@ def balance(length: int = 32768) -> Iterator[list[str]]:
     """The slowest replica's attention work over the mean. In brackets, if all wait for each other after each row."""
     yield ["Corpus", "rows", "dp", "cut", "cut, `balance=True`", "whole"]
     for name in "Web pages", "Code", "Web, code and books, 3:2:5":
-        cut, whole = ([attention_work(next(each)) for _ in range(STEPS * 64)] for each in packers(name, length))
+        cuts, wholes = ([attention_work(next(each)) for _ in range(STEPS * 64)] for each in packers(name, length))
         for rows, dp in (8, 8), (16, 4), (64, 16):
-            cells = (slowest(costs, rows, dp, dealt) for costs, dealt in [(cut, False), (cut, True), (whole, True)])
+            cells = (slowest(costs, rows, dp, dealt) for costs, dealt in [(cuts, False), (cuts, True), (wholes, True)])
             yield [name, str(rows), str(dp), *cells]
 
 
@@ -96,17 +111,106 @@ def slowest(costs: list[int], rows: int, dp: int, dealt: bool) -> str:
     return f"{fmean(free):.2f} ({fmean(in_lockstep):.2f})"
 
 
-def first_row(documents: int = 100_000_000) -> Iterator[list[str]]:
-    yield [f"CPU seconds until the first row of 32,768 tokens, of {documents:,} web pages", "whole"]
-    corpus = drawn(documents, *WEB[1:])
-    for name, upsample in ("Without upsampling", None), ("With `upsample={8192: 4}`", {8192: 4}):
-        start = time.process_time()
-        next(WholeRows(make_sources(corpus, upsample), [1.0], 32768, 0))
-        yield [name, f"{time.process_time() - start:.1f}"]
+def methods() -> Iterator[list[str]]:
+    """For each method that follows best fit, the corpus and length at which leaving it out adds the most padding."""
+
+    def waste(name: str, length: int) -> float:
+        rows = packers(name, length)[1].preview()
+        return 1 - int(sizes_of(rows).sum()) / (len(rows) * length)
+
+    yield ["Method", "Where it matters most", "Padding", "Without it"]
+    usual = {case: waste(*case) for case in product(CORPORA, LENGTHS)}
+    without: dict[str, Any] = {"Rows closed by pairs": patch.object(WholeRows, "methods", [best_fit])}
+    without["Remainders cut again"] = patch.object(whole, "spread_remainders", lambda pieces, rows, _: (pieces, rows))
+    for method, left_out in without.items():
+        with left_out:
+            wastes = {case: waste(*case) for case in usual}
+        worst = max(usual, key=lambda case: wastes[case] - usual[case])
+        yield [method, f"{worst[0]}, rows of {worst[1]:,}", f"{usual[worst]:.2%}", f"{wastes[worst]:.2%}"]
+
+
+def write_sparse(folder: Path, documents: int, checked: bool) -> None:
+    """Web pages whose tokens take no disk. The CRC-32 of the token -1 is all ones, and zeros then leave it so."""
+    folder.mkdir()
+    tokens, step = 0, 1 << 22
+    with (folder / EDGES).open("wb") as file:
+        file.write(bytes(8))
+        for first in range(0, documents, step):
+            edges = tokens + drawn(min(step, documents - first), *WEB[1:], seed=first).edges[1:]
+            file.write(edges.numpy().data)
+            tokens = int(edges[-1])
+    (folder / TOKENS).write_bytes(b"\xff" * 4)
+    os.truncate(folder / TOKENS, 4 * tokens)
+    if checked:
+        update_checksums(folder / EDGES)
+        blocks = -(-4 * tokens // BLOCK)
+        with checksums_of(folder / TOKENS).open("wb") as file:
+            file.write(bytes(4))
+            for first in range(0, blocks, step):
+                file.write(b"\xff" * 4 * min(step, blocks - first))
+
+
+class OneReplica:
+    """As much of a mesh as a stream reads."""
+
+    device_type = "cpu"
+
+    def get_local_rank(self, axis: str) -> int:
+        return 0
+
+    def __getitem__(self, axis: str) -> "OneReplica":
+        return self
+
+    def size(self) -> int:
+        return 1
+
+
+def start_a_run(folders: Sequence[Path], steps: int, options: dict[str, Any]) -> tuple[float, float]:
+    """The CPU seconds until a resumed run has its first batch, and the peak megabytes added until `steps` more."""
+    torch.set_num_threads(1)
+    memory, start = resident_bytes(), time.process_time()
+    whole_sources = [Documents.open(folder) for folder in folders]
+    parts = [documents.hold_out(10**6) for documents in whole_sources]
+    _ = [documents.edges_checksum for documents in (*whole_sources, *(held_out for _, held_out in parts))]
+    stream = PackedStream([rest for rest, _ in parts], OneReplica(), 8, 32768, **options)  # type: ignore[arg-type]
+    stream.load_state_dict(stream.state_dict())
+    stream.describe()
+    next(stream)
+    seconds = time.process_time() - start
+    for _batch in islice(stream, steps):
+        pass
+    return seconds, (resident_bytes("VmHWM") - memory) / 1e6
+
+
+def measure_opening(folders: Sequence[Path], steps: int, **options: Any) -> tuple[float, float]:
+    with ProcessPoolExecutor(1, get_context("spawn")) as fresh_process:
+        return fresh_process.submit(start_a_run, folders, steps, options).result()
+
+
+def opening(sizes: Sequence[int]) -> Iterator[list[str]]:
+    """The files are in the page cache. 600 steps reach into the second window of "whole"."""
+    yield ["Documents", "Folder", "cut", "cut, upsampled", "whole", "whole, upsampled"]
+    for documents, checked in product(sizes, (True, False)):
+        with tempfile.TemporaryDirectory() as scratch:
+            folders = [Path(scratch, "large"), Path(scratch, "small")]
+            for folder, count in zip(folders, (documents * 4 // 5, documents // 5), strict=True):
+                write_sparse(folder, count, checked)
+            results = [
+                measure_opening(folders, 600, packing=packing, weights=[3, 2], upsample=upsample)
+                for packing, upsample in product(("cut", "whole"), (None, {8192: 4}))
+            ]
+        cells = (f"{seconds:.1f} s, {megabytes:.0f} MB" for seconds, megabytes in results)
+        yield [f"{documents:,}", "with checksums" if checked else "without", *cells]
 
 
 if __name__ == "__main__":
+    tables = {table.__name__: table for table in (padding, methods, late_positions, balance)}
+    tables["opening"] = lambda: opening(args.documents)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tables", nargs="+", choices=tables, default=list(tables))
+    parser.add_argument("--documents", nargs="+", type=int, default=[50_000_000], help="for the table of opening")
+    args = parser.parse_args()
     torch.set_num_threads(1)
-    for table in padding, late_positions, balance, first_row:
-        header, *body = table()
+    for name in args.tables:
+        header, *body = tables[name]()
         print(*(f"| {' | '.join(cells)} |" for cells in [header, ["---"] * len(header), *body]), "", sep="\n")

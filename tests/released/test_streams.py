@@ -46,7 +46,7 @@ def test_a_run_goes_on_through_further_saves_and_lengths(run, first):
     check_from(run, first, ast.literal_eval(SAVED[run][first - 1]["state"]))
 
 
-@pytest.mark.parametrize("run", ["cut, two sources", slow("whole, two sources")])
+@pytest.mark.parametrize("run", ["cut, two sources", "whole, two sources"])
 def test_a_later_stage_can_begin_in_the_released_order(run):
     check_from(run, 0, migration.in_released_order(streams_of(SAMPLES, run, 2, 2)[0].state_dict()))
 

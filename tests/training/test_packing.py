@@ -131,7 +131,7 @@ def test_no_packing_beats_the_bound():
     for _ in range(40):
         least = draw.randint(1, 31)
         sizes = torch.tensor([draw.randint(least, least + 29) for _ in range(7)])
-        rows = pack(sizes, 60)
+        rows = pack(sizes, 60, WholeRows.methods)
         assert sorted(piece for row in rows for piece in row) == list(range(7))
         assert all(sizes[row].sum() <= 60 for row in rows)
         assert fewest_rows(sizes, 60) <= fewest(sizes.tolist(), []) <= len(rows)

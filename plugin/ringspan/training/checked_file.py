@@ -83,9 +83,9 @@ class CheckedFile:
             for start, length in pieces:
                 begin, end = width * int(start), min(width * int(start + length), self.bytes)
                 while begin < end:
-                    skipped = begin % BLOCK
+                    first, skipped = divmod(begin, BLOCK)
                     size = min(end - begin, _CHUNK - skipped)
-                    blocks = self._blocks(content, stored, begin // BLOCK, _blocks_in(skipped + size))
+                    blocks = self._blocks(content, stored, first, -(-(skipped + size) // BLOCK))
                     raw += memoryview(blocks)[skipped : skipped + size]
                     begin += size
         return np.frombuffer(raw, self._dtype)
@@ -124,14 +124,14 @@ class CheckedFile:
         blocks = os.pread(content, count * BLOCK, first * BLOCK)
         if stored is None:
             return blocks
-        checksums = os.pread(stored, 4 * (count + 1), 4 * first)
-        if zlib.crc32(blocks, _number(checksums[:4])) == _number(checksums[-4:]):
+        checksums = array("I", os.pread(stored, 4 * (count + 1), 4 * first))
+        if zlib.crc32(blocks, checksums[0]) == checksums[-1]:
             return blocks
         begin, end = first * BLOCK, first * BLOCK + len(blocks)
         if not (self._origin and may_repair):
             raise self.damaged(f"bytes {begin:,} to {end:,} do not match {checksums_of(self.path).name}")
         self._origin.repair(self.path, begin, end)
-        self._origin.repair(checksums_of(self.path), 4 * first, 4 * first + len(checksums))
+        self._origin.repair(checksums_of(self.path), 4 * first, 4 * (first + len(checksums)))
         return self._blocks(content, stored, first, count, may_repair=False)
 
 

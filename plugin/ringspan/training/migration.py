@@ -1,26 +1,29 @@
 """Stream states that earlier versions stored, and the order in which those versions read. Only this file knows them.
 
-    format    stored by                           its place
-    none      0.1.0 (no "packing" or "sample"),   "position": the tokens drawn
-              and later for one plain source
-    2         any other stream                    "cut": [epoch, tokens in it, tokens drawn] for each source
-    3         today                               "cut": a `Cursor` for each source
+    format    stored by                                         its place with packing="cut"
+    1         0.1.0, which had no other packing                 "position": the tokens drawn
+    2         later versions, for one source without            the same
+              upsampling and with "cut"
+              and for any other stream                          for each source: its epoch, tokens in that, tokens drawn
+    3         this version                                      for each source: a `Cursor`
 
-A migrated state lists under "legacy" what its run must go on doing, and passes that on to its later states.
+Only the last two lines have the key "format". A migrated state notes as "began_in" the format that its run began with,
+and passes that on to all its later states. So the run keeps its rows through any number of resumes.
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ringspan.training.packing.cut import LOOK_AHEAD, CutRows, Tape
+from ringspan.training.packing.best_fit import best_fit, closed_by_pairs
+from ringspan.training.packing.cut import CutRows, Tape
 from ringspan.training.packing.sources import Cursor, Source, seed_of
+from ringspan.training.packing.whole import WholeRows
 
 FORMAT = 3
-RANDPERM = "randperm"  # "cut" shuffles with `torch.randperm`, and holds the result
-ALWAYS_CUT = "always cut"  # 0.1.0 had no other packing, so the stream's own is not compared
 STILL_CUT = 'This run began before there was a choice of packing, so it goes on with packing="cut" and the same rows.'
 
 _COUNTED_AT_ONCE = 1 << 20  # entries, while a place in tokens is sought
@@ -43,18 +46,31 @@ def upgraded(saved: State, own: State) -> State:
             "packing": "cut",
             "weights": [1.0],
             "place": {"tapes": [[*divmod(saved["position"], saved["tokens"]), saved["position"]]]},
-            "legacy": [RANDPERM] if "packing" in saved else [RANDPERM, ALWAYS_CUT],
+            "began_in": 2 if "packing" in saved else 1,
         }
     if saved["format"] == 2:
-        saved = {"legacy": [RANDPERM] if saved["packing"] == "cut" else []} | saved | {"format": FORMAT}
+        saved = {"began_in": 2} | saved | {"format": FORMAT}
     if saved["format"] != FORMAT:
         raise ValueError(f"The data's place is in format {saved['format']}, which needs a newer ringspan.")
-    return saved | {"packing": own["packing"]} if ALWAYS_CUT in saved["legacy"] else saved
+    return saved | {"packing": own["packing"]} if saved["began_in"] == 1 else saved
 
 
 def in_released_order(state: State) -> State:
     """A new stream's state, changed so that it reads as earlier versions did: for a migrated run's later stages."""
-    return state | {"legacy": [RANDPERM]} if state["packing"] == "cut" else state
+    return state | {"began_in": 2}
+
+
+def packing_of(began_in: int, asked: str) -> tuple[str, type[CutRows | WholeRows]]:
+    """The packing that a run goes on with, and the class that gives its rows."""
+    if asked == "cut" or began_in == 1:
+        return "cut", CutRows if began_in == FORMAT else _RandpermRows
+    return "whole", WholeRows if began_in == FORMAT else _FourMethodRows
+
+
+class _FourMethodRows(WholeRows):
+    """The second and third method save no padding on any corpus of the benchmark, but they decide some rows."""
+
+    methods = best_fit, partial(best_fit, sorted_from=1 / 32), partial(best_fit, sorted_from=0), closed_by_pairs
 
 
 class _RandpermTape(Tape):
@@ -62,7 +78,7 @@ class _RandpermTape(Tape):
         super().__init__(source, number, seed)
         self._orders: dict[int, Tensor] = {}  # of one epoch. A preview's copy of the tape shares it.
 
-    def look_up(self, first: int, count: int = LOOK_AHEAD) -> tuple[Tensor, Tensor]:
+    def look_up(self, first: int, count: int) -> tuple[Tensor, Tensor]:
         epoch, place = divmod(first, self.source.entries)
         if epoch not in self._orders:
             self._orders.clear()
@@ -85,7 +101,7 @@ class _RandpermTape(Tape):
         return Cursor(entry, position, drawn)
 
 
-class RandpermRows(CutRows):
+class _RandpermRows(CutRows):
     """packing="cut" in the order of earlier versions, which takes 4 bytes for each entry of an epoch."""
 
     tape_type = _RandpermTape

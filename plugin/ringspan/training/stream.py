@@ -15,12 +15,9 @@ from ringspan.training import migration
 from ringspan.training.documents import Documents
 from ringspan.training.packing.balance import attention_work, deal
 from ringspan.training.packing.batch import count_targets, make_batch
-from ringspan.training.packing.cut import CutRows
 from ringspan.training.packing.report import report
 from ringspan.training.packing.sources import Row, Source, Upsample, make_sources, token_shares
-from ringspan.training.packing.whole import WholeRows
 
-_PACKINGS: dict[str, type[CutRows | WholeRows]] = {"cut": CutRows, "whole": WholeRows}
 _MOST_ROWS, _MOST_LENGTH = 2**20, 2**26  # far above any real step. A slip such as 10**12 would exhaust the memory.
 _MOST_TOKENS = 2**31 - 1  # in a replica's batch, as `cu_seq_lens_q` is int32
 
@@ -67,7 +64,7 @@ class PackedStream:
         _require_within_limits(rows, length, self._replicas)
         if rows < 1 or rows % self._replicas:
             raise ValueError(f"The {rows} rows of a step must be a positive multiple of dp={self._replicas}.")
-        if packing not in tuple(_PACKINGS):
+        if packing not in ("cut", "whole"):
             raise ValueError(f'packing must be "cut" or "whole", not {packing!r}.')
         self._sources = make_sources(documents, upsample)
         self._shares = token_shares(self._sources, weights)
@@ -79,7 +76,7 @@ class PackedStream:
         self._rows, self._length, self._seed, self._balance = rows, length, seed, balance
         self._device = device_of(mesh)
         self._asked_packing = packing
-        self._start(legacy=[])
+        self._start(migration.FORMAT)
 
     def __iter__(self) -> "PackedStream":
         return self
@@ -124,7 +121,7 @@ class PackedStream:
     def state_dict(self) -> dict[str, Any]:
         """The stream's place, and what identifies its data and order. It is the same on all ranks."""
         sources = [copy.deepcopy(source.identity) for source in self._sources]
-        place = {"place": self._packer.place(), "legacy": list(self._legacy)}
+        place = {"place": self._packer.place(), "began_in": self._began_in}
         return {"format": migration.FORMAT, "sources": sources, **self._order(), **place}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -144,15 +141,13 @@ class PackedStream:
         for number, (source, saved) in enumerate(zip(self._sources, state["sources"], strict=True)):
             _require_same(source.identity, saved, where=f" of source {number}" if len(self._sources) > 1 else "")
         _require_same(self._order(), state)
-        self._start(state["legacy"])
+        self._start(state["began_in"])
         self._packer.seek(state["place"])
         if self._packing != self._asked_packing:
             warnings.warn(migration.STILL_CUT, stacklevel=2)
 
-    def _start(self, legacy: list[str]) -> None:
-        """`legacy` is empty unless an earlier version began the run, with "cut"."""
-        self._legacy, self._packing = legacy, "cut" if legacy else self._asked_packing
-        packer = migration.RandpermRows if legacy else _PACKINGS[self._packing]
+    def _start(self, began_in: int) -> None:
+        self._began_in, (self._packing, packer) = began_in, migration.packing_of(began_in, self._asked_packing)
         self._packer = packer(self._sources, self._shares, self._length, self._seed)
 
     def _order(self) -> dict[str, Any]:

@@ -6,14 +6,18 @@ rows        |a a a b|b b b b|c c d d|d d d d|
 
 import copy
 from collections.abc import Iterator, Sequence
+from itertools import repeat
+from operator import sub
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from ringspan.training.packing.sources import Cursor, Piece, Row, Source, seed_of
 
 _PREVIEWED_ROWS, _PREVIEWED_PIECES = 512, 1 << 16
-LOOK_AHEAD = 4096  # entries that are looked up at once
+# Entries that are looked up at once. Few give the first batch soon, and many share the blocks that are read for them.
+_FEWEST_AHEAD, _MOST_AHEAD = 1 << 12, 1 << 16
 
 
 class Tape:
@@ -22,29 +26,36 @@ class Tape:
     def __init__(self, source: Source, number: int, seed: int) -> None:
         self.source, self.number, self.seed = source, number, seed
         self.cursor = Cursor()
-        self._first_known = 0  # the entry that `_known` begins with
-        self._known: list[Piece] = []
+        # The documents that have been looked up, from this entry on: their starts in the file, and edges on the tape.
+        self._first_known, self._starts, self._edges = 0, np.empty(0, np.int64), np.zeros(1, np.int64)
 
     def take(self, tokens: int) -> Row:
-        (entry, offset, drawn), row, left = self.cursor, [], tokens
+        (entry, offset, drawn), left = self.cursor, tokens
+        row: Row = []
         while left:
-            if not 0 <= entry - self._first_known < len(self._known):
-                starts, sizes = self.look_up(entry)
-                self._first_known = entry
-                self._known = list(map(Piece, [self.number] * len(sizes), starts.tolist(), sizes.tolist()))
-            piece = self._known[entry - self._first_known]
-            unread = piece.size - offset
-            if offset or unread > left:
-                piece = Piece(self.number, piece.start + offset, min(unread, left))
-            row.append(piece)
-            entry, offset = (entry + 1, 0) if unread <= left else (entry, offset + left)
-            left -= piece.size
+            if not 0 <= entry - self._first_known < len(self._starts):
+                starts, sizes = self.look_up(entry, min(max(2 * len(self._starts), _FEWEST_AHEAD), _MOST_AHEAD))
+                self._first_known, self._starts, self._edges = (
+                    entry,
+                    starts.numpy(),
+                    np.append(0, sizes.numpy().cumsum()),
+                )
+            first = entry - self._first_known
+            begin = int(self._edges[first]) + offset
+            stop = min(begin + left, int(self._edges[-1]))
+            last = int(self._edges.searchsorted(stop))  # the first document that begins at `stop` or later
+            cuts, starts_in_file = self._edges[first : last + 1].tolist(), self._starts[first:last].tolist()
+            starts_in_file[0] += offset
+            offset = stop - cuts[-2] if stop < cuts[-1] else 0  # in the last document, if that goes on
+            cuts[0], cuts[-1] = begin, stop
+            row += map(Piece, repeat(self.number), starts_in_file, map(sub, cuts[1:], cuts))
+            entry, left = entry + last - first - bool(offset), left - (stop - begin)
         self.cursor = Cursor(entry, offset, drawn + tokens)
         return row
 
-    def look_up(self, first: int) -> tuple[Tensor, Tensor]:
-        """The starts and the lengths of some documents, from the entry `first` on."""
-        return self.source.shuffled(first, LOOK_AHEAD, seed_of(self.seed, self.number))
+    def look_up(self, first: int, count: int) -> tuple[Tensor, Tensor]:
+        """The starts and the lengths of up to `count` documents, from the entry `first` on."""
+        return self.source.shuffled(first, count, seed_of(self.seed, self.number))
 
 
 class CutRows:

@@ -2,6 +2,8 @@
 
 before    |a a a a a|b b b b b|a a a . .|b b b . .|c c c c .|        a and b have 8 tokens each
 after     |a a a a a|b b b b b|b b b a a|c c c c a|
+
+On 20 books in rows of 32,768, that leaves 1.7% of padding in place of 3.6%.
 """
 
 import torch

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ringspan.training.packing.best_fit import pack
+from ringspan.training.packing.best_fit import Method, best_fit, closed_by_pairs, pack
 from ringspan.training.packing.ordering import order_rows, read_long_documents_in_turn
 from ringspan.training.packing.pieces import Pieces
 from ringspan.training.packing.remainders import spread_remainders
@@ -23,6 +23,8 @@ class WholeRows:
 
     A resume with another length packs what is left of the window again. The place then lists the earlier packings too.
     """
+
+    methods: Sequence[Method] = best_fit, closed_by_pairs
 
     def __init__(self, sources: Sequence[Source], shares: Sequence[float], length: int, seed: int) -> None:
         self._sources, self._shares, self._length, self._seed = sources, shares, length, seed
@@ -71,10 +73,10 @@ class WholeRows:
             pieces, after = next_window(self._sources, self._shares, self._cursors, lengths[0], self._seed)
             seed = seed_of(self._seed, *(cursor.drawn for cursor in self._cursors))
             rows_before = self._rows_before
-            window = _Window(pieces, lengths[0], rows_before, seed, after)
+            window = _Window(pieces, lengths[0], self.methods, rows_before, seed, after)
             for (_, used), length in zip(self._earlier, lengths[1:], strict=True):
                 rows_before += used
-                window = _Window(window.left_after(used).cut(length), length, rows_before, seed, after)
+                window = _Window(window.left_after(used).cut(length), length, self.methods, rows_before, seed, after)
             self._window = window
         return self._window
 
@@ -82,12 +84,14 @@ class WholeRows:
 class _Window:
     """Pieces, packed into rows that are in the order of their use."""
 
-    def __init__(self, pieces: Pieces, length: int, rows_before: int, seed: int, cursors_after: list[Cursor]) -> None:
+    def __init__(
+        self, pieces: Pieces, length: int, methods: Sequence[Method], rows_before: int, seed: int, after: list[Cursor]
+    ) -> None:
         pieces = pieces[scrambled(torch.arange(len(pieces)) + seed).argsort(stable=True)]  # mixes the sources
-        self._pieces, rows = spread_remainders(pieces, pack(pieces.size, length), length)
+        self._pieces, rows = spread_remainders(pieces, pack(pieces.size, length, methods), length)
         rows = [rows[index] for index in order_rows(self._pieces, rows, rows_before, seed)]
         self.rows = read_long_documents_in_turn(self._pieces, rows, length, seed)
-        self.cursors_after = cursors_after
+        self.cursors_after = after
         self._columns = torch.stack([self._pieces.source, self._pieces.start, self._pieces.size], 1).numpy()
 
     def row(self, index: int) -> Row:
