@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from ringspan.training import PackedStream
+from ringspan.training.migration import packing_of
 from ringspan.training.packing import tiers, windows
 from ringspan.training.packing.best_fit import fewest_rows, pack
 from ringspan.training.packing.shuffle import shuffled
@@ -147,6 +148,14 @@ def test_a_window_does_not_grow_with_the_corpus_or_a_document():
     for lengths in torch.full([5_000_000], 700), torch.tensor([10**12]):
         pieces, _ = windows.next_window(make_sources(only_lengths(lengths), None), [1.0], [Cursor()], 2048, 0)
         assert len(pieces.size) < 20_000
+
+
+def test_a_window_of_very_short_documents_has_fewer_rows_unless_its_run_began_with_more(monkeypatch):
+    monkeypatch.setattr(windows, "_MOST_DOCUMENTS", 4000)
+    sources = make_sources(only_lengths(lognormal(200_000, 6, 0.5)), None)
+    rows, released = (packing_of(began_in, "whole")[1](sources, [1.0], 1024, 0).preview() for began_in in (3, 2))
+    assert sum(map(len, rows)) <= 4000 and sum(piece.size for row in rows for piece in row) > 0.99 * 1024 * len(rows)
+    assert len(released) == 257
 
 
 @both_packings

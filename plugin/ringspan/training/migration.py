@@ -63,14 +63,15 @@ def in_released_order(state: State) -> State:
 def packing_of(began_in: int, asked: str) -> tuple[str, type[CutRows | WholeRows]]:
     """The packing that a run goes on with, and the class that gives its rows."""
     if asked == "cut" or began_in == 1:
-        return "cut", CutRows if began_in == FORMAT else _RandpermRows
-    return "whole", WholeRows if began_in == FORMAT else _FourMethodRows
+        return "cut", CutRows if began_in == FORMAT else _ReleasedCutRows
+    return "whole", WholeRows if began_in == FORMAT else _ReleasedWholeRows
 
 
-class _FourMethodRows(WholeRows):
-    """The second and third method save no padding on any corpus of the benchmark, but they decide some rows."""
+class _ReleasedWholeRows(WholeRows):
+    """packing="whole" as earlier versions had it. The two methods in the middle save no padding, but decide rows."""
 
     methods = best_fit, partial(best_fit, sorted_from=1 / 32), partial(best_fit, sorted_from=0), closed_by_pairs
+    windows_may_shrink = False
 
 
 class _RandpermTape(Tape):
@@ -101,7 +102,7 @@ class _RandpermTape(Tape):
         return Cursor(entry, position, drawn)
 
 
-class _RandpermRows(CutRows):
+class _ReleasedCutRows(CutRows):
     """packing="cut" in the order of earlier versions, which takes 4 bytes for each entry of an epoch."""
 
     tape_type = _RandpermTape

@@ -62,7 +62,7 @@ def best_fit(sizes: Tensor, length: int, sorted_from: float = 1 / 4) -> list[lis
 def closed_by_pairs(sizes: Tensor, length: int) -> list[list[int]]:
     """Where no piece is short, best fit leaves gaps that nothing fills. Here the two that fit best close each row.
 
-    On even lengths near 5,000 in rows of 32,768, that leaves 1.8% of padding in place of 5.7%. It is 3 times slower.
+    On even lengths near 5,000 in rows of 32,768, that leaves 1.77% of padding in place of 5.75%. It is slower.
     """
     ordered, order = sizes.sort(stable=True)
     left, pieces, rows = ordered.tolist(), order.tolist(), []

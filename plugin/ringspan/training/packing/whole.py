@@ -25,6 +25,7 @@ class WholeRows:
     """
 
     methods: Sequence[Method] = best_fit, closed_by_pairs
+    windows_may_shrink = True
 
     def __init__(self, sources: Sequence[Source], shares: Sequence[float], length: int, seed: int) -> None:
         self._sources, self._shares, self._length, self._seed = sources, shares, length, seed
@@ -70,7 +71,9 @@ class WholeRows:
     def _packed(self) -> "_Window":
         if self._window is None:
             lengths = [*(length for length, _ in self._earlier), self._length]
-            pieces, after = next_window(self._sources, self._shares, self._cursors, lengths[0], self._seed)
+            pieces, after = next_window(
+                self._sources, self._shares, self._cursors, lengths[0], self._seed, self.windows_may_shrink
+            )
             seed = seed_of(self._seed, *(cursor.drawn for cursor in self._cursors))
             rows_before = self._rows_before
             window = _Window(pieces, lengths[0], self.methods, rows_before, seed, after)

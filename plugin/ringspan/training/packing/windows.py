@@ -21,6 +21,7 @@ from ringspan.training.packing.sources import Cursor, Source, seed_of
 # In rows. A window's last row is half empty on average, and more rows give each gap more pieces to choose from.
 _FEWEST_ROWS, _MOST_ROWS = 128, 4096
 _MOST_DOCUMENTS = 1 << 17  # where rows are long and documents short, this keeps a window quick to pack
+_FEWEST_CROWDED_ROWS = 8  # in place of `_FEWEST_ROWS`, where a row holds thousands of documents
 
 
 @dataclass(frozen=True)
@@ -34,20 +35,25 @@ class _Ahead:
 
 
 def next_window(
-    sources: Sequence[Source], shares: Sequence[float], cursors: Sequence[Cursor], length: int, seed: int
+    sources: Sequence[Source],
+    shares: Sequence[float],
+    cursors: Sequence[Cursor],
+    length: int,
+    seed: int,
+    may_shrink: bool = True,
 ) -> tuple[Pieces, list[Cursor]]:
     """The window's pieces, each source's in its shuffled order, and the cursors after them."""
     used = [number for number, share in enumerate(shares) if share]
     now = min(round(cursors[number].drawn / shares[number]) for number in used)
     documents_per_token = math.fsum(shares[each] * sources[each].entries / sources[each].epoch_tokens for each in used)
-    usual = round(min(max(_MOST_DOCUMENTS / documents_per_token, 2 * _FEWEST_ROWS * length), _MOST_ROWS * length))
+    fewest, usual = _window_tokens(documents_per_token, length, may_shrink)
     shortest_epoch = min(sources[number].epoch_tokens / shares[number] for number in used)
     # Looking half a window further keeps the last window of an epoch from being small.
-    horizon = now + round(min(1.5 * usual, _FEWEST_ROWS * length + 2 * shortest_epoch))
+    horizon = now + round(min(1.5 * usual, fewest + 2 * shortest_epoch))
     ahead = [_look_ahead(sources[each], each, shares[each], cursors[each], horizon, length, seed) for each in used]
 
     ends = [each.epoch_ends for each in ahead]
-    far_enough = {end for end in set.union(*ends) if end >= now + _FEWEST_ROWS * length}
+    far_enough = {end for end in set.union(*ends) if end >= now + fewest}
     end = min(far_enough | set.intersection(*ends), default=min(now + usual, horizon))
 
     parts, after = [], list(cursors)
@@ -56,6 +62,15 @@ def next_window(
         count, drawn = len(part), cursors[number].drawn + int(part.size.sum())
         after[number] = Cursor(int(each.pieces.entry[count]), int(each.offsets[count]), drawn)
     return Pieces.joined(parts), after
+
+
+def _window_tokens(documents_per_token: float, length: int, may_shrink: bool) -> tuple[int, int]:
+    """The fewest that a window has if it ends with one source's epoch, and the usual number."""
+    tokens, fewest = _MOST_DOCUMENTS / documents_per_token, _FEWEST_ROWS * length
+    if may_shrink and tokens < fewest:  # the usual rows would hold too many documents, at about 500 bytes each
+        fewest = max(int(tokens / length / 2), _FEWEST_CROWDED_ROWS) * length
+        return fewest, 2 * fewest - length // 32  # the last piece reaches beyond the end, and should open no row
+    return fewest, round(min(max(tokens, 2 * fewest), _MOST_ROWS * length))
 
 
 def _look_ahead(
