@@ -5,6 +5,7 @@ from importlib.util import find_spec
 from itertools import groupby
 from pathlib import Path
 
+import datasets
 import pytest
 import torch
 
@@ -168,6 +169,17 @@ def test_tool_calls_in_every_format(tmp_path):
             tmp_path, tokenizer, json.dumps(chat) if format == "csv" else chat, format=format, tools=tools
         )
         assert (stored_ids(other), targets(other, tokenizer)) == (stored_ids(first), targets(first, tokenizer))
+
+
+@pytest.mark.skipif(not hasattr(datasets, "Json"), reason="this version of `datasets` stores no JSON in Arrow")
+def test_messages_that_datasets_stores_as_json(tmp_path):
+    features, tokenizer = datasets.Features(text=datasets.List(datasets.Json())), with_template("smollm2")
+    dataset = datasets.Dataset.from_list([{"text": CHAT}], features)
+    dataset.save_to_disk(tmp_path / "saved")
+    dataset.to_parquet(tmp_path / "a.parquet")
+    for name in "saved", "a.parquet":
+        documents = tokenize(tmp_path / name, tokenizer, tmp_path / "cache")
+        assert stored_ids(documents) == [tokenizer.apply_chat_template(CHAT)["input_ids"]]
 
 
 def test_another_template_makes_other_tokens(tmp_path):

@@ -63,7 +63,7 @@ class ChatEncoder:
         turns = [index for index, message in enumerate(chat.messages) if message["role"] == "assistant"]
         if spans is None and (spans := self._added_by_turns(chat, turns, text)) is None:
             spans = self._between_markers(chat, turns, text)
-        return encoded.ids, _overlapping(encoded.offsets, spans)
+        return encoded.ids, _overlapping(encoded, spans)
 
     def _prepared(self, message: dict[str, Any], where: str) -> dict[str, Any]:
         """With its role as templates spell it, and its control tokens hidden."""
@@ -196,11 +196,11 @@ def _unclear(chat: Conversation) -> ValueError:
     )
 
 
-def _overlapping(offsets: list[Span], spans: list[Span]) -> list[bool]:
-    """For each token, whether it has a character in one of the spans."""
-    mask = [False] * len(offsets)
+def _overlapping(encoding: Any, spans: list[Span]) -> list[bool]:
+    """For each token of a `tokenizers.Encoding`, whether it has a character in one of the spans."""
+    mask, tokens = [False] * len(encoding), range(len(encoding))
     for begin, end in spans:
-        first = bisect_right(offsets, begin, key=lambda token: token[1])
-        last = bisect_left(offsets, end, key=lambda token: token[0])
+        first = bisect_right(tokens, begin, key=lambda token: encoding.token_to_chars(token)[1])
+        last = bisect_left(tokens, end, key=lambda token: encoding.token_to_chars(token)[0])
         mask[first:last] = [True] * (last - first)
     return mask
