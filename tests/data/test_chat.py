@@ -8,6 +8,7 @@ from pathlib import Path
 import datasets
 import pytest
 import torch
+from tokenizers import AddedToken, normalizers
 
 from ringspan.training import PackedRows, tokenize
 from tests.data.corpora import save, small_tokenizer, stored_ids
@@ -117,6 +118,16 @@ def test_an_allowed_quoted_turn_is_no_target_or_is_refused(tmp_path):
     assert targets(documents, tokenizer) == ["One.<|im_end|>\n", "Two.<|im_end|>\n"]
     with pytest.raises(ValueError, match=r"line 1: the assistant's turns cannot be told.*generation"):
         tokenized(tmp_path, with_template("qwen3"), chat, control_tokens=True)
+
+
+def test_the_templates_tokens_are_found_or_the_chat_is_refused(tmp_path):
+    tokenizer = small_tokenizer()
+    tokenizer.chat_template = "{% for m in messages %}{{ m.content }}<end><end>{% endfor %}"
+    tokenizer.add_tokens([AddedToken("<end>", special=True, single_word=True, normalized=True)])
+    assert stored_ids(tokenized(tmp_path, tokenizer, CHAT))[0].count(tokenizer.convert_tokens_to_ids("<end>")) == 8
+    tokenizer.backend_tokenizer.normalizer = normalizers.Prepend("_")  # so it is found only after a "_"
+    with pytest.raises(ValueError, match="does not find a control token that the template writes"):
+        tokenized(tmp_path, tokenizer, CHAT)
 
 
 def test_a_role_is_known_in_any_case_or_is_refused(tmp_path):

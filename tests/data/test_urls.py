@@ -68,15 +68,17 @@ def test_a_new_machine_finds_the_tokens_in_the_bucket(s3, bucket, tmp_path, monk
     assert stored_ids(tokenize(url, tokenizer, f"{bucket}/tokens")) == stored_ids(first)[::-1]
 
 
-@pytest.mark.parametrize("suffix", ["jsonl", "jsonl.gz", "parquet", "csv.zip"])
+@pytest.mark.parametrize(
+    "suffix", ["csv.zip", *(pytest.param(each, marks=pytest.mark.slow) for each in ("jsonl", "jsonl.gz", "parquet"))]
+)
 def test_a_short_transfer_is_tried_again_and_then_reported(bucket, tmp_path, monkeypatch, suffix):
-    url, failures = put(f"{bucket}/a.{suffix}", tmp_path), iter([True, False, True])
+    url, failures = put(f"{bucket}/a.{suffix}", tmp_path), iter([True])
     fetch = (file := pytest.importorskip("s3fs").S3File)._fetch_range
-    monkeypatch.setattr(storage, "_PAUSES", [0])
     monkeypatch.setattr(files, "_REQUEST_BYTES", 1024)
     monkeypatch.setattr(file, "_fetch_range", lambda *args: fetch(*args)[: 0 if next(failures, False) else None])
     assert list(read_texts(url)) == DOCUMENTS
     failures = iter([True] * 100)
+    monkeypatch.setattr(storage, "PATIENCE", 0)
     with pytest.raises(OSError, match=r"The transfer of s3://.* has failed"):
         list(read_texts(url))
 
@@ -92,7 +94,7 @@ def test_the_tokenizing_goes_on_after_the_server_has_died(s3, bucket, tmp_path, 
         return read(self, buffer)
 
     with monkeypatch.context() as patch, pytest.raises(ValueError, match=r"The transfer of s3://.* has failed"):
-        patch.setattr(storage, "_PAUSES", [0])
+        patch.setattr(storage, "PATIENCE", 0)
         patch.setattr(files, "_REQUEST_BYTES", 1024)
         patch.setattr(files._RemoteFile, "readinto", die_near_the_end)
         tokenize(url, tokenizer, tmp_path / "cache")

@@ -54,6 +54,7 @@ class TextTokenizer:
         self._controls, self._either = _any_of(as_text), _any_of(self._swaps)
         self._in_answers = _any_of({token for token in as_text if not _MARKUP.search(token)})
         self._in_ascii = _any_of({json.dumps(alias)[1:-1] for alias in aliases.values()})
+        self._ids = set(tokenizer.convert_tokens_to_ids(list(as_text)))
         self._copy = _with_aliases(tokenizer, aliases) if self.is_fast else tokenizer
         self.is_bpe = self.is_fast and type(self._copy.backend_tokenizer.model).__name__ == "BPE"
 
@@ -88,7 +89,15 @@ class TextTokenizer:
         """The `tokenizers.Encoding` of what a template has made of hidden messages."""
         if "\\ud8" in rendered and self._in_ascii.search(rendered):
             raise ValueError("the chat template escapes a string that holds a control token. Remove the token.")
-        return self._copy(self._either.sub(self._swap, rendered), add_special_tokens=False, **_ONLY_IDS).encodings[0]
+        encoding = self._copy(self._either.sub(self._swap, rendered), add_special_tokens=False, **_ONLY_IDS).encodings[
+            0
+        ]
+        if sum(map(self._ids.__contains__, encoding.ids)) < len(self._controls.findall(rendered)):
+            raise ValueError(
+                "the tokenizer does not find a control token that the template writes. Add that token with "
+                "`normalized=False`, or take the tokenizer as it is with `control_tokens`."
+            )
+        return encoding
 
     def _swap(self, found: re.Match[str]) -> str:
         return self._swaps[found[0]]
@@ -111,7 +120,8 @@ def _renamed(description: str, aliases: dict[str, str]) -> str:
     state = json.loads(description)
     model = state["model"]
     for token in state["added_tokens"]:
-        token["content"] = aliases.get(token["content"], token["content"])
+        if token["content"] in aliases:  # an alias beside it would count as part of its word
+            token.update(content=aliases[token["content"]], single_word=False)
     if isinstance(vocabulary := model["vocab"], dict):
         vocabulary.update({aliases[token]: vocabulary.pop(token) for token in aliases if token in vocabulary})
     else:

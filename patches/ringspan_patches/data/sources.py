@@ -106,7 +106,7 @@ def _of_format(files: list[DataFile], folder: str, format: str) -> list[DataFile
     """A stated format leaves out the files that are named for another. If none is named for it, it is that of all."""
     kinds = {"auto": FORMATS, "json": ("json", "jsonl")}.get(format, (format,))  # `datasets` calls both json
     if not files:
-        raise ValueError(f"{folder} has no stored tokens, and no file that may be data.")
+        raise ValueError(f"{folder} has no stored tokens, and no file that ends in .txt, .jsonl, .parquet or the like.")
     if not any(file.format in kinds for file in files):
         return files if format == "auto" else [DataFile(file.path, format, file.size) for file in files]
     files = [file for file in files if not _BESIDE_DATA.fullmatch(file.path.suffix)]
