@@ -5,8 +5,10 @@ from importlib.util import find_spec
 from itertools import groupby
 from pathlib import Path
 
+import datasets
 import pytest
 import torch
+from tokenizers import AddedToken, normalizers
 
 from ringspan.training import PackedRows, tokenize
 from tests.data.corpora import save, small_tokenizer, stored_ids
@@ -118,6 +120,16 @@ def test_an_allowed_quoted_turn_is_no_target_or_is_refused(tmp_path):
         tokenized(tmp_path, with_template("qwen3"), chat, control_tokens=True)
 
 
+def test_the_templates_tokens_are_found_or_the_chat_is_refused(tmp_path):
+    tokenizer = small_tokenizer()
+    tokenizer.chat_template = "{% for m in messages %}{{ m.content }}<end><end>{% endfor %}"
+    tokenizer.add_tokens([AddedToken("<end>", special=True, single_word=True, normalized=True)])
+    assert stored_ids(tokenized(tmp_path, tokenizer, CHAT))[0].count(tokenizer.convert_tokens_to_ids("<end>")) == 8
+    tokenizer.backend_tokenizer.normalizer = normalizers.Prepend("_")  # so it is found only after a "_"
+    with pytest.raises(ValueError, match="does not find a control token that the template writes"):
+        tokenized(tmp_path, tokenizer, CHAT)
+
+
 def test_a_role_is_known_in_any_case_or_is_refused(tmp_path):
     chat, tokenizer = [*CHAT[:3], CHAT[3] | {"role": "Assistant "}], with_template("smollm2")
     documents = tokenized(tmp_path, tokenizer, chat)
@@ -168,6 +180,17 @@ def test_tool_calls_in_every_format(tmp_path):
             tmp_path, tokenizer, json.dumps(chat) if format == "csv" else chat, format=format, tools=tools
         )
         assert (stored_ids(other), targets(other, tokenizer)) == (stored_ids(first), targets(first, tokenizer))
+
+
+@pytest.mark.skipif(not hasattr(datasets, "Json"), reason="this version of `datasets` stores no JSON in Arrow")
+def test_messages_that_datasets_stores_as_json(tmp_path):
+    features, tokenizer = datasets.Features(text=datasets.List(datasets.Json())), with_template("smollm2")
+    dataset = datasets.Dataset.from_list([{"text": CHAT}], features)
+    dataset.save_to_disk(tmp_path / "saved")
+    dataset.to_parquet(tmp_path / "a.parquet")
+    for name in "saved", "a.parquet":
+        documents = tokenize(tmp_path / name, tokenizer, tmp_path / "cache")
+        assert stored_ids(documents) == [tokenizer.apply_chat_template(CHAT)["input_ids"]]
 
 
 def test_another_template_makes_other_tokens(tmp_path):

@@ -57,7 +57,8 @@ def resume_the_recorded_run(folder):
         write_recorded_run.save_inputs()
         shutil.copytree(RECORDED, "run")
         printed = run([], "run", config="config.yaml")
-        shutil.rmtree("run/checkpoints/step-00000006")
+        for step in 6, 8:
+            shutil.rmtree(f"run/checkpoints/step-0000000{step}")
         return printed, run([], "run", config="config.yaml")
 
 

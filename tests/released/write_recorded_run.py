@@ -1,4 +1,4 @@
-"""How samples/recorded_run was made: the first steps of a run in two stages, and the losses of all of it.
+"""How samples/recorded_run was made: the first steps of a run in three stages, and the losses of all of it.
 
 In a checkout of 3ffd6b4: python PATH/write_recorded_run.py FOLDER
 """
@@ -22,14 +22,14 @@ model: model
 data: [{path: corpus, weight: 2}, {path: notes.jsonl, weight: 1}]
 output: run
 packing: whole
-stages: [{steps: 4}, {steps: 2, seq_len: 64}]
+stages: [{steps: 4}, {steps: 2, seq_len: 64}, {steps: 2, packing: cut}]
 seq_len: 48
 rows: 2
 warmup_steps: 1
 lr: 5e-2
 validation_tokens: 96
 save_every: 2
-keep: 3
+keep: 4
 bf16: false
 """
 

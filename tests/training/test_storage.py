@@ -1,6 +1,7 @@
 """Local paths and URLs behave alike, and a failed request is not taken for a missing file."""
 
 import threading
+from pathlib import Path
 
 import pytest
 
@@ -51,3 +52,5 @@ def test_an_outage_is_waited_out_and_then_reported(s3, tmp_path, monkeypatch):
 def test_an_unknown_scheme_is_no_local_folder():
     with pytest.raises(ValueError, match="no client for nowhere://bucket"):
         storage.locate("nowhere://bucket/run")
+    with pytest.raises(ValueError, match="lost a slash"):
+        storage.locate(Path("s3://bucket/run"))

@@ -20,7 +20,7 @@ from ringspan_patches.pretraining.architecture import router_keywords
 from ringspan_patches.pretraining.console import say
 from ringspan_patches.pretraining.exporting import is_exported
 from ringspan_patches.pretraining.meshes import check_mesh, release
-from ringspan_patches.pretraining.migration import read_record
+from ringspan_patches.pretraining.migration import in_its_order, read_record
 from ringspan_patches.pretraining.output import Output
 from ringspan_patches.pretraining.plan import Plan, plan_stages
 from ringspan_patches.pretraining.settings import PretrainSettings, naming_the_stage, stage_settings
@@ -147,11 +147,11 @@ class Curriculum:
         if steps:
             reads_on, data = self._follow_the_data(plan, parts)
             parts, copies = self._corpus.without_held_out(parts, may_search=self.done <= plan.before)
-            stream = corpus.training_stream(parts, run, mesh, plan.record.shuffle)
+            stream = in_its_order(self._record, corpus.training_stream(parts, run, mesh, plan.record.shuffle))
             lines += [*router, *data, *copies]
         if steps or run.evaluate_only:
             corpora = self._corpus.validation(run)
-            validation = corpus.validation_stream(corpora, run, mesh)
+            validation = in_its_order(self._record, corpus.validation_stream(corpora, run, mesh))
             lines.append(f"Validation has {sum(each.tokens for each in corpora):,} tokens.")
             lines += [
                 f"warning: validation_data has the very documents of {path}, which are trained on. "

@@ -16,6 +16,8 @@ from ringspan.comm.failures import fail_on_all_ranks, gather_objects, rank_and_w
 from ringspan.training.checkpoints import newest_record, read_small_state
 from ringspan.training.documents import Documents
 from ringspan.training.folder import CheckpointError, Folder
+from ringspan.training.migration import in_released_order
+from ringspan.training.stream import PackedStream
 from ringspan.training.token_folder import is_token_folder
 from ringspan_patches.pretraining import held_out
 from ringspan_patches.pretraining.record import FORMAT, Record, StageRecord, as_json
@@ -48,11 +50,16 @@ def _from_no_record(output: Path, done: int) -> Record:
     if (output / "model/config.json").is_file():
         exported = AutoConfig.from_pretrained(output / "model", trust_remote_code=False)
         config = as_json({"rope_parameters": getattr(exported, "rope_parameters", None)})
-    return Record([StageRecord(settings | {"packing": "cut", "control_tokens": True}, config)], first_release=stream)
+    return Record(
+        [StageRecord(settings | {"packing": "cut", "control_tokens": True}, config)],
+        is_migrated=True,
+        first_release=stream,
+    )
 
 
 def _from_format_1(record: Record, output: Path) -> None:
     """Files were read by other rules then, so the run keeps the token folders that it made."""
+    record.is_migrated = True
     for stage in record.stages:
         stage.settings["control_tokens"] = True
         for sources in stage.settings.get("data"), stage.settings.get("validation_data"):
@@ -67,6 +74,13 @@ def _from_format_1(record: Record, output: Path) -> None:
                 record.held_out_checksums[fingerprint] = held_out.checksums(documents, tokens)
             if folder in made:
                 record.token_folders |= {source.key: folder.name for source, its in read if its == fingerprint}
+
+
+def in_its_order(record: Record, stream: PackedStream) -> PackedStream:
+    """A migrated run's new streams, such as those of its later stages, read in the order that they would have had."""
+    if record.is_migrated:
+        stream.load_state_dict(in_released_order(stream.state_dict()))
+    return stream
 
 
 def tokens_held_out(record: Record, documents: Documents) -> int | None:

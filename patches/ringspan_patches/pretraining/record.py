@@ -44,6 +44,7 @@ class Record:
     held_out_checksums: dict[str, list[str]] = field(default_factory=dict)  # of the documents there
     copies: dict[str, dict[str, list[list[int]]]] = field(default_factory=dict)  # in a source, of another's held-out
     # From the migration:
+    is_migrated: bool = False
     first_release: dict[str, int] | None = None  # if the run began with no record: its stream's state then
     token_folders: dict[str, str] = field(default_factory=dict)  # those that the run keeps, by a source's key
 

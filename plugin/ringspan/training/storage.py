@@ -6,6 +6,7 @@ it has no folders and no renames, that a file appears only once it is whole, and
 
 import hashlib
 import os
+import re
 import shutil
 import sys
 import time
@@ -40,6 +41,8 @@ def locate(path: str | Path) -> Path:
     """
     if is_remote(path) and not isinstance(path, str):
         return path
+    if re.match(r"\w\w+:/[^/]", str(path)):
+        raise ValueError(f"{path} looks like a URL that has lost a slash, as `pathlib.Path` makes it. Pass it as text.")
     if not is_remote(path):
         return Path(os.fspath(path).removeprefix("file://")).expanduser()
     import fsspec

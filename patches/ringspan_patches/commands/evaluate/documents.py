@@ -14,6 +14,8 @@ from ringspan_patches.data.texts import read_texts
 _CHARACTERS_PER_TOKEN = 8  # a generous first guess
 _SPARE_TOKENS = 256  # cutting a text changes the tokens just before the cut
 
+_AT_A_TIME = 2**20  # documents
+
 
 class Corpus:
     """The longest documents of a corpus, because only those reach the late positions.
@@ -29,9 +31,7 @@ class Corpus:
                 raise ValueError(
                     f"{path} holds chat data, but every token is scored here. Give --data with text in it."
                 )
-            sizes = self._stored.edges.diff()
-            longest = sizes.argsort(descending=True, stable=True)[:count]
-            self._pieces = list(zip(self._stored.edges[longest].tolist(), sizes[longest].tolist(), strict=True))
+            self._pieces = _longest(self._stored, count)
         else:
             self._texts = heapq.nlargest(count, read_texts(path, field, **options), key=len)
 
@@ -54,3 +54,14 @@ class Corpus:
             if characters >= len(text) or len(ids) >= length + _SPARE_TOKENS:
                 return ids[:length]
             characters *= 2
+
+
+def _longest(documents: Documents, count: int) -> list[tuple[int, int]]:
+    """Each one's start and length. Of equal ones, the first."""
+    found: list[tuple[int, int]] = []
+    for first in range(0, documents.count, _AT_A_TIME):
+        edges = documents.spans(first, _AT_A_TIME)
+        longest = edges.diff().argsort(descending=True, stable=True)[:count]
+        found += zip(edges[longest].tolist(), edges.diff()[longest].tolist(), strict=True)
+        found = heapq.nlargest(count, found, key=lambda piece: piece[1])
+    return found

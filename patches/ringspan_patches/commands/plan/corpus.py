@@ -17,8 +17,9 @@ _ROWS = 256
 def corpus_lengths(path: str, model: str, field: str, format: str) -> list[int]:
     """A sample of the documents' lengths in tokens."""
     if not path.startswith("hf://") and is_token_folder(path):
-        lengths = Documents.open(path).edges.diff()
-        return lengths[:: -(-len(lengths) // _SAMPLED_DOCUMENTS)].tolist()
+        documents = Documents.open(path)
+        numbers = range(0, documents.count, -(-documents.count // _SAMPLED_DOCUMENTS))
+        return [int(documents.spans(number, 1).diff()) for number in numbers]
     # Only here, so that `ringspan check` and the rest of `ringspan plan` run without the packages that read corpora.
     from ringspan_patches.data.texts import read_texts
 
