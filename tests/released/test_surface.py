@@ -1,4 +1,4 @@
-"""What version 0.1.0 lets users write. Anything may be added to it, and nothing may be taken away or changed.
+"""What the manual of commit 3ffd6b4 lets users write. Anything may be added to it, and nothing may be taken away or changed.
 
 These tests reach everything by its public name, so they hold while the inside is rewritten.
 """
@@ -9,6 +9,7 @@ import json
 import re
 import runpy
 import sys
+from importlib import import_module
 from inspect import Parameter
 
 import pytest
@@ -21,15 +22,17 @@ from ringspan.__main__ import main
 from tests.support.files import ROOT
 from tests.support.models import tiny_model
 
+CORPUS = "field='text', *, format='auto', split='train', subset=None"
 # A class is listed with its constructor's arguments, and a method without `self`.
 SIGNATURES = {
     "enable": "**options",
     "generate": "model, *args, **kwargs",
-    "init_mesh": "cp=1, tp=1, pp=1",
+    "init_mesh": "cp=1, tp=1, pp=1, timeout=None",
     "parallelize": "model, mesh, data_parallel='fsdp', *, replicas=1, compute_dtype=None, weights=None, **options",
     "pipeline": "model, mesh, microbatches=None, *, replicas=1, compute_dtype=None, weights=None, **options",
     "ring_attention": "q, k, v, layout, group, causal=True, window=None, scale=None, **options",
     "token_logprobs": "model, **inputs",
+    "verify": "model, batch, loss=None, cp=2, outputs='auto'",
     "Layout": "doc_lengths, cp, sizes, owners",
     "Layout.zigzag": "doc_lengths, cp, *, split_all=False",
     "Layout.contiguous": "doc_lengths, cp",
@@ -39,49 +42,89 @@ SIGNATURES = {
     "Layout.merged": "ranks",
     "training.Checkpoints": "folder, model, optimizer=None, *, keep=2, **others",
     "training.Checkpoints.steps": "",
-    "training.Checkpoints.save": "step",
+    "training.Checkpoints.save": "step, *, background=False, record=None",
+    "training.Checkpoints.wait": "",
     "training.Checkpoints.load": "step=None",
+    "training.Curriculum": "settings",
+    "training.Curriculum.__iter__": "",
     "training.Documents": "folder, edges",
-    "training.Documents.write": "folder, documents",
+    "training.Documents.write": "folder, documents, *, masks=None",
     "training.Documents.open": "folder",
     "training.Documents.hold_out": "tokens",
     "training.Documents.read": "pieces",
-    "training.PackedRows": "tokens, starts",
-    "training.PackedRows.from_file": "path, tokenizer, length, field='text'",
+    "training.Documents.read_mask": "pieces",
+    "training.Meter": "group=None",
+    "training.Meter.restart": "",
+    "training.Meter.paused": "",
+    "training.Meter.read": "",
+    "training.PackedRows": "tokens, starts, mask=None",
+    "training.PackedRows.from_file": f"path, tokenizer, length, {CORPUS}",
     "training.PackedRows.batch": "rows, device",
     "training.PackedRows.__len__": "",
-    "training.PackedStream": "documents, mesh, rows, length, seed=0",
+    "training.PackedStream": "documents, mesh, rows, length, seed=0, packing='cut', "
+    "*, weights=None, upsample=None, balance=None",
+    "training.PackedStream.once": "",
+    "training.PackedStream.describe": "",
     "training.PackedStream.__iter__": "",
     "training.PackedStream.__next__": "",
     "training.PackedStream.state_dict": "",
     "training.PackedStream.load_state_dict": "state",
-    "training.Progress": "steps, logs=None, done=0",
+    "training.Preemption": "",
+    "training.Preemption.__enter__": "",
+    "training.Preemption.requested": "",
+    "training.Progress": "steps, logs=None, done=0, *, trackers=('tensorboard',), project=None, config=None",
+    "training.Progress.restart_clock": "",
+    "training.Progress.close": "",
     "training.Progress.step": "number, loss, tokens, flops_per_token=0, **others",
-    "training.Progress.validation": "number, loss",
+    "training.Progress.validation": "number, loss, **others",
+    "training.Stage.restore": "pipe, optimizer, schedule",
+    "training.Stage.validate": "pipe, progress, step, preemption=None",
+    "training.Stage.export": "pipe",
+    "training.StopOnDivergence": "",
     "training.clip_grad_norm": "model, max_norm",
     "training.flops_per_token": "model",
     "training.read_settings": "kind, path, overrides=()",
-    "training.tokenize": "path, tokenizer, cache, field='text'",
+    "training.require_finite": "model, step, **numbers",
+    "training.tokenize": f"path, tokenizer, cache, {CORPUS}",
     "training.world_mean": "value",
 }
 ERRORS = {"RingError": RuntimeError, "UnsupportedError": ValueError, "training.CheckpointError": OSError}
 OPTIONS = {
     "route": "direct",
     "head_parallel": 1,
+    "expert_parallel": 1,
     "kernel": "auto",
     "keep_attention": True,
     "tile_tokens": 0,
     "tile_kv_heads": 0,
     "offload": False,
+    "share_prefixes": True,
+    "outputs": "auto",
     "timeout": 600,
 }
 COMMAND_FLAGS = {
     "verify": "--cp --shrink --seq-len --tolerance --bf16 --trust-remote-code",
-    "plan": "--seq-len --gpus --cp --docs --json --plot --deepspeed --output "
-    "--gpu --link --memory --tflops --bandwidth --host-memory",
-    "run": "-m --module",
+    "plan": "--seq-len --gpus --cp --docs --field --format --rows --lora --dtype --optimizer --zero --zero-offload "
+    "--deepspeed --pretrain --output --script --json --plot "
+    "--gpu --link --network --memory --tflops --bandwidth --host-memory --measured",
+    "check": "--report --device --ranks --timeout",
+    "eval": "--data --field --format --split --subset --documents --lengths --depths --needles --seed "
+    "--no-chat-template --cp --dtype --output --trust-remote-code",
+    "run": "-m --module --set --checkpointing",
 }
-FINETUNE_FLAGS = "--field --output --seq-len --cp --rows --steps --lr --held-out --checkpointing --seed"
+FINETUNE_FLAGS = "--field --format --output --seq-len --cp --rows --steps --lr --held-out --checkpointing --seed"
+EXAMPLE_FLAGS = {
+    "distil": "--output --seq-len --cp --steps --lr --temperature --alpha --checkpointing",
+    "finetune_video": "--output --fps --cp --steps --lr",
+    "grpo": "--rooms --tasks",
+}
+# The names that the manual imports from inside the package.
+MODULES = {
+    "ringspan.training.checkpoints": "newest_record",
+    "ringspan.kernels.base": "Kernel Scoring TileCall at_least_fp32",
+    "ringspan.kernels.dense": "DenseKernel additive_mask needs_mask",
+    "ringspan.kernels.varlen": "VarlenKernel",
+}
 PRETRAIN_DEFAULTS = {
     "output": "outputs/pretrained",
     "from_scratch": True,
@@ -109,6 +152,18 @@ PRETRAIN_DEFAULTS = {
     "validate_every": 100,
     "save_every": 100,
     "keep": 2,
+    "data_format": "auto",
+    "upsample": {},
+    "packing": "cut",
+    "router_loss": True,
+    "override_optimizer": False,
+    "validation_data": [],
+    "evaluate_only": False,
+    "save_in_background": False,
+    "export_dtype": "float32",
+    "trackers": ["tensorboard"],
+    "project": None,
+    "stages": [],
 }
 MAKE_TARGETS = "test lint pytest test-slow test-oldest test-newest demo sweep bench gpu-check"
 
@@ -153,6 +208,11 @@ def test_errors_are_caught_as_before(path):
     assert issubclass(exported(path), ERRORS[path])
 
 
+@pytest.mark.parametrize("module", MODULES)
+def test_names_inside_the_package(module):
+    assert vars(import_module(module)).keys() >= set(MODULES[module].split())
+
+
 def test_attributes(tmp_path):
     layout = ringspan.Layout.zigzag([8], cp=2)
     assert (layout.doc_lengths, layout.cp, layout.counts) == ((8,), 2, [4, 4])
@@ -166,7 +226,8 @@ def check_pipeline():
     pipe = ringspan.pipeline(model, ringspan.init_mesh(), **OPTIONS)
     assert isinstance(pipe, torch.nn.Module) and pipe.model is model and pipe.stages == 1
     assert_takes(pipe.step, "batch")
-    assert_takes(pipe.save_pretrained, "*args, **kwargs")
+    assert_takes(pipe.token_logprobs, "batch")
+    assert_takes(pipe.save_pretrained, "*args, dtype=None, **kwargs")
 
 
 def test_a_pipeline(ranks):
@@ -232,6 +293,12 @@ def test_the_finetuning_example(usage):
     assert re.search(r"\smodel\s+data\n", text)
 
 
+@pytest.mark.parametrize("example", EXAMPLE_FLAGS)
+def test_the_other_examples(example):
+    source = ast.unparse(ast.parse((ROOT / f"examples/{example}.py").read_text()))
+    assert set(re.findall(r"\('(--[\w-]+)'", source)) >= set(EXAMPLE_FLAGS[example].split())
+
+
 def test_the_dpo_example():
     """Read and not run, as it imports TRL and patches this process. Its flags are those of DPOConfig."""
     source = ast.unparse(ast.parse((ROOT / "examples/dpo.py").read_text()))
@@ -245,7 +312,7 @@ def test_the_pretraining_settings(tmp_path):
         (tmp_path / "run.yaml").write_text(json.dumps(written))
         settings = training.read_settings(pretrain.Settings, tmp_path / "run.yaml")
         assert vars(settings).items() >= (needed | PRETRAIN_DEFAULTS).items()
-    shipped = re.findall(r"^(\w+):", (ROOT / "configs/pretrain.yaml").read_text(), re.MULTILINE)
+    shipped = re.findall(r"^(?:# )?(\w+):", (ROOT / "configs/pretrain.yaml").read_text(), re.MULTILINE)
     assert set(shipped) >= {*needed, *PRETRAIN_DEFAULTS}
 
 
