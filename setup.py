@@ -23,7 +23,7 @@ setup(
     python_requires=">=3.11",
     package_dir={"ringspan": "plugin/ringspan", "ringspan_patches": "patches/ringspan_patches"},
     packages=find_packages("plugin") + find_packages("patches"),
-    package_data={"ringspan": ["py.typed"], "ringspan_patches": ["py.typed", "commands/pretrain/starter.yaml"]},
+    package_data={"ringspan": ["py.typed", "cli/pretrain/starter.yaml"], "ringspan_patches": ["py.typed"]},
     install_requires=[
         "torch>=2.11",
         "transformers>=5.17,<6",

@@ -18,7 +18,7 @@ from benchmarks.report import HEADER, Result
 from benchmarks.resident import peak_bytes, resident_bytes, return_freed_tensors
 from ringspan.nn.weights import local_part
 from ringspan.training import Checkpoints
-from ringspan.training.state import ShardedState
+from ringspan.training.checkpoints.state import ShardedState
 
 
 def measure(folder: Path, width: int, rounds: int) -> list[Result]:

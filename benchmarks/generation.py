@@ -13,8 +13,8 @@ from benchmarks.report import Result
 from ringspan.comm.in_process import play_ring
 from ringspan.comm.transport import Transport
 from ringspan.options import Options
-from ringspan_patches.model.attach import attach
-from ringspan_patches.model.generation.cache import RingCache
+from ringspan_patches.attach import attach
+from ringspan_patches.features.generation.cache import RingCache
 
 _SIZES = {"vocab_size": 256, "hidden_size": 64, "intermediate_size": 256, "num_hidden_layers": 2}
 _HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2}

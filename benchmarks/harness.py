@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch.multiprocessing import get_context, start_processes
 
-from ringspan_patches.commands.check.clock import in_turns
+from ringspan.cli.check.clock import in_turns
 
 __all__ = ["Step", "in_turns", "join_world", "on_rank_0", "run_ranks"]
 

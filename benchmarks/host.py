@@ -15,8 +15,8 @@ from ringspan.attention.executor import Executor
 from ringspan.comm.transport import Messages, Transport, Wait
 from ringspan.kernels.flash import FlashKernel
 from ringspan.options import Options
+from ringspan_patches.attach import attach
 from ringspan_patches.model import decoder
-from ringspan_patches.model.attach import attach
 from ringspan_patches.model.shard_attention import ShardAttention
 
 

@@ -10,9 +10,9 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from benchmarks.report import Result
 from ringspan.comm.in_process import play_ring
 from ringspan.comm.transport import Transport
+from ringspan.costs.latent import LatentLayer
 from ringspan.options import Options
-from ringspan.planner.latent import LatentLayer
-from ringspan_patches.model.attach import attach
+from ringspan_patches.attach import attach
 
 CP = 4
 _MODEL = {"vocab_size": 256, "hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2, "q_lora_rank": 64}

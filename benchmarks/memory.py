@@ -16,12 +16,12 @@ from benchmarks.harness import run_ranks
 from benchmarks.memory_trace import Peak, Training, trace
 from benchmarks.report import HEADER, Result
 from benchmarks.resident import peak_bytes, resident_bytes, return_freed_tensors
+from ringspan.cli.plan.lengths import format_length
+from ringspan.costs.hardware import GIB, GPUS, Hardware
 from ringspan.options import Options
-from ringspan.planner.hardware import GIB, GPUS, Hardware
 from ringspan.planner.job import Job, Setup
 from ringspan.planner.memory import estimate_memory
-from ringspan_patches.commands.plan.lengths import format_length
-from ringspan_patches.commands.plan.read_shape import read_shape
+from ringspan.planner.read_shape import read_shape
 
 MIB = 2**20
 

@@ -25,7 +25,7 @@ from ringspan.comm.transport import GroupTransport
 from ringspan.kernels.cpu import CpuKernel
 from ringspan.nn.fsdp import shard_weights
 from ringspan.options import Options
-from ringspan_patches.model.attach import attach
+from ringspan_patches.attach import attach
 from ringspan_patches.parallel.tensor_parallel import apply_plan, read_plan
 
 aten = torch.ops.aten

@@ -15,7 +15,7 @@ import ringspan
 from benchmarks import link
 from benchmarks.harness import Step, run_ranks
 from ringspan.comm import stalls, timeline
-from ringspan.training.meter import Costs, Meter
+from ringspan.training.monitoring.meter import Costs, Meter
 from ringspan_patches.model.reporting import WorkCounter
 
 CONFIG = LlamaConfig(hidden_size=256, intermediate_size=704, num_hidden_layers=2, num_attention_heads=4, vocab_size=512)

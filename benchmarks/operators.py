@@ -30,7 +30,7 @@ from ringspan.comm.in_process import play_ring
 from ringspan.comm.transport import Messages, Transport, Wait
 from ringspan.kernels import cudnn, merge
 from ringspan.options import Options
-from ringspan_patches.model.attach import attach
+from ringspan_patches.attach import attach
 from tests.support.recurrent_stand_in import with_package
 
 DEVICE = "cuda"

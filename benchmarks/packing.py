@@ -23,15 +23,15 @@ import torch
 from torch import Tensor
 
 from benchmarks.resident import resident_bytes
+from ringspan.files.checked_file import BLOCK, checksums_of, update_checksums
 from ringspan.training import Documents, PackedStream
-from ringspan.training.checked_file import BLOCK, checksums_of, update_checksums
 from ringspan.training.packing import whole
 from ringspan.training.packing.balance import attention_work, deal
 from ringspan.training.packing.best_fit import best_fit, fewest_rows
 from ringspan.training.packing.cut import CutRows
 from ringspan.training.packing.sources import Row, make_sources, token_shares
 from ringspan.training.packing.whole import WholeRows
-from ringspan.training.token_folder import EDGES, TOKENS
+from ringspan.training.tokens.token_folder import EDGES, TOKENS
 
 # Each source's documents, the median and sigma of their log-normal lengths, and its weight.
 WEB, CODE, BOOKS = (500_000, 600, 1.1), (200_000, 900, 1.7), (5000, 90_000, 0.8)

@@ -11,13 +11,13 @@ from transformers import AutoConfig
 
 from benchmarks.memory import llama, llama_3_8b
 from benchmarks.memory_trace import trace
-from ringspan.planner.hardware import GIB, GPUS, Hardware
+from ringspan.costs.hardware import GIB, GPUS, Hardware
 from ringspan.planner.job import Job, Setup, Training
 from ringspan.planner.memory import estimate_memory
+from ringspan.planner.read_shape import read_shape
 from ringspan.planner.timing import estimate_time
 from ringspan.planner.work import count_work, masks_of
 from ringspan.schedule.layout import Layout
-from ringspan_patches.commands.plan.read_shape import read_shape
 
 H100 = Hardware(GPUS["h100"], host_memory=1024)
 

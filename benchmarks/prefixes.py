@@ -18,7 +18,7 @@ from ringspan.comm.in_process import play_ring
 from ringspan.comm.transport import Transport
 from ringspan.nn.intercept import swapped
 from ringspan.options import Options
-from ringspan_patches.model.attach import attach
+from ringspan_patches.attach import attach
 from ringspan_patches.model.on_ring import ring_of
 
 VOCABULARY = 4096

@@ -14,7 +14,7 @@ from benchmarks.report import Result
 from ringspan.comm.in_process import play_ring
 from ringspan.comm.transport import Messages, Transport, Wait
 from ringspan.options import Options
-from ringspan_patches.model.attach import attach
+from ringspan_patches.attach import attach
 
 Count = TypeVar("Count")
 
@@ -42,7 +42,7 @@ def _traffic(length: int) -> Result:
     layers = ["linear_attention"] * 3 + ["full_attention"]
     model = _model("qwen3_5_text", **_QWEN, num_hidden_layers=4, layer_types=layers).bfloat16()
     ours = bytes_of_a_step(model, 4, length)
-    with patch("ringspan_patches.model.hybrid.trade.Trade.bytes_for", return_value=-1):
+    with patch("ringspan_patches.features.recurrent.trade.Trade.bytes_for", return_value=-1):
         trading = bytes_of_a_step(model, 4, length)
     measure = f"MB that a step of a small Qwen3.5 sends, {length:,} tokens, cp 4"
     return Result(measure, {"ringspan": ours / 1e6, "trading tokens for heads": trading / 1e6})

@@ -11,7 +11,7 @@ from benchmarks.report import Result
 from ringspan.comm.in_process import play_ring
 from ringspan.comm.transport import Transport
 from ringspan.options import Options
-from ringspan_patches.model.attach import attach
+from ringspan_patches.attach import attach
 from ringspan_patches.verify.models import build_model
 
 CP = 4

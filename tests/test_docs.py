@@ -8,8 +8,8 @@ from dataclasses import fields
 
 import pytest
 
+from ringspan.cli import plan
 from ringspan.options import Options
-from ringspan_patches.commands import plan
 from tests.support.files import ROOT, save_tiny_model
 from tests.support.manual import MODEL, PAGES, blocks, command
 

@@ -9,8 +9,8 @@ from functools import cache
 import pytest
 from safetensors.torch import load_file
 
-from ringspan_patches.commands.check.parts import PARTS
-from ringspan_patches.frameworks import patching
+from ringspan.cli.check.parts import PARTS
+from ringspan_patches.integrations import patching
 from tests.pretraining.runs import CONFIG, small_run
 from tests.support.breadth import slow
 from tests.support.files import ROOT, TEXTS, free_port, run_program, run_python, save_tiny_model
@@ -79,7 +79,7 @@ import json, pkgutil, sys
 from importlib import import_module, util
 
 import ringspan
-from ringspan_patches.frameworks import patch_list, patching
+from ringspan_patches.integrations import patch_list, patching
 
 assert not [name for name in sys.argv[1:] if util.find_spec(name)]
 ringspan.enable()
@@ -100,9 +100,9 @@ print(json.dumps(missing))
 ON_DEMAND = {
     "ringspan.kernels.fused_merge": "triton",
     "ringspan.kernels.listed_programs": "triton",
-    "ringspan_patches.commands.check.zero": "deepspeed",
-    "ringspan_patches.commands.evaluate.plot": "matplotlib",
-    "ringspan_patches.commands.plan.plot": "matplotlib",
+    "ringspan.cli.check.zero": "deepspeed",
+    "ringspan.cli.evaluate.plot": "matplotlib",
+    "ringspan.cli.plan.plot": "matplotlib",
 }
 
 
@@ -121,7 +121,7 @@ def test_every_command_imports_and_every_patch_applies(installed, tmp_path, extr
 def test_the_check_imports_on_a_bare_gpu_image(installed, tmp_path):
     image = installed(*GPU_IMAGE, without=NOT_ON_THE_GPU_IMAGE)
     missing = modules_that_lack_a_package(image, tmp_path, NOT_ON_THE_GPU_IMAGE)
-    assert [name for name in missing if ".commands.check" in name] == ["ringspan_patches.commands.check.zero"]
+    assert [name for name in missing if ".cli.check" in name] == ["ringspan.cli.check.zero"]
 
 
 @pytest.mark.slow

@@ -9,15 +9,15 @@ ROOT = Path(__file__).parents[1]
 # Those that are no PerformanceWarning, and what each is about. If ringspan's result would differ, raise instead.
 OTHERS = [
     ("model/documents.py", "documents see each other, as in the plain model"),
-    ("model/hybrid/mixers.py", "a state crosses documents, as in the plain model"),
-    ("frameworks/ring.py", "options have no effect without a ring"),
-    ("frameworks/for_accelerate/schedules.py", "the script may count ranks where it means replicas"),
+    ("features/recurrent/mixers.py", "a state crosses documents, as in the plain model"),
+    ("integrations/ring.py", "options have no effect without a ring"),
+    ("integrations/accelerate/schedules.py", "the script may count ranks where it means replicas"),
     ("parallel/loading.py", "a generation config that transformers cannot save"),
-    ("data/sources.py", "files that are left out for their names"),
-    ("data/sources.py", "files of other splits"),
-    ("data/encoding.py", "chats without a target"),
-    ("training/stream.py", "an old checkpoint's packing"),
-    ("training/trackers.py", "a log that cannot be written"),
+    ("training/corpora/sources.py", "files that are left out for their names"),
+    ("training/corpora/sources.py", "files of other splits"),
+    ("training/corpora/encoding.py", "chats without a target"),
+    ("training/tokens/stream.py", "an old checkpoint's packing"),
+    ("training/monitoring/trackers.py", "a log that cannot be written"),
 ]
 
 

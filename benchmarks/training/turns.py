@@ -26,7 +26,7 @@ _TIMEOUT = 300  # seconds
 _IMPORTED_ON_FIRST_USE = (
     "deepspeed.runtime.zero.muon.muon_optimizer",
     "ringspan.training.checkpoints",
-    "ringspan_patches.frameworks.enable",
+    "ringspan_patches.integrations.enable",
     "ringspan_patches.parallel.parallelize",
     "torch.distributed._tools",
 )

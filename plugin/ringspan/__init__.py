@@ -9,8 +9,8 @@ from ringspan.comm.mesh import init_mesh
 from ringspan.errors import PerformanceWarning, RingError, UnsupportedError
 
 if TYPE_CHECKING:
-    from ringspan_patches.frameworks.enable import enable
-    from ringspan_patches.model.generation.function import generate
+    from ringspan_patches.features.generation.function import generate
+    from ringspan_patches.integrations.enable import enable
     from ringspan_patches.model.head.logprobs import token_logprobs
     from ringspan_patches.model.registry import declare
     from ringspan_patches.parallel.parallelize import parallelize
@@ -20,8 +20,8 @@ if TYPE_CHECKING:
 # Loaded on first use, so that `import ringspan` needs only torch.
 _LAZY = {
     "declare": "ringspan_patches.model.registry",
-    "enable": "ringspan_patches.frameworks.enable",
-    "generate": "ringspan_patches.model.generation.function",
+    "enable": "ringspan_patches.integrations.enable",
+    "generate": "ringspan_patches.features.generation.function",
     "parallelize": "ringspan_patches.parallel.parallelize",
     "pipeline": "ringspan_patches.parallel.pipeline",
     "token_logprobs": "ringspan_patches.model.head.logprobs",

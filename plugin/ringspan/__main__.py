@@ -25,7 +25,7 @@ def main() -> int:
     if parsed.command == "run" and parsed.local_rank is not None:
         parsed.arguments.insert(0, f"--local_rank={parsed.local_rank}")
     module = _MODULES.get(parsed.command, parsed.command)
-    return import_module(f"ringspan_patches.commands.{module}").main(parsed.arguments)
+    return import_module(f"ringspan.cli.{module}").main(parsed.arguments)
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM
 import ringspan
 from ringspan import training
 from ringspan.comm import timeouts
-from ringspan.training import manifest
+from ringspan.files import manifest
 from ringspan_patches.parallel import parallelize
 from tests.parallel.training import packed_rows
 from tests.support.breadth import slow

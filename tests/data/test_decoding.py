@@ -2,7 +2,7 @@
 
 import pytest
 
-from ringspan_patches.data import decoding
+from ringspan.training.corpora import decoding
 
 # In UTF-16, U+0A0A and U+12800 hold the byte of a line feed. Only Unicode ends a line at U+2028.
 LINES = ["Grüße \u0a0a\U00012800\u2028!\n", "\n", "世界\n"]

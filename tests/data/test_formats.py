@@ -13,8 +13,8 @@ import pyarrow
 import pytest
 
 from ringspan.training import PackedRows, tokenize
-from ringspan_patches.data import decoding
-from ringspan_patches.data.texts import read_texts
+from ringspan.training.corpora import decoding
+from ringspan.training.corpora.texts import read_texts
 from tests.data.corpora import as_records, plain_ids, save, small_tokenizer, stored_ids
 from tests.support.files import TEXTS
 

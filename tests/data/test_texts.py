@@ -7,7 +7,7 @@ import torch
 from transformers import AutoTokenizer
 
 from ringspan.training import PackedRows
-from ringspan_patches.data.texts import read_texts
+from ringspan.training.corpora.texts import read_texts
 from tests.support.files import save_tiny_model
 
 

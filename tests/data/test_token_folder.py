@@ -8,8 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from ringspan.training import Documents, PackedStream, storage
-from ringspan.training.token_folder import TokenWriter, is_token_folder, is_whole, upload
+from ringspan.files import storage
+from ringspan.training import Documents, PackedStream
+from ringspan.training.tokens.token_folder import TokenWriter, is_token_folder, is_whole, upload
 from tests.training.streams import Replica, corpus, lognormal, read_steps
 
 IDS, MASKS = [[5, 6, 7], [], [8, 9]], [[False, True, False], [], [False, True]]
@@ -84,7 +85,7 @@ def without_checksums(folder):
 
 @pytest.mark.parametrize("kind", ["checked", "unchecked", "in memory"])
 def test_parts_have_the_edges_and_checksums_of_a_plain_tensor(tmp_path, monkeypatch, kind):
-    monkeypatch.setattr("ringspan.training.edges.CHUNK", 256)
+    monkeypatch.setattr("ringspan.training.tokens.edges.CHUNK", 256)
     lengths = lognormal(3072, 3, 1.0)
     documents, all_edges = corpus(tmp_path / "a", lengths), torch.cat([lengths.new_zeros(1), lengths.cumsum(0)])
     if kind != "checked":

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from transformers import AutoTokenizer
 
 from ringspan.training import tokenize
-from ringspan_patches.data import storing, windows
+from ringspan.training.corpora import storing, windows
 from tests.data.corpora import as_records, plain_ids, save, small_tokenizer, stored_ids
 from tests.support.files import TEXTS, save_tiny_model
 from tests.support.ranks import _context as processes

@@ -5,9 +5,10 @@ import zipfile
 
 import pytest
 
-from ringspan.training import PackedRows, storage, tokenize
-from ringspan_patches.data import files, tokenizing
-from ringspan_patches.data.texts import read_texts
+from ringspan.files import storage
+from ringspan.training import PackedRows, tokenize
+from ringspan.training.corpora import files, tokenizing
+from ringspan.training.corpora.texts import read_texts
 from tests.data.corpora import as_records, plain_ids, save, small_tokenizer, stored_ids
 from tests.support.files import TEXTS
 from tests.support.s3 import connect

@@ -7,10 +7,10 @@ import pytest
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import ByT5Tokenizer, PreTrainedTokenizerFast
 
-from ringspan_patches.data import windows
-from ringspan_patches.data.control_tokens import TextTokenizer, kept_as_text
-from ringspan_patches.data.encoding import encode
-from ringspan_patches.data.sources import find_source
+from ringspan.training.corpora import windows
+from ringspan.training.corpora.control_tokens import TextTokenizer, kept_as_text
+from ringspan.training.corpora.encoding import encode
+from ringspan.training.corpora.sources import find_source
 from tests.data.corpora import plain_ids
 from tests.support.files import TEXTS
 

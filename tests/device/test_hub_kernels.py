@@ -10,7 +10,7 @@ import transformers
 from torch.nn.functional import cross_entropy
 
 import ringspan
-from ringspan.nn.sharded import ShardedTensor
+from ringspan.sharded import ShardedTensor
 from ringspan_patches.verify import compare
 from tests.device.common import on_device, on_host
 from tests.model.test_batches import each_alone

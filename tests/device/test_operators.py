@@ -6,7 +6,7 @@ import torch
 from benchmarks.operators import TOKENS, Case, count, packed_row
 from ringspan.comm.in_process import play_ring
 from ringspan.options import Options
-from ringspan_patches.model.attach import attach
+from ringspan_patches.attach import attach
 from tests.device.common import on_device, waits_of
 from tests.support.media import media_batch, media_model
 

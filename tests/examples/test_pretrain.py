@@ -20,9 +20,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from examples import pretrain
 from ringspan import training
-from ringspan_patches.pretraining.plan import plan_stages
-from ringspan_patches.pretraining.record import Record
-from ringspan_patches.pretraining.settings import stage_settings
+from ringspan.training.pretraining.plan import plan_stages
+from ringspan.training.pretraining.record import Record
+from ringspan.training.pretraining.settings import stage_settings
 from tests.pretraining.models import flat
 from tests.pretraining.runs import CONFIG, exported, exported_config, logged, run, small_run
 from tests.support.breadth import slow

@@ -14,7 +14,7 @@ from transformers.models.llama.modeling_llama import LlamaForCausalLM, LlamaRMSN
 
 import ringspan
 from ringspan import PerformanceWarning, UnsupportedError
-from ringspan.nn.sharded import ShardedTensor
+from ringspan.sharded import ShardedTensor
 from tests.general.edits import SEVERAL, edited, wrap_mlp
 from tests.model.test_hybrids import hybrid
 from tests.parallel.training import backward, on_mesh, with_lora

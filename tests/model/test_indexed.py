@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 
 import ringspan
 from ringspan import UnsupportedError
-from ringspan_patches.model.indexed.indexing import ShardIndexing
+from ringspan_patches.features.indexed.indexing import ShardIndexing
 from ringspan_patches.model.on_ring import ring_of
 from tests.model.test_batches import each_alone
 from tests.model.test_hybrids import DELTA

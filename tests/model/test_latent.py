@@ -8,9 +8,9 @@ from peft import IA3Config, LoraConfig, get_peft_model
 from transformers.models.deepseek_v3.modeling_deepseek_v3 import DeepseekV3Attention
 
 from ringspan.attention.transfers import Traffic
+from ringspan.costs.hardware import GPUS, LINKS, Hardware
+from ringspan.costs.latent import LatentLayer, Load
 from ringspan.options import Options
-from ringspan.planner.hardware import GPUS, LINKS, Hardware
-from ringspan.planner.latent import LatentLayer, Load
 from ringspan_patches.model.on_ring import ring_of
 from tests.support.breadth import slow
 from tests.support.latent import HEADS, LATENT, ROTARY, latent_model

@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import ringspan
 from ringspan import RingError, UnsupportedError
-from ringspan.nn.sharded import ShardedTensor, all_plain
+from ringspan.sharded import ShardedTensor, all_plain
 from ringspan_patches.model.head import deferred, outputs
 from tests.model.test_padding import LEFT, tokens_computed, with_sdpa
 from tests.support.breadth import slow

@@ -21,7 +21,7 @@ from transformers.modeling_outputs import CausalLMOutput
 import ringspan
 from ringspan import RingError, UnsupportedError
 from ringspan.comm import collectives
-from ringspan.nn.sharded import ShardedTensor, all_plain, spread
+from ringspan.sharded import ShardedTensor, all_plain, spread
 from ringspan_patches.model.head import outputs
 from tests.model.test_own_code import Distilled, WithLaterTerms, WithValueHead, subclassed
 from tests.support.breadth import slow

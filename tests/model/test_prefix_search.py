@@ -5,9 +5,9 @@ import random
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
+from ringspan_patches.features.prefixes.search import find_forest, may_save_enough
 from ringspan_patches.model.batch import read_batch
 from ringspan_patches.model.documents import PlainModel
-from ringspan_patches.model.prefixes.search import find_forest, may_save_enough
 from tests.support.models import plain_batch
 from tests.support.prefixes import random_documents
 

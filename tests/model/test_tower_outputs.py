@@ -6,7 +6,7 @@ from accelerate.utils import convert_to_fp32
 from torch.utils._pytree import tree_leaves
 
 from ringspan import UnsupportedError
-from ringspan.nn.sharded import ShardedTensor
+from ringspan.sharded import ShardedTensor
 from ringspan_patches.model.on_ring import ring_of
 from tests.support.breadth import slow
 from tests.support.media import media_batch, media_model

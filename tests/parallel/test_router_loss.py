@@ -13,7 +13,7 @@ from transformers.models.mixtral import modeling_mixtral
 
 import ringspan
 from ringspan import UnsupportedError
-from ringspan.nn.sharded import ShardedTensor
+from ringspan.sharded import ShardedTensor
 from ringspan_patches.parallel import router_loss
 from tests.parallel.test_experts import FAMILIES, ON_EXPERTS
 from tests.parallel.test_pipeline import assert_step, assert_uneven_step

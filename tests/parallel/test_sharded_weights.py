@@ -10,7 +10,7 @@ from torch.distributed.fsdp import fully_shard
 import ringspan
 from ringspan.comm.transport import GroupTransport
 from ringspan.options import Options
-from ringspan_patches.model.attach import attach
+from ringspan_patches.attach import attach
 from tests.model.test_head import HEADS
 from tests.model.test_memory import LEAN, checkpointed
 from tests.support.breadth import slow

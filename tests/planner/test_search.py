@@ -6,12 +6,12 @@ import pytest
 from transformers import AutoConfig
 
 from benchmarks.memory import llama, llama_3_8b
-from ringspan.planner.hardware import GPUS, LINKS, Hardware, gpu_named_in
+from ringspan.costs.hardware import GPUS, LINKS, Hardware, gpu_named_in
 from ringspan.planner.job import Job, Setup, Training
 from ringspan.planner.memory import estimate_memory
+from ringspan.planner.read_shape import read_shape
 from ringspan.planner.search import Search
 from ringspan.planner.weights import stored, traffic
-from ringspan_patches.commands.plan.read_shape import read_shape
 
 CONFIGS = {
     "8b": llama_3_8b,

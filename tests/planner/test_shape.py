@@ -5,7 +5,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from ringspan_patches.commands.plan.read_shape import read_shape
+from ringspan.planner.read_shape import read_shape
 from tests.support.breadth import slow
 
 

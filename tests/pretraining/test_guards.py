@@ -13,9 +13,10 @@ import torch
 
 from examples import pretrain
 from ringspan import training
-from ringspan.training import Documents, storage
-from ringspan_patches.pretraining import lease
-from ringspan_patches.pretraining.lease import Lease, OutputInUse
+from ringspan.files import storage
+from ringspan.training import Documents
+from ringspan.training.pretraining import lease
+from ringspan.training.pretraining.lease import Lease, OutputInUse
 from tests.pretraining.runs import CONFIG, exported, logged, run, small_run, status
 from tests.support.breadth import slow
 from tests.support.models import assert_same

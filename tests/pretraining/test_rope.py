@@ -8,10 +8,10 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, modeling_rope_utils
 
 from ringspan.training import PretrainSettings
-from ringspan_patches.pretraining.architecture import Architecture
-from ringspan_patches.pretraining.plan import plan_stages
-from ringspan_patches.pretraining.record import Record
-from ringspan_patches.pretraining.settings import stage_settings
+from ringspan.training.pretraining.architecture import Architecture
+from ringspan.training.pretraining.plan import plan_stages
+from ringspan.training.pretraining.record import Record
+from ringspan.training.pretraining.settings import stage_settings
 from tests.pretraining.models import CONFIGS, flat, save_config
 
 YARN = {"rope_type": "yarn", "factor": 4.0}

@@ -17,9 +17,9 @@ OUR_OWN = {"ringspan", "ringspan_patches", "examples", "benchmarks", "tests"}
 # packages are in no import statement: plugin/ringspan/kernels looks for them by name.
 ON_DEMAND = {
     "triton": "plugin/ringspan/kernels/",  # comes with torch on a GPU
-    "deepspeed": ("patches/ringspan_patches/frameworks/", "patches/ringspan_patches/commands/check/zero.py"),
-    "trl": "patches/ringspan_patches/frameworks/",
-    "matplotlib": "patches/ringspan_patches/commands/",
+    "deepspeed": ("patches/ringspan_patches/integrations/", "plugin/ringspan/cli/check/zero.py"),
+    "trl": "patches/ringspan_patches/integrations/",
+    "matplotlib": "plugin/ringspan/cli/",
 }
 
 

@@ -7,8 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from ringspan.training import Documents, migration
+from ringspan.training import Documents
 from ringspan.training.packing import windows
+from ringspan.training.tokens import migration
 from tests.released.write_streams import CHATS, LEGS, RUNS, WEB, WINDOW_ROWS, ids_of, is_target, read_leg, streams_of
 from tests.support.breadth import slow
 

@@ -1,4 +1,4 @@
-"""What the manual of commit 3ffd6b4 lets users write. Anything may be added to it, and nothing may be taken away or changed.
+"""What the manual of commit 3ffd6b4 lets users write. Nothing of it may be taken away or changed.
 
 These tests reach everything by its public name, so they hold while the inside is rewritten.
 """

@@ -7,7 +7,7 @@ import torch
 import ringspan
 from ringspan.comm.in_process import play_ring
 from ringspan.options import Options
-from ringspan_patches.model.attach import attach
+from ringspan_patches.attach import attach
 from tests.support.models import padded_batch
 
 WITH_SCORES = {"return_dict_in_generate": True, "output_scores": True, "output_logits": True}

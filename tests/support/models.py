@@ -11,7 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from ringspan.comm.in_process import play_ring
 from ringspan.options import Options
-from ringspan_patches.model.attach import attach
+from ringspan_patches.attach import attach
 
 VOCABULARY = 97
 TINY = {

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import torch
 from transformers.integrations import hub_kernels
 
-from ringspan_patches.commands.check.recurrent import torch_code
+from ringspan.cli.check.recurrent import torch_code
 
 
 def _span_by_span(reference, lengths, *streams, dim=1):

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from ringspan.training import storage
+from ringspan.files import storage
 
 KEY, SECRET = "made-up-key", "made-up-secret"
 DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))

@@ -4,7 +4,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from ringspan.comm.in_process import play_ring
-from ringspan.nn.sharded import Form, Ring, ShardedTensor, Spread, all_plain, wrap
+from ringspan.sharded import Form, Ring, ShardedTensor, Spread, all_plain, wrap
 
 FEW = 4
 

@@ -11,8 +11,10 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from ringspan.training import CheckpointError, Checkpoints, drafts, storage
-from ringspan.training.checkpoints import set_aside_damaged
+from ringspan.files import storage
+from ringspan.training import CheckpointError, Checkpoints
+from ringspan.training.checkpoints import drafts
+from ringspan.training.checkpoints.store import set_aside_damaged
 from tests.support.breadth import slow
 from tests.support.s3 import connect
 from tests.training.test_background import odd_buffers
@@ -78,7 +80,7 @@ def test_a_save_does_not_wait_for_a_server_that_is_down_and_outlasts_it(s3, url,
 def test_a_server_that_dies_in_an_upload_is_reported_and_loses_nothing(s3, url, monkeypatch):
     size = 1200  # a shard then has two parts of 5 MiB, the least that S3 takes, and a rest
     monkeypatch.setattr(storage, "CHUNK", 5 * 2**20)
-    monkeypatch.setattr("ringspan.training.snapshot.SLAB", 5 * 2**20)
+    monkeypatch.setattr("ringspan.training.checkpoints.snapshot.SLAB", 5 * 2**20)
     Checkpoints(url, filled(1, size), keep=1).save(1)
     checkpoints = Checkpoints(url, filled(2, size), keep=1)
     with monkeypatch.context() as patch:

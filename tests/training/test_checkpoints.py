@@ -17,7 +17,8 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from ringspan.training import CheckpointError, Checkpoints, manifest
+from ringspan.files import manifest
+from ringspan.training import CheckpointError, Checkpoints
 from tests.parallel.training import assert_part_of, backward, on_mesh, packed_rows
 from tests.support.breadth import slow
 from tests.support.models import assert_same, tiny_model

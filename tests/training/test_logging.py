@@ -17,7 +17,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from ringspan.training import Progress, trackers
+from ringspan.training import Progress
+from ringspan.training.monitoring import trackers
 from tests.support.files import run_python
 
 BOTH = "tensorboard", "wandb"

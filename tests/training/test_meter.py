@@ -16,8 +16,9 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import ringspan
 from ringspan.comm import timeline
-from ringspan.training import Meter, Progress, flops_per_token, meter
-from ringspan.training.flops import peak_flops
+from ringspan.costs.flops import peak_flops
+from ringspan.training import Meter, Progress, flops_per_token
+from ringspan.training.monitoring import meter
 from tests.support.breadth import slow
 from tests.support.latent import SHAPE
 from tests.support.models import packed_batch, plain_batch, tiny_model

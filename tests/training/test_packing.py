@@ -9,12 +9,12 @@ import pytest
 import torch
 
 from ringspan.training import PackedStream
-from ringspan.training.migration import packing_of
 from ringspan.training.packing import tiers, windows
 from ringspan.training.packing.best_fit import fewest_rows, pack
 from ringspan.training.packing.shuffle import shuffled
 from ringspan.training.packing.sources import Cursor, make_sources, token_shares
 from ringspan.training.packing.whole import WholeRows
+from ringspan.training.tokens.migration import packing_of
 from tests.training.streams import (
     SOURCE_STEP,
     Replica,

@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
+from ringspan.planner.read_shape import read_shape
 from ringspan.training import flops_per_token
-from ringspan_patches.commands.plan.read_shape import read_shape
 from tests.support.models import plain_batch, tiny_model
 
 

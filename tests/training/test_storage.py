@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from ringspan.training import atomic, storage
+from ringspan.files import atomic, storage
 
 
 @pytest.fixture(params=["local", "s3"])

@@ -9,7 +9,7 @@ from transformers import AutoConfig, LlamaConfig
 
 from ringspan.__main__ import main
 from ringspan.attention import executor
-from ringspan_patches.commands import own_ranks, verify
+from ringspan.cli import launcher, verify
 from tests.support.files import run_python, save_tiny_model
 from tests.support.indexed import needs_indexers
 
@@ -18,7 +18,7 @@ def run_command(*arguments, fault=1.0):
     """In a worker, whose forks stand for the spawned ranks: they skip the slow imports, and inherit the fault."""
     backward = executor.Executor.backward
     executor.Executor.backward = lambda *arguments: [grad * fault for grad in backward(*arguments)]
-    own_ranks.START_METHOD = "fork"
+    launcher.START_METHOD = "fork"
     sys.argv = ["ringspan", "verify", *map(str, arguments)]
     dist.destroy_process_group()  # the command's ranks make their own
     with tempfile.TemporaryFile("w+") as sys.stdout:

@@ -11,8 +11,8 @@ from torch.nn.functional import pad
 
 from ringspan.comm.host_copies import HostCopies
 from ringspan.errors import UnsupportedError
-from ringspan.nn.sharded import ShardedTensor
 from ringspan.schedule.ranges import Ranges
+from ringspan.sharded import ShardedTensor
 from ringspan_patches.model.documents import PlainModel, document_starts, slots_after
 
 # What a model does when it is given no positions: (token IDs or embeddings, bool mask) to positions.

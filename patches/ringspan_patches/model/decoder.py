@@ -14,10 +14,11 @@ from ringspan import remedies
 from ringspan.comm.host_copies import late_check
 from ringspan.errors import UnsupportedError
 from ringspan.nn.intercept import Arguments, Method
-from ringspan.nn.offload import offloading
 from ringspan.nn.randomness import own_random_stream
-from ringspan.nn.sharded import FEW_NUMBERS, ShardedTensor
 from ringspan.schedule.ranges import to_device
+from ringspan.sharded import FEW_NUMBERS, ShardedTensor
+from ringspan.sharded.offload import offloading
+from ringspan_patches.features.prefixes.shard import ForestShard
 from ringspan_patches.model import families
 from ringspan_patches.model.absent_cache import note_absent_cache
 from ringspan_patches.model.attention import NeedsGeneralPath
@@ -25,7 +26,6 @@ from ringspan_patches.model.general.decoder import run_on_sharded_tensors
 from ringspan_patches.model.on_ring import HeadAlone, ModelOnRing
 from ringspan_patches.model.output_gradients import link_gradients
 from ringspan_patches.model.padding import needs_the_general_path
-from ringspan_patches.model.prefixes.shard import ForestShard
 from ringspan_patches.model.shard import Shard
 from ringspan_patches.model.step import Step
 

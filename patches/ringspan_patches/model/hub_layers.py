@@ -13,7 +13,7 @@ from torch import nn
 from ringspan.comm.collectives import entering_the_shard, leaving_the_shard
 from ringspan.kernels.hub import loaded_builds
 from ringspan.nn.intercept import Method, intercept, interceptors
-from ringspan.nn.sharded import ShardedTensor, all_plain, unwrap, wrap
+from ringspan.sharded import ShardedTensor, all_plain, unwrap, wrap
 
 # These act along the last axis alone.
 _PER_TOKEN = "RMSNorm", "SiLU", "GeLU", "GeluTanh", "NewGELU", "FastGELU", "QuickGELU"

@@ -22,8 +22,8 @@ from ringspan import remedies
 from ringspan.comm.host_link import gather_on_host
 from ringspan.errors import UnsupportedError
 from ringspan.nn.gradient_hooks import Hook, is_bookkeeping, run_hooks
-from ringspan.nn.sharded import ShardedTensor, all_plain
-from ringspan_patches.model.prefixes.shard import ForestShard
+from ringspan.sharded import ShardedTensor, all_plain
+from ringspan_patches.features.prefixes.shard import ForestShard
 from ringspan_patches.model.shard import Shard
 
 

@@ -8,8 +8,8 @@ import torch.distributed as dist
 from torch import nn
 
 from ringspan.comm.topology import Topology
-from ringspan.training.flops import BACKWARD_COST, FlopModel, flops_per_pair
-from ringspan.training.meter import count_forward, running_meters
+from ringspan.costs.flops import BACKWARD_COST, FlopModel, flops_per_pair
+from ringspan.training.monitoring.meter import count_forward, running_meters
 from ringspan_patches.model.shard import Shard
 from ringspan_patches.model.survey import Survey
 

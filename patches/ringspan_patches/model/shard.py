@@ -14,11 +14,11 @@ from ringspan.comm.collectives import HeadExchange, entering_the_shard, leaving_
 from ringspan.comm.host_memory import Offloader
 from ringspan.comm.transport import Transport
 from ringspan.kernels.base import Scoring
-from ringspan.nn.sharded import Form, Ring, ShardedTensor, Spread, part_of_any, wrap
 from ringspan.options import Options
 from ringspan.schedule.layout import Layout, runs_of
 from ringspan.schedule.mask import Mask
 from ringspan.schedule.ranges import Ranges, to_device
+from ringspan.sharded import Form, Ring, ShardedTensor, Spread, part_of_any, wrap
 from ringspan_patches.model.attention import DecoderRun
 from ringspan_patches.model.batch import Batch
 from ringspan_patches.model.masks import MaskFunction, WholeRows, read_mask

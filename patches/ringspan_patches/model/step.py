@@ -17,19 +17,19 @@ from ringspan.comm.host_memory import Offloader
 from ringspan.comm.transport import Transport
 from ringspan.errors import UnsupportedError
 from ringspan.nn.averaging import OptionalCall
-from ringspan.nn.sharded import ShardedTensor
 from ringspan.options import Options
 from ringspan.schedule.forest import Forest
+from ringspan.sharded import ShardedTensor
+from ringspan_patches.families.qwen_vl import local_deepstack
+from ringspan_patches.features.media.addresses import AddressBook
+from ringspan_patches.features.prefixes.shard import ForestShard
 from ringspan_patches.model import families
 from ringspan_patches.model.attention import RingMask
 from ringspan_patches.model.batch import Batch, check_ids, on_host, read_batch, read_by_the_host, tokens_of
 from ringspan_patches.model.documents import PlainModel, keeps_cache
 from ringspan_patches.model.keywords import CACHE_NAMES, REFUSALS, ROLES, Role, is_on
-from ringspan_patches.model.media.addresses import AddressBook
-from ringspan_patches.model.media.deepstack import local_deepstack
-from ringspan_patches.model.prefixes.shard import ForestShard
+from ringspan_patches.model.probe.checks import Findings
 from ringspan_patches.model.shard import Shard
-from ringspan_patches.model.support.probe import Findings
 from ringspan_patches.model.survey import Survey
 from ringspan_patches.model.targets import Targets, at_their_columns, check_labels, read_targets
 

@@ -11,13 +11,13 @@ from torch import Tensor, nn
 from ringspan.errors import PerformanceWarning, UnsupportedError
 from ringspan.nn.gathering import OneCall, without_gathering
 from ringspan.nn.intercept import Method, intercept, interceptors, swapped
-from ringspan.nn.sharded import ShardedTensor
 from ringspan.nn.state import Settings
 from ringspan.nn.tiling import in_tiles
+from ringspan.sharded import ShardedTensor
+from ringspan_patches.features.recurrent.mixers import mixer_of
 from ringspan_patches.model.attention import current_run
-from ringspan_patches.model.hybrid.mixers import mixer_of
+from ringspan_patches.model.probe.trial import Trial
 from ringspan_patches.model.provenance import hooked_module, unknown_module
-from ringspan_patches.model.support.trial import Trial
 
 _TILED = re.compile(r"(MLP|Mlp|FeedForward|Experts|Norm)$")
 # A module with one of these inside stays whole. A router's logits are recorded call by call, a list of experts gives

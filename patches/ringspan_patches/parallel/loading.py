@@ -21,7 +21,7 @@ from ringspan.errors import UnsupportedError
 from ringspan.nn.intercept import swapped
 from ringspan.nn.randomness import seeded, undoing_draws
 from ringspan.nn.weights import holders, keeping_ties, local_part, whole_tensor
-from ringspan_patches.model.attach import transformers_model
+from ringspan_patches.attach import transformers_model
 from ringspan_patches.parallel.adapters import is_lora, is_module_to_save, plain_places, without_adapters
 from ringspan_patches.parallel.converting import WholeConversions
 

@@ -24,7 +24,7 @@ from ringspan.nn.fsdp import Sharding, mixed_precision, replacing_weights, shard
 from ringspan.nn.intercept import intercept
 from ringspan.nn.weights import equalize_weights
 from ringspan.options import OptionArguments, Options
-from ringspan_patches.model.attach import attach, path_to_decoder, separate_models, transformers_model
+from ringspan_patches.attach import attach, path_to_decoder, separate_models, transformers_model
 from ringspan_patches.model.on_ring import ModelOnRing, ring_of
 from ringspan_patches.model.reporting import FirstLine
 from ringspan_patches.parallel.experts.spreading import spread_experts

@@ -29,10 +29,10 @@ from ringspan.nn.randomness import own_random_stream, undoing_draws
 from ringspan.nn.state import leaving_no_trace
 from ringspan.nn.weights import ModelPart, local_part
 from ringspan.options import OptionArguments
-from ringspan_patches.model.attach import transformers_model
+from ringspan_patches.attach import transformers_model
+from ringspan_patches.features.prefixes.shard import ForestShard
 from ringspan_patches.model.batch import on_host, read_by_the_host
 from ringspan_patches.model.head.logprobs import token_logprobs
-from ringspan_patches.model.prefixes.shard import ForestShard
 from ringspan_patches.model.provenance import forward_author, hooked_module
 from ringspan_patches.model.targets import labels_need_padding
 from ringspan_patches.parallel.microbatches import Inputs, microbatches

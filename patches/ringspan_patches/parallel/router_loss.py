@@ -26,7 +26,7 @@ from ringspan.comm.host_link import any_rank
 from ringspan.comm.transport import GroupTransport
 from ringspan.errors import UnsupportedError
 from ringspan.nn.intercept import plain_method, swapped
-from ringspan.nn.sharded import all_plain
+from ringspan.sharded import all_plain
 from ringspan_patches.model.on_ring import ModelOnRing
 from ringspan_patches.model.provenance import TRANSFORMERS, forward_author, is_foreign_hook, written_by
 

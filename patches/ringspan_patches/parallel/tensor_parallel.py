@@ -21,9 +21,9 @@ from ringspan.comm.transport import GroupTransport
 from ringspan.errors import UnsupportedError
 from ringspan.nn.awaiting import await_transfers
 from ringspan.nn.intercept import Method, intercept, swapped
-from ringspan.nn.sharded import Form, ShardedTensor, all_plain, unwrap, wrap
 from ringspan.nn.weights import holders, keeping_ties
-from ringspan_patches.model.indexed.chunked import interceptor_for
+from ringspan.sharded import Form, ShardedTensor, all_plain, unwrap, wrap
+from ringspan_patches.features.indexed.chunked import interceptor_for
 from ringspan_patches.model.on_ring import ModelOnRing
 from ringspan_patches.model.step import Step
 from ringspan_patches.parallel.adapters import Place, plain_places

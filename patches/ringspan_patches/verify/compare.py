@@ -15,7 +15,7 @@ from transformers import PreTrainedModel
 from ringspan.comm.transport import Transport
 from ringspan.errors import UnsupportedError
 from ringspan.options import Options
-from ringspan_patches.model.attach import attach
+from ringspan_patches.attach import attach
 from ringspan_patches.verify.batches import PackedForTheRing
 
 Loss = Callable[[Any, Any], Tensor]  # of a model and a batch

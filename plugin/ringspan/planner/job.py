@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal
 
+from ringspan.costs.hardware import Hardware
 from ringspan.options import Options
-from ringspan.planner.hardware import Hardware
 from ringspan.planner.shape import Shape
 
 BF16, FP32 = 2, 4  # bytes

@@ -7,7 +7,7 @@ from functools import cache, partial
 from itertools import product
 from typing import Any, NamedTuple
 
-from ringspan.planner.hardware import GIB, GPUS_PER_MACHINE
+from ringspan.costs.hardware import GIB, GPUS_PER_MACHINE
 from ringspan.planner.job import Job, Setup
 from ringspan.planner.memory import Memory, estimate_memory
 from ringspan.planner.shape import Shape

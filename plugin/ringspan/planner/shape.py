@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ringspan.planner.latent import LatentLayer
-from ringspan.training.flops import FlopModel
+from ringspan.costs.flops import FlopModel
+from ringspan.costs.latent import LatentLayer
 
 
 class Weights(NamedTuple):

@@ -6,12 +6,12 @@ Everything else is counted in full.
 
 from dataclasses import dataclass
 
+from ringspan.costs.flops import BACKWARD_COST, RESCORING_COST
 from ringspan.planner import weights
 from ringspan.planner.activations import passes_over_heads
 from ringspan.planner.job import BF16, Job, Setup
 from ringspan.planner.memory import checkpoint_bytes
 from ringspan.planner.work import Work, kv_bytes, load_of, sends_latent
-from ringspan.training.flops import BACKWARD_COST, RESCORING_COST
 
 _BYTE = 200  # FLOPs that take as long as moving one byte through a GPU's memory
 _LAUNCH = 20e-6  # seconds that a kernel call or a message costs, however small

@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from ringspan.planner.hardware import Hardware
+from ringspan.costs.hardware import Hardware
+from ringspan.costs.latent import Load
 from ringspan.planner.job import BF16, Job, Setup
-from ringspan.planner.latent import Load
 from ringspan.planner.shape import Shape
 from ringspan.schedule.layout import Layout
 from ringspan.schedule.mask import Mask

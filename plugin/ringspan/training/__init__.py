@@ -3,37 +3,37 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from ringspan.training.checkpoints import Checkpoints
+from ringspan.costs.flops import flops_per_token
+from ringspan.training.checkpoints.folder import CheckpointError
+from ringspan.training.checkpoints.store import Checkpoints
 from ringspan.training.clipping import clip_grad_norm
 from ringspan.training.divergence import require_finite
-from ringspan.training.documents import Documents
-from ringspan.training.flops import flops_per_token
-from ringspan.training.folder import CheckpointError
-from ringspan.training.meter import Meter
+from ringspan.training.monitoring.meter import Meter
+from ringspan.training.monitoring.progress import Progress, world_mean
 from ringspan.training.preemption import Preemption
-from ringspan.training.progress import Progress, world_mean
-from ringspan.training.stream import PackedStream
+from ringspan.training.tokens.documents import Documents
+from ringspan.training.tokens.stream import PackedStream
 
 if TYPE_CHECKING:
-    from ringspan_patches.data.settings import read_settings
-    from ringspan_patches.data.texts import PackedRows
-    from ringspan_patches.data.tokenizing import tokenize
-    from ringspan_patches.frameworks.for_trainer.divergence import StopOnDivergence
-    from ringspan_patches.pretraining.curriculum import Curriculum
-    from ringspan_patches.pretraining.loop import pretrain
-    from ringspan_patches.pretraining.settings import PretrainSettings
-    from ringspan_patches.pretraining.stage import Stage
+    from ringspan.training.corpora.texts import PackedRows
+    from ringspan.training.corpora.tokenizing import tokenize
+    from ringspan.training.pretraining.curriculum import Curriculum
+    from ringspan.training.pretraining.loop import pretrain
+    from ringspan.training.pretraining.settings import PretrainSettings
+    from ringspan.training.pretraining.stage import Stage
+    from ringspan.training.settings import read_settings
+    from ringspan_patches.integrations.trainer.divergence import StopOnDivergence
 
 # Loaded on first use, because they need more than torch.
 _LAZY = {
-    "Curriculum": "ringspan_patches.pretraining.curriculum",
-    "PackedRows": "ringspan_patches.data.texts",
-    "PretrainSettings": "ringspan_patches.pretraining.settings",
-    "Stage": "ringspan_patches.pretraining.stage",
-    "StopOnDivergence": "ringspan_patches.frameworks.for_trainer.divergence",
-    "pretrain": "ringspan_patches.pretraining.loop",
-    "read_settings": "ringspan_patches.data.settings",
-    "tokenize": "ringspan_patches.data.tokenizing",
+    "Curriculum": "ringspan.training.pretraining.curriculum",
+    "PackedRows": "ringspan.training.corpora.texts",
+    "PretrainSettings": "ringspan.training.pretraining.settings",
+    "Stage": "ringspan.training.pretraining.stage",
+    "StopOnDivergence": "ringspan_patches.integrations.trainer.divergence",
+    "pretrain": "ringspan.training.pretraining.loop",
+    "read_settings": "ringspan.training.settings",
+    "tokenize": "ringspan.training.corpora.tokenizing",
 }
 
 __all__ = [

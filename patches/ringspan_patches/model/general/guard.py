@@ -14,9 +14,9 @@ from torch.utils._pytree import tree_flatten
 
 from ringspan.nn.randomness import undoing_draws
 from ringspan.nn.state import leaving_no_trace
-from ringspan_patches.model.support.probe import LONG, SHORT, is_close
-from ringspan_patches.model.support.quiet import Quiet
-from ringspan_patches.model.support.trial import Trial
+from ringspan_patches.model.probe.checks import LONG, SHORT, is_close
+from ringspan_patches.model.probe.determinism import Quiet
+from ringspan_patches.model.probe.trial import Trial
 
 _MARKED = [0, 4, SHORT - 1]
 

@@ -18,12 +18,12 @@ from torch.utils._pytree import TreeSpec, tree_flatten, tree_unflatten
 from ringspan.comm.collectives import entering_the_shard, leaving_the_shard
 from ringspan.nn.intercept import Arguments, Method, intercept, interceptors, plain_method, swapped
 from ringspan.nn.randomness import own_random_stream
-from ringspan.nn.sharded import Form, ShardedTensor, unwrap, wrap
+from ringspan.sharded import Form, ShardedTensor, unwrap, wrap
+from ringspan_patches.features.recurrent.mixers import mixer_of
 from ringspan_patches.model.attention import DecoderRun, RingConfig, RingMask, naming_the_ring, peculiarity_of
 from ringspan_patches.model.general.guard import Passed, TokenAxes, try_module
 from ringspan_patches.model.general.masks import ShardedMask
 from ringspan_patches.model.general.run import GeneralRun, at_least_one_token
-from ringspan_patches.model.hybrid.mixers import mixer_of
 from ringspan_patches.model.keywords import ROLES, Role
 from ringspan_patches.model.masks import BY_THE_LAYERS_FLAG
 from ringspan_patches.model.provenance import TRANSFORMERS, authors

@@ -12,8 +12,8 @@ from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS, sdpa_mask
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from ringspan.errors import UnsupportedError
-from ringspan.nn.sharded import Form, ShardedTensor, Spread
 from ringspan.schedule.ranges import to_device
+from ringspan.sharded import Form, ShardedTensor, Spread
 from ringspan_patches.model.masks import MaskFunction, read_mask, readable_on_the_host
 from ringspan_patches.model.shard import Shard
 

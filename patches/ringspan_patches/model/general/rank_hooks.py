@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ringspan.comm.host_link import gather_on_host
 from ringspan.comm.transport import Transport
-from ringspan.nn.sharded import ShardedTensor
+from ringspan.sharded import ShardedTensor
 from ringspan_patches.model.registry import is_undeclared_hook, undeclared_hooks
 
 HookId = tuple[int, int]  # the module's number, and a hash of the hook's name

@@ -11,7 +11,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ringspan.comm.collectives import entering_the_shard, leaving_the_shard
 from ringspan.kernels.base import Scoring
 from ringspan.nn.randomness import own_random_stream
-from ringspan.nn.sharded import Form, Ring, ShardedTensor, Spread, part_of_any, wrap
+from ringspan.sharded import Form, Ring, ShardedTensor, Spread, part_of_any, wrap
 from ringspan_patches.model.general.masks import ShardedMask
 from ringspan_patches.model.masks import WholeRows
 from ringspan_patches.model.shard import Shard

@@ -25,8 +25,8 @@ from ringspan.errors import RingError, UnsupportedError
 from ringspan.nn.gathering import OneCall
 from ringspan.nn.intercept import swapped
 from ringspan.nn.randomness import has_dropout, own_random_stream, undoing_draws
-from ringspan.nn.sharded import FEW_NUMBERS, all_plain
 from ringspan.nn.state import Settings
+from ringspan.sharded import FEW_NUMBERS, all_plain
 from ringspan_patches.model.decoder import refuse_a_gradient_at_padding
 from ringspan_patches.model.head.lazy import LazyTensor, copy_hooks
 from ringspan_patches.model.head.local import LocalHead

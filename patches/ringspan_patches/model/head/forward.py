@@ -14,8 +14,8 @@ from transformers.loss.loss_utils import ForCausalLMLoss
 
 from ringspan.nn.intercept import Arguments, Method, swapped
 from ringspan.nn.loss import IGNORED
-from ringspan.nn.sharded import all_plain
 from ringspan.schedule.ranges import to_device
+from ringspan.sharded import all_plain
 from ringspan_patches.model.batch import with_padding_mask
 from ringspan_patches.model.head.alone import Head
 from ringspan_patches.model.head.deferred import DeferredOutputs

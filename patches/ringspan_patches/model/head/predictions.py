@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ringspan.nn.loss import IGNORED
 from ringspan.schedule.ranges import to_device
-from ringspan_patches.model.prefixes.shard import ForestShard
+from ringspan_patches.features.prefixes.shard import ForestShard
 from ringspan_patches.model.shard import Shard
 
 

@@ -20,9 +20,9 @@ from huggingface_hub import split_state_dict_into_shards_factory
 from torch import Tensor
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
+from ringspan.files.atomic import sync
+from ringspan.files.shard_files import safetensors_header
 from ringspan.nn.intercept import swapped
-from ringspan.training.atomic import sync
-from ringspan.training.shard_files import safetensors_header
 from ringspan_patches.parallel.export.gathering import ShardedState
 
 State = dict[str, Tensor]

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ringspan.training.documents import Documents
 from ringspan.training.packing.shuffle import shuffled
 from ringspan.training.packing.tiers import make_tiers
+from ringspan.training.tokens.documents import Documents
 
 Upsample = Mapping[int, float]  # from a least length to how often an epoch holds such a document
 

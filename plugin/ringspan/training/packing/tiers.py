@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ringspan.training.edges import CHUNK, EDGES_IN_BLOCK, Edges
+from ringspan.training.tokens.edges import CHUNK, EDGES_IN_BLOCK, Edges
 
 _MOST_COUNTS = 1 << 21  # 16 MB. Beyond that the groups grow, and the memory does not.
 _ENDLESS = 2**63 - 1

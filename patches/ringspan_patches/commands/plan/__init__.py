@@ -1,5 +1,0 @@
-"""`ringspan plan`: it reads a model's config and the arguments, asks `ringspan.planner`, and writes the answer."""
-
-from ringspan_patches.commands.plan.command import main
-
-__all__ = ["main"]

@@ -1,0 +1,53 @@
+"""Choosing, for one batch, whether a model with latent attention sends its latents or their K and V."""
+
+import warnings
+from typing import TYPE_CHECKING, Any
+
+from ringspan.costs.hardware import Hardware
+from ringspan.costs.latent import LatentLayer, Load
+from ringspan.errors import PerformanceWarning
+from ringspan.options import Options
+from ringspan.schedule.layout import Layout
+from ringspan.schedule.mask import Mask
+from ringspan.schedule.plan import make_plan
+from ringspan_patches.features.indexed.layers import is_indexed
+from ringspan_patches.features.latent.deferral import obstacle_to_the_matrix
+from ringspan_patches.model.shard import Shard
+
+if TYPE_CHECKING:
+    from ringspan_patches.model.on_ring import ModelOnRing
+
+
+def sends_latents(ring: "ModelOnRing", layers: list[Any], shard: Shard) -> bool:
+    """One answer for all layers, so that they can share a compiled graph, and for all ranks."""
+    ranks = ring.transport.size * (ring.tensor_parallel.size if ring.tensor_parallel else 1)
+    wanted = any(map(is_indexed, layers))  # which never expand a latent
+    wanted = wanted or _latent_is_cheaper(layers[0], shard.layout, ring.options, Hardware.of(shard.device), ranks)
+    for layer in layers if wanted else ():
+        if obstacle := obstacle_to_the_matrix(layer):
+            warnings.warn(
+                f"The ring sends whole K and V in place of the latent. That is exact, but slower. "
+                f"The cause is {shard.names[layer]}: {obstacle}.",
+                PerformanceWarning,
+                stacklevel=1,
+            )
+            wanted = False
+            break
+    return not ring.on_any_rank(not wanted, shard.device)  # a hook may be on one rank only
+
+
+def latent_shape(layer: Any) -> LatentLayer:
+    key_dim = layer.qk_nope_head_dim + layer.qk_rope_head_dim
+    return LatentLayer(layer.num_heads, layer.kv_lora_rank, layer.qk_rope_head_dim, key_dim, layer.v_head_dim)
+
+
+def _latent_is_cheaper(layer: Any, layout: Layout, options: Options, hardware: Hardware, ranks: int) -> bool:
+    """For full causal attention, on the rank that ends the longest document. `ranks` counts tp's ranks too."""
+    lengths, groups = layout.doc_lengths, layout.merged(options.head_parallel)
+    last_token = sum(lengths[: lengths.index(max(lengths)) + 1]) - 1
+    busiest = int(groups.owners[groups.starts <= last_token][-1])
+    plan = make_plan(groups, Mask.documents(lengths), busiest, options.route)
+    pairs, fetched = sum(tiles.work for tiles in plan.all_tiles), sum(step.fetch.incoming for step in plan.steps)
+    # That plan is a whole group's under head_parallel, whose ranks each do their share of the heads.
+    load = Load(*(count / options.head_parallel for count in (groups.counts[busiest], pairs, fetched)))
+    return latent_shape(layer).sends_latent(load, hardware, ranks, options)

@@ -1,0 +1,128 @@
+"""`Accelerator.prepare`: models go on the ring, and loaders and schedulers count a ring as one process."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from typing import Any
+
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel as DDP
+
+from ringspan.nn.gradient_hooks import keeping_hooks
+from ringspan.nn.intercept import intercept
+from ringspan_patches.integrations.accelerate.fsdp_units import skipping_unworkable_units
+from ringspan_patches.integrations.accelerate.replicas import StateWithoutCp, current_ring, without_cp
+from ringspan_patches.integrations.patching import Function
+
+
+def prepare_on_the_ring(plain: Function, accelerator: Any, *objects: Any, **kwargs: Any) -> Any:
+    if (ring := current_ring()) is None:
+        return plain(accelerator, *objects, **kwargs)
+    _attach(models := [each for each in objects if isinstance(each, nn.Module)])
+    if accelerator.is_fsdp2:
+        ring.limit_wait(*_fsdp_mesh(accelerator).get_all_groups())
+    with without_cp(), skipping_unworkable_units(accelerator, models), keeping_hooks(models):
+        prepared = plain(accelerator, *objects, **kwargs)
+    for each in prepared if len(objects) > 1 else [prepared]:
+        if isinstance(each, nn.Module):
+            _watch_averaging(accelerator, each)
+    return prepared
+
+
+def _fsdp_mesh(accelerator: Any) -> Any:
+    return accelerator.torch_device_mesh[tuple(accelerator.parallelism_config.fsdp_dim_names)]
+
+
+def prepare_model_on_the_ring(
+    plain: Function, accelerator: Any, model: Any, device_placement: bool | None = None, evaluation_mode: bool = False
+) -> nn.Module:
+    _attach([model])
+    was_prepared = getattr(model, "_is_accelerate_prepared", False)
+    model = plain(accelerator, model, device_placement, evaluation_mode)
+    if current_ring() and evaluation_mode:
+        # Or `train()` after `evaluate()` would get no DDP, and each rank would keep its own share of the gradient.
+        model._is_accelerate_prepared = was_prepared
+    if current_ring():
+        _watch_averaging(accelerator, model)
+    return model
+
+
+def _watch_averaging(accelerator: Any, prepared: nn.Module) -> None:
+    """Close the gaps in the DDP or FSDP that accelerate has put around a model, as `parallelize` does."""
+    from torch.distributed.fsdp import FSDPModule
+
+    from ringspan.nn.ddp import Replication
+    from ringspan.nn.fsdp import Sharding
+    from ringspan_patches.model.on_ring import ring_of
+    from ringspan_patches.parallel.export.saving import SaveSharded
+    from ringspan_patches.parallel.parts import allow_part_calls
+
+    wrapper = next((each for each in prepared.modules() if isinstance(each, DDP | FSDPModule)), None)
+    if wrapper is None or not (models := list(filter(None, map(ring_of, wrapper.modules())))):
+        return
+    averaging = models[0].averaging
+    if isinstance(wrapper, DDP) and isinstance(averaging, Replication):  # each `train()` makes a new wrapper
+        averaging.follow(wrapper)
+    elif isinstance(wrapper, DDP):
+        averaging = Replication(wrapper.module, wrapper)
+    elif not isinstance(averaging, Sharding):
+        averaging = Sharding(wrapper, _fsdp_mesh(accelerator))
+        if hasattr(wrapper, "save_pretrained"):  # its own would hand the shards to safetensors, ungathered
+            intercept(wrapper, SaveSharded(accelerator.device), "save_pretrained")
+    for model in models:
+        model.averaging = averaging
+        allow_part_calls(model, wrapper.module if isinstance(wrapper, DDP) else wrapper)
+
+
+def _attach(models: Sequence[nn.Module]) -> None:
+    """Small modules of the user's own may go with a transformers model. Alone, they are refused."""
+    if (ring := current_ring()) is None:
+        return
+    from transformers import PreTrainedModel
+
+    known = [model for model in models if any(isinstance(module, PreTrainedModel) for module in model.modules())]
+    for model in known if known or ring.has_model else models:
+        ring.attach(model)
+
+
+def keep_weights_tied(plain: Function, accelerator: Any, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """Around `get_state_dict`. Only rank 0 gets any tensors."""
+    state = plain(accelerator, model, *args, **kwargs)
+    if current_ring() and accelerator.is_fsdp2:
+        gathered: dict[nn.Parameter, Any] = {}
+        for name, weight in model.named_parameters(remove_duplicate=False):
+            if (key := name.replace("_orig_mod.", "")) in state:  # torch.compile's wrapper is not in the keys
+                state[key] = gathered.setdefault(weight, state[key])
+    return state
+
+
+def leave_inputs_whole(plain: Function, *args: Any, **kwargs: Any) -> AbstractContextManager[None]:
+    return nullcontext() if current_ring() else plain(*args, **kwargs)
+
+
+def mesh_without_cp(plain: Function, accelerator: Any) -> Any:
+    """The loader needs a mesh only to give tp ranks the same batch."""
+    mesh = plain(accelerator)
+    if (ring := current_ring()) is None:
+        return mesh
+    if ring.tp == 1:
+        return None
+    if accelerator.distributed_type == "DEEPSPEED":
+        return mesh
+    return mesh[tuple(name for name in mesh.mesh_dim_names if name != "cp")]
+
+
+def state_without_cp(plain: Function, *args: Any, **kwargs: Any) -> Any:
+    state = plain(*args, **kwargs)
+    return StateWithoutCp(state, ring) if (ring := current_ring()) else state
+
+
+def share_batches(plain: Function, loader: Any, *args: Any, **kwargs: Any) -> None:
+    """Below accelerate's own iteration, so that its look-ahead and end-of-data flags follow the first rank."""
+    plain(loader, *args, **kwargs)
+    if current_ring():
+        loader.base_dataloader.__iter__ = partial(_batches, loader.base_dataloader)
+
+
+def _batches(loader: Any) -> Iterator[Any]:
+    return ring.same_batches(iter(loader)) if (ring := current_ring()) else iter(loader)

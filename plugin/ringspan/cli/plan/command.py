@@ -1,0 +1,111 @@
+"""`ringspan plan`: the fastest mesh and options that fit a job, from a model's config alone."""
+
+import argparse
+import json
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+from transformers import AutoConfig
+
+from ringspan.cli.launcher import FAILED, REFUSED, quiet_transformers
+from ringspan.cli.plan.arguments import check_outputs, hardware_of, kind_of, make_parser, training_of
+from ringspan.cli.plan.configs import FILE_NAMES, Kind, Names
+from ringspan.cli.plan.corpus import corpus_lengths, typical_row
+from ringspan.cli.plan.lengths import MOST_DOCUMENTS, format_length, names_a_corpus, pack_row, parse_length
+from ringspan.cli.plan.report import make_report
+from ringspan.cli.plan.text import as_text
+from ringspan.errors import UnsupportedError
+from ringspan.planner.job import Job
+from ringspan.planner.read_shape import is_causal_lm, read_shape
+from ringspan.planner.search import MOST_TOKENS, Search
+from ringspan.planner.shape import Shape
+from ringspan.planner.trial import try_on_a_ring
+from ringspan.planner.work import masks_of
+
+FITS, DOES_NOT_FIT = 0, 1  # exit codes, beside FAILED and REFUSED
+
+
+def main(argv: list[str]) -> int:
+    parser = make_parser()
+    args = parser.parse_args(argv)
+    quiet_transformers()
+    try:
+        training, hardware, kind = training_of(args), hardware_of(args), kind_of(args)
+        check_outputs(args)
+        docs = _row(args)
+        search = Search(Job(_shape(args.model, kind, max(docs)), hardware, training), args.gpus, args.cp)
+        if not any(search.meshes()):
+            raise ValueError(
+                f"No mesh of {args.gpus} GPUs shares {args.rows} rows out evenly. Change --rows, --gpus or --cp."
+            )
+    except UnsupportedError as refusal:
+        answer = {"model": args.model, "fits": False, "refused": str(refusal)}
+        print(json.dumps(answer, indent=2) if args.json else f"ringspan refuses {args.model}. {refusal}")
+        return REFUSED
+    except (ValueError, OSError) as error:
+        parser.exit(FAILED, f"ringspan plan: {error}\n")
+
+    names = _names(args)
+    report, config = make_report(search, docs, kind, names), ""
+    if report["configs"]:
+        config = report["configs"][kind]
+        config = config if isinstance(config, str) else json.dumps(config, indent=2) + "\n"
+    print(json.dumps(report, indent=2) if args.json else as_text(report, config, names.config_file, bool(args.output)))
+    try:
+        if args.output and config:
+            args.output.write_text(config, encoding="utf-8")
+        elif args.output:
+            print(f"ringspan plan: there is no config to write to {args.output}.", file=sys.stderr)
+        if args.plot:
+            from ringspan.cli.plan.plot import draw
+
+            mask, _ = max(masks_of(search.job.shape, docs), key=lambda kind: int((kind[0].stop - kind[0].start).sum()))
+            draw(report, docs, mask, args.plot)
+    except OSError as error:
+        parser.exit(FAILED, f"ringspan plan: {error}\n")
+    return FITS if report["fits"] else DOES_NOT_FIT
+
+
+def _row(args: argparse.Namespace) -> list[int]:
+    if (length := parse_length(args.seq_len)) > MOST_TOKENS:
+        raise ValueError(f"--seq-len {args.seq_len} is past the planner's limit. Ask for {format_length(MOST_TOKENS)}.")
+    if corpus := _corpus(args):
+        return typical_row(corpus_lengths(corpus, args.model, args.field, args.format), length, MOST_DOCUMENTS)
+    return pack_row(args.docs, length) if args.docs else [length]
+
+
+def _corpus(args: argparse.Namespace) -> str | None:
+    corpora = [word for word in args.docs or () if args.format != "auto" or names_a_corpus(word)]
+    if corpora and len(args.docs) > 1:
+        raise ValueError(f"Give --docs one corpus alone, such as {corpora[0]}, a folder or a pattern in quotes.")
+    return corpora[0] if corpora else None
+
+
+def _shape(model: str, kind: Kind, longest_document: int) -> Shape:
+    try:
+        config = AutoConfig.from_pretrained(model, trust_remote_code=False)
+        doubts = try_on_a_ring(config)  # first, because the shape of a refused model may not be readable
+        shape = read_shape(config, 1 if kind == "pretrain" else longest_document)  # from scratch, a table can grow
+    except UnsupportedError:
+        raise
+    except Exception as error:  # a config is checked by its own class, which may raise anything
+        cause = " ".join(str(error).split("\n")[:2])[:300]
+        raise ValueError(
+            f"Cannot plan for {model}. Give the hub name, folder or config.json of a language model. {cause}"
+        ) from error
+    if kind == "pretrain" and not is_causal_lm(config):
+        raise ValueError(f"`ringspan pretrain` trains only causal language models, and {config.model_type} is none.")
+    return replace(shape, caveats=shape.caveats + doubts)
+
+
+def _names(args: argparse.Namespace) -> Names:
+    kind = kind_of(args)
+    return Names(
+        model=str(Path(args.model).parent) if kind == "pretrain" and Path(args.model).is_file() else args.model,
+        config_file=str(args.output or FILE_NAMES[kind]),
+        script=args.script or ("" if kind == "pretrain" else "train.py"),
+        data=_corpus(args) or "corpus.jsonl",
+        text_field=args.field,
+        data_format=args.format,
+    )

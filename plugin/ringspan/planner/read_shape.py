@@ -1,0 +1,225 @@
+"""Reading the planner's `Shape` from a transformers config."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import AutoModelForCausalLM
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from ringspan.costs.flops import FlopModel
+from ringspan.costs.hardware import GPUS_PER_MACHINE
+from ringspan.errors import UnsupportedError
+from ringspan.planner.recurrences import read_recurrence
+from ringspan.planner.shape import Experts, Limits, Mlp, Shape, Weights
+from ringspan_patches.attach import path_to_decoder
+from ringspan_patches.features.latent.route import latent_shape
+from ringspan_patches.model import families
+from ringspan_patches.parallel.experts.stacks import Stack, find_stacks
+from ringspan_patches.parallel.stage import Stage
+from ringspan_patches.parallel.tensor_parallel import read_plan
+from ringspan_patches.verify.models import auto_class
+
+_EXPERTS = ("num_local_experts", "num_experts", "n_routed_experts")
+_INDEXED = ("indexed_attention", "compressed_sparse_attention", "heavily_compressed_attention")
+_QUERY_PROJECTIONS = ("q_proj", "q_b_proj", "qkv_proj", "query_key_value")
+# The tensors that an MLP without a gate holds, by its activation. One that takes several steps keeps their results.
+_PLAIN_MLP_TENSORS = {"gelu": 3, "gelu_pytorch_tanh": 3, "relu": 3, "silu": 3, "gelu_new": 7}
+# PEFT's "all-linear" adapts experts that were once linear layers, and gives two fused ones twice the rank.
+_EXPERT_RANKS = {"gate_up_proj": 2, "down_proj": 1}
+_WIDE_NORMS = ("Gemma", "GptOss", "Qwen3Next", "Qwen3_5", "Olmo")
+
+
+def read_shape(config: Any, longest_document: int = 1) -> Shape:
+    """Weights are counted on the meta device, so nothing is downloaded or allocated."""
+    families.check_type(config.model_type)
+    families.check_config(config)
+    with torch.device("meta"):
+        auto = AutoModelForCausalLM if is_causal_lm(config) else auto_class(config)
+        model = auto.from_config(config, trust_remote_code=False)
+    decoder = path_to_decoder(model)[-1]  # a vision tower has weights to store, but the row does not pass through it
+    _check_learned_positions(decoder, longest_document)
+    text, layers = decoder.config.get_text_config(), _layers(decoder)
+    if not layers or not (heads := _first(text, "num_attention_heads")) or not (masks := _masks(text)):
+        raise ValueError(f"{config.model_type} has no attention layers that the planner could count.")
+    width, layer = text.hidden_size, max(layers, key=_count)
+    head_dim = _first(text, "qk_head_dim", "head_dim") or width // heads
+    value_dim = _first(text, "v_head_dim") or head_dim
+    norms = [module for module in layer.children() if type(module).__name__.endswith("Norm")]
+    named = [(name.rpartition(".")[2], module) for name, module in decoder.named_modules()]
+
+    splits = _Splits(model, decoder, heads)
+    experts = _experts(text, splits.stacks, layers)
+    recurrence, caveats = read_recurrence(layers)
+    layer_types = set(getattr(text, "layer_types", None) or ())
+    is_indexed = not layer_types.isdisjoint(_INDEXED)
+    if is_indexed:
+        caveats.append("Layers with an indexer are counted as full attention, so both time and memory are rough.")
+    if not recurrence and "linear_attention" in layer_types:
+        caveats.append("Layers with linear attention are counted as full attention, so their memory is rough.")
+    if experts and not splits.stacks:
+        caveats.append("These experts are not stacked as most models' are, so their memory is a rough estimate.")
+    mlp_width = _mlp_width(text, named) if not experts or experts.layers < len(layers) else 0
+    inside = {weight for each in _layers(model) for weight in each.parameters()}
+    flops = FlopModel.of(decoder, experts and experts.per_token, heads, head_dim, value_dim)
+    return Shape(
+        all_layers=splits.weights(inside),
+        largest_layer=splits.weights(layer.parameters()),
+        outer=splits.weights(set(model.parameters()) - inside)._replace(adapted=0),
+        layers=text.num_hidden_layers,
+        vocabulary=text.vocab_size,
+        width=width,
+        mlp_width=mlp_width,
+        mlp=_mlp(text, layers, mlp_width),
+        heads=heads,
+        kv_heads=_kv_heads(text) or heads,
+        head_dim=head_dim,
+        value_dim=value_dim,
+        norms=max(2, len(norms)),
+        head_norms=any(name == "q_norm" for name, _ in named),
+        wide_norms=any(type(norm).__name__.startswith(_WIDE_NORMS) for norm in norms),
+        fused_norms=bool(norms) and all(type(norm) in (nn.LayerNorm, nn.RMSNorm) for norm in norms),
+        gated_attention=any(name == "q_proj" and _outputs(each) == 2 * heads * head_dim for name, each in named),
+        masks=masks,
+        positions=_first(text, "max_position_embeddings"),
+        flops=replace(flops, per_token=flops.per_token + 2 * text.vocab_size * width),  # with the head
+        caveats=caveats,
+        latent=next((latent_shape(each) for each in model.modules() if hasattr(each, "expand_kv")), None),
+        experts=experts,
+        recurrence=recurrence,
+        limits=splits.limits(len(layers), head_parallel=not is_indexed),  # last, because it cuts the model up
+    )
+
+
+def is_causal_lm(config: Any) -> bool:
+    """Whether `AutoModelForCausalLM` builds it. It builds only some of the vision-language models."""
+    return type(config) in AutoModelForCausalLM._model_mapping
+
+
+def _check_learned_positions(decoder: nn.Module, tokens: int) -> None:
+    try:
+        families.check_positions({module: name for name, module in decoder.named_modules()}, torch.tensor(tokens - 1))
+    except ValueError as error:
+        raise UnsupportedError(f"{error} For rows of several documents, give --docs.") from None
+
+
+class _Splits:
+    """What ringspan's own tp, pp and expert parallelism would do with this model, or refuse."""
+
+    def __init__(self, model: Any, decoder: nn.Module, heads: int) -> None:
+        self._model = model
+        sizes = [size for size in range(2, GPUS_PER_MACHINE + 1) if not heads % size]
+        plans = {size: _unless_refused(read_plan, model, size) for size in sizes}
+        self._tp_sizes = [size for size, plan in plans.items() if plan and _shares_out_heads(plan, decoder)]
+        plan: dict[nn.Module, str] = next(filter(None, plans.values()), {})
+        self._by_tp = {x for module, style in plan.items() if "wise" in style for x in module.parameters()}
+        self.stacks: list[Stack] = _unless_refused(find_stacks, decoder, 1) or []
+        self._by_experts = {weight for stack in self.stacks for weight in stack.experts.parameters()}
+        self._expert_ranks = {
+            weight: _EXPERT_RANKS.get(name)
+            for stack in self.stacks
+            if not stack.goes_by_place and not getattr(stack.experts, "is_transposed", False)
+            for name, weight in stack.experts.named_parameters()
+        }
+        self._linear = {module.weight for module in model.modules() if isinstance(module, nn.Linear)}
+
+    def weights(self, parameters: Iterable[nn.Parameter]) -> Weights:
+        counts: Counter[str] = Counter()
+        for weight in parameters:
+            kind = "experts" if weight in self._by_experts else "split" if weight in self._by_tp else "whole"
+            counts[kind] += weight.numel()
+            counts["adapted"] += sum(weight.shape) * (weight in self._linear)
+            if ranks := self._expert_ranks.get(weight):
+                counts["adapted_experts"] += ranks * len(weight) * sum(weight.shape[1:])
+        return Weights(**counts)
+
+    def limits(self, layers: int, head_parallel: bool) -> Limits:
+        experts = self.stacks[0].count if self.stacks else 1
+        by_experts = tuple(size for size in range(1, experts + 1) if not experts % size)
+        stage = _unless_refused(Stage, self._model, 0, 2, torch.bfloat16)
+        return Limits((1, *self._tp_sizes), by_experts, layers if stage else 1, head_parallel)
+
+
+def _shares_out_heads(plan: dict[nn.Module, str], decoder: nn.Module) -> bool:
+    """Some plans gather the queries again, so that every rank does all of attention. The figures assume none does."""
+    styles = {plan.get(module) for name, module in decoder.named_modules() if name.endswith(_QUERY_PROJECTIONS)}
+    return "colwise" in styles
+
+
+def _unless_refused(function: Callable[..., Any], *arguments: Any) -> Any:
+    try:
+        return function(*arguments)
+    except (UnsupportedError, ValueError):
+        return None
+
+
+def _experts(config: Any, stacks: list[Stack], layers: list[Any]) -> Experts | None:
+    if not (per_token := _first(config, "num_experts_per_tok", "top_k_experts", "moe_topk")):
+        return None
+    if not stacks:
+        width = _first(config, "moe_intermediate_size", "intermediate_size")
+        return Experts(len(layers), per_token, width, 0, kept=4) if width and _first(config, *_EXPERTS) else None
+    stack, hidden = stacks[0], config.hidden_size
+    width = _count(stack.experts) // (3 * stack.count * hidden)
+    shared = sum(_count(each) for name, each in stack.block.named_children() if name.startswith("shared"))
+    clamps = hasattr(stack.experts, "limit")  # as in gpt-oss, whose activation takes several steps
+    idle = (stack.count - per_token) * stack.goes_by_place
+    return Experts(len(stacks), per_token, width, shared // (3 * hidden), 8 if clamps else 4, idle)
+
+
+def _kv_heads(config: Any) -> int | None:
+    """Falcon's newer layers repeat K and V for each head before attention."""
+    if getattr(config, "multi_query", False) and not getattr(config, "new_decoder_architecture", False):
+        return 1
+    return _first(config, "num_key_value_heads")
+
+
+def _mlp_width(config: Any, named: list[tuple[str, nn.Module]]) -> int:
+    """Some families work it out from their config's, so the layers themselves come first."""
+    built = [_outputs(module) for name, module in named if name in ("up_proj", "w3")]
+    return max(built, default=0) or _first(config, "intermediate_size", "ffn_dim", "n_inner") or 4 * config.hidden_size
+
+
+def _mlp(config: Any, layers: list[nn.Module], inner: int) -> Mlp:
+    """A plain one has one matrix up and one down. A gate is a second one up, or doubles the first."""
+    shapes = (Counter(tuple(weight.shape) for weight in layer.parameters()) for layer in layers)
+    if not any(each[inner, config.hidden_size] == each[config.hidden_size, inner] == 1 for each in shapes):
+        return Mlp()
+    activation = _first(config, "hidden_act", "activation_function", "activation")
+    return Mlp(matrices=2, tensors=_PLAIN_MLP_TENSORS.get(activation, 5))
+
+
+def _layers(model: nn.Module) -> list[nn.Module]:
+    return [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
+
+
+def _outputs(module: nn.Module) -> int:
+    return getattr(module, "out_features", 0)
+
+
+def _count(module: nn.Module) -> int:
+    return sum(weight.numel() for weight in module.parameters())
+
+
+def _first(config: Any, *names: str) -> Any:
+    """The first of these settings that the config has. Of one that is given per layer, the largest."""
+    for name in names:
+        if name in (getattr(config, "per_layer_attributes", None) or ()):
+            value: Any = [getattr(layer, name) or 0 for layer in config.per_layer_config]
+        else:
+            value = getattr(config, name, None)
+        if largest := max(value, default=0) if isinstance(value, list) else value:
+            return largest
+    return None
+
+
+def _masks(config: Any) -> dict[tuple[str, int], int]:
+    window, chunk = _first(config, "sliding_window"), _first(config, "attention_chunk_size")
+    kinds = dict.fromkeys(("full_attention", "attention", "hybrid", *_INDEXED), ("full", 0))
+    kinds |= dict.fromkeys(("sliding_attention", "hybrid_sliding"), ("sliding", window or 0))
+    kinds["chunked_attention"] = ("chunked", chunk or 0)
+    default = ["sliding_attention" if window else "full_attention"] * config.num_hidden_layers
+    return Counter(kinds[kind] for kind in getattr(config, "layer_types", None) or default if kind in kinds)

@@ -1,0 +1,1 @@
+"""Throughput, MFU and the progress line, in the terminal, TensorBoard and Weights & Biases."""

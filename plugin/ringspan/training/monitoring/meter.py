@@ -1,0 +1,167 @@
+"""What training costs: speed, memory, balance, waits and the slowest rank. docs/monitoring.md has the user's view."""
+
+import resource
+import sys
+import time
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from statistics import median
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ringspan.comm import timeouts
+from ringspan.comm.host_link import gather_on_host
+from ringspan.comm.timeline import Timeline, job_device
+from ringspan.comm.transport import as_transport
+from ringspan.costs.flops import peak_flops
+
+
+@dataclass(frozen=True)
+class Costs:
+    """The whole job's figures between two readings of a `Meter`. `str()` gives them as one line.
+
+    Attributes:
+        seconds: The time between the readings, without pauses.
+        tokens_per_second: Tokens in forwards with gradients, without padding, and once for each replica.
+        tflops: The arithmetic that the model needed, in TFLOP/s per rank. A recompute does not count.
+        mfu: That as a share of the GPU's peak, or None for a device whose peak is not known.
+        peak_memory_gib: The most on any rank so far: what torch has allocated on a GPU, or the process on a CPU.
+        balance: The ranks' mean arithmetic over the busiest one's, forward by forward. 1 is even.
+        wait_share: The share of its time that the average rank waited for transfers, and so for other ranks.
+        slowest_rank: The rank that spent the most time on anything but waiting.
+        slowdown: That time over the typical other rank's, beyond what more arithmetic explains. 1 is no slower.
+    """
+
+    seconds: float
+    tokens_per_second: float
+    tflops: float
+    mfu: float | None
+    peak_memory_gib: float
+    balance: float
+    wait_share: float
+    slowest_rank: int
+    slowdown: float
+
+    def as_dict(self) -> dict[str, float]:
+        """For a tracker. An unknown MFU is left out."""
+        return {name: value for name, value in asdict(self).items() if value is not None}
+
+    def __str__(self) -> str:
+        mfu = "" if self.mfu is None else f"MFU {self.mfu:.1%}  "
+        return (
+            f"{self.tokens_per_second:,.0f} tokens/s  {mfu}peak memory {self.peak_memory_gib:.2f} GiB per rank  "
+            f"balance {self.balance:.0%}  waiting {self.wait_share:.0%}  "
+            f"slowest rank {self.slowest_rank} ({self.slowdown:.2f}x)"
+        )
+
+
+class Meter:
+    """Measures all models on a ring from now on, for as long as you hold it. It never waits for the device.
+
+    Args:
+        group: A process group of all ranks, over which `read` compares them. By default it is one of ringspan's own.
+    """
+
+    def __init__(self, group: dist.ProcessGroup | None = None) -> None:
+        self._group, self._timeline = group, Timeline()
+        self.restart()
+        _meters.add(self)
+
+    def restart(self) -> None:
+        """Forget what was measured since the last reading."""
+        self._timeline.restart()
+        self._since = time.perf_counter()
+        self._tokens = 0.0
+        self._flops: list[float] = []  # by forward
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Leave a block out of the figures, such as an evaluation or a save.
+
+        It pauses only this rank's clocks. If one rank has more to do in the block, end the block with a barrier.
+        """
+        timeline, was_paused = self._timeline, self._timeline.is_paused
+        timeline.is_paused = True
+        timeline.mark()
+        try:
+            yield
+        finally:
+            timeline.is_paused = was_paused
+            timeline.mark()
+
+    def read(self) -> Costs:
+        """Compare the ranks. Every rank must call it. What a GPU has not finished yet is timed in the next reading.
+
+        Returns:
+            The figures since the last reading, which are the same on every rank.
+
+        Raises:
+            RingError: A rank did not arrive.
+        """
+        self._timeline.mark()
+        forwards = self._of_each_rank([len(self._flops)])  # the ranks meet here, so a late one shows in this reading
+        self._timeline.mark()
+        now, spent = time.perf_counter(), self._timeline.take()
+        seconds = max(now - self._since - spent["paused"], 1e-9)
+        wait_share = spent["waiting"] / (spent["waiting"] + spent["working"] or 1)
+        flops = self._flops if forwards.min() == forwards.max() > 0 else [sum(self._flops)]
+        device = job_device()
+        mine = [seconds, wait_share, self._tokens, peak_memory(device), peak_flops(device) or 0, *flops]
+        self._since, self._tokens, self._flops = now, 0.0, []
+        return compare_ranks(self._of_each_rank(mine))
+
+    def _of_each_rank(self, numbers: list[float]) -> Tensor:
+        mine = torch.tensor(numbers, dtype=torch.float64, device="cpu")
+        if not dist.is_initialized():  # a script for a ring, started as one plain process
+            return mine[None]
+        transport = as_transport(timeouts.prompt_group() if self._group is None else self._group)
+        return gather_on_host(mine, transport, job_device(), "to report a step")
+
+
+_meters: weakref.WeakSet[Meter] = weakref.WeakSet()
+
+
+def running_meters() -> list[Meter]:
+    return [meter for meter in _meters if not meter._timeline.is_paused]
+
+
+def count_forward(tokens: float, flops: float) -> None:
+    """This rank's share of a forward's tokens, and its own arithmetic with that of the backward to come."""
+    for meter in running_meters():
+        meter._tokens += tokens
+        meter._flops.append(flops)
+
+
+def compare_ranks(table: Tensor) -> Costs:
+    """From a row for each rank, as `Meter.read` makes it."""
+    seconds, wait_shares, tokens, memory, peaks = table[:, :5].T.tolist()
+    flops = table[:, 5:]  # [ranks, forwards]
+    work, busy = flops.sum(1).tolist(), [total * (1 - share) for total, share in zip(seconds, wait_shares, strict=True)]
+    slowest, rate = busy.index(max(busy)), sum(work) / max(seconds)
+    return Costs(
+        seconds=max(seconds),
+        tokens_per_second=sum(tokens) / max(seconds),
+        tflops=rate / len(table) / 1e12,
+        mfu=rate / sum(peaks) if rate and all(peaks) else None,
+        peak_memory_gib=max(memory) / 2**30,
+        balance=sum(work) / len(table) / float(flops.amax(0).sum()) if rate else 1.0,
+        wait_share=sum(wait_shares) / len(table),
+        slowest_rank=slowest,
+        slowdown=max(1.0, _over_the_others(busy, slowest) / max(1.0, _over_the_others(work, slowest))),
+    )
+
+
+def _over_the_others(values: list[float], rank: int) -> float:
+    typical = median(values[:rank] + values[rank + 1 :] or values)
+    return values[rank] / typical if typical else 1.0
+
+
+def peak_memory(device: torch.device) -> int:
+    """Bytes: what torch has allocated on a GPU, or the whole process on a CPU."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
