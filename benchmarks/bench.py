@@ -22,7 +22,7 @@ BENCHMARKS = {
     "graphs": "graphs",
     "own_losses": "outputs",
     "general_path": "general_path",
-    "towers": "towers",
+    "encoders": "encoders",
     "shared_prefixes": "prefixes",
     "generation": "generation",
     "recurrences": "recurrences",

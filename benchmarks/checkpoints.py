@@ -18,7 +18,7 @@ from benchmarks.report import HEADER, Result
 from benchmarks.resident import peak_bytes, resident_bytes, return_freed_tensors
 from ringspan.nn.weights import local_part
 from ringspan.training import Checkpoints
-from ringspan.training.checkpoints.state import ShardedState
+from ringspan.training.checkpoints.state import TrainingState
 
 
 def measure(folder: Path, width: int, rounds: int) -> list[Result]:
@@ -28,7 +28,7 @@ def measure(folder: Path, width: int, rounds: int) -> list[Result]:
     optimizer, ids = torch.optim.AdamW(model.parameters()), torch.arange(16)[None]
     model(input_ids=ids, labels=ids).loss.backward()
     optimizer.step()
-    state = ShardedState(model, optimizer)
+    state = TrainingState(model, optimizer)
     tensors = state.weights | state.moments()
     share = sum(local_part(tensor).nbytes for tensor in tensors.values())
 

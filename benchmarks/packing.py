@@ -30,7 +30,7 @@ from ringspan.training.packing.balance import attention_work, deal
 from ringspan.training.packing.best_fit import best_fit, fewest_rows
 from ringspan.training.packing.cut import CutRows
 from ringspan.training.packing.sources import Row, make_sources, token_shares
-from ringspan.training.packing.whole import WholeRows
+from ringspan.training.packing.whole import WholeDocumentRows
 from ringspan.training.tokens.token_folder import EDGES, TOKENS
 
 # Each source's documents, the median and sigma of their log-normal lengths, and its weight.
@@ -59,10 +59,10 @@ def drawn(count: int, median: int, sigma: float, seed: int = 0) -> Documents:
     return Documents(Path(), edges.cumsum_(0))
 
 
-def packers(name: str, length: int) -> tuple[CutRows, WholeRows]:
+def packers(name: str, length: int) -> tuple[CutRows, WholeDocumentRows]:
     sources = make_sources([drawn(*source) for source in CORPORA[name]], None)
     shares = token_shares(sources, list(CORPORA[name].values()))
-    return CutRows(sources, shares, length, 0), WholeRows(sources, shares, length, 0)
+    return CutRows(sources, shares, length, 0), WholeDocumentRows(sources, shares, length, 0)
 
 
 def sizes_of(rows: list[Row]) -> Tensor:
@@ -120,7 +120,7 @@ def methods() -> Iterator[list[str]]:
 
     yield ["Method", "Where it matters most", "Padding", "Without it"]
     usual = {case: waste(*case) for case in product(CORPORA, LENGTHS)}
-    without: dict[str, Any] = {"Rows closed by pairs": patch.object(WholeRows, "methods", [best_fit])}
+    without: dict[str, Any] = {"Rows closed by pairs": patch.object(WholeDocumentRows, "methods", [best_fit])}
     without["Remainders cut again"] = patch.object(whole, "spread_remainders", lambda pieces, rows, _: (pieces, rows))
     for method, left_out in without.items():
         with left_out:

@@ -88,7 +88,7 @@ def main(args: argparse.Namespace) -> None:
     )
     model.gradient_checkpointing_enable()
     dtype = torch.bfloat16 if device == "cuda" else None
-    # The model also returns its tower's features. Sharded, they stay on the ranks that made them.
+    # The model also returns its encoder's features. Sharded, they stay on the ranks that made them.
     model = ringspan.parallelize(model, mesh, compute_dtype=dtype, outputs="sharded").train()
     optimizer = torch.optim.AdamW(model.parameters(), lr=args.lr, weight_decay=0, fused=True)
 

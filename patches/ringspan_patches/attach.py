@@ -65,7 +65,7 @@ def _equip(ring: ModelOnRing) -> None:
 
 def _after_the_layers(ring: ModelOnRing) -> list[nn.Module]:
     """What may be called on a sharded output: the heads, and the final norm, as for the logits of an early layer."""
-    owners = [model for model in ring.path[:-1] if model.config is ring.decoder.config]  # the others have towers
+    owners = [model for model in ring.path[:-1] if model.config is ring.decoder.config]  # the others have encoders
     heads = [child for model in owners for child in model.children() if child not in ring.path]
     final = ring.decoder.children() if ring.options.outputs == "sharded" else ()
     return [*final, *(module for head in heads for module in head.modules())]

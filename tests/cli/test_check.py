@@ -19,8 +19,8 @@ import torch.nn.functional as F
 
 from ringspan.cli import launcher
 from ringspan.cli.check import attention, launch, main, models, rank, recurrent, resume, speed, step
-from ringspan.cli.check.job import CPU_SIZES, Job, Sizes
-from ringspan.cli.check.parts import PARTS, Part
+from ringspan.cli.check.job import CPU_SIZES, CheckJob, Sizes
+from ringspan.cli.check.parts import PARTS, CheckPart
 from ringspan.cli.check.report import RATES, Report, describe_machine
 from ringspan.cli.check.results import Check, Result
 from ringspan.kernels.cpu import CpuKernel
@@ -40,7 +40,7 @@ def forked_ranks(monkeypatch):
 
 @pytest.fixture
 def job(tmp_path):
-    return Job(gpus=0, ranks=2, sizes=CPU_SIZES, folder=tmp_path)
+    return CheckJob(gpus=0, ranks=2, sizes=CPU_SIZES, folder=tmp_path)
 
 
 @pytest.fixture
@@ -87,7 +87,7 @@ def test_bad_calls(arguments, ranks_from_launcher, message, monkeypatch, capsys)
 
 
 def test_separate_runs_add_to_one_report(command, monkeypatch):
-    monkeypatch.setitem(PARTS, "broken", Part("", "no_such_module:CHECKS"))
+    monkeypatch.setitem(PARTS, "broken", CheckPart("", "no_such_module:CHECKS"))
     monkeypatch.setitem(sys.modules, "accelerate", None)
     code, report = command("broken", "trainer")
     assert code == 1
@@ -221,7 +221,7 @@ def test_a_model_with_wrong_gradients_fails(job, factor):
     assert "plain bf16" in results[-1].text
 
 
-class PosingAsGpu(Job):
+class PosingAsGpu(CheckJob):
     device = torch.device("cpu")
 
 
@@ -261,7 +261,7 @@ def test_the_recurrent_kernels_are_reached_and_can_fail(ranks, tmp_path, number,
 
 
 def resume_without_the_optimizer(name, job):
-    with mock.patch("ringspan.training.checkpoints.state.ShardedState.restore_optimizer"):
+    with mock.patch("ringspan.training.checkpoints.state.TrainingState.restore_optimizer"):
         yield from resume.check_resume(name, job)
 
 

@@ -215,7 +215,7 @@ def test_values_that_are_not_finite_give_valid_json(ranks, model, data, tmp_path
 
 def watch_memory(*arguments):
     """How many earlier models were alive at each load, and the most tokens that the head was given at once."""
-    load, loaded, alive, tokens = models.Source.load, [], [], []
+    load, loaded, alive, tokens = models.ModelSource.load, [], [], []
 
     def watched_load(source, mesh):
         alive.append(sum(each() is not None for each in loaded))
@@ -229,7 +229,7 @@ def watch_memory(*arguments):
         return linear(x, weight, bias)
 
     linear = torch.nn.functional.linear
-    with patch.object(models.Source, "load", watched_load), patch("torch.nn.functional.linear", watched_linear):
+    with patch.object(models.ModelSource, "load", watched_load), patch("torch.nn.functional.linear", watched_linear):
         assert run_command(*arguments)[0] == 0
     return alive, max(tokens)
 

@@ -8,7 +8,7 @@ from accelerate.commands.config.config_args import load_config_from_file
 from transformers import AutoConfig, AutoTokenizer
 
 from benchmarks.memory import llama, llama_3_8b
-from ringspan.cli.check.job import Job, Sizes
+from ringspan.cli.check.job import CheckJob, Sizes
 from ringspan.cli.check.report import Report, describe_machine
 from ringspan.cli.check.results import Result
 from ringspan.cli.plan import main
@@ -191,7 +191,7 @@ def test_the_fastest_is_recommended_and_offload_beats_a_second_forward(plan):
 def test_a_report_of_ringspan_check_replaces_the_nominal_rates(plan, tmp_path):
     report = Report(tmp_path / "check.json", describe_machine(0) | {"card": "NVIDIA A100-SXM4-80GB"}, True)
     figures = {"kernel_tflops": 78.0, "layer_tflops": 312.0}
-    report.add("kernel-speed", Job(1, 1, Sizes(), tmp_path), [Result("", "measured", "", figures)], 1)
+    report.add("kernel-speed", CheckJob(1, 1, Sizes(), tmp_path), [Result("", "measured", "", figures)], 1)
     request = "--seq-len 64k --gpus 2 --json --lora 8"
     nominal, measured = (plan(request, *more)[1]["time"] for more in (["--gpu", "a100"], ["--measured", report.path]))
     for kind, ratio in ("attention", 2), ("weights' arithmetic", 0.5):

@@ -11,14 +11,16 @@ import torch.distributed as dist
 
 import ringspan
 from ringspan.comm import stalls, timeouts
-from ringspan.comm.stalls import Report, verdict
+from ringspan.comm.stalls import RankProgress, verdict
 from tests.support.breadth import slow
 from tests.support.models import plain_batch, tiny_model
 
 
 def report(messages=None, is_waiting=False, **collectives):
     """By default as on NCCL, where a host that has run ahead is blocked in no wait that ringspan knows."""
-    return Report(is_waiting, messages or {}, {f"{name} 0": (0, count) for name, count in collectives.items()}, "load")
+    return RankProgress(
+        is_waiting, messages or {}, {f"{name} 0": (0, count) for name, count in collectives.items()}, "load"
+    )
 
 
 def test_the_end_of_a_chain_of_waits_is_named():

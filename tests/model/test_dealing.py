@@ -1,4 +1,4 @@
-"""Towers that are dealt over a ring, against the untouched model."""
+"""Encoders that are dealt over a ring, against the untouched model."""
 
 import inspect
 import warnings
@@ -10,13 +10,13 @@ from torch import nn
 from torch.utils._pytree import keystr, tree_leaves_with_path
 
 import ringspan
-from benchmarks.towers import towers
+from benchmarks.encoders import encoders
 from ringspan_patches.verify.compare import NoFloat32, to_float64
 from tests.support.breadth import cases, slow
 from tests.support.media import Sizes, media_batch, media_model
 from tests.support.models import assert_same, mean, on_ring, step
 
-pytestmark = pytest.mark.filterwarnings("error:.*every rank runs the towers")
+pytestmark = pytest.mark.filterwarnings("error:.*every rank runs the encoders")
 
 IMAGES = {"images": [1, 3, 2, 1, 2]}
 BOTH = IMAGES | {"videos": [4, 4]}
@@ -30,14 +30,14 @@ WHOLE_IN_OLD_VERSIONS = {"gemma4": "videos", "llava_onevision": "videos", "video
 ILL_CONDITIONED = "gemma3n", "gemma4", "qwen3_5", "qwen3_5_moe"  # in fp32, one process alone is off by 1e-4
 
 
-def tower_outputs(outputs):
-    """Every tensor that a model returns from its towers, by its place."""
+def encoder_outputs(outputs):
+    """Every tensor that a model returns from its encoders, by its place."""
     returned = {name: x for name, x in outputs.items() if name.startswith(("image", "video", "audio"))}
     return {keystr(path): x for path, x in tree_leaves_with_path(returned) if x is not None}
 
 
 def assert_exact(model, batch, cp):
-    """The loss, every gradient, and the towers' own outputs on every rank."""
+    """The loss, every gradient, and the encoders' own outputs on every rank."""
     if in_float64 := model.config.model_type in ILL_CONDITIONED:
         to_float64(model)
         batch = {name: x.double() if x.is_floating_point() else x for name, x in batch.items()}
@@ -47,7 +47,7 @@ def assert_exact(model, batch, cp):
 
         def forward(model):
             outputs = model(**batch)
-            seen.update(tower_outputs(outputs))
+            seen.update(encoder_outputs(outputs))
             return outputs.loss
 
         with NoFloat32() if in_float64 else nullcontext():
@@ -170,7 +170,7 @@ def test_a_bad_id_is_an_error_on_every_rank():
     on_ring(model, 2, play)
 
 
-def test_dropout_in_a_tower_leaves_the_ranks_random_state_equal():
+def test_dropout_in_an_encoder_leaves_the_ranks_random_state_equal():
     model = media_model("llava")
     model.model.multi_modal_projector.act = nn.Dropout(0.5)
     batch = media_batch(model, images=[1, 1, 1])
@@ -194,7 +194,7 @@ def test_a_compiled_model(fresh_ranks):
 
 @pytest.mark.slow
 def test_the_benchmark_finds_even_shares():
-    assert all(1 <= result.values["ringspan"] <= 1.3 for result in towers(quick=True))
+    assert all(1 <= result.values["ringspan"] <= 1.3 for result in encoders(quick=True))
 
 
 def check_other_settings(setting):
@@ -203,7 +203,7 @@ def check_other_settings(setting):
     mesh = ringspan.init_mesh(cp=2, tp=1 if in_bf16 else 2)
     model = ringspan.parallelize(media_model("qwen3_vl"), mesh, compute_dtype=torch.bfloat16 if in_bf16 else None)
     with warnings.catch_warnings():
-        warnings.filterwarnings("error", ".*every rank runs the towers")
+        warnings.filterwarnings("error", ".*every rank runs the encoders")
         assert_same(step(model, batch), step(plain, batch), 0.1 if in_bf16 else 1e-5)
 
 

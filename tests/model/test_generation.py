@@ -200,4 +200,4 @@ def test_prompts_with_images(family, samples, recwarn):
     batch = {name: x.gather(1, order) if x.shape == order.shape else x for name, x in batch.items() if name != "labels"}
     text_only = {"suppress_tokens": list(range(110, 128)), "pad_token_id": 0}
     assert_generates(model, 2, **copy.deepcopy(batch), **text_only, do_sample=True, num_return_sequences=samples)
-    assert any("every rank runs the towers" in str(each.message) for each in recwarn) == (samples > 1)
+    assert any("every rank runs the encoders" in str(each.message) for each in recwarn) == (samples > 1)

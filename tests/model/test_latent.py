@@ -9,7 +9,7 @@ from transformers.models.deepseek_v3.modeling_deepseek_v3 import DeepseekV3Atten
 
 from ringspan.attention.transfers import Traffic
 from ringspan.costs.hardware import GPUS, LINKS, Hardware
-from ringspan.costs.latent import LatentLayer, Load
+from ringspan.costs.latent import LatentLayer, RankLoad
 from ringspan.options import Options
 from ringspan_patches.model.on_ring import ring_of
 from tests.support.breadth import slow
@@ -216,7 +216,7 @@ def test_bf16_is_as_close_as_in_one_process(sent):
 def test_the_cost_model_at_deepseek_v3s_size(tokens, link, options, sends_latent):
     layer, cp = LatentLayer(heads=128, latent_dim=512, rotary_dim=64, key_dim=192, value_dim=128), 8
     assert [layer.numbers_sent(Options(), latent) for latent in (True, False)] == [576, 40960]
-    load = Load(tokens, pairs=cp * tokens**2 / 2, fetched=(cp - 1) * tokens)
+    load = RankLoad(tokens, pairs=cp * tokens**2 / 2, fetched=(cp - 1) * tokens)
     assert layer.sends_latent(load, Hardware(GPUS["h100"], 0, LINKS[link]), cp, Options(**options)) == sends_latent
 
 

@@ -177,7 +177,7 @@ def test_equal_placeholders_stand_for_different_images(kind):
 
 
 def test_embeddings_that_a_hook_makes_differ_by_row():
-    model = media_model("idefics3")  # its towers run whole, so the hook sees whole rows
+    model = media_model("idefics3")  # its encoders run whole, so the hook sees whole rows
     model.get_input_embeddings().register_forward_hook(lambda _, __, x: x + torch.arange(len(x))[:, None, None])
     assert_exact(model, shared_batch(PAIR), 2)
 

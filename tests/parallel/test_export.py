@@ -25,7 +25,7 @@ from transformers import (
 )
 
 from ringspan.nn.weights import local_part
-from ringspan_patches.parallel.export.gathering import ShardedState
+from ringspan_patches.parallel.export.gathering import ShardedStateDict
 from ringspan_patches.verify.models import build_model
 from tests.parallel.test_experts import FAMILIES
 from tests.parallel.test_loading import empty_like
@@ -167,7 +167,7 @@ def test_pushing_uploads_the_whole_model_under_the_folders_name(ranks, tmp_path)
 
 def most_tensors_held(folder):
     model, _ = on_mesh(tiny_model("mixtral", **FAMILIES["mixtral"]), {"cp": 2})
-    gather, alive, counts = ShardedState.gather, weakref.WeakSet(), [0]
+    gather, alive, counts = ShardedStateDict.gather, weakref.WeakSet(), [0]
 
     def counting(*args):
         if (whole := gather(*args)) is not None:
@@ -178,7 +178,7 @@ def most_tensors_held(folder):
             counts.append(len(alive))
         return whole
 
-    with patch.object(ShardedState, "gather", counting):
+    with patch.object(ShardedStateDict, "gather", counting):
         model.save_pretrained(folder)
     return max(counts)
 

@@ -14,7 +14,7 @@ def shape_of(kind, **changes):
 
 
 @pytest.mark.slow
-def test_a_tower_adds_its_weights_and_nothing_else():
+def test_an_encoder_adds_its_weights_and_nothing_else():
     config = AutoConfig.for_model("llava")
     whole, text = read_shape(config), read_shape(config.text_config)
     assert whole.parameters - text.parameters == pytest.approx(324e6, rel=0.01)  # CLIP ViT-L and the projector

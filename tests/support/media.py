@@ -1,4 +1,4 @@
-"""Tiny vision-language models, and batches of several images, videos and sound clips as their processors make them."""
+"""Tiny vision-language models, and batches of several images, videos and audio clips as their processors make them."""
 
 import copy
 import inspect
@@ -28,7 +28,7 @@ def _load(kind):
     config = without_randomness(shrink(AutoConfig.for_model(model_type, **copy.deepcopy(settings))))
     if model_type in ("gemma3n", "gemma4"):
         config.audio_token_id = TOKENS["audio"]
-    if model_type == "gemma3n":  # the vocabulary ends in the marks of images and of sound
+    if model_type == "gemma3n":  # the vocabulary ends in the marks of images and of audio
         config.audio_soft_tokens_per_image = 6
         vars(config.vision_config).update(vocab_offset=110, vocab_size=10)
         vars(config.audio_config).update(vocab_offset=120, vocab_size=8, conf_num_hidden_layers=1)
@@ -46,7 +46,7 @@ def media_model(kind):
 
 
 def _without_timm(build, config, **settings):
-    """Gemma 3n's vision tower needs that package."""
+    """Gemma 3n's vision encoder needs that package."""
     return torch.nn.Identity() if config.model_type == "gemma3n_vision" else build(config, **settings)
 
 
@@ -145,7 +145,7 @@ def feature_counts(method, inputs):
 
 
 class Sizes(TorchDispatchMode):
-    """What one rank works on. Hooks could not tell, because they keep a tower whole."""
+    """What one rank works on. Hooks could not tell, because they keep an encoder whole."""
 
     def __init__(self, model):
         super().__init__()

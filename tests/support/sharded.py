@@ -4,7 +4,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from ringspan.comm.in_process import play_ring
-from ringspan.sharded import Form, Ring, ShardedTensor, Spread, all_plain, wrap
+from ringspan.sharded import Form, ShardedTensor, ShardGroup, Spread, all_plain, wrap
 
 FEW = 4
 
@@ -16,7 +16,7 @@ def shard(whole, transport, seed=0, few=FEW):
     owners = torch.randint(max(1, ranks), (tokens,), generator=torch.Generator().manual_seed(seed))
     if seed % 5 == 3:  # and sometimes each has a run of tokens
         owners = owners.sort().values
-    form = Form.of(whole.shape, (0, 1), Spread(Ring(transport, whole.device, len(whole), few), owners))
+    form = Form.of(whole.shape, (0, 1), Spread(ShardGroup(transport, whole.device, len(whole), few), owners))
     return wrap(form.cut(whole).clone(), form)
 
 

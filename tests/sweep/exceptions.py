@@ -71,7 +71,7 @@ LEFT_OUT = {
     "It denoises a block of tokens after an encoder's cache, and has no loss.": ["diffusion_gemma"],
     "transformers' Auto classes cannot build it.": ["evolla"],
     "It learns a robot's actions, and no tokens.": ["pi0", "pi05"],
-    "Its rows are several codebooks of sound, and no text.": ["musicgen", "musicgen_melody"],
+    "Its rows are several codebooks of audio, and no text.": ["musicgen", "musicgen_melody"],
 }
 
 

@@ -13,7 +13,7 @@ from ringspan.training.packing import tiers, windows
 from ringspan.training.packing.best_fit import fewest_rows, pack
 from ringspan.training.packing.shuffle import shuffled
 from ringspan.training.packing.sources import Cursor, make_sources, token_shares
-from ringspan.training.packing.whole import WholeRows
+from ringspan.training.packing.whole import WholeDocumentRows
 from ringspan.training.tokens.migration import packing_of
 from tests.training.streams import (
     SOURCE_STEP,
@@ -110,7 +110,9 @@ def test_a_whole_batch_marks_its_documents_and_its_padding(tmp_path):
     ],
 )
 def test_waste_is_under_two_percent(count, median, sigma, length):
-    rows = WholeRows(make_sources(only_lengths(lognormal(count, median, sigma)), None), [1.0], length, 0).preview()
+    rows = WholeDocumentRows(
+        make_sources(only_lengths(lognormal(count, median, sigma)), None), [1.0], length, 0
+    ).preview()
     fills = [sum(piece.size for piece in row) for row in rows]
     assert max(fills) <= length and sum(fills) > 0.98 * length * len(rows)
 
@@ -132,7 +134,7 @@ def test_no_packing_beats_the_bound():
     for _ in range(40):
         least = draw.randint(1, 31)
         sizes = torch.tensor([draw.randint(least, least + 29) for _ in range(7)])
-        rows = pack(sizes, 60, WholeRows.methods)
+        rows = pack(sizes, 60, WholeDocumentRows.methods)
         assert sorted(piece for row in rows for piece in row) == list(range(7))
         assert all(sizes[row].sum() <= 60 for row in rows)
         assert fewest_rows(sizes, 60) <= fewest(sizes.tolist(), []) <= len(rows)
@@ -140,7 +142,7 @@ def test_no_packing_beats_the_bound():
 
 def test_short_documents_of_one_source_fill_the_gaps_of_another():
     sources = make_sources([only_lengths(lognormal(500, 5500, 0.1)), only_lengths(lognormal(9000, 400, 1.0))], None)
-    rows = WholeRows(sources, token_shares(sources, [1, 1]), 8192, 0).preview()
+    rows = WholeDocumentRows(sources, token_shares(sources, [1, 1]), 8192, 0).preview()
     assert sum(piece.size for row in rows for piece in row) > 0.98 * 8192 * len(rows)
 
 
@@ -240,7 +242,7 @@ def test_longer_rows_mend_the_documents_that_are_still_unused(tmp_path):
 def test_longer_rows_find_most_of_the_long_documents_unbroken(short):
     lengths = [torch.full((400,), 8 * 64), *[lognormal(short, 20, 0.5)] * bool(short)]
     sources = make_sources(list(map(only_lengths, lengths)), None)
-    before, after = (WholeRows(sources, token_shares(sources, None), length, 0) for length in (64, 8 * 64))
+    before, after = (WholeDocumentRows(sources, token_shares(sources, None), length, 0) for length in (64, 8 * 64))
     used = [next(before) for _ in range(len(before.preview()) // 2)]
     assert len({row[0].start // (8 * 64) for row in used[800:864] if row[0].source == 0}) >= 20  # steps stay varied
     after.seek(before.place())

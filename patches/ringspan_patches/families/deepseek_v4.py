@@ -21,10 +21,10 @@ from ringspan.kernels.sparse import NO_KEY
 from ringspan.nn.intercept import Arguments, Method, intercept, interceptors
 from ringspan.schedule.ranges import to_device
 from ringspan_patches.features.indexed.deferred import Deferred, queries_at_once
-from ringspan_patches.features.indexed.groups import Groups
+from ringspan_patches.features.indexed.groups import SummaryGroups
 from ringspan_patches.features.indexed.indexing import Plain, require_stated_boundaries, show_the_probe
 from ringspan_patches.features.indexed.rows import unpadded_counts
-from ringspan_patches.model.attention import DecoderRun, LayerRun, PeculiarLayer, RingMask
+from ringspan_patches.model.attention import CustomAttention, DecoderRun, LayerRun, RingMask
 from ringspan_patches.model.masks import MaskFunction, WithCommonKeys, read_mask
 from ringspan_patches.model.shard import Shard
 from ringspan_patches.model.stand_ins import handing_over, modelling_files, stand_in
@@ -48,7 +48,7 @@ def intercept_compressors(modules: Iterable[nn.Module]) -> None:
                 intercept(layer.compressor.indexer, _indexer_forward)
 
 
-class _CompressedLayer(PeculiarLayer):
+class _CompressedLayer(CustomAttention):
     peculiarity = "attends to summaries of its row"
 
     @torch.compiler.disable
@@ -130,7 +130,7 @@ class _ShardCompressing(_Compressing):
     def __init__(self, shard: Shard, layer: Any) -> None:
         super().__init__(shard, layer)
         require_stated_boundaries(shard, layer.compressor)
-        self._groups = shard.once(Groups, layer.compressor.compress_rate, bool(layer.compressor.overlap_groups))
+        self._groups = shard.once(SummaryGroups, layer.compressor.compress_rate, bool(layer.compressor.overlap_groups))
 
     def compress(self, plain: Plain, kv: Tensor, gate: Tensor, bias: Tensor, **settings: Any) -> Any:
         states = torch.cat([kv, gate], dim=2)[0]

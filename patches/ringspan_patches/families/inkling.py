@@ -17,7 +17,14 @@ from torch import Tensor, nn
 from ringspan.errors import UnsupportedError
 from ringspan.kernels.base import PositionBias, Scoring
 from ringspan.nn.intercept import Arguments, Method, intercept, plain_method, swapped
-from ringspan_patches.model.attention import DecoderRun, LayerRun, PeculiarLayer, RingMask, current_run, peculiarity_of
+from ringspan_patches.model.attention import (
+    CustomAttention,
+    DecoderRun,
+    LayerRun,
+    RingMask,
+    current_run,
+    peculiarity_of,
+)
 from ringspan_patches.model.masks import MaskFunction
 from ringspan_patches.model.provenance import TRANSFORMERS, hooked_module, written_by
 from ringspan_patches.model.shard import Shard
@@ -46,7 +53,7 @@ def _no_distances(plain: Callable[..., Any], inputs_embeds: Tensor, *args: Any, 
     return plain(inputs_embeds if current_run.get() is None else inputs_embeds[:, :0], *args, **kwargs)
 
 
-class _BiasedLayer(PeculiarLayer):
+class _BiasedLayer(CustomAttention):
     peculiarity = "adds a position bias to its scores"
 
     @torch.compiler.disable

@@ -20,7 +20,7 @@ from ringspan.nn.intercept import interceptors, swapped
 from ringspan_patches.features.latent.deferral import Latent
 from ringspan_patches.model import families
 from ringspan_patches.model.keywords import ROLES, Role, is_on
-from ringspan_patches.model.masks import BY_THE_LAYERS_FLAG, MaskFunction, WholeRows, readable_on_the_host
+from ringspan_patches.model.masks import BY_THE_LAYERS_FLAG, ImplicitMask, MaskFunction, readable_on_the_host
 
 NAME = "ringspan"
 
@@ -68,7 +68,7 @@ class _EagerConfig(RingConfig):
 def naming_the_ring(modules: Iterable[nn.Module]) -> Iterator[None]:
     """Inside, transformers makes the ring's masks and calls its attention. Other models may share the config."""
     with ExitStack() as stack:
-        for config in configs_of(modules):  # the public setter would also switch a vision tower
+        for config in configs_of(modules):  # the public setter would also switch a vision encoder
             stack.enter_context(swapped(config, "_attn_implementation_internal", NAME))
         yield
 
@@ -126,14 +126,14 @@ class LayerRun(DecoderRun):
         self.sends_latents, self.summing_over_tp = run.sends_latents, run.summing_over_tp
 
 
-class PeculiarLayer:
+class CustomAttention:
     """An interceptor that gives its layer a `LayerRun`. That layer shares no prefix, and cannot decode on the ring."""
 
     peculiarity: str  # what the layer does, for those messages
 
 
 def peculiarity_of(layer: nn.Module) -> str | None:
-    return next((each.peculiarity for each in interceptors(layer) if isinstance(each, PeculiarLayer)), None)
+    return next((each.peculiarity for each in interceptors(layer) if isinstance(each, CustomAttention)), None)
 
 
 current_run: ContextVar[DecoderRun | None] = ContextVar("ringspan_run", default=None)
@@ -202,7 +202,7 @@ def attend(
             f"{run.names[module]} has a causal mask but is_causal=False. Set is_causal on the config, not on the layer."
         )
     if attention_mask.function is BY_THE_LAYERS_FLAG:
-        attention_mask = RingMask(WholeRows(bool(flagged_causal)), None, run)
+        attention_mask = RingMask(ImplicitMask(bool(flagged_causal)), None, run)
     scoring = Scoring(query.shape[-1] ** -0.5 if scaling is None else scaling, softcap, dropout)
     expansion: list[Tensor] = []
     if isinstance(key, Latent):

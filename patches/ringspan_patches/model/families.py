@@ -15,7 +15,7 @@ _FIXED_ROPES = {"default", "linear", "llama3", "yarn", "proportional"}
 # These would fail before the probe could say why.
 _REFUSED = {
     "blt": "runs three stacks of layers, two on bytes and one on patches of them",
-    "idefics": "runs its vision tower inside its decoder, whose layers attend to the images",
+    "idefics": "runs its vision encoder inside its decoder, whose layers attend to the images",
     "reformer": "sorts the row into buckets, and never calls transformers' attention interface",
     **dict.fromkeys(("molmo2", "molmo3"), "hands its decoder a finished mask, which must be a tensor"),
 }

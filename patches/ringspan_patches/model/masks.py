@@ -38,7 +38,7 @@ class WithCommonKeys:
 
 
 @dataclass(frozen=True)
-class WholeRows:
+class ImplicitMask:
     """What attention sees when it gets no mask: its whole row, padding and other documents too."""
 
     is_causal: bool
@@ -47,12 +47,12 @@ class WholeRows:
         return (key <= query) | (not self.is_causal)
 
 
-BY_THE_LAYERS_FLAG = WholeRows(True)  # this very object stands for either, until the layer's `is_causal` is known
+BY_THE_LAYERS_FLAG = ImplicitMask(True)  # this very object stands for either, until the layer's `is_causal` is known
 
 
 def read_mask(function: MaskFunction, batch: Batch, layer: str) -> Mask:
     """The mask over the batch's real tokens."""
-    if isinstance(function, WholeRows):
+    if isinstance(function, ImplicitMask):
         return Mask.documents([batch.length] * batch.rows, function.is_causal)
     if isinstance(function, WithCommonKeys):
         return replace(read_mask(function.function, batch, layer), common=function.common)

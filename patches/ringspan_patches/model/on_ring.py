@@ -23,7 +23,7 @@ from ringspan.options import Options
 from ringspan.sharded import ShardedTensor
 from ringspan_patches.features.latent.deferral import defer_expansions
 from ringspan_patches.features.latent.route import sends_latents
-from ringspan_patches.features.media.encoders import towers_of
+from ringspan_patches.features.media.encoders import encoders_of
 from ringspan_patches.features.prefixes.sharing import Sharing
 from ringspan_patches.model import families
 from ringspan_patches.model.attention import RingConfig, naming_the_ring
@@ -194,11 +194,11 @@ class ModelOnRing:
         on_device = (x for x in inputs.values() if isinstance(x, Tensor) and not x.is_cpu)
         return next(on_device, next(self.model.parameters())).device
 
-    def tower_weights(self) -> list[Tensor]:
-        """Those that only images, video or sound use."""
+    def encoder_weights(self) -> list[Tensor]:
+        """Those that only images, video or audio use."""
         around = [module for module in self.path if module.config is not self.decoder.config]
         head = self.model.get_output_embeddings()
-        holders = [each for module in around for each in (module, *towers_of(module, self.path, head))]
+        holders = [each for module in around for each in (module, *encoders_of(module, self.path, head))]
         return [weight for holder in holders for weight in holder.parameters(recurse=False)]
 
     def on_any_rank(self, holds: bool, device: torch.device) -> bool:

@@ -18,10 +18,10 @@ from ringspan.options import Options
 from ringspan.schedule.layout import Layout, runs_of
 from ringspan.schedule.mask import Mask
 from ringspan.schedule.ranges import Ranges, to_device
-from ringspan.sharded import Form, Ring, ShardedTensor, Spread, part_of_any, wrap
+from ringspan.sharded import Form, ShardedTensor, ShardGroup, Spread, part_of_any, wrap
 from ringspan_patches.model.attention import DecoderRun
 from ringspan_patches.model.batch import Batch
-from ringspan_patches.model.masks import MaskFunction, WholeRows, read_mask
+from ringspan_patches.model.masks import ImplicitMask, MaskFunction, read_mask
 from ringspan_patches.model.shard_attention import ShardAttention
 from ringspan_patches.model.survey import Survey
 
@@ -125,7 +125,7 @@ class Shard(DecoderRun):
 
     def _form(self, features: Sequence[int], few: int) -> Form:
         if few not in self._spreads:
-            self._spreads[few] = Spread(Ring(self.transport, self.device, self.batch.rows, few), self.owners)
+            self._spreads[few] = Spread(ShardGroup(self.transport, self.device, self.batch.rows, few), self.owners)
         return Form.of((self.batch.rows, self.batch.length, *features), (0, 1), self._spreads[few])
 
     def _real_among(self, form: Form) -> Tensor:
@@ -193,7 +193,7 @@ class Shard(DecoderRun):
     def attend(self, module: Any, mask: MaskFunction, operands: list[Tensor], scoring: Scoring) -> Tensor:
         """Without a `module`, nothing is kept for a recompute."""
         attention = partial(self.attention, module, mask, scoring=scoring, may_keep=module is not None)
-        if self.batch.is_key is None or isinstance(mask, WholeRows):
+        if self.batch.is_key is None or isinstance(mask, ImplicitMask):
             return attention(operands)
         return hiding_padding(attention, operands, scoring, *self.once(_padding_among_local_tokens, mask))
 

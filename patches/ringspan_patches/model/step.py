@@ -54,8 +54,8 @@ class Step:
     # Whoever works on this rank's last hidden states sets this. The model's own head then gets a single token.
     receive_hidden: Callable[[Shard, Tensor], None] | None = None
     single_token: Tensor | None = None
-    towers: list[OptionalCall] = field(default_factory=list)  # those that have yet to hand over to the decoder
-    # Where the towers were dealt, the decoder is called with token IDs, and these wait to take their place.
+    encoders: list[OptionalCall] = field(default_factory=list)  # those that have yet to hand over to the decoder
+    # Where the encoders were dealt, the decoder is called with token IDs, and these wait to take their place.
     addresses: dict[str, Tensor] = field(default_factory=dict)  # by the decoder's argument, [rows, length, 1]
     book: AddressBook | None = None
     on_any_rank: dict[str, bool] = field(default_factory=dict)  # the answers to the questions that began the step
@@ -137,9 +137,9 @@ class Step:
             del local["input_ids"]
             local |= {name: self.book.local(shard, addresses, name) for name, addresses in self.addresses.items()}
         local |= local_deepstack(shard, self.on_host(inputs), self.book)
-        while self.towers:
+        while self.encoders:
             embeddings = local.get("inputs_embeds")
-            joined = self.towers.pop().finish_before(torch.zeros(()) if embeddings is None else embeddings)
+            joined = self.encoders.pop().finish_before(torch.zeros(()) if embeddings is None else embeddings)
             local |= {} if embeddings is None else {"inputs_embeds": joined}
 
         positions = shard.positions

@@ -13,7 +13,7 @@ from torch import nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 
-class Place(NamedTuple):
+class NamedModule(NamedTuple):
     """A module under the name that it has in the plain model. Copies to save share their original's name."""
 
     name: str
@@ -30,7 +30,7 @@ def is_module_to_save(module: nn.Module) -> bool:
     return type(module).__module__.startswith("peft.") and "modules_to_save" in module._modules
 
 
-def plain_places(module: Any, name: str = "", parent: Any = None, adapter: Any = None) -> Iterator[Place]:
+def plain_places(module: Any, name: str = "", parent: Any = None, adapter: Any = None) -> Iterator[NamedModule]:
     """Like `named_modules`. A wrapper of another kind is a module like any other."""
     if is_lora(module):
         yield from plain_places(module.base_layer, name, parent, adapter or module)
@@ -38,7 +38,7 @@ def plain_places(module: Any, name: str = "", parent: Any = None, adapter: Any =
         for each in (module.original_module, *module.modules_to_save.values()):
             yield from plain_places(each, name, parent)
     else:
-        yield Place(name, module, parent, adapter)
+        yield NamedModule(name, module, parent, adapter)
         for part, child in module.named_children():
             yield from plain_places(child, f"{name}.{part}" if name else part, module)
 

@@ -44,7 +44,7 @@ from ringspan_patches.parallel.router_loss import (
     refuse_unannounced,
     wants_router_logits,
 )
-from ringspan_patches.parallel.stage import Stage
+from ringspan_patches.parallel.stage import StageLayers
 from ringspan_patches.parallel.timed_stage import TimedStage
 
 _COMPARED = ("input_ids", "labels", "attention_mask", "position_ids", "cu_seq_lens_q", "output_router_logits")
@@ -104,7 +104,7 @@ class Pipeline(ModelPart):
         inner = transformers_model(self.model)
         if self.stages > 1:
             number = placement.mesh.get_local_rank("pp")
-            self._stage = Stage(inner, number, self.stages, placement.compute_dtype or inner.dtype)
+            self._stage = StageLayers(inner, number, self.stages, placement.compute_dtype or inner.dtype)
         self._ring = placement.apply(self)
         self._peers = GroupTransport(stage_group(placement.mesh))
         self._shards = list(self.parameters())

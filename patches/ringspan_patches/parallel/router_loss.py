@@ -37,7 +37,7 @@ RouterLogits = tuple[Tensor, ...] | None  # [tokens, experts] for each layer tha
 
 
 @dataclass(frozen=True)
-class Load:
+class RouterLoad:
     """What the routers did with some tokens in some layers. Loads add up."""
 
     choices: Tensor  # layers x real tokens
@@ -45,19 +45,21 @@ class Load:
     probability: Tensor  # [experts]
 
     @staticmethod
-    def of(logits: tuple[Tensor, ...], top_k: int, attention_mask: Tensor | None) -> "Load":
+    def of(logits: tuple[Tensor, ...], top_k: int, attention_mask: Tensor | None) -> "RouterLoad":
         chosen = torch.zeros_like(logits[0], dtype=torch.float32)  # [tokens, experts]
         for layer in logits:
             best = layer.softmax(dim=-1).topk(top_k, dim=-1).indices
             chosen = chosen + torch.zeros_like(chosen).scatter(-1, best, 1.0)
         counts = _sum_over_real_tokens(chosen, attention_mask)
-        return Load(counts.sum() / top_k, counts, probability_sums(logits, attention_mask))
+        return RouterLoad(counts.sum() / top_k, counts, probability_sums(logits, attention_mask))
 
-    def __add__(self, other: "Load") -> "Load":
-        return Load(self.choices + other.choices, self.chosen + other.chosen, self.probability + other.probability)
+    def __add__(self, other: "RouterLoad") -> "RouterLoad":
+        return RouterLoad(
+            self.choices + other.choices, self.chosen + other.chosen, self.probability + other.probability
+        )
 
-    def to(self, device: torch.device | str) -> "Load":
-        return Load(*(each.to(device) for each in astuple(self)))
+    def to(self, device: torch.device | str) -> "RouterLoad":
+        return RouterLoad(*(each.to(device) for each in astuple(self)))
 
     def loss_of(self, probability: Tensor) -> Tensor:
         """The part of the loss that is due to some of this load's probabilities."""
@@ -81,7 +83,7 @@ class RouterLoss:
 
     def __init__(self, ring: ModelOnRing, peers: GroupTransport, device: torch.device) -> None:
         self._ring, self._peers, self._device = ring, peers, device
-        self._load: Load | None = None  # None as long as no layer has routed
+        self._load: RouterLoad | None = None  # None as long as no layer has routed
         self._coefficient = torch.zeros((), device=device)
         self.is_counting = False
 
@@ -119,7 +121,7 @@ class RouterLoss:
     @torch.compiler.disable
     def _count(self, logits: RouterLogits, _: int, top_k: int, attention_mask: Tensor | None) -> Tensor:
         if logits:
-            load = Load.of(logits, top_k, attention_mask)
+            load = RouterLoad.of(logits, top_k, attention_mask)
             self._load = load if self._load is None else self._load + load
         return torch.ones((), device=self._device)
 
@@ -204,5 +206,5 @@ def _is_the_usual_loss(function: Callable[..., Tensor]) -> bool:
         return False
     logits = torch.arange(48.0, device="cpu").square().sin().view(2, 6, 4).unbind()  # 2 layers, 6 tokens, 4 experts
     mask = torch.tensor([[1, 1, 1], [1, 0, 0]], device="cpu")
-    load = Load.of(logits, 2, mask)
+    load = RouterLoad.of(logits, 2, mask)
     return torch.allclose(function(logits, 4, 2, mask).float(), load.loss_of(load.probability))

@@ -16,13 +16,13 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 from ringspan import remedies
 from ringspan.errors import UnsupportedError
 from ringspan.nn.intercept import Method
-from ringspan_patches.parallel.adapters import Place
+from ringspan_patches.parallel.adapters import NamedModule
 
 # Styles of ringspan's own, for an adapter's parts.
 DROPOUT, DORA, DORA_COLWISE = "dropout on split features", "DoRA", "DoRA on split features"
 
 
-def styles_of_adapter(place: Place, style: str) -> dict[nn.Module, str]:
+def styles_of_adapter(place: NamedModule, style: str) -> dict[nn.Module, str]:
     """For the LoRA around a linear layer that is split in `style`."""
     adapter = place.adapter
     variants = {type(variant).__name__ for variant in adapter.lora_variant.values()} - {"DoraLinearVariant"}

@@ -29,7 +29,7 @@ class _Absent(nn.Module):
         return self._forward(x)
 
 
-class Stage:
+class StageLayers:
     """Stage `index` of `count`. Set `received` before a forward, and take `sent` after it."""
 
     def __init__(self, model: Any, index: int, count: int, dtype: torch.dtype) -> None:

@@ -26,7 +26,7 @@ from ringspan.sharded import Form, ShardedTensor, all_plain, unwrap, wrap
 from ringspan_patches.features.indexed.chunked import interceptor_for
 from ringspan_patches.model.on_ring import ModelOnRing
 from ringspan_patches.model.step import Step
-from ringspan_patches.parallel.adapters import Place, plain_places
+from ringspan_patches.parallel.adapters import NamedModule, plain_places
 from ringspan_patches.parallel.split_lora import (
     DORA,
     DORA_COLWISE,
@@ -85,12 +85,12 @@ def read_plan(model: Any, size: int) -> dict[nn.Module, str]:
     return plan
 
 
-def _needs_whole_table(embedding: Place) -> bool:
+def _needs_whole_table(embedding: NamedModule) -> bool:
     """Inside a split embedding each rank has partial sums, which a norm there could not take. DoRA reads the table."""
     return bool(list(embedding.module.children()) or (embedding.adapter and embedding.adapter.lora_variant))
 
 
-def _plan_adapter(place: Place, plan: dict[nn.Module, str]) -> None:
+def _plan_adapter(place: NamedModule, plan: dict[nn.Module, str]) -> None:
     style = plan[place.module]
     if style == _SHARED_KEY:  # the key includes the adapter's term
         plan[place.adapter] = plan.pop(place.module)

@@ -46,7 +46,7 @@ _RANDOM = r".*(dropout|pdrop|layerdrop|jitter|drop_path|drop_rate).*"
 
 _TINY_CODEC = {"base_channels": 32, "channel_multiplier": [1, 1], "num_res_blocks": 1, "latent_channels": 32}
 _FEEDS_THE_TEXT = {"text_hidden_size": _WIDTH}
-_MOLMO_TOWER = {"image_size": [56, 56], "num_position_embeddings": 16}
+_MOLMO_ENCODER = {"image_size": [56, 56], "num_position_embeddings": 16}
 _MOLMO_ADAPTER = {"vision_feature_layer": [1, 0], "num_key_value_heads": _HEADS, **_FEEDS_THE_TEXT}
 # The attention block is shared, so there must be two layers that have it.
 _ZAMBA = {
@@ -107,8 +107,8 @@ _SPECIAL_SIZES: dict[str, dict[str, Any]] = {
         **{"index_pool_size": 16, "index_compression": 2, "index_num_local_tokens": 2, "index_num_sink_tokens": 1},
     },
     "mistral4": {"head_dim": _HEAD_DIM},
-    "molmo2": {"vision_config": _MOLMO_TOWER, "adapter_config": _MOLMO_ADAPTER},
-    "molmo3": {"vision_config": _MOLMO_TOWER, "adapter_config": _MOLMO_ADAPTER},
+    "molmo2": {"vision_config": _MOLMO_ENCODER, "adapter_config": _MOLMO_ADAPTER},
+    "molmo3": {"vision_config": _MOLMO_ENCODER, "adapter_config": _MOLMO_ADAPTER},
     "muse_spark": {
         "text_config": {"moe_hidden_size": _WIDTH // 2},
         "audio_config": {"hidden_sizes": [8] * 4},
@@ -151,7 +151,7 @@ def _overlaid(values: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]
 def _shrunk(values: dict[str, Any]) -> dict[str, Any]:
     unset = {name: size for name, size in _FOR_UNSET.items() if values.get(name, size) is None}
     small = {name: _lowered(str(name), value) for name, value in _fewer_layers(values | unset).items()}
-    if isinstance(values.get("patch_size"), int):  # a vision tower: few patches, and its windows are in pixels
+    if isinstance(values.get("patch_size"), int):  # a vision encoder: few patches, and its windows are in pixels
         small |= {name: values[name] for name in ("window_size",) if name in values}
         small |= {"image_size": 4 * values["patch_size"]} if "image_size" in values else {}
     if isinstance(values.get("patch_size"), list | tuple) and "image_size" in values:

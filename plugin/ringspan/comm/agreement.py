@@ -20,7 +20,7 @@ _ROWS, _SAMPLES = 15, 32  # values in one message, and numbers from each
 _FLOAT_TOLERANCE = 0.05  # relative: floats may come from a device's own arithmetic, so they need only be close
 
 
-class PartedWays(RingError):
+class RanksDiverged(RingError):
     """The ranks have come to one exchange for different purposes. All of them raise it, so the ring can go on."""
 
 
@@ -59,7 +59,7 @@ def meet(purpose: object, transport: Transport, device: torch.device) -> None:
         return
     try:
         _exchange(purpose, transport, device)
-    except PartedWays:
+    except RanksDiverged:
         raise
     except RingError as error:  # the others may be waiting somewhere else
         raise RingError(f"{_only_some()} {error}") from error.__cause__
@@ -91,7 +91,7 @@ def _exchange(
     everyone = gather_on_host(table, transport, device)
     purposes = everyone[:, 0, 0].tolist()
     if elsewhere := [rank for rank, theirs in enumerate(purposes) if theirs != purposes[0]]:
-        raise PartedWays(
+        raise RanksDiverged(
             f"Ranks {transport.names[0]} and {transport.names[elsewhere[0]]} are out of step. {_only_some()}"
         )
     return everyone

@@ -53,7 +53,7 @@ def count_collective(group: dist.ProcessGroup) -> None:
 
 
 @dataclass(frozen=True)
-class Report:
+class RankProgress:
     """How far a rank has come."""
 
     is_waiting: bool
@@ -62,14 +62,14 @@ class Report:
     place: str  # in its code
 
 
-def late_ranks(reports: Mapping[int, Report]) -> list[int]:
+def late_ranks(reports: Mapping[int, RankProgress]) -> list[int]:
     """Those that have not posted an operation that another rank has, and wait for nobody themselves."""
     waits = _who_waits_for_whom(reports)
     free = {rank for rank, report in reports.items() if not report.is_waiting} - {waiter for waiter, _ in waits}
     return sorted(free & {late for _, late in waits})
 
 
-def _who_waits_for_whom(reports: Mapping[int, Report]) -> set[tuple[int, int]]:
+def _who_waits_for_whom(reports: Mapping[int, RankProgress]) -> set[tuple[int, int]]:
     waits, with_messages = set(), set()
     for rank, report in reports.items():
         for channel, count in report.messages.items():
@@ -88,7 +88,7 @@ def _who_waits_for_whom(reports: Mapping[int, Report]) -> set[tuple[int, int]]:
     return waits
 
 
-def verdict(reports: Mapping[int, Report], world: int) -> str:
+def verdict(reports: Mapping[int, RankProgress], world: int) -> str:
     """Empty if all ranks are merely idle."""
     late, silent = late_ranks(reports), sorted(set(range(world)) - set(reports))
     if not late and silent:
@@ -140,7 +140,7 @@ class _Watcher(threading.Thread):
 
         if not lasts(_REPORT_AFTER):
             return
-        self._tell(Report(*counts, self._place()))
+        self._tell(RankProgress(*counts, self._place()))
         if lasts(_JUDGE_AFTER):
             self._judge(time.monotonic() - since)
             lasts(float("inf"))
@@ -150,12 +150,12 @@ class _Watcher(threading.Thread):
 
     def _judge(self, seconds: float) -> None:
         latest = dict(map(json.loads, self._store.get(self._key).splitlines()))
-        here.verdict = verdict({rank: Report(**report) for rank, report in latest.items() if report}, self._size)
+        here.verdict = verdict({rank: RankProgress(**report) for rank, report in latest.items() if report}, self._size)
         if here.verdict:
             sys.stderr.write(f"ringspan: rank {self._rank} has exchanged nothing for {seconds:.0f} s. {here.verdict}\n")
             sys.stderr.flush()
 
-    def _tell(self, report: Report | None) -> None:
+    def _tell(self, report: RankProgress | None) -> None:
         """None takes the last report back."""
         if self._store is None:  # a connection of its own, because a stalled rank may be blocked on torch's
             self._store = dist.distributed_c10d._get_default_store().clone()  # type: ignore[attr-defined]
@@ -185,7 +185,7 @@ class _Watcher(threading.Thread):
 
 
 def _counts() -> tuple[bool, dict[str, int], dict[str, tuple[int, int]]]:
-    """The first fields of this rank's `Report`."""
+    """The first fields of this rank's `RankProgress`."""
     posted, collectives = dict(here.posted), {}
     for group, ranks in list(dist.distributed_c10d._world.pg_group_ranks.items()):
         if isinstance(group, dist.ProcessGroup) and len(ranks) > 1:

@@ -15,7 +15,7 @@ from ringspan.options import Options
 _LEANER = 1.02  # The latent also saves the memory of a layer's K and V, which is worth this much more time.
 
 
-class Load(NamedTuple):
+class RankLoad(NamedTuple):
     """What one rank does in one attention layer."""
 
     tokens: float  # of its own
@@ -37,12 +37,12 @@ class LatentLayer(NamedTuple):
         heads_at_once = options.tile_kv_heads or self.heads // options.head_parallel
         return math.ceil(self.heads / max(1, heads_at_once)) * (self.latent_dim + self.rotary_dim)
 
-    def expansion_flops(self, load: Load, forwards: int) -> float:
+    def expansion_flops(self, load: RankLoad, forwards: int) -> float:
         """The backward expands again. Reading the weight off its module costs as much as `latent_dim` tokens."""
         expansions = load.tokens + (forwards + 1 + BACKWARD_COST) * (load.fetched + self.latent_dim)
         return expansions * 2 * self.latent_dim * self.heads * (self.key_dim - self.rotary_dim + self.value_dim)
 
-    def seconds(self, load: Load, hardware: Hardware, cp: int, options: Options, latent: bool) -> float:
+    def seconds(self, load: RankLoad, hardware: Hardware, cp: int, options: Options, latent: bool) -> float:
         """Attention's forward and backward: its arithmetic, or its transfers where those take longer."""
         forwards = 1 if options.keep_attention else 2
         flops = (
@@ -53,6 +53,6 @@ class LatentLayer(NamedTuple):
         sent = (forwards + 2) * load.fetched * self.numbers_sent(options, latent) * torch.bfloat16.itemsize
         return max(flops / hardware.flops_per_second, sent / hardware.bytes_per_second(cp))
 
-    def sends_latent(self, load: Load, hardware: Hardware, cp: int, options: Options) -> bool:
+    def sends_latent(self, load: RankLoad, hardware: Hardware, cp: int, options: Options) -> bool:
         latent, expanded = (self.seconds(load, hardware, cp, options, route) for route in (True, False))
         return latent <= _LEANER * expanded

@@ -98,7 +98,7 @@ class _ZeroGradients(torch.autograd.Function):
 
 
 class OptionalCall(OneCall):
-    """Around modules that only some ranks call, such as experts or a vision tower. To the others, all seem to.
+    """Around modules that only some ranks call, such as experts or a vision encoder. To the others, all seem to.
 
     Their stand-in is made first, so the backward reaches it last. Then the gradients are all complete at one moment
     and in one order, whether or not this rank had real ones. ZeRO reduces them in that order.

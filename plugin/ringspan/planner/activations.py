@@ -14,10 +14,10 @@ from typing import NamedTuple
 from ringspan.attention.ring import MOST_KEPT_QUERIES
 from ringspan.kernels.base import MOST_VALUES
 from ringspan.planner.job import BF16, FP32, Job, Setup
-from ringspan.planner.shape import Experts, Recurrence
+from ringspan.planner.shape import Experts, RecurrentLayer
 
 
-class Mixer(NamedTuple):
+class MixerMemory(NamedTuple):
     kept: float  # for the backward
     most: float  # while it is differentiated, with those
 
@@ -45,7 +45,7 @@ class Layer:
         if recurrence := self.shape.recurrence:
             mixers.append(self._recurrence(recurrence))
             if recurrence.beside_attention:
-                mixers = [Mixer(mixers[0].kept + mixers[1].kept, mixers[0].kept + mixers[1].most)]
+                mixers = [MixerMemory(mixers[0].kept + mixers[1].kept, mixers[0].kept + mixers[1].most)]
         # The layer's input and its output's gradient, and the first norm with its output.
         first = (3 + self.norm * self.norm_copies) * self.hidden
         later_norms = ((self.shape.norms - 1) * self.norm + 1) * self.hidden
@@ -58,7 +58,7 @@ class Layer:
     def _size(self, width: float) -> float:
         return BF16 * self.tokens * width
 
-    def _attention(self) -> Mixer:
+    def _attention(self) -> MixerMemory:
         q, kv, out, passes, ring = self.q, self.kv, self.out, self.passes, self.setup.ring
         kept = self.norm * (q + kv / 2) * self.shape.head_norms + q + kv + out + 3 * out * self.shape.gated_attention
         in_rope = kept + 2 * q
@@ -69,9 +69,9 @@ class Layer:
         per_query_head = 2 * q * (self.shape.kv_heads < self.shape.heads)
         working = per_query_head + (3 * q + kv if ring == 1 else 4 * q + (6 if ring == 2 else 8) * kv)
         in_attention = kept + out + (working + self.parked + (q + kv) * (passes - 1)) / passes
-        return Mixer(kept + out * (passes > 1), max(in_rope, in_attention))
+        return MixerMemory(kept + out * (passes > 1), max(in_rope, in_attention))
 
-    def _latent_attention(self) -> Mixer:
+    def _latent_attention(self) -> MixerMemory:
         """K and V exist only inside attention, for one block at a time."""
         q, out, passes = self.q, self.out, self.passes
         assert self.shape.latent
@@ -83,7 +83,7 @@ class Layer:
         call_share = min(1 if self.setup.ring == 1 else 0.5, self._most_in_a_call())
         working = expanded + 8 * q * call_share + (0 if call_share == 1 else sums)
         in_attention = kept + out + (working + self.parked + q * (passes - 1)) / passes
-        return Mixer(kept, max(in_projections, in_attention))
+        return MixerMemory(kept, max(in_projections, in_attention))
 
     def _most_in_a_call(self) -> float:
         """The share of its queries that the executor gives a kernel at once."""
@@ -91,9 +91,9 @@ class Layer:
         values_per_query = self.q / BF16 / self.passes / queries
         return 2 ** floor(log2(MOST_VALUES / values_per_query)) / queries
 
-    def _recurrence(self, recurrence: Recurrence) -> Mixer:
+    def _recurrence(self, recurrence: RecurrentLayer) -> MixerMemory:
         kept = self.tokens * (recurrence.kept + recurrence.relayed * (self.setup.cp > 1))
-        return Mixer(kept, kept + self.tokens * recurrence.in_backward)
+        return MixerMemory(kept, kept + self.tokens * recurrence.in_backward)
 
     def _mlp(self, width: int) -> float:
         split = width / self.setup.tp

@@ -19,7 +19,7 @@ from ringspan_patches.attach import path_to_decoder
 from ringspan_patches.features.latent.route import latent_shape
 from ringspan_patches.model import families
 from ringspan_patches.parallel.experts.stacks import Stack, find_stacks
-from ringspan_patches.parallel.stage import Stage
+from ringspan_patches.parallel.stage import StageLayers
 from ringspan_patches.parallel.tensor_parallel import read_plan
 from ringspan_patches.verify.models import auto_class
 
@@ -40,7 +40,7 @@ def read_shape(config: Any, longest_document: int = 1) -> Shape:
     with torch.device("meta"):
         auto = AutoModelForCausalLM if is_causal_lm(config) else auto_class(config)
         model = auto.from_config(config, trust_remote_code=False)
-    decoder = path_to_decoder(model)[-1]  # a vision tower has weights to store, but the row does not pass through it
+    decoder = path_to_decoder(model)[-1]  # a vision encoder has weights to store, but the row does not pass through it
     _check_learned_positions(decoder, longest_document)
     text, layers = decoder.config.get_text_config(), _layers(decoder)
     if not layers or not (heads := _first(text, "num_attention_heads")) or not (masks := _masks(text)):
@@ -139,7 +139,7 @@ class _Splits:
     def limits(self, layers: int, head_parallel: bool) -> Limits:
         experts = self.stacks[0].count if self.stacks else 1
         by_experts = tuple(size for size in range(1, experts + 1) if not experts % size)
-        stage = _unless_refused(Stage, self._model, 0, 2, torch.bfloat16)
+        stage = _unless_refused(StageLayers, self._model, 0, 2, torch.bfloat16)
         return Limits((1, *self._tp_sizes), by_experts, layers if stage else 1, head_parallel)
 
 

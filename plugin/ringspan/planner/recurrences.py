@@ -8,14 +8,14 @@ from typing import Any
 from torch import nn
 
 from ringspan.planner.job import BF16, FP32
-from ringspan.planner.shape import Recurrence
+from ringspan.planner.shape import RecurrentLayer
 
 _DELTA_CHUNK = 64
 _WITH_TORCH = "Recurrent layers are counted with transformers' own torch kernels. Fused ones, such as {}, take less."
 _ROUGH = "The memory of the {} layers is a rough estimate."
 
 
-def read_recurrence(layers: list[Any]) -> tuple[Recurrence | None, list[str]]:
+def read_recurrence(layers: list[Any]) -> tuple[RecurrentLayer | None, list[str]]:
     """That of the first layer that has one, and what a reader of its figures should know."""
     for layer in layers:
         for mixer in layer.children():
@@ -26,7 +26,7 @@ def read_recurrence(layers: list[Any]) -> tuple[Recurrence | None, list[str]]:
     return None, []
 
 
-def _of_mixer(mixer: Any) -> tuple[Recurrence, list[str]]:
+def _of_mixer(mixer: Any) -> tuple[RecurrentLayer, list[str]]:
     channels = BF16 * sum(part.out_channels for part in mixer.children() if isinstance(part, nn.Conv1d))
     rough = _ROUGH.format(type(mixer).__name__)
     if hasattr(mixer, "head_k_dim"):
@@ -36,22 +36,22 @@ def _of_mixer(mixer: Any) -> tuple[Recurrence, list[str]]:
         mamba = _mamba_2(mixer.num_heads, mixer.head_dim, mixer.ssm_state_size, mixer.chunk_size, channels)
         return mamba, [_WITH_TORCH.format("mamba_ssm's")]
     if hasattr(mixer, "ssm_state_size"):  # Mamba-1 keeps each token's state
-        return Recurrence(channels * (12 + 8 * mixer.ssm_state_size)), [_WITH_TORCH.format("mamba_ssm's"), rough]
+        return RecurrentLayer(channels * (12 + 8 * mixer.ssm_state_size)), [_WITH_TORCH.format("mamba_ssm's"), rough]
     if hasattr(mixer, "num_heads") and hasattr(mixer, "head_dim"):  # a delta rule with a decay for each channel
         return _delta_rule(mixer.num_heads, mixer.head_dim, mixer.head_dim, channels), [rough]
-    return Recurrence(6 * channels), [] if type(mixer).__name__.endswith("ShortConv") else [rough]
+    return RecurrentLayer(6 * channels), [] if type(mixer).__name__.endswith("ShortConv") else [rough]
 
 
-def _delta_rule(heads: int, key_dim: int, value_dim: int, channels: int) -> Recurrence:
+def _delta_rule(heads: int, key_dim: int, value_dim: int, channels: int) -> RecurrentLayer:
     """On a ring the values get `key_dim` more columns, which carry the transition."""
     keys, values, pairs_in_chunk = (FP32 * heads * size for size in (key_dim, value_dim, _DELTA_CHUNK))
     states = keys * value_dim // _DELTA_CHUNK
     kept = 8 * keys + 6 * values + 5 * pairs_in_chunk + states + 3 * channels
-    return Recurrence(kept, relayed=7 * keys // 2 + states * key_dim // value_dim, in_backward=4 * values)
+    return RecurrentLayer(kept, relayed=7 * keys // 2 + states * key_dim // value_dim, in_backward=4 * values)
 
 
-def _mamba_2(heads: int, head_dim: int, state_size: int, chunk: int, channels: int) -> Recurrence:
+def _mamba_2(heads: int, head_dim: int, state_size: int, chunk: int, channels: int) -> RecurrentLayer:
     values, by_state, pairs_in_chunk = (FP32 * heads * size for size in (head_dim, state_size, chunk))
     states = values * state_size // chunk
     kept = 12 * values + 6 * by_state + 2 * pairs_in_chunk + 2 * states + 3 * channels
-    return Recurrence(kept, in_backward=by_state + pairs_in_chunk + values)
+    return RecurrentLayer(kept, in_backward=by_state + pairs_in_chunk + values)

@@ -42,7 +42,7 @@ class Experts(NamedTuple):
         return self.per_token + self.idle * (expert_parallel == 1)
 
 
-class Recurrence(NamedTuple):
+class RecurrentLayer(NamedTuple):
     """A layer that mixes tokens without attention, in bytes for each token, with transformers' own torch kernels."""
 
     kept: int  # for the backward
@@ -87,7 +87,7 @@ class Shape:
     caveats: list[str]  # for the reader of a report
     latent: LatentLayer | None = None
     experts: Experts | None = None
-    recurrence: Recurrence | None = None
+    recurrence: RecurrentLayer | None = None
 
     @property
     def parameters(self) -> int:

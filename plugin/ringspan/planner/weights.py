@@ -114,7 +114,7 @@ def buffers(job: Job, setup: Setup) -> Buffers:
     )
 
 
-class Traffic(NamedTuple):
+class WeightTraffic(NamedTuple):
     """The bytes that a rank receives from the others that share its weights, or copies to and from the host."""
 
     per_microbatch: float
@@ -122,14 +122,14 @@ class Traffic(NamedTuple):
     host: float = 0  # in a step
 
 
-def traffic(job: Job, setup: Setup) -> Traffic:
+def traffic(job: Job, setup: Setup) -> WeightTraffic:
     training, others = job.training, 1 - 1 / setup.shards
     counts = of_a_stage(job, setup, gathered=True)
     gather, trained = BF16 * counts.total * others, counts.trained * others
     if training.zero is None:
         if setup.pp > 1:
-            return Traffic(0, gather + FP32 * trained)
-        return Traffic(2 * gather + FP32 * trained, 0)  # the backward gathers again
+            return WeightTraffic(0, gather + FP32 * trained)
+        return WeightTraffic(2 * gather + FP32 * trained, 0)  # the backward gathers again
     each = BF16 * trained  # a reduce-scatter of the gradients, or a gather of the new weights
     by_stage = {0: (0.0, 2 * each), 1: (0.0, 2 * each), 2: (each, each), 3: (2 * gather + each, 0.0)}
     host = 0.0
@@ -137,4 +137,4 @@ def traffic(job: Job, setup: Setup) -> Traffic:
         host = (FP32 * setup.microbatches + BF16) * counts.trained / setup.shards
     if training.zero_offload == "all":
         host += 2 * setup.microbatches * BF16 * counts.total / setup.shards
-    return Traffic(*by_stage[training.zero], host)
+    return WeightTraffic(*by_stage[training.zero], host)

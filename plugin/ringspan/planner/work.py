@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from ringspan.costs.hardware import Hardware
-from ringspan.costs.latent import Load
+from ringspan.costs.latent import RankLoad
 from ringspan.planner.job import BF16, Job, Setup
 from ringspan.planner.shape import Shape
 from ringspan.schedule.layout import Layout
@@ -48,18 +48,18 @@ def count_work(layout: Layout, masks: list[tuple[Mask, int]], ranks: Iterable[in
     return work
 
 
-def load_of(work: Work, shape: Shape, setup: Setup, length: int) -> Load:
+def load_of(work: Work, shape: Shape, setup: Setup, length: int) -> RankLoad:
     """The busiest rank's, in a mean attention layer. It does its share of the heads for its whole group."""
     shares = shape.attention_layers * setup.options.head_parallel
-    return Load(length / setup.cp, max(work.pairs) / shares, max(work.fetched) / shares)
+    return RankLoad(length / setup.cp, max(work.pairs) / shares, max(work.fetched) / shares)
 
 
-def load_of_one_document(setup: Setup, length: int) -> Load:
+def load_of_one_document(setup: Setup, length: int) -> RankLoad:
     """The same with no plan, for full causal attention."""
-    return Load(length / setup.cp, length**2 / 2 / setup.cp, length * (setup.ring - 1) / setup.cp)
+    return RankLoad(length / setup.cp, length**2 / 2 / setup.cp, length * (setup.ring - 1) / setup.cp)
 
 
-def sends_latent(job: Job, setup: Setup, load: Load) -> bool:
+def sends_latent(job: Job, setup: Setup, load: RankLoad) -> bool:
     latent = job.shape.latent
     return bool(latent and latent.sends_latent(load, job.hardware, setup.cp * setup.tp, setup.options))
 

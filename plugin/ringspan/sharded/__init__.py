@@ -47,7 +47,7 @@ from ringspan.sharded import (  # noqa: F401  (they register their rules)
     windows,
 )
 from ringspan.sharded.form import FEW_NUMBERS, Form
-from ringspan.sharded.spread import Ring, Spread
+from ringspan.sharded.spread import ShardGroup, Spread
 from ringspan.sharded.tensor import ShardedTensor, all_plain, part_of_any, unwrap, wrap
 
-__all__ = ["FEW_NUMBERS", "Form", "Ring", "ShardedTensor", "Spread", "all_plain", "part_of_any", "unwrap", "wrap"]
+__all__ = ["FEW_NUMBERS", "Form", "ShardGroup", "ShardedTensor", "Spread", "all_plain", "part_of_any", "unwrap", "wrap"]

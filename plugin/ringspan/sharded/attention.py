@@ -16,7 +16,7 @@ from torch.nn import functional as F
 from ringspan.kernels.base import Scoring
 from ringspan.sharded.dispatch import Function, rule_for
 from ringspan.sharded.draws import with_own_draws
-from ringspan.sharded.einsum import Groups
+from ringspan.sharded.einsum import TokenGroups
 from ringspan.sharded.fallback import gathered
 from ringspan.sharded.form import Form
 from ringspan.sharded.indexing import indices_along
@@ -89,7 +89,7 @@ def _local_queries(
         row, column = (part_of(indices_along(axis, scores.shape, query.device), scores) for axis in (rows, rows + 1))
         masks = column <= row
 
-    groups = Groups(form, outer)
+    groups = TokenGroups(form, outer)
     count = len(groups.present)
     plain = (form.spread.ring.use(gathered(x, _OFF_THE_RING)) for x in (key, value))
     keys, values = (groups.entries(x.movedim(outer, list(range(len(outer))))) for x in plain)

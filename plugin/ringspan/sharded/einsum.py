@@ -26,7 +26,7 @@ from ringspan.sharded.spread import NotLocal, pick
 from ringspan.sharded.tensor import ShardedTensor, part_of, wrap
 
 
-class Groups:
+class TokenGroups:
     """A rank's tokens, grouped by their place along some token axes, as by their sequence."""
 
     def __init__(self, form: Form, axes: Sequence[int]) -> None:
@@ -91,7 +91,7 @@ def _einsum(function: Function, equation: Any, *given: Any) -> Tensor:
     if outer == letters:
         raise NotLocal
 
-    groups = Groups(form, [lead_term.index(letter) for letter in outer])
+    groups = TokenGroups(form, [lead_term.index(letter) for letter in outer])
     local_terms, pieces = [], []
     for term, x, is_cut in zip(terms, operands, by_token, strict=True):
         local_terms.append(token * is_cut + _without(term, letters))
@@ -112,7 +112,7 @@ def _einsum(function: Function, equation: Any, *given: Any) -> Tensor:
 
 
 def _for_each_group(
-    term: str, x: Tensor, letters: str, outer: str, lead: Form, groups: Groups, is_cut: bool
+    term: str, x: Tensor, letters: str, outer: str, lead: Form, groups: TokenGroups, is_cut: bool
 ) -> Sequence[Tensor]:
     # The letters of the tokens go in front, with an axis of size 1 for any that the operand lacks.
     x = x.permute([term.index(letter) for letter in letters + _without(term, letters) if letter in term])

@@ -13,7 +13,7 @@ from ringspan.sharded.tensor import ShardedTensor
 EVERYTHING = slice(None)
 
 
-class Entry(NamedTuple):
+class IndexEntry(NamedTuple):
     axis: int  # NEW_AXIS for a None
     value: int | slice | Tensor | None  # a tensor is int64, and on the host
 
@@ -21,7 +21,7 @@ class Entry(NamedTuple):
 NEW_AXIS = -1
 
 
-def read_index(index: Any, shape: Sequence[int]) -> list[Entry]:
+def read_index(index: Any, shape: Sequence[int]) -> list[IndexEntry]:
     """An entry for every axis. What plain torch would refuse goes the general way, so that all ranks raise."""
     given = [_as_torch_reads_it(each) for each in (index if isinstance(index, tuple) else (index,))]
     dots, unnamed = sum(each is ... for each in given), len(shape) - sum(map(_axes_named_by, given))
@@ -30,10 +30,10 @@ def read_index(index: Any, shape: Sequence[int]) -> list[Entry]:
     entries, axis = [], 0
     for each in given if dots else [*given, ...]:
         if each is None:
-            entries.append(Entry(NEW_AXIS, None))
+            entries.append(IndexEntry(NEW_AXIS, None))
             continue
         for value in [EVERYTHING] * unnamed if each is ... else _one_for_each_axis(each, shape[axis:]):
-            entries.append(Entry(axis, value))
+            entries.append(IndexEntry(axis, value))
             axis += 1
     return entries
 

@@ -16,7 +16,7 @@ from torch import Tensor
 from ringspan.schedule.ranges import Selection
 from ringspan.sharded.dispatch import Function, rule_for
 from ringspan.sharded.form import Form
-from ringspan.sharded.index import EVERYTHING, Entry, read_index
+from ringspan.sharded.index import EVERYTHING, IndexEntry, read_index
 from ringspan.sharded.lookups import look_up
 from ringspan.sharded.operands import axes_of, tensors_in
 from ringspan.sharded.selector import ALL_TOKENS, Selector
@@ -78,7 +78,7 @@ def _is_a_whole_mask(index: Any, x: ShardedTensor) -> bool:
     return is_a_mask and x.form.numbers_per_token > 1 and not x.is_small
 
 
-def _selection(old: Form, entries: list[Entry], shape: torch.Size) -> tuple[Selector, Form, Tensor | None]:
+def _selection(old: Form, entries: list[IndexEntry], shape: torch.Size) -> tuple[Selector, Form, Tensor | None]:
     """For an index whose result has this shape: how to read it, its form, and the token that each of its tokens is.
 
     The last is None if the index only slices features.
@@ -111,7 +111,7 @@ def _selection(old: Form, entries: list[Entry], shape: torch.Size) -> tuple[Sele
     return Selector(as_features(form), tokens, features, tuple(map(old.local_axis, paired)), places), form, sources
 
 
-def _for_the_numbers(entry: Entry, form: Form, paired: list[int]) -> Any:
+def _for_the_numbers(entry: IndexEntry, form: Form, paired: list[int]) -> Any:
     """The tokens' numbers have feature axes of size 1. There, an entry need only leave as many axes as it would."""
     if entry.axis not in form.feature_axes or entry.axis in paired:
         return entry.value

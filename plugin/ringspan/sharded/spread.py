@@ -33,7 +33,7 @@ class NotLocal(Exception):
 
 
 @dataclass(frozen=True, eq=False)
-class Ring:
+class ShardGroup:
     """What all tensors that derive from one forward share."""
 
     transport: Transport
@@ -43,7 +43,7 @@ class Ring:
     run: Any = None  # inside a decoder: what knows the batch. Its `attend` runs attention on the ring.
     serial: int = field(default_factory=itertools.count().__next__)  # higher for a later forward
 
-    def is_same(self, other: "Ring") -> bool:
+    def is_same(self, other: "ShardGroup") -> bool:
         return list(self.transport.names) == list(other.transport.names)
 
     def sum(self, share: Tensor) -> Tensor:
@@ -68,14 +68,14 @@ class Spread:
 
     pieces = 1  # see `FinerSpread`
 
-    def __init__(self, ring: Ring, owners: Tensor, is_derived: bool = False) -> None:
+    def __init__(self, ring: ShardGroup, owners: Tensor, is_derived: bool = False) -> None:
         self.ring, self._owners = ring, owners
         self.is_derived = is_derived  # by a rule, such as a shift. Otherwise it is how the model laid out its batch.
         self._expanded: dict[int, Spread] = {}
         self._coordinates: dict[tuple[tuple[int, ...], torch.device], list[Tensor]] = {}
 
     @classmethod
-    def even(cls, ring: Ring, tokens: int) -> "Spread":
+    def even(cls, ring: ShardGroup, tokens: int) -> "Spread":
         return cls(ring, torch.arange(tokens, device="cpu") * ring.transport.size // max(1, tokens), is_derived=True)
 
     @property
@@ -269,7 +269,7 @@ def _unchanged(x: Tensor) -> Tensor:
 
 class _Linear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, ring: Ring, there: Exchange, back: Exchange) -> Tensor:
+    def forward(ctx: Any, x: Tensor, ring: ShardGroup, there: Exchange, back: Exchange) -> Tensor:
         ctx.opposite = ring, back, there
         return there(x)
 

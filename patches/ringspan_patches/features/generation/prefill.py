@@ -59,7 +59,7 @@ class Prefill:
     def _first_equal_rows(self, step: Step, inputs: Mapping[str, Any], real: Tensor) -> Tensor:
         ring, modules = self.ring, step.survey.decoder_modules
         ring.findings(step, inputs)  # the probe marks the layers that run on gathered rows
-        has_unread_media = step.book is not None and has_media(step.inputs)  # a tower's features are on other ranks
+        has_unread_media = step.book is not None and has_media(step.inputs)  # an encoder's features are on other ranks
         if has_unread_media or any(map(has_dropout, modules)) or any(map(_keeps_its_own_state, modules)):
             return torch.arange(len(real), device="cpu")
         firsts = first_equal_rows(tokens_of(inputs), [real, *_by_row(step, inputs, real.shape)])

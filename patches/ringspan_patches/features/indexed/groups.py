@@ -26,7 +26,7 @@ from ringspan_patches.model.shard import Shard
 _BLANK = -1
 
 
-class Groups:
+class SummaryGroups:
     """Tokens are numbered as in the layout, and groups through all documents."""
 
     def __init__(self, shard: Shard, size: int, overlap: bool) -> None:

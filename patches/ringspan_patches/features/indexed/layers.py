@@ -14,7 +14,7 @@ from ringspan.nn.intercept import Arguments, Method, intercept, interceptors
 from ringspan_patches.features.indexed.chunked import interceptor_for
 from ringspan_patches.features.indexed.indexing import Indexing, ShardIndexing, require_stated_boundaries
 from ringspan_patches.features.indexed.selecting import Selecting
-from ringspan_patches.model.attention import NAME, PeculiarLayer, RingMask, make_mask
+from ringspan_patches.model.attention import NAME, CustomAttention, RingMask, make_mask
 from ringspan_patches.model.shard import Shard
 from ringspan_patches.model.stand_ins import handing_over, modelling_files, stand_in
 
@@ -51,7 +51,7 @@ def is_indexed(layer: nn.Module) -> bool:
     return any(isinstance(each, _IndexedLayer) for each in interceptors(layer))
 
 
-class _IndexedLayer(PeculiarLayer):
+class _IndexedLayer(CustomAttention):
     """The layer makes a new mask out of the selection alone, so the one that it was given is kept at hand."""
 
     peculiarity = "selects its keys with an indexer"

@@ -4,7 +4,7 @@ import warnings
 from typing import TYPE_CHECKING, Any
 
 from ringspan.costs.hardware import Hardware
-from ringspan.costs.latent import LatentLayer, Load
+from ringspan.costs.latent import LatentLayer, RankLoad
 from ringspan.errors import PerformanceWarning
 from ringspan.options import Options
 from ringspan.schedule.layout import Layout
@@ -49,5 +49,5 @@ def _latent_is_cheaper(layer: Any, layout: Layout, options: Options, hardware: H
     plan = make_plan(groups, Mask.documents(lengths), busiest, options.route)
     pairs, fetched = sum(tiles.work for tiles in plan.all_tiles), sum(step.fetch.incoming for step in plan.steps)
     # That plan is a whole group's under head_parallel, whose ranks each do their share of the heads.
-    load = Load(*(count / options.head_parallel for count in (groups.counts[busiest], pairs, fetched)))
+    load = RankLoad(*(count / options.head_parallel for count in (groups.counts[busiest], pairs, fetched)))
     return latent_shape(layer).sends_latent(load, hardware, ranks, options)

@@ -1,1 +1,1 @@
-"""Models that take images, video or sound beside text."""
+"""Models that take images, video or audio beside text."""

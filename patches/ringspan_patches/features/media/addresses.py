@@ -1,6 +1,6 @@
 """Addresses: one integer in place of each vector, so that a model can merge text and images without having them.
 
-A model embeds the text, runs its towers, and scatters their features over the placeholders, all before its decoder
+A model embeds the text, runs its encoders, and scatters their features over the placeholders, all before its decoder
 tells which rank gets which token. That code only moves vectors about, so it works as well on vectors of width 1:
 
     embeddings   0 1 2 3 4 5 6 7       [rows, length, 1]
@@ -21,7 +21,7 @@ from ringspan.comm.host_copies import HostCopies
 from ringspan.comm.transport import Transport
 from ringspan.errors import UnsupportedError
 from ringspan.schedule.ranges import to_device
-from ringspan.sharded import Form, Ring, Spread, wrap
+from ringspan.sharded import Form, ShardGroup, Spread, wrap
 from ringspan_patches.model.shard import Shard
 
 # So high that a sum of two addresses, or any other integer in a model's outputs, is not taken for one.
@@ -44,7 +44,7 @@ class Lookup:
 
 @dataclass(frozen=True, eq=False)
 class Features:
-    """One output of a tower, of which each rank has made some vectors."""
+    """One output of an encoder, of which each rank has made some vectors."""
 
     local: Tensor  # [this rank's vectors, width]
     owners: Tensor  # [vectors], on the host: the rank that has each. A rank keeps its own in this order.
@@ -72,7 +72,7 @@ class Features:
 
     def as_whole(self, transport: Transport) -> Tensor:
         """The same as a sharded tensor, for which nothing is sent."""
-        spread = Spread(Ring(transport, self.local.device, rows=1, few=0), self.owners)
+        spread = Spread(ShardGroup(transport, self.local.device, rows=1, few=0), self.owners)
         return wrap(leaving_the_shard(self.local, transport), Form.of((len(self), *self.local.shape[1:]), [0], spread))
 
 
@@ -130,7 +130,7 @@ class AddressBook:
         lowest, highest = torch.stack(flat.aminmax()).tolist()
         features = next(source for source, first in reversed(self._firsts.items()) if first <= lowest)
         if not isinstance(features, Features) or highest >= self._firsts[features] + len(features):
-            raise UnsupportedError(f"The model returns a tower's features mixed with other vectors. {REMEDY}")
+            raise UnsupportedError(f"The model returns an encoder's features mixed with other vectors. {REMEDY}")
         if features not in made:
             made[features] = features.as_whole(self.transport) if sharded else features.whole(self.transport)
         numbers = flat - self._firsts[features]

@@ -1,4 +1,4 @@
-"""Dealing a tower's pieces to the ranks of a ring, and running the model's own method on this rank's share.
+"""Dealing an encoder's pieces to the ranks of a ring, and running the model's own method on this rank's share.
 
 costs     9 1 4 4 1 1          the dearest piece goes first, each to the rank that has the least so far
 rank 0    9 . . . . 1
@@ -28,7 +28,7 @@ def deal(costs: list[int], ranks: int) -> list[int]:
     return owners
 
 
-class Share:
+class EncoderShare:
     """This rank's part in one call of a method such as `get_image_features`.
 
     A rank that is dealt nothing repeats the cheapest piece, and drops the result. That takes no longer than waiting,

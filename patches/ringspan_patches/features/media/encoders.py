@@ -1,10 +1,10 @@
-"""Keeping replicas in step when only some of them have images, video or sound.
+"""Keeping replicas in step when only some of them have images, video or audio.
 
-A tower is whatever a model has beside its text decoder and its head. FSDP and ZeRO would wait inside it for a replica
-that has only text. So the towers count as one call that all replicas make, from the model's entry to its decoder:
+An encoder is whatever a model has beside its text decoder and its head. FSDP and ZeRO would wait inside it for a
+replica that has only text. So the encoders count as one call that all replicas make, up to the decoder:
 
-    with an image    gather | tower, projector | release | decoder
-    text only        gather |                  | release | decoder
+    with an image    gather | encoder, projector | release | decoder
+    text only        gather |                    | release | decoder
 """
 
 from collections.abc import Mapping, Sequence
@@ -29,8 +29,8 @@ from ringspan_patches.model.provenance import TRANSFORMERS, written_by
 DATA = {"image": "pixel_values", "video": "pixel_values_videos", "audio": "input_features"}
 
 
-def towers_of(module: nn.Module, path: Sequence[nn.Module], head: nn.Module | None) -> list[nn.Module]:
-    """All modules in the towers that `module` holds itself. `path` leads from the model down to its decoder."""
+def encoders_of(module: nn.Module, path: Sequence[nn.Module], head: nn.Module | None) -> list[nn.Module]:
+    """All modules in the encoders that `module` holds itself. `path` leads from the model down to its decoder."""
     trees = (list(child.modules()) for child in module.children() if child not in path)
     return [each for tree in trees if head not in tree for each in tree]
 
@@ -41,7 +41,7 @@ def has_media(inputs: Mapping[str, Any]) -> bool:
 
 
 def with_whole_gradients(inputs: Mapping[str, Any], ring: Transport, device: torch.device) -> dict[str, Tensor]:
-    """Pixels or sound that ask for a gradient. Each rank finds a part of it, and no DDP or FSDP will add those up."""
+    """Pixels or audio that ask for a gradient. Each rank finds a part of it, and no DDP or FSDP will add those up."""
     asking = _asking_for_gradients(inputs)
     if not (asking and torch.is_grad_enabled()):
         return {}
@@ -50,9 +50,9 @@ def with_whole_gradients(inputs: Mapping[str, Any], ring: Transport, device: tor
     return {name: with_whole_gradient(x, places, ring)[ring.rank] for name, x in views.items()}
 
 
-def enter_towers(
+def enter_encoders(
     module: nn.Module,
-    towers: list[nn.Module],
+    encoders: list[nn.Module],
     inputs: Mapping[str, Any],
     replicas: Transport,
     averaging: Averaging,
@@ -60,20 +60,20 @@ def enter_towers(
     is_trunk: bool,
 ) -> OptionalCall | None:
     """Begin that call, unless no replica could be kept waiting."""
-    holders = [module, *towers]
+    holders = [module, *encoders]
     weights = (weight for holder in holders for weight in holder.parameters(recurse=False))
     trains = torch.is_grad_enabled() and any(weight.requires_grad for weight in weights)
-    if not any_gathers(towers) and not (trains and averaging.brings_zeros_in_the_graph):
+    if not any_gathers(encoders) and not (trains and averaging.brings_zeros_in_the_graph):
         return OptionalCall([], holders, averaging, device) if trains else None
 
-    any_media, passes_gradient = any_rank([has_media(inputs), _passes_gradient(towers, inputs)], replicas, device)
+    any_media, passes_gradient = any_rank([has_media(inputs), _passes_gradient(encoders, inputs)], replicas, device)
     if not any_media:
         return None
     # ZeRO-3 would gather a trunk's own weights, such as LLaVA's newline, when its output gets a gradient. A loss in
     # tiles goes round that output.
     zero_3_trunk = is_trunk and any(hasattr(weight, "ds_id") for weight in module.parameters(recurse=False))
-    call = OptionalCall(holders if zero_3_trunk else towers, holders, averaging, device, passes_gradient)
-    for layer in towers:
+    call = OptionalCall(holders if zero_3_trunk else encoders, holders, averaging, device, passes_gradient)
+    for layer in encoders:
         if "_gradient_checkpointing_func" in vars(layer):
             # A recompute must not gather by itself, and a reentrant one would hand in its gradients early.
             quietly = partial(checkpoint, use_reentrant=False, context_fn=partial(_recompute_contexts, layer))
@@ -82,14 +82,14 @@ def enter_towers(
 
 
 def only_asks_for_gradients(hook: Any) -> bool:
-    """Gradient checkpointing puts this hook on every input embedding, also a tower's."""
+    """Gradient checkpointing puts this hook on every input embedding, also an encoder's."""
     is_named = getattr(hook, "__name__", "") == "make_inputs_require_grads"
     return is_named and written_by(hook, TRANSFORMERS, "peft.", "trl.")
 
 
-def _passes_gradient(towers: list[nn.Module], inputs: Mapping[str, Any]) -> bool:
-    """Whether the backward will go through the towers even if they are frozen."""
-    hooks = (hook for module in towers for hook in module._forward_hooks.values())
+def _passes_gradient(encoders: list[nn.Module], inputs: Mapping[str, Any]) -> bool:
+    """Whether the backward will go through the encoders even if they are frozen."""
+    hooks = (hook for module in encoders for hook in module._forward_hooks.values())
     return any(map(only_asks_for_gradients, hooks)) or bool(_asking_for_gradients(inputs))
 
 

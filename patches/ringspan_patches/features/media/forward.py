@@ -1,4 +1,4 @@
-"""The forward of a model around the decoder, such as one that holds a vision tower."""
+"""The forward of a model around the decoder, such as one that holds a vision encoder."""
 
 from contextlib import nullcontext
 from typing import Any
@@ -9,7 +9,7 @@ from torch import Tensor
 from ringspan import remedies
 from ringspan.errors import UnsupportedError
 from ringspan.nn.intercept import Arguments, Method
-from ringspan_patches.features.media.encoders import enter_towers, towers_of, with_whole_gradients
+from ringspan_patches.features.media.encoders import encoders_of, enter_encoders, with_whole_gradients
 from ringspan_patches.features.media.merging import Merging
 from ringspan_patches.features.media.outputs import without_addresses
 from ringspan_patches.features.media.shortcut import pieces_to_deal
@@ -18,7 +18,7 @@ from ringspan_patches.model.step import Step
 
 
 class EntranceForward:
-    """For a model around the decoder. Callers may use it directly, and it may hold towers and make the masks."""
+    """For a model around the decoder. Callers may use it directly, and it may hold encoders and make the masks."""
 
     def __init__(self, ring: ModelOnRing, is_trunk: bool) -> None:
         """A trunk has no part in the head."""
@@ -32,7 +32,7 @@ class EntranceForward:
         with ring.joined(arguments.named) as step:
             if step is None or module.config is ring.decoder.config:
                 return forward(*args, **kwargs)
-            self._enter_towers(module, step, arguments.named)
+            self._enter_encoders(module, step, arguments.named)
             # The outermost model leaves the masks to one inside it, if there is one. Its own code may run a teacher.
             makes_masks = module is not ring.model or ring.path[1].config is ring.decoder.config
             with ring.naming_the_ring(step.survey) if makes_masks else nullcontext():
@@ -48,16 +48,16 @@ class EntranceForward:
             return outputs
 
     @torch.compiler.disable
-    def _enter_towers(self, module: Any, step: Step, inputs: dict[str, Any]) -> None:
+    def _enter_encoders(self, module: Any, step: Step, inputs: dict[str, Any]) -> None:
         ring = self.ring
         if ring.replicas is None:  # the ranks of one ring all have the same images
             return
-        towers = towers_of(module, ring.path, ring.model.get_output_embeddings())
-        if call := enter_towers(module, towers, inputs, ring.replicas, ring.averaging, step.device, self.is_trunk):
-            step.towers.append(step.cleanup.enter_context(call))
+        encoders = encoders_of(module, ring.path, ring.model.get_output_embeddings())
+        if call := enter_encoders(module, encoders, inputs, ring.replicas, ring.averaging, step.device, self.is_trunk):
+            step.encoders.append(step.cleanup.enter_context(call))
 
     def _merges_media(self, module: Any) -> bool:
-        """The innermost model that is more than a text model puts its towers' features among the text."""
+        """The innermost model that is more than a text model puts its encoders' features among the text."""
         return module is [each for each in self.ring.path if each.config is not self.ring.decoder.config][-1]
 
     def _merge(self, module: Any, step: Step, arguments: Arguments, forward: Method) -> Any:

@@ -1,7 +1,7 @@
 """A model's own forward, run on addresses. For that one call, what it embeds and encodes with is replaced:
 
 get_input_embeddings()(ids)   notes the IDs, and returns addresses
-get_image_features(pixels)    runs on this rank's share, and returns addresses for all pieces; so for video and sound
+get_image_features(pixels)    runs on this rank's share, and returns addresses for all pieces; so for video and audio
 language_model(...)           takes the merged addresses aside, and goes on as a text model's call with token IDs
 """
 
@@ -17,7 +17,7 @@ from ringspan.errors import UnsupportedError
 from ringspan.nn.intercept import Method, swapped
 from ringspan_patches.families.qwen_vl import DEEPSTACK
 from ringspan_patches.features.media.addresses import REMEDY, AddressBook, Lookup
-from ringspan_patches.features.media.dealing import Share
+from ringspan_patches.features.media.dealing import EncoderShare
 from ringspan_patches.features.media.pieces import Pieces
 from ringspan_patches.model.batch import read_by_the_host
 from ringspan_patches.model.step import Step
@@ -34,7 +34,7 @@ class Merging(ExitStack):
         self._step, self._model, self._decoder = step, model, step.decoder
         self._table = model.get_input_embeddings()
         self._ids: Tensor | None = None
-        self._in_tower = False
+        self._in_encoder = False
 
         replacements: dict[str, Any] = {"get_input_embeddings": lambda: self._embed_text}
         replacements["language_model"] = _Replaced(self._decoder, self._enter_decoder)
@@ -60,7 +60,7 @@ class Merging(ExitStack):
 
     def _embed_marks(self, embedder: Any, **inputs: Any) -> Tensor:
         """Gemma 3n's projectors also hold the embeddings of tokens such as the end of an image."""
-        if self._in_tower:
+        if self._in_encoder:
             return embedder(**inputs)
         return self._look_up(embedder, _EMBEDDINGS, inputs["input_ids"])
 
@@ -70,10 +70,10 @@ class Merging(ExitStack):
 
     @torch.compiler.disable
     def _encode(self, method: Method, pieces: Pieces, /, *args: Any, **kwargs: Any) -> Any:
-        if self._in_tower:  # Qwen3-VL's method for video calls the one for images
+        if self._in_encoder:  # Qwen3-VL's method for video calls the one for images
             return method(*args, **kwargs)
-        with swapped(self, "_in_tower", True):
-            return Share(pieces, self.book).run(method, args, kwargs)
+        with swapped(self, "_in_encoder", True):
+            return EncoderShare(pieces, self.book).run(method, args, kwargs)
 
     def _enter_decoder(self, **inputs: Any) -> Any:
         self.close()

@@ -1,4 +1,4 @@
-"""The towers' outputs that a model hands back to its caller, such as `image_outputs`. No address gets out."""
+"""The encoders' outputs that a model hands back to its caller, such as `image_outputs`. No address gets out."""
 
 from typing import Any
 

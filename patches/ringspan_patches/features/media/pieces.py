@@ -1,4 +1,4 @@
-"""Pieces: the images, frames or clips that a tower treats apart, in each family's way of passing them.
+"""Pieces: the images, frames or clips that an encoder treats apart, in each family's way of passing them.
 
 Each class knows the arguments of one kind of `get_image_features`, `get_video_features` or `get_audio_features`.
 """
@@ -23,11 +23,11 @@ class UnknownFormError(Exception):
 class Pieces:
     """A stack of equal pieces, [pieces, ...]. All tensors here are on the host."""
 
-    towers = "clip_vision_model|siglip_vision_model|internvl_vision"  # the model types that treat them apart
+    encoders = "clip_vision_model|siglip_vision_model|internvl_vision"  # the model types that treat them apart
     beside: tuple[str, ...] = ()  # other arguments with an entry for each piece
 
     def __init__(self, model: Any, data: Tensor, inputs: Inputs) -> None:
-        """`data` is the pixels or the sound, among the `inputs` of the model's forward."""
+        """`data` is the pixels or the audio, among the `inputs` of the model's forward."""
         self.rows = self.costs = self.bundles = _ones(len(data))
         self.per_item: list[int] | None = None  # the frames of each video, where a list of outputs goes by videos
         self.read(model, data, inputs)
@@ -54,9 +54,9 @@ class Pieces:
 
 
 class Clips(Pieces):
-    """Gemma's sound, padded to one length."""
+    """Gemma's audio, padded to one length."""
 
-    towers = "gemma3n_audio|gemma4_audio"
+    encoders = "gemma3n_audio|gemma4_audio"
     beside = ("input_features_mask",)
 
     def read(self, model: Any, data: Tensor, inputs: Inputs) -> None:
@@ -68,7 +68,7 @@ class Clips(Pieces):
 class QwenImages(Pieces):
     """[patches, ...] with a grid of (frames, height, width) for each item. Attention stays within a frame."""
 
-    towers = r"qwen(2|2_5|3)_vl.*|qwen3_5.*"
+    encoders = r"qwen(2|2_5|3)_vl.*|qwen3_5.*"
     grid = "image_grid_thw"
 
     def read(self, model: Any, data: Tensor, inputs: Inputs) -> None:
@@ -90,9 +90,9 @@ class QwenVideos(QwenImages):
 
 
 class PixtralImages(Pieces):
-    """Images padded to one size. The tower lays their real patches out as one row, [1, patches, width]."""
+    """Images padded to one size. The encoder lays their real patches out as one row, [1, patches, width]."""
 
-    towers = "pixtral"
+    encoders = "pixtral"
     beside = ("image_sizes",)
 
     def read(self, model: Any, data: Tensor, inputs: Inputs) -> None:
@@ -105,7 +105,7 @@ class PixtralImages(Pieces):
 
 
 def llava_images(model: Any, data: Tensor, inputs: Inputs) -> Pieces:
-    """Plain LLaVA has any tower, and is given sizes only for Pixtral's."""
+    """Plain LLaVA has any encoder, and is given sizes only for Pixtral's."""
     return (Pieces if inputs.get("image_sizes") is None else PixtralImages)(model, data, inputs)
 
 
@@ -174,9 +174,9 @@ class OneVisionFrames(Frames):
 
 
 class Gemma4Images(Pieces):
-    """[images, patches, ...], padded. The tower works on the padding too, and drops it only from its result."""
+    """[images, patches, ...], padded. The encoder works on the padding too, and drops it only from its result."""
 
-    towers = "gemma4_vision"
+    encoders = "gemma4_vision"
     beside: tuple[str, ...] = ("image_position_ids",)
 
     def read(self, model: Any, data: Tensor, inputs: Inputs) -> None:

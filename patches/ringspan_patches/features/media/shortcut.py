@@ -1,4 +1,4 @@
-"""Whether this very call may deal its towers' work and embed only local tokens. If not, each rank does all of both."""
+"""Whether a call may split the encoders' work across the ring and embed only local tokens."""
 
 import inspect
 import re
@@ -57,20 +57,20 @@ class _ObstacleError(Exception):
 
 @torch.compiler.disable
 def pieces_to_deal(ring: ModelOnRing, step: Step, model: Any, inputs: Mapping[str, Any]) -> dict[str, Pieces] | None:
-    """The pieces of each kind of media in the call, or None if it must run whole. `model` holds the towers."""
+    """The pieces of each kind of media in the call, or None if it must run whole. `model` holds the encoders."""
     if ring.transport.size == 1 or step.device.type == "meta":
         return None
     family = next((cls for cls in reversed(type(model).__mro__) if cls.__name__ in _FAMILIES), None)
     if step.is_general:
         obstacle = "has a hook or undeclared code in its text model"
     elif family is None:
-        obstacle = "has a tower that ringspan does not know how to split"
+        obstacle = "has an encoder that ringspan does not know how to split"
     else:
         if step.runs_own_code:  # it may have drawn other pixels on each rank
             tensors = {name: x if isinstance(x := inputs.get(name), Tensor) else None for name in _arguments(model)}
             remedy = f"Give every rank of a ring the same media: {remedies.same_batch()}"
             require_agreement(tensors, ring.transport, step.device, remedy, step.copies)
-        pieces, obstacle = None, "has a hook or an input on another rank that rules out splitting its towers"
+        pieces, obstacle = None, "has a hook or an input on another rank that rules out splitting its encoders"
         try:
             pieces = _cut(ring, step, family, model, inputs)
         except _ObstacleError as error:
@@ -79,8 +79,8 @@ def pieces_to_deal(ring: ModelOnRing, step: Step, model: Any, inputs: Mapping[st
             return pieces
     if has_media(inputs):
         warnings.warn(
-            f"{type(model).__name__} {obstacle}. The result is exact, but every rank runs the towers on all images, "
-            "video and sound, and embeds every token, which costs time and memory.",
+            f"{type(model).__name__} {obstacle}. The result is exact, but every rank runs the encoders on all images, "
+            "video and audio, and embeds every token, which costs time and memory.",
             PerformanceWarning,
             stacklevel=1,
         )
@@ -114,7 +114,7 @@ def _cut(ring: ModelOnRing, step: Step, family: type, model: Any, inputs: Mappin
         for name, child in model.named_children():
             if child is not ring.decoder and ("audio" in name) == (kind == "audio"):
                 _check_layers(step, child)
-                _check_tower(child, pieces[kind])
+                _check_encoder(child, pieces[kind])
     return pieces
 
 
@@ -124,7 +124,7 @@ def _check_code(ring: ModelOnRing, family: type, model: Any) -> None:
     methods += filter(None, [getattr(ring.decoder, "get_per_layer_inputs", None)])
     is_stock = forward_author(model) == TRANSFORMERS and all(written_by(method, TRANSFORMERS) for method in methods)
     if not is_stock or getattr(model, "language_model", None) is not ring.decoder:
-        raise _ObstacleError("runs code of its own around its towers")
+        raise _ObstacleError("runs code of its own around its encoders")
 
 
 def _arguments(model: nn.Module) -> list[str]:
@@ -136,7 +136,7 @@ def _check_keywords(model: nn.Module, inputs: Mapping[str, Any]) -> None:
     given = {name for name, value in inputs.items() if value is not None and not isinstance(value, bool)}
     known = ROLES.keys() - {"inputs_embeds"} | {*DATA.values(), *_DESCRIPTIONS}.intersection(_arguments(model))
     if unknown := given - known:
-        raise _ObstacleError(f"is given {min(unknown)!r}, which ringspan cannot split along with the towers")
+        raise _ObstacleError(f"is given {min(unknown)!r}, which ringspan cannot split along with the encoders")
     if "input_ids" not in given or inputs.get("output_attentions"):
         raise _ObstacleError("is given no input_ids, or is asked for attention weights")
 
@@ -163,7 +163,7 @@ def _check_hooks(step: Step, modules: list[nn.Module]) -> None:
             raise _ObstacleError(f"has a hook on {step.survey.names[hooked]}")
 
 
-def _check_tower(root: nn.Module, pieces: Pieces) -> None:
+def _check_encoder(root: nn.Module, pieces: Pieces) -> None:
     for config in (each.config for each in root.modules() if isinstance(each, PreTrainedModel)):
-        if not re.fullmatch(pieces.towers, config.model_type) or config.output_attentions:
-            raise _ObstacleError(f"has a {config.model_type} tower, which ringspan does not know how to split")
+        if not re.fullmatch(pieces.encoders, config.model_type) or config.output_attentions:
+            raise _ObstacleError(f"has a {config.model_type} encoder, which ringspan does not know how to split")

@@ -102,7 +102,7 @@ class Sharing:
 
 
 def _is_embedded_text(step: Step, inputs: Mapping[str, Any]) -> bool:
-    """A model whose towers run whole looks the IDs up itself, and hands its decoder vectors."""
+    """A model whose encoders run whole looks the IDs up itself, and hands its decoder vectors."""
     ids, vectors = step.inputs.get("input_ids"), inputs.get("inputs_embeds")
     if ids is None or vectors is None or ids.shape != vectors.shape[:2] or step.runs_own_code:
         return False

@@ -14,7 +14,7 @@ from ringspan.errors import UnsupportedError
 from ringspan.nn.intercept import swapped
 from ringspan_patches.integrations.accelerate.replicas import current_ring
 from ringspan_patches.integrations.deepspeed.flag import autotp_size, read_flag
-from ringspan_patches.integrations.deepspeed.idle_encoders import IdleTowers
+from ringspan_patches.integrations.deepspeed.idle_encoders import IdleEncoders
 from ringspan_patches.integrations.deepspeed.saving import gather_weights_for_saving
 from ringspan_patches.integrations.patching import Function, require
 from ringspan_patches.integrations.request import expect_a_ring
@@ -64,9 +64,11 @@ def start_if_asked(plain: Function, engine: Any, *args: Any, **kwargs: Any) -> N
     gather_weights_for_saving(engine)
     if engine.zero_optimization_stage() == 3:
         _keep_gradient_links(engine.module, models)
-    towers = {weight: model.averaging for model in models for weight in model.tower_weights() if weight.requires_grad}
-    if towers and isinstance(engine.basic_optimizer, torch.optim.Optimizer):
-        IdleTowers(engine, ring, towers)
+    encoders = {
+        weight: model.averaging for model in models for weight in model.encoder_weights() if weight.requires_grad
+    }
+    if encoders and isinstance(engine.basic_optimizer, torch.optim.Optimizer):
+        IdleEncoders(engine, ring, encoders)
 
 
 def _keep_gradient_links(root: torch.nn.Module, models: list[Any]) -> None:

@@ -1,9 +1,9 @@
-"""Keeping the optimizer off a tower that no replica has used, as in one process.
+"""Keeping the optimizer off an encoder that no replica has used, as in one process.
 
 There, such weights have no gradient, and the optimizer skips them. DeepSpeed gives it flat buffers with zeros in
 their place, so weight decay and momentum would move them. Their slices are therefore put back after each step:
 
-    flat buffer    | embedding | tower | tower | layer | ...
+    flat buffer    | embedding | encoder | encoder | layer | ...
                                 \\_ saved, and restored _/
 """
 
@@ -32,9 +32,9 @@ class _Slice(NamedTuple):
         return {name: x.view(-1).narrow(0, self.start, self.length) for name, x in alike.items()}
 
 
-class IdleTowers:
+class IdleEncoders:
     def __init__(self, engine: Any, ring: Ring, weights: dict[Tensor, Averaging]) -> None:
-        """`weights` are the towers' trainable ones, each with the object that brings zeros for it."""
+        """`weights` are the encoders' trainable ones, each with the object that brings zeros for it."""
         self._engine, self._ring, self._weights = engine, ring, list(weights)
         self._last_used: dict[Tensor, int] = {}  # the optimizer step in which a real gradient last came
         self._idle: tuple[int, list[Tensor]] = -1, []

@@ -13,7 +13,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ringspan import remedies
-from ringspan.comm.agreement import PartedWays
+from ringspan.comm.agreement import RanksDiverged
 from ringspan.errors import PerformanceWarning, RingError
 from ringspan.nn.intercept import swapped
 from ringspan.sharded import ShardedTensor, all_plain, unwrap, wrap
@@ -84,13 +84,13 @@ def _try_sharded(on_ring: Any, name: str, function: Function, *args: Any, **kwar
         result = function(*tree_map_only(torch.Tensor, _copy, args), **kwargs)
         ring.meet("the end of", name)
         return result
-    except PartedWays:
+    except RanksDiverged:
         cause = "reads them on some ranks only"
     except (RingError, torch.OutOfMemoryError):
         raise
     except Exception as error:  # such as a kernel's. If the function itself is at fault, it raises again below.
         cause = f"raised {type(error).__name__} on them"
-        with suppress(PartedWays):  # which takes along the ranks that did not fail
+        with suppress(RanksDiverged):  # which takes along the ranks that did not fail
             ring.meet("a failure in", name)
     result = function(*all_plain(args), **kwargs)
     on_ring.trainer_needs_whole_outputs = True

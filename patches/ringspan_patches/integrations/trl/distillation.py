@@ -58,7 +58,7 @@ def score_a_share_of_the_tokens(plain: Function, *args: Any, **kwargs: Any) -> t
     given = inspect.signature(plain).bind(*args, **kwargs).arguments
     scored = given["completion_mask"] != 0
     count = scored.sum()
-    ranks = sharded.Ring(ring.transport, ring.device, rows=0, few=0)
+    ranks = sharded.ShardGroup(ring.transport, ring.device, rows=0, few=0)
     spread = sharded.Spread.even(ranks, int(count))
 
     student, teacher = (_share(given[f"{who}_hidden_states"][scored], spread) for who in ("student", "teacher"))

@@ -55,7 +55,7 @@ class Regrouper:
     def __init__(self, trainer: Any) -> None:
         self.trainer = trainer
         self.remaining = 0  # micro-batches of this optimizer step that may be regrouped, and are in no window yet
-        self.window: Window | None = None
+        self.window: AccumulationWindow | None = None
 
     def begin_optimizer_step(self, plain: Function, *args: Any, **kwargs: Any) -> Any:
         batches, count = plain(*args, **kwargs)
@@ -70,7 +70,7 @@ class Regrouper:
             # An optimizer step may take a part of one generation, or several generations.
             batches = trainer._buffered_inputs[trainer._step % trainer.args.steps_per_generation :][: self.remaining]
             self.remaining -= len(batches)
-            self.window = Window(batches) if len(batches) > 1 else None
+            self.window = AccumulationWindow(batches) if len(batches) > 1 else None
         return self.window.next_batch if self.window else batch
 
     def compute_loss(self, plain: Function, model: nn.Module, inputs: Batch) -> Tensor:
@@ -91,7 +91,7 @@ class Regrouper:
         return loss
 
 
-class Window:
+class AccumulationWindow:
     """Consecutive micro-batches of one generation and one optimizer step, and the same rows in order of prompt."""
 
     def __init__(self, originals: list[Batch]) -> None:

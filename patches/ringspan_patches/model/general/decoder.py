@@ -89,13 +89,13 @@ def _embed(run: GeneralRun, step: Step, table: nn.Module, forward: Method, /, *a
     if args and is_per_token(args[0]) and table not in run.undeclared:
         args = run.sharded(args[0]), *args[1:]
     vectors = forward(*args, **kwargs)
-    return _after_the_towers(step, run.sharded(vectors) if is_per_token(vectors) else vectors)
+    return _after_the_encoders(step, run.sharded(vectors) if is_per_token(vectors) else vectors)
 
 
-def _after_the_towers(step: Step, vectors: Tensor) -> Tensor:
-    """The backward gathers the towers' weights when it comes to the layers' input."""
-    while step.towers:
-        vectors = step.towers.pop().finish_before(vectors)
+def _after_the_encoders(step: Step, vectors: Tensor) -> Tensor:
+    """The backward gathers the encoders' weights when it comes to the layers' input."""
+    while step.encoders:
+        vectors = step.encoders.pop().finish_before(vectors)
     return vectors
 
 
@@ -107,7 +107,7 @@ def _arguments(run: GeneralRun, step: Step, inputs: Mapping[str, Any]) -> dict[s
         if isinstance(x, Tensor) and x.is_floating_point() and x.ndim > 2 and x.shape[:2] == shape:
             arguments[name] = run.sharded(x)
     if inputs.get("inputs_embeds") is not None:
-        arguments["inputs_embeds"] = _after_the_towers(step, arguments["inputs_embeds"])
+        arguments["inputs_embeds"] = _after_the_encoders(step, arguments["inputs_embeds"])
     mask: Any = inputs.get("attention_mask")
     if ring_masks(mask):
         dtype = tokens_of(inputs).dtype if step.attention == "eager" else torch.bool

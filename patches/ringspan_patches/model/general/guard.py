@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_flatten
 from ringspan.nn.randomness import undoing_draws
 from ringspan.nn.state import leaving_no_trace
 from ringspan_patches.model.probe.checks import LONG, SHORT, is_close
-from ringspan_patches.model.probe.determinism import Quiet
+from ringspan_patches.model.probe.determinism import DeterministicMode
 from ringspan_patches.model.probe.trial import Trial
 
 _MARKED = [0, 4, SHORT - 1]
@@ -57,7 +57,7 @@ def try_module(
     module: nn.Module, call: Call, like: Sequence[Tensor], rows: int, names: dict[nn.Module, str]
 ) -> Passed | None:
     """None unless the module treats each token by itself, or through attention. `rows` is 1, or 2 for several."""
-    device, quiet = like[0].device, Quiet()
+    device, quiet = like[0].device, DeterministicMode()
 
     def run(tokens: Sequence[Tensor], rows: int, columns: Tensor | None = None) -> tuple[list[Any], Trial]:
         columns = torch.zeros(len(tokens[0]) // rows, dtype=torch.long, device=device) if columns is None else columns

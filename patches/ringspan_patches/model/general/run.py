@@ -11,9 +11,9 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ringspan.comm.collectives import entering_the_shard, leaving_the_shard
 from ringspan.kernels.base import Scoring
 from ringspan.nn.randomness import own_random_stream
-from ringspan.sharded import Form, Ring, ShardedTensor, Spread, part_of_any, wrap
+from ringspan.sharded import Form, ShardedTensor, ShardGroup, Spread, part_of_any, wrap
 from ringspan_patches.model.general.masks import ShardedMask
-from ringspan_patches.model.masks import WholeRows
+from ringspan_patches.model.masks import ImplicitMask
 from ringspan_patches.model.shard import Shard
 
 
@@ -31,7 +31,7 @@ class GeneralRun:
 
     def spread(self) -> Spread:
         shard = self.shard
-        return Spread(Ring(shard.transport, shard.device, shard.batch.rows, few=0, run=self), shard.owners)
+        return Spread(ShardGroup(shard.transport, shard.device, shard.batch.rows, few=0, run=self), shard.owners)
 
     def sharded(self, whole: Tensor) -> ShardedTensor:
         """From [rows, length, ...], plain or sharded."""
@@ -60,7 +60,7 @@ class GeneralRun:
         if k.shape[1] != v.shape[1] or q.shape[1] % k.shape[1] or q.shape[1] % shard.options.head_parallel:
             return None
         if mask is None:
-            function: Any = WholeRows(is_causal)
+            function: Any = ImplicitMask(is_causal)
         elif isinstance(mask, ShardedMask) and mask.is_unchanged and mask.shard is shard and not is_causal:
             function = mask.function
         else:

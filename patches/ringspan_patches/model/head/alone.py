@@ -50,7 +50,7 @@ class Head:
 def _head_modules(ring: ModelOnRing, owner: Any) -> list[nn.Module]:
     """The output embeddings, and what else a text model's forward names, such as BERT's transform."""
     embeddings, named = ring.model.get_output_embeddings(), names_in_forward(owner)
-    text_only = owner.config is ring.decoder.config  # in other models, the rest are towers
+    text_only = owner.config is ring.decoder.config  # in other models, the rest are encoders
     trees = {name: list(child.modules()) for name, child in owner.named_children() if child not in ring.path}
     return [
         each for name, tree in trees.items() if embeddings in tree or (text_only and name in named) for each in tree

@@ -21,7 +21,7 @@ from ringspan_patches.features.recurrent.mixers import intercept_kernels, make_m
 from ringspan_patches.model import families
 from ringspan_patches.model.attention import NeedsGeneralPath
 from ringspan_patches.model.batch import PositionRule, tokens_of
-from ringspan_patches.model.probe.trial import Bench
+from ringspan_patches.model.probe.trial import TrialRunner
 
 # Primes, so that no other axis is likely to look like the tokens'.
 SHORT, LONG = 11, 1031
@@ -38,13 +38,13 @@ class Findings:
     draws: bool = False  # random numbers
 
 
-def probe(bench: Bench, like: Mapping[str, Any]) -> Findings:
+def probe(runner: TrialRunner, like: Mapping[str, Any]) -> Findings:
     """Refuse the decoder, or say what sharding must know about it. `like` is a real call's arguments."""
-    decoder, name = bench.decoder, bench.survey.names[bench.decoder]
+    decoder, name = runner.decoder, runner.survey.names[runner.decoder]
     short = _example(decoder, like, SHORT)
-    intercept_kernels(bench.survey.decoder_modules)
-    first = bench.run(short)
-    if not first.attention_layers and not any(map(mixer_of, bench.survey.in_decoder)):
+    intercept_kernels(runner.survey.decoder_modules)
+    first = runner.run(short)
+    if not first.attention_layers and not any(map(mixer_of, runner.survey.in_decoder)):
         raise UnsupportedError(f"{name} never calls transformers' attention interface, so it cannot run on the ring.")
     if tokens_of(short).is_meta:  # there are no values to look at
         return Findings(first.attention_layers, next(families.position_rules(decoder.config)), True)
@@ -57,15 +57,15 @@ def probe(bench: Bench, like: Mapping[str, Any]) -> Findings:
     tolerance = max(1e-3, *(4 * torch.finfo(x.dtype).eps for x in first.results))
     long = _example(decoder, like, _longest(decoder.config))
     for row in short, long:
-        _find_mixers(bench, row, first.attention_layers)
-    _check_shuffled(bench, short, tolerance)
-    _check_uniform(bench, long, tolerance)
+        _find_mixers(runner, row, first.attention_layers)
+    _check_shuffled(runner, short, tolerance)
+    _check_uniform(runner, long, tolerance)
     unnumbered = {key: x for key, x in short.items() if key not in ("position_ids", "attention_mask")}
-    rule = _find_position_rule(bench, unnumbered, tolerance)
+    rule = _find_position_rule(runner, unnumbered, tolerance)
     zero, one = torch.arange(2, device=tokens_of(short).device)
     is_causal = not any(mask(zero, zero, zero, one) for mask in first.masks)
-    draws = bench.draws or first.has_dropout
-    return Findings(first.attention_layers, rule, _separates_documents(bench, unnumbered), is_causal, draws)
+    draws = runner.draws or first.has_dropout
+    return Findings(first.attention_layers, rule, _separates_documents(runner, unnumbered), is_causal, draws)
 
 
 def _example(decoder: Any, like: Mapping[str, Any], length: int) -> dict[str, Tensor]:
@@ -101,7 +101,7 @@ def _per_token(tree: Any, length: int) -> list[Tensor]:
     return [found for x in tree_leaves(tree) if (found := _by_token(x, length)) is not None]
 
 
-def _find_mixers(bench: Bench, row: dict[str, Tensor], attention_layers: list[nn.Module]) -> None:
+def _find_mixers(runner: TrialRunner, row: dict[str, Tensor], attention_layers: list[nn.Module]) -> None:
     """Have each layer that spreads a mark, and all of its class, run on gathered rows; or refuse."""
     length = tokens_of(row).shape[1]
     marked = [0, _BOUNDARY, length - 1]  # from the ends, a mark has the whole row to reach
@@ -119,15 +119,15 @@ def _find_mixers(bench: Bench, row: dict[str, Tensor], attention_layers: list[nn
             if taken is not None and given is not None and has_spread(given) and not has_spread(taken):
                 mixers.append(module)
 
-    while any(bench.run(row, has_spread, marked=marked).results):
+    while any(runner.run(row, has_spread, marked=marked).results):
         spreaders.clear()
         mixers.clear()
-        bench.run(row, has_spread, note, marked)
+        runner.run(row, has_spread, note, marked)
         layer = next(iter(mixers), None)
         if layer is None or set(layer.modules()) & set(attention_layers) or make_mixer(layer).gathered:
-            culprit = bench.survey.names[layer or next(iter(spreaders), bench.decoder)]
+            culprit = runner.survey.names[layer or next(iter(spreaders), runner.decoder)]
             raise NeedsGeneralPath(f"{culprit} mixes tokens outside attention, which sharding would cut apart.")
-        for module in bench.survey.in_decoder:
+        for module in runner.survey.in_decoder:
             if (type(module).__module__, type(module).__name__) == (type(layer).__module__, type(layer).__name__):
                 make_mixer(module).gathered = True
 
@@ -137,24 +137,24 @@ def _first_hidden_state(tree: Any, length: int) -> Tensor | None:
     return _by_token(first, length) if first is not None and first.shape[:2] == (1, length) else None
 
 
-def _check_shuffled(bench: Bench, row: dict[str, Tensor], tolerance: float) -> None:
+def _check_shuffled(runner: TrialRunner, row: dict[str, Tensor], tolerance: float) -> None:
     order = torch.arange(SHORT, device="cpu") * 4 % SHORT
     rows = row, {key: x[:, order] for key, x in row.items()}
-    plain, shuffled = (bench.run(each).results for each in rows)
+    plain, shuffled = (runner.run(each).results for each in rows)
     if all(is_close(a[order], b, tolerance) for a, b in zip(plain, shuffled, strict=True)):
         return
 
     def outputs_of(each: dict[str, Tensor]) -> list[tuple[nn.Module, Tensor]]:
         outputs: list[tuple[nn.Module, Tensor]] = []
-        bench.run(each, hook=lambda module, *x: outputs.extend((module, y.clone()) for y in _per_token(x[2], SHORT)))
+        runner.run(each, hook=lambda module, *x: outputs.extend((module, y.clone()) for y in _per_token(x[2], SHORT)))
         return outputs
 
     pairs = zip(*map(outputs_of, rows), strict=False)
-    layer = next((module for (module, a), (_, b) in pairs if not is_close(a[order], b, tolerance)), bench.decoder)
-    raise _goes_by_place(bench.survey.names[layer])
+    layer = next((module for (module, a), (_, b) in pairs if not is_close(a[order], b, tolerance)), runner.decoder)
+    raise _goes_by_place(runner.survey.names[layer])
 
 
-def _check_uniform(bench: Bench, row: dict[str, Tensor], tolerance: float) -> None:
+def _check_uniform(runner: TrialRunner, row: dict[str, Tensor], tolerance: float) -> None:
     length = tokens_of(row).shape[1]
     uneven: list[nn.Module] = []
 
@@ -176,8 +176,8 @@ def _check_uniform(bench: Bench, row: dict[str, Tensor], tolerance: float) -> No
         return tree_map_only(Tensor, evened, output) if type(output) in (Tensor, tuple) else None
 
     uniform = {key: x[:, 1:2].expand_as(x).contiguous() for key, x in row.items()}
-    if not all(bench.run(uniform, is_uniform, even_out).results):
-        raise _goes_by_place(bench.survey.names[next(iter(uneven), bench.decoder)])
+    if not all(runner.run(uniform, is_uniform, even_out).results):
+        raise _goes_by_place(runner.survey.names[next(iter(uneven), runner.decoder)])
 
 
 def _goes_by_place(layer: str) -> NeedsGeneralPath:
@@ -187,24 +187,24 @@ def _goes_by_place(layer: str) -> NeedsGeneralPath:
     )
 
 
-def _find_position_rule(bench: Bench, row: dict[str, Tensor], tolerance: float) -> PositionRule:
+def _find_position_rule(runner: TrialRunner, row: dict[str, Tensor], tolerance: float) -> PositionRule:
     """How the model numbers tokens that come without positions. Padding in front tells the rules apart."""
     real = torch.arange(SHORT, device="cpu")[None] >= _PADDED
     padded = row | {"attention_mask": real.long()}
-    unnumbered = bench.run(padded).results
-    for rule in families.position_rules(bench.decoder.config):
-        numbered = bench.run(padded | {"position_ids": rule(tokens_of(row), real).clamp(min=0)}).results
+    unnumbered = runner.run(padded).results
+    for rule in families.position_rules(runner.decoder.config):
+        numbered = runner.run(padded | {"position_ids": rule(tokens_of(row), real).clamp(min=0)}).results
         if all(is_close(a[_PADDED:], b[_PADDED:], tolerance) for a, b in zip(unnumbered, numbered, strict=True)):
             return rule
-    name = bench.survey.names[bench.decoder]
+    name = runner.survey.names[runner.decoder]
     raise NeedsGeneralPath(f"{name} numbers its tokens in a way that ringspan does not know.")
 
 
-def _separates_documents(bench: Bench, row: dict[str, Tensor]) -> bool:
+def _separates_documents(runner: TrialRunner, row: dict[str, Tensor]) -> bool:
     """Whether the model's own masks hide a document from the next, where only positions mark them."""
     packed = row | {"position_ids": torch.arange(SHORT, device="cpu")[None] % _BOUNDARY}
     zero, first = torch.tensor([0, _BOUNDARY], device=tokens_of(row).device)
-    return not any(mask(zero, zero, first, first - 1) for mask in bench.run(packed).masks)
+    return not any(mask(zero, zero, first, first - 1) for mask in runner.run(packed).masks)
 
 
 def is_close(a: Tensor, b: Tensor, tolerance: float) -> bool:

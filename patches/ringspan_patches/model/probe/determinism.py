@@ -17,7 +17,7 @@ _RANGES = {"amax", "amin", "aminmax", "max", "min", "histc", "_fused_moving_avg_
 _ROUNDINGS = ("round", "fake_quantize", "_fake_quantize", "_fused_moving_avg_obs", "quantize", "histc", "_scaled_mm")
 
 
-class Quiet(TorchDispatchMode):
+class DeterministicMode(TorchDispatchMode):
     """One of these serves all trial runs of a model, because the first shows whether the model draws or quantizes.
 
     A quantizer scales by the range of all tokens, and then scales back. On a ring each rank takes the range of its

@@ -8,7 +8,7 @@ from torch import nn
 from ringspan.nn.intercept import Method
 from ringspan_patches.model.attention import NeedsGeneralPath, RingConfig
 from ringspan_patches.model.probe.checks import Findings, probe
-from ringspan_patches.model.probe.trial import Bench
+from ringspan_patches.model.probe.trial import TrialRunner
 from ringspan_patches.model.survey import Survey
 
 
@@ -37,7 +37,7 @@ class FindingsCache:
         mode = tuple(module.training for module in survey.decoder_modules)
         if is_new := mode not in self._by_mode:
             try:
-                self._by_mode[mode] = probe(Bench(decoder, forward, survey), like)
+                self._by_mode[mode] = probe(TrialRunner(decoder, forward, survey), like)
             except NeedsGeneralPath as finding:
                 self._by_mode[mode] = str(finding)
         if isinstance(findings := self._by_mode[mode], str):

@@ -15,7 +15,7 @@ from ringspan.nn.state import leaving_no_trace
 from ringspan_patches.model.attention import DecoderRun, NeedsGeneralPath, RingMask
 from ringspan_patches.model.batch import tokens_of
 from ringspan_patches.model.masks import MaskFunction
-from ringspan_patches.model.probe.determinism import Quiet
+from ringspan_patches.model.probe.determinism import DeterministicMode
 from ringspan_patches.model.survey import Survey
 
 Measure = Callable[[Tensor], Any]  # of a tensor [tokens, features]
@@ -45,12 +45,12 @@ class Trial(DecoderRun):
         return v.repeat_interleave(q.shape[2] // v.shape[2], dim=2)
 
 
-class Bench:
+class TrialRunner:
     """Runs trials on one decoder, in the mode that it is in, and leaves it as it was."""
 
     def __init__(self, decoder: Any, forward: Method, survey: Survey) -> None:
         self.decoder, self.forward, self.survey = decoder, forward, survey
-        self._quiet: Quiet | None = Quiet()
+        self._quiet: DeterministicMode | None = DeterministicMode()
 
     @property
     def draws(self) -> bool:

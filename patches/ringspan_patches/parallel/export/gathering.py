@@ -11,7 +11,7 @@ from ringspan.comm.failures import gather_objects
 from ringspan.nn.weights import whole_tensor
 
 
-class Entry(NamedTuple):
+class TensorEntry(NamedTuple):
     shape: torch.Size
     dtype: torch.dtype
     first_name: str  # another name than its own if it is tied
@@ -19,7 +19,7 @@ class Entry(NamedTuple):
     is_weight: bool
 
 
-class ShardedState:
+class ShardedStateDict:
     """The plain model's state dict, of which this rank holds some shards. Every rank must make one.
 
     `stages` is this rank's pipeline, or None if each rank has all layers.
@@ -30,10 +30,12 @@ class ShardedState:
         self._stages, self._rank = stages, dist.get_rank()
         first_names: dict[int, str] = {}
         listing = {
-            name: Entry(x.shape, x.dtype, first_names.setdefault(id(x), name), self._rank, isinstance(x, nn.Parameter))
+            name: TensorEntry(
+                x.shape, x.dtype, first_names.setdefault(id(x), name), self._rank, isinstance(x, nn.Parameter)
+            )
             for name, x in self.mine.items()
         }
-        self.entries: dict[str, Entry] = {}
+        self.entries: dict[str, TensorEntry] = {}
         for stage in [listing] if stages is None else gather_objects(listing, stages):
             self.entries |= {name: entry for name, entry in stage.items() if name not in self.entries}
         self._has_rank_0 = self._rank == 0 or (stages is not None and 0 in dist.get_process_group_ranks(stages))

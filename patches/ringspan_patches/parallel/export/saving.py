@@ -20,7 +20,7 @@ from ringspan_patches.attach import transformers_model
 from ringspan_patches.parallel.adapters import matrices_that_peft_never_saves
 from ringspan_patches.parallel.export.dtypes import parse_dtype, refuse_overflow, saved_with_dtype, stored_dtypes
 from ringspan_patches.parallel.export.folder import replacing
-from ringspan_patches.parallel.export.gathering import ShardedState
+from ringspan_patches.parallel.export.gathering import ShardedStateDict
 from ringspan_patches.parallel.export.shards import Shards, State
 
 _on_rank_0 = partial(fail_on_all_ranks, OSError, "Rank 0 could not save the model. ")
@@ -115,7 +115,7 @@ class SaveSharded:
         call = _Call(model, save if self.uncut is None else self.uncut.save_pretrained, args, kwargs)
         if call.options.get("state_dict") is not None:
             return _save_unsharded(call)
-        state = ShardedState(model, self.stages, matrices_that_peft_never_saves(model))
+        state = ShardedStateDict(model, self.stages, matrices_that_peft_never_saves(model))
         if call.dtype is not None:
             with fail_on_all_ranks(ValueError):
                 current = {name: entry.dtype for name, entry in state.entries.items()}
@@ -133,7 +133,7 @@ class SaveSharded:
             with _on_rank_0():
                 folder.close()
 
-    def _stream(self, call: _Call, state: ShardedState, staging: Path | None) -> None:
+    def _stream(self, call: _Call, state: ShardedStateDict, staging: Path | None) -> None:
         shards = None
         with _on_rank_0():
             if staging:
@@ -144,7 +144,7 @@ class SaveSharded:
         for group in logging.tqdm(groups, desc="Writing weights") if shards else groups:
             self._pass_to_rank_0(state, group, shards.write if shards else None)
 
-    def _save_at_once(self, call: _Call, state: ShardedState, staging: Path | None) -> None:
+    def _save_at_once(self, call: _Call, state: ShardedStateDict, staging: Path | None) -> None:
         whole: State = {}
         for name in dict.fromkeys(entry.first_name for entry in state.entries.values()):
             self._pass_to_rank_0(state, [name], whole.update if staging else None)
@@ -152,7 +152,7 @@ class SaveSharded:
             if staging:
                 call.save_in(staging, {name: whole[entry.first_name] for name, entry in state.entries.items()})
 
-    def _pass_to_rank_0(self, state: ShardedState, names: list[str], take: Callable[[State], None] | None) -> None:
+    def _pass_to_rank_0(self, state: ShardedStateDict, names: list[str], take: Callable[[State], None] | None) -> None:
         wholes: dict[str, Any] = {name: state.gather(name, self.device) for name in names}
         with _on_rank_0():
             if take:

@@ -23,7 +23,7 @@ from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 from ringspan.files.atomic import sync
 from ringspan.files.shard_files import safetensors_header
 from ringspan.nn.intercept import swapped
-from ringspan_patches.parallel.export.gathering import ShardedState
+from ringspan_patches.parallel.export.gathering import ShardedStateDict
 
 State = dict[str, Tensor]
 
@@ -33,7 +33,7 @@ _SYNC_BYTES = 2**30  # the other ranks wait while rank 0 syncs, so it never leav
 class Shards:
     """Rank 0's writer for `model`, which may be one stage. Pass each of `groups` to `write`."""
 
-    def __init__(self, model: Any, state: ShardedState, folder: Path, options: Mapping[str, Any]) -> None:
+    def __init__(self, model: Any, state: ShardedStateDict, folder: Path, options: Mapping[str, Any]) -> None:
         """`options` are the arguments of transformers' `save_pretrained`."""
         from transformers.core_model_loading import revert_weight_conversion
 
@@ -90,7 +90,7 @@ class Shards:
             (folder / _add_variant(SAFE_WEIGHTS_INDEX_NAME, options["variant"])).write_text(text, encoding="utf-8")
 
 
-def _names_to_save(model: Any, state: ShardedState) -> list[str]:
+def _names_to_save(model: Any, state: ShardedStateDict) -> list[str]:
     """transformers keeps one name of a tied weight. It tells ties by their memory, so one number stands for each."""
     from transformers.modeling_utils import remove_tied_weights_from_state_dict
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ringspan import Layout, UnsupportedError
 from ringspan.attention.ring import RingAttention
-from ringspan.cli.check.job import Job
+from ringspan.cli.check.job import CheckJob
 from ringspan.cli.check.results import Check, Result, verdict
 from ringspan.comm.in_process import play_ring
 from ringspan.comm.transport import Transport, as_transport
@@ -57,7 +57,7 @@ _PACKAGES = {"flash_mla": "flash_mla and nvidia-cudnn-frontend", "listed": "trit
 class Problem:
     """One case's inputs, the same on every rank. Tensors are [1, tokens, heads, dim]."""
 
-    def __init__(self, case: Case, job: Job) -> None:
+    def __init__(self, case: Case, job: CheckJob) -> None:
         self.case, self.is_played = case, job.ranks == 1
         cp, dim = job.sizes.played_ranks if self.is_played else job.ranks, job.sizes.head_dim
         tokens = cp * job.sizes.checked_tokens // (4 if case.heads > 16 else 1)  # the reference holds all scores
@@ -132,7 +132,7 @@ def packed_documents(tokens: int) -> list[int]:
     return [tokens // 2, 1, 7, tokens - tokens // 2 - 8]
 
 
-def check_kernel(kernel_name: str, name: str, job: Job) -> Iterator[Result]:
+def check_kernel(kernel_name: str, name: str, job: CheckJob) -> Iterator[Result]:
     """Every case that the kernel takes."""
     cases = _SPARSE_CASES if any(kernel.name == kernel_name for kernel in SPARSE_KERNELS) else _KERNEL_CASES
     problems = {label: Problem(case, job) for label, case in cases.items()}
@@ -165,7 +165,7 @@ def _why_unable(kernel_name: str) -> str:
     return "it does not run on this device"
 
 
-def check_options(options: Options, name: str, job: Job) -> Iterator[Result]:
+def check_options(options: Options, name: str, job: CheckJob) -> Iterator[Result]:
     if job.ranks % options.head_parallel:
         yield Result(name, "skipped", f"it needs a multiple of {options.head_parallel} ranks")
         return
@@ -173,7 +173,7 @@ def check_options(options: Options, name: str, job: Job) -> Iterator[Result]:
     yield Problem(Case(packed=True, options=options), job).judge(f"{name}, packed")
 
 
-def check_merge(name: str, job: Job) -> Iterator[Result]:
+def check_merge(name: str, job: CheckJob) -> Iterator[Result]:
     """A fused merge that fails its self-check gives way to the plain one, so no other check would notice."""
     if not job.gpus:
         yield Result(name, "skipped", "it does not run on this device")

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ringspan.cli.check.job import Job
+from ringspan.cli.check.job import CheckJob
 from ringspan.comm.transport import Transport
 
 Work = Callable[[], Any]
@@ -27,7 +27,7 @@ def in_turns(works: Mapping[str, Work], rounds: int, barrier: Work = dist.barrie
     return {name: statistics.median(times) for name, times in seconds.items()}
 
 
-def warm_seconds(works: Mapping[str, Work], transport: Transport, job: Job) -> dict[str, float]:
+def warm_seconds(works: Mapping[str, Work], transport: Transport, job: CheckJob) -> dict[str, float]:
     """The same on the job's devices, after a round that compiles, connects NCCL and builds cuDNN's graphs."""
     token = torch.zeros(1, device=job.device)
 

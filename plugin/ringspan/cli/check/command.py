@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from ringspan.cli.check.job import CPU_SIZES, Job, Sizes
+from ringspan.cli.check.job import CPU_SIZES, CheckJob, Sizes
 from ringspan.cli.check.parts import PARTS
 from ringspan.cli.check.report import Report, describe_machine
 from ringspan.cli.check.results import Result
@@ -43,7 +43,7 @@ def main(argv: list[str]) -> int:
 
     results: list[Result] = []
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        job = Job(gpus, ranks, Sizes() if gpus else CPU_SIZES, Path(folder))
+        job = CheckJob(gpus, ranks, Sizes() if gpus else CPU_SIZES, Path(folder))
         for name in names:
             results += _run_part(name, job, args.timeout, report)
     return _sum_up(results, report)
@@ -78,7 +78,7 @@ def _problem(args: argparse.Namespace) -> str | None:
     return None
 
 
-def _run_part(name: str, job: Job, seconds: int, report: Report) -> list[Result]:
+def _run_part(name: str, job: CheckJob, seconds: int, report: Report) -> list[Result]:
     part, results, start = PARTS[name], [], time.monotonic()
     if part.one_process:
         job = replace(job, ranks=1)

@@ -33,7 +33,7 @@ CPU_SIZES = Sizes(
 
 
 @dataclass(frozen=True)
-class Job:
+class CheckJob:
     gpus: int  # 0 on the CPU
     ranks: int
     sizes: Sizes

@@ -9,13 +9,15 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from ringspan.cli.check.job import Job
+from ringspan.cli.check.job import CheckJob
 from ringspan.cli.check.rank import prepare, run_check
 from ringspan.cli.check.results import Check, Result
 from ringspan.cli.launcher import Ranks, RanksFailed
 
 
-def run_checks(checks: Sequence[Check], job: Job, deadline: float, patience: float, fresh: bool) -> Iterator[Result]:
+def run_checks(
+    checks: Sequence[Check], job: CheckJob, deadline: float, patience: float, fresh: bool
+) -> Iterator[Result]:
     """Nothing runs past `deadline`, on the monotonic clock. Ranks that are silent for `patience` seconds have hung.
 
     One set of ranks runs check after check, because starting is slow. New ones start after a failure, which may

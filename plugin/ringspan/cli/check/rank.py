@@ -7,18 +7,18 @@ from collections.abc import Iterator
 
 import torch
 
-from ringspan.cli.check.job import Job
+from ringspan.cli.check.job import CheckJob
 from ringspan.cli.check.results import Check, Result
 
 
-def prepare(job: Job, rank: int) -> None:
+def prepare(job: CheckJob, rank: int) -> None:
     """Before the rank joins the others."""
     warnings.simplefilter("ignore", FutureWarning)  # every rank would repeat the libraries' plans between results
     os.environ.update(environment(rank, job), OMP_NUM_THREADS="1")  # as torchrun does
     torch.set_num_threads(1)
 
 
-def environment(rank: int, job: Job) -> dict[str, str]:
+def environment(rank: int, job: CheckJob) -> dict[str, str]:
     """What NCCL needs to put several ranks on one GPU."""
     if not job.shares_gpus:
         return {}
@@ -33,7 +33,7 @@ def environment(rank: int, job: Job) -> dict[str, str]:
     }
 
 
-def run_check(check: Check, patience: float, job: Job) -> Iterator[Result]:
+def run_check(check: Check, patience: float, job: CheckJob) -> Iterator[Result]:
     def print_the_stack_before_being_ended() -> None:
         faulthandler.dump_traceback_later(0.9 * patience, file=2)
 

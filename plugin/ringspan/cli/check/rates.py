@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 
 from ringspan.cli.check.clock import warm_seconds
-from ringspan.cli.check.job import Job
+from ringspan.cli.check.job import CheckJob
 from ringspan.cli.check.results import Check, Result
 from ringspan.comm.transport import as_transport
 from ringspan.costs.flops import BACKWARD_COST
@@ -13,7 +13,7 @@ from ringspan.costs.flops import BACKWARD_COST
 _ROW = 16  # tokens, so that attention itself takes next to no time
 
 
-def measure_layers(name: str, job: Job) -> Iterator[Result]:
+def measure_layers(name: str, job: CheckJob) -> Iterator[Result]:
     """Checkpointed layers of Llama-8B's shape. Norms and activations take their time, but count no FLOPs."""
     from transformers import LlamaConfig, LlamaModel  # an optional package here
 
@@ -37,7 +37,7 @@ def measure_layers(name: str, job: Job) -> Iterator[Result]:
     yield Result(name, "measured", f"{tflops:.3g} TFLOP/s", {"layer_tflops": tflops})
 
 
-def measure_host_copies(name: str, job: Job) -> Iterator[Result]:
+def measure_host_copies(name: str, job: CheckJob) -> Iterator[Result]:
     """To pinned memory and back, as `offload` copies."""
     values = 8 * job.sizes.timed_tokens * job.sizes.timed_heads * job.sizes.head_dim
     on_device = torch.ones(values, dtype=torch.bfloat16, device=job.device)

@@ -17,9 +17,9 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM
 
 from ringspan.cli.check.attention import packed_documents
-from ringspan.cli.check.job import Job
+from ringspan.cli.check.job import CheckJob
 from ringspan.cli.check.launch import missing_packages
-from ringspan.cli.check.models import Setup
+from ringspan.cli.check.models import ModelSetup
 from ringspan.cli.check.reference import VOCABULARY, Batch, batch_of, forward_and_backward, judge, with_bf16_values
 from ringspan.cli.check.results import Check, Result
 from ringspan_patches.features.recurrent.recurrences import STAND_INS
@@ -30,13 +30,13 @@ _LEAST_ERROR = 0.02
 
 
 @dataclass(frozen=True)
-class Recurrence:
+class RecurrenceCheck:
     model_type: str
     packages: tuple[str, ...]
     config: Callable[[int], dict[str, Any]]  # from the head dim
     passes_states: bool = True
 
-    def check(self, name: str, job: Job) -> Iterator[Result]:
+    def check(self, name: str, job: CheckJob) -> Iterator[Result]:
         if self.model_type not in CONFIG_MAPPING:
             yield Result(name, "skipped", f"this version of transformers has no {self.model_type}")
             return
@@ -54,12 +54,12 @@ class Recurrence:
         for label, docs in (short | long).items():
             packed = batch_of(docs, job) | {"cu_seq_lens_q": torch.tensor([0, *docs]).cumsum(0).int().to(job.device)}
             with nullcontext() if job.gpus else _in_torch_code(model):
-                outcome = forward_and_backward(Setup().on_the_ring(self._model(job), job), packed)
+                outcome = forward_and_backward(ModelSetup().on_the_ring(self._model(job), job), packed)
             with _in_torch_code(model):
                 result = judge(f"{name}, {code}, {label}", outcome, model, _apart(packed, docs), False, _LEAST_ERROR)
             yield result
 
-    def _model(self, job: Job) -> Any:
+    def _model(self, job: CheckJob) -> Any:
         """One recurrent layer, the same on every rank."""
         width = 2 * job.sizes.head_dim
         sizes = {"vocab_size": VOCABULARY, "hidden_size": width, "intermediate_size": width, "num_hidden_layers": 1}
@@ -122,8 +122,8 @@ def _mamba1(dim: int) -> dict[str, Any]:
 
 _FLA, _MAMBA = ("fla", "causal_conv1d"), ("mamba_ssm", "causal_conv1d")
 CHECKS = [
-    Check("gated delta net", Recurrence("qwen3_5_text", _FLA, _gated_delta_net).check),
-    Check("Kimi delta attention", Recurrence("kimi_linear", _FLA, _kimi_delta_attention).check),
-    Check("Mamba-2", Recurrence("bamba", _MAMBA, _mamba2).check),
-    Check("Mamba-1", Recurrence("jamba", _MAMBA, _mamba1, passes_states=False).check),
+    Check("gated delta net", RecurrenceCheck("qwen3_5_text", _FLA, _gated_delta_net).check),
+    Check("Kimi delta attention", RecurrenceCheck("kimi_linear", _FLA, _kimi_delta_attention).check),
+    Check("Mamba-2", RecurrenceCheck("bamba", _MAMBA, _mamba2).check),
+    Check("Mamba-1", RecurrenceCheck("jamba", _MAMBA, _mamba1, passes_states=False).check),
 ]

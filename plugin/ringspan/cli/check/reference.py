@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from ringspan.cli.check.attention import packed_documents
-from ringspan.cli.check.job import Job
+from ringspan.cli.check.job import CheckJob
 from ringspan.cli.check.results import Figures, Result, verdict
 
 Batch = dict[str, Tensor]
@@ -26,7 +26,7 @@ _LEAST_LOSS_ERROR = torch.finfo(torch.bfloat16).eps / 16
 _HEADS, VOCABULARY = 4, 256
 
 
-def small_llama(job: Job, seed: int = 0) -> Any:
+def small_llama(job: CheckJob, seed: int = 0) -> Any:
     """In fp32, and the same on every rank."""
     width = _HEADS * job.sizes.head_dim
     config = LlamaConfig(
@@ -50,13 +50,13 @@ def with_bf16_values(model: Any) -> Any:
     return model
 
 
-def make_batch(job: Job, packed: bool) -> Batch:
+def make_batch(job: CheckJob, packed: bool) -> Batch:
     """One row. The packed one has a length that the ranks cannot share evenly."""
     tokens = job.ranks * job.sizes.checked_tokens
     return batch_of(packed_documents(tokens + 3) if packed else [tokens], job)
 
 
-def batch_of(docs: list[int], job: Job) -> Batch:
+def batch_of(docs: list[int], job: CheckJob) -> Batch:
     positions = torch.cat([torch.arange(length) for length in docs])[None]
     ids = torch.randint(VOCABULARY, positions.shape, generator=torch.Generator().manual_seed(len(docs)))
     batch = {"input_ids": ids, "position_ids": positions, "labels": ids.masked_fill(positions == 0, -100)}

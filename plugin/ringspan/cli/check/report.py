@@ -13,7 +13,7 @@ from typing import Any
 import torch
 import torch.cuda.nccl
 
-from ringspan.cli.check.job import Job
+from ringspan.cli.check.job import CheckJob
 from ringspan.cli.check.results import Result
 
 FORMAT = 1
@@ -53,7 +53,7 @@ class Report:
         path.parent.mkdir(parents=True, exist_ok=True)
         self._write()
 
-    def add(self, name: str, job: Job, results: list[Result], seconds: float) -> None:
+    def add(self, name: str, job: CheckJob, results: list[Result], seconds: float) -> None:
         self.parts[name] = {
             "finished": datetime.now(UTC).isoformat(timespec="seconds"),
             "seconds": round(seconds),

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
-from ringspan.cli.check.job import Job
+from ringspan.cli.check.job import CheckJob
 
 Status = Literal["ok", "failed", "skipped", "measured"]  # "measured": a figure that has no bound to meet
 Figures = dict[str, float | str | None]
@@ -27,7 +27,7 @@ class Check:
     """Every rank calls `run`, which must be picklable. A result that fails on any rank has failed."""
 
     name: str
-    run: Callable[[str, Job], Iterator[Result]]  # it is given the check's name
+    run: Callable[[str, CheckJob], Iterator[Result]]  # it is given the check's name
     needs: tuple[str, ...] = ()  # packages, by the names that import them
     is_peer: bool = False  # it runs another library for comparison, whose failure is not ringspan's
 

@@ -6,16 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ringspan.cli.check.job import Job
-from ringspan.cli.check.models import Setup
+from ringspan.cli.check.job import CheckJob
+from ringspan.cli.check.models import ModelSetup
 from ringspan.cli.check.reference import forward_and_backward, judge, make_batch, small_llama, whole
 from ringspan.cli.check.results import Check, Result, verdict
 from ringspan.training import Checkpoints
 
 
 class Run:
-    def __init__(self, job: Job, seed: int) -> None:
-        self.model = Setup().on_the_ring(small_llama(job, seed), job)
+    def __init__(self, job: CheckJob, seed: int) -> None:
+        self.model = ModelSetup().on_the_ring(small_llama(job, seed), job)
         self.optimizer = torch.optim.AdamW(self.model.parameters())
         self.checkpoints = Checkpoints(job.folder / "checkpoints", self.model, self.optimizer)
 
@@ -31,7 +31,7 @@ class Run:
         return state
 
 
-def check_resume(name: str, job: Job) -> Iterator[Result]:
+def check_resume(name: str, job: CheckJob) -> Iterator[Result]:
     first = Run(job, seed=0)
     forward_and_backward(first.model, make_batch(job, packed=False))
     first.optimizer.step()

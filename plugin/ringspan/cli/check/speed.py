@@ -12,7 +12,7 @@ from torch import Tensor
 import ringspan
 from ringspan.cli.check import rates
 from ringspan.cli.check.clock import Work, warm_seconds
-from ringspan.cli.check.job import Job
+from ringspan.cli.check.job import CheckJob
 from ringspan.cli.check.results import Check, Figures, Result, verdict
 from ringspan.cli.check.torch_ring import peer_checks, torch_ring
 from ringspan.comm.in_process import play_ring
@@ -30,7 +30,7 @@ _MESSAGES = 8  # in one timing of the link, so that the barriers around them cou
 class WholeRow:
     """Causal documents of one length on one device, given straight to a kernel."""
 
-    def __init__(self, tokens: int, job: Job, documents: int = 1) -> None:
+    def __init__(self, tokens: int, job: CheckJob, documents: int = 1) -> None:
         self.q, self.k, self.v, self.grad = _random_operands(tokens, job)
         self.scoring = Scoring(job.sizes.head_dim**-0.5)
         docs = [tokens // documents] * documents
@@ -51,7 +51,7 @@ class WholeRow:
             kernel.backward(call, self.grad[:, call.queries], q, k, v, out, lse, self.scoring)
 
 
-def measure_kernel(name: str, job: Job) -> Iterator[Result]:
+def measure_kernel(name: str, job: CheckJob) -> Iterator[Result]:
     """The one that ringspan takes by itself."""
     row = WholeRow(2 * job.sizes.timed_tokens, job)
     kernel = row.default_kernel()
@@ -60,7 +60,7 @@ def measure_kernel(name: str, job: Job) -> Iterator[Result]:
     yield Result(name, "measured", text, {"kernel": kernel.name, "kernel_tflops": tflops})
 
 
-def measure_packed_kernel(name: str, job: Job) -> Iterator[Result]:
+def measure_packed_kernel(name: str, job: CheckJob) -> Iterator[Result]:
     """The fastest kernel may not take packed rows."""
     row = WholeRow(4 * job.sizes.timed_tokens, job, documents=2)
     kernel = row.default_kernel()
@@ -69,7 +69,7 @@ def measure_packed_kernel(name: str, job: Job) -> Iterator[Result]:
     yield Result(name, "measured", text, {"kernel": kernel.name, "packed_kernel_tflops": tflops})
 
 
-def measure_other_kernels(name: str, job: Job) -> Iterator[Result]:
+def measure_other_kernels(name: str, job: CheckJob) -> Iterator[Result]:
     """They show whether the default is the fastest on this card. The tiled one is known to be slow."""
     row = WholeRow(2 * job.sizes.timed_tokens, job)
     for kernel in able_kernels(row.q, row.v, row.scoring, [row.tiles]):
@@ -78,17 +78,17 @@ def measure_other_kernels(name: str, job: Job) -> Iterator[Result]:
             yield Result(f"{kernel.name} kernel", "measured", f"{tflops:.3g} TFLOP/s", {"tflops": tflops})
 
 
-def _tflops(row: WholeRow, kernel: Kernel[Any], job: Job) -> float:
+def _tflops(row: WholeRow, kernel: Kernel[Any], job: CheckJob) -> float:
     return row.flops / warm_seconds({"kernel": row.work(kernel)}, as_transport(None), job)["kernel"] / 1e12
 
 
-def measure_played_ring(name: str, job: Job) -> Iterator[Result]:
+def measure_played_ring(name: str, job: CheckJob) -> Iterator[Result]:
     """One GPU does the work of all ranks in turn, so any time beyond one fused call is the ring's own cost."""
     seconds = play_ring(job.sizes.played_ranks, partial(_time_ring_and_whole_row, job))[0]
     yield efficiency(name, seconds, devices=1, least=LEAST_ON_ONE_GPU if job.shows_speed else None)
 
 
-def measure_ring(name: str, job: Job) -> Iterator[Result]:
+def measure_ring(name: str, job: CheckJob) -> Iterator[Result]:
     seconds = _time_ring_and_whole_row(job, as_transport(_ring_group(job)))
     devices = min(job.gpus, job.ranks) or job.ranks
     if dist.get_rank() == 0:
@@ -107,7 +107,7 @@ def efficiency(name: str, seconds: dict[str, float], devices: int, least: float 
     return Result(name, verdict(value >= least), f"{ring}, efficiency {value:.2f}, needs {least} ({times})", figures)
 
 
-def _time_ring_and_whole_row(job: Job, transport: Transport) -> dict[str, float]:
+def _time_ring_and_whole_row(job: CheckJob, transport: Transport) -> dict[str, float]:
     tokens = transport.size * job.sizes.timed_tokens
     on_the_ring = partial(ringspan.ring_attention, layout=ringspan.Layout.zigzag([tokens], transport.size))
     works = {"ring": _autograd_work(partial(on_the_ring, group=transport), job.sizes.timed_tokens, job)}
@@ -119,7 +119,7 @@ def _time_ring_and_whole_row(job: Job, transport: Transport) -> dict[str, float]
     return warm_seconds(works, transport, job)
 
 
-def measure_torch_ring(kernel: str, name: str, job: Job) -> Iterator[Result]:
+def measure_torch_ring(kernel: str, name: str, job: CheckJob) -> Iterator[Result]:
     mesh, work = ringspan.init_mesh(cp=job.ranks)["cp"], _autograd_work(_sdpa, job.sizes.timed_tokens, job)
     positions = torch.arange(job.ranks * job.sizes.timed_tokens, device=job.device)[None].clone()
     with torch_ring(mesh, kernel, [positions]):  # it reads the row's length from them
@@ -127,7 +127,7 @@ def measure_torch_ring(kernel: str, name: str, job: Job) -> Iterator[Result]:
     yield Result(name, "measured", f"{1000 * seconds:.1f} ms", {"ring_seconds": seconds})
 
 
-def measure_link(name: str, job: Job) -> Iterator[Result]:
+def measure_link(name: str, job: CheckJob) -> Iterator[Result]:
     """All ranks send a block of K/V to the next at once, as in a ring step."""
     group, rank, sizes = _ring_group(job), dist.get_rank(), job.sizes
     shape = 2, sizes.timed_tokens, sizes.timed_kv_heads, sizes.head_dim
@@ -145,7 +145,7 @@ def measure_link(name: str, job: Job) -> Iterator[Result]:
     yield Result(name, "measured", text, {"link_gb_per_second": rate, "message_bytes": sent.nbytes})
 
 
-def _ring_group(job: Job) -> dist.ProcessGroup:
+def _ring_group(job: CheckJob) -> dist.ProcessGroup:
     """Not the default group: a job's ring has one of its own, with the settings that `init_mesh` gives it."""
     return ringspan.init_mesh(cp=job.ranks).get_group("cp")
 
@@ -155,13 +155,13 @@ def _sdpa(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
 
 
-def _autograd_work(attend: Callable[..., Tensor], tokens: int, job: Job) -> Work:
+def _autograd_work(attend: Callable[..., Tensor], tokens: int, job: CheckJob) -> Work:
     *operands, grad = (x.transpose(1, 2) for x in _random_operands(tokens, job))
     leaves = [x.requires_grad_() for x in operands]
     return lambda: torch.autograd.grad(attend(*leaves), leaves, grad)
 
 
-def _random_operands(tokens: int, job: Job) -> list[Tensor]:
+def _random_operands(tokens: int, job: CheckJob) -> list[Tensor]:
     """q, k, v and the output's gradient, each [1, tokens, heads, dim]."""
     sizes = job.sizes
     heads = sizes.timed_heads, sizes.timed_kv_heads, sizes.timed_kv_heads, sizes.timed_heads

@@ -17,7 +17,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 import ringspan
 from ringspan.cli.check.clock import warm_seconds
-from ringspan.cli.check.job import Job
+from ringspan.cli.check.job import CheckJob
 from ringspan.cli.check.results import Check, Figures, Result
 from ringspan.cli.check.torch_ring import peer_checks, torch_ring
 from ringspan.comm.transport import as_transport
@@ -29,7 +29,7 @@ from ringspan.planner.timing import estimate_time
 from ringspan.planner.work import count_work, masks_of
 
 
-def measure_ringspan(name: str, job: Job) -> Iterator[Result]:
+def measure_ringspan(name: str, job: CheckJob) -> Iterator[Result]:
     model = ringspan.parallelize(_llama(job), ringspan.init_mesh(cp=job.ranks), compute_dtype=torch.bfloat16)
     ids = _token_ids(job)
 
@@ -42,7 +42,7 @@ def measure_ringspan(name: str, job: Job) -> Iterator[Result]:
     yield _forecast(job)
 
 
-def measure_torch_ring(kernel: str, name: str, job: Job) -> Iterator[Result]:
+def measure_torch_ring(kernel: str, name: str, job: CheckJob) -> Iterator[Result]:
     model, ids = _llama(job), _token_ids(job)
     ring, everyone = ringspan.init_mesh(cp=job.ranks)["cp"], init_device_mesh(job.device.type, (job.ranks,))
     for module in *model.model.layers, model:
@@ -61,7 +61,7 @@ def measure_torch_ring(kernel: str, name: str, job: Job) -> Iterator[Result]:
     yield _measure(name, model, forward_and_backward, job)
 
 
-def _measure(name: str, model: Any, forward_and_backward: Callable[[], Tensor], job: Job) -> Result:
+def _measure(name: str, model: Any, forward_and_backward: Callable[[], Tensor], job: CheckJob) -> Result:
     optimizer, everyone = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True), as_transport(None)
     step = partial(_step, optimizer, forward_and_backward)
     loss = float(everyone.all_gather(step()[None]).mean())  # the optimizer's state exists from here on
@@ -86,7 +86,7 @@ def _step(optimizer: torch.optim.Optimizer, forward_and_backward: Callable[[], T
     return loss
 
 
-def _forecast(job: Job) -> Result:
+def _forecast(job: CheckJob) -> Result:
     shape, length, setup = read_shape(_config(job)), _length(job), planned.Setup(cp=job.ranks)
     # A card that the planner does not know gets an H100's forecast, under that name.
     gpu = gpu_named_in(torch.cuda.get_device_name() if job.gpus else "") or "h100"
@@ -97,12 +97,12 @@ def _forecast(job: Job) -> Result:
     return Result("the planner's forecast", "measured", text, {"gpu": gpu, "seconds": seconds, "peak_bytes": peak})
 
 
-def _length(job: Job) -> int:
+def _length(job: CheckJob) -> int:
     """Ranks that share a GPU also share its memory, so they get half the tokens."""
     return job.ranks * job.sizes.timed_tokens // (2 if job.shares_gpus else 1)
 
 
-def _config(job: Job) -> Any:
+def _config(job: CheckJob) -> Any:
     """On a GPU, four layers of half Llama-8B's width."""
     heads = job.sizes.timed_heads // 2
     width = heads * job.sizes.head_dim
@@ -118,7 +118,7 @@ def _config(job: Job) -> Any:
     )
 
 
-def _llama(job: Job) -> Any:
+def _llama(job: CheckJob) -> Any:
     torch.manual_seed(0)
     with job.device:
         model = LlamaForCausalLM(_config(job)).train()
@@ -126,7 +126,7 @@ def _llama(job: Job) -> Any:
     return model
 
 
-def _token_ids(job: Job) -> Tensor:
+def _token_ids(job: CheckJob) -> Tensor:
     generator = torch.Generator().manual_seed(0)
     return torch.randint(job.sizes.timed_vocabulary, (1, _length(job)), generator=generator).to(job.device)
 

@@ -8,10 +8,10 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from ringspan.cli.check.job import Job
+from ringspan.cli.check.job import CheckJob
 from ringspan.cli.check.results import Check, Result
 
-Measure = Callable[[str, str, Job], Iterator[Result]]  # from a key of `_KERNELS`, and a check's arguments
+Measure = Callable[[str, str, CheckJob], Iterator[Result]]  # from a key of `_KERNELS`, and a check's arguments
 
 # Which is faster depends on the card, so torch gets both.
 _KERNELS = {"flash": SDPBackend.FLASH_ATTENTION, "cudnn": SDPBackend.CUDNN_ATTENTION}
@@ -31,7 +31,7 @@ def peer_checks(name: str, measure: Measure) -> list[Check]:
     return [Check(f"{name}, {key} kernel", partial(_on_gpus, measure, key), is_peer=True) for key in _KERNELS]
 
 
-def _on_gpus(measure: Measure, kernel: str, name: str, job: Job) -> Iterator[Result]:
+def _on_gpus(measure: Measure, kernel: str, name: str, job: CheckJob) -> Iterator[Result]:
     if job.gpus:
         yield from measure(kernel, name, job)
     else:

@@ -10,7 +10,7 @@ from accelerate import ParallelismConfig
 from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArguments
 
 import ringspan
-from ringspan.cli.check.job import Job
+from ringspan.cli.check.job import CheckJob
 from ringspan.cli.check.reference import Outcome, gradients, judge, make_batch, small_llama
 from ringspan.cli.check.results import Check, Result
 from ringspan_patches.model.on_ring import ring_of
@@ -31,7 +31,7 @@ class _KeepOutcome(TrainerCallback):
             self.outcome["loss"] = torch.tensor(logs["loss"], device=self.device)
 
 
-def check_trainer(name: str, job: Job, fsdp: bool) -> Iterator[Result]:
+def check_trainer(name: str, job: CheckJob, fsdp: bool) -> Iterator[Result]:
     ringspan.enable()
     arguments, model, batch = _arguments(job, fsdp), small_llama(job), make_batch(job, packed=True)
     row, keeper = {key: values[0].cpu() for key, values in batch.items()}, _KeepOutcome(model, job.device)
@@ -47,7 +47,7 @@ def check_trainer(name: str, job: Job, fsdp: bool) -> Iterator[Result]:
         yield judge(name, keeper.outcome, small_llama(job), batch, autocast=not fsdp)
 
 
-def _arguments(job: Job, fsdp: bool) -> Any:
+def _arguments(job: CheckJob, fsdp: bool) -> Any:
     sharding = {"fsdp": True, "fsdp_config": {"version": 2}} if fsdp else {}
     return TrainingArguments(
         output_dir=str(job.folder / "trainer"),

@@ -9,13 +9,13 @@ import torch
 from deepspeed.utils import safe_get_full_grad
 
 import ringspan
-from ringspan.cli.check.job import Job
+from ringspan.cli.check.job import CheckJob
 from ringspan.cli.check.reference import judge, make_batch, small_llama
 from ringspan.cli.check.results import Check, Result
 from ringspan_patches.model.on_ring import ring_of
 
 
-def check_zero(name: str, job: Job, stage: int) -> Iterator[Result]:
+def check_zero(name: str, job: CheckJob, stage: int) -> Iterator[Result]:
     ringspan.enable()
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # on a CPU, it would take minutes to compile
     model = small_llama(job)
@@ -34,7 +34,7 @@ def check_zero(name: str, job: Job, stage: int) -> Iterator[Result]:
         yield judge(f"{name}, {label}", outcome | {"loss": loss.detach()}, small_llama(job), batch, autocast=False)
 
 
-def _config(job: Job, stage: int) -> dict[str, Any]:
+def _config(job: CheckJob, stage: int) -> dict[str, Any]:
     return {
         "context_parallel": {"size": job.ranks},
         "train_batch_size": 1,

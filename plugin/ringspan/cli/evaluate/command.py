@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from ringspan.cli.evaluate.job import Job, prepare
+from ringspan.cli.evaluate.job import EvalJob, prepare
 from ringspan.cli.evaluate.measure import measure
 from ringspan.cli.evaluate.output import check_folder
 from ringspan.cli.launcher import FAILED, REFUSED, RanksFailed, quiet_transformers, run_on_own_ranks
@@ -67,7 +67,7 @@ def _on_own_ranks(args: argparse.Namespace) -> int:
         ) from error
 
 
-def _as_own_rank(job: Job, cp: int) -> int:
+def _as_own_rank(job: EvalJob, cp: int) -> int:
     measure(job, init_mesh(cp))
     return MEASURED
 

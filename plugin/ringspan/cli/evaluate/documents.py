@@ -17,7 +17,7 @@ _SPARE_TOKENS = 256  # cutting a text changes the tokens just before the cut
 _AT_A_TIME = 2**20  # documents
 
 
-class Corpus:
+class LongestDocuments:
     """The longest documents of a corpus, because only those reach the late positions.
 
     Texts are ranked by their characters, so that every model gets the same ones.

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ringspan.cli.evaluate.documents import Corpus
-from ringspan.cli.evaluate.models import Source, has_positions_for, trained_context
+from ringspan.cli.evaluate.documents import LongestDocuments
+from ringspan.cli.evaluate.models import ModelSource, has_positions_for, trained_context
 from ringspan.cli.evaluate.needles import Needle, NeedleMaker
 from ringspan.cli.plan.lengths import format_length
 
@@ -25,7 +25,7 @@ _LONGEST = 2**26
 class Subject:
     """One model, and the rows that it is measured on."""
 
-    source: Source
+    source: ModelSource
     dtype: str
     trained_context: int | None
     uses_chat_template: bool
@@ -34,7 +34,7 @@ class Subject:
 
 
 @dataclass(frozen=True, eq=False)
-class Job:
+class EvalJob:
     """What every rank needs to know."""
 
     subjects: list[Subject]
@@ -46,18 +46,18 @@ class Job:
     tokenizers_differ: bool
 
 
-def prepare(args: argparse.Namespace, device: str) -> Job:
+def prepare(args: argparse.Namespace, device: str) -> EvalJob:
     """Raises ValueError for bad input, and UnsupportedError for a model whose config rules it out."""
     try:
         options = {"format": args.format, "split": args.split, "subset": args.subset}
-        corpus = args.data and Corpus(args.data, args.field, args.documents, args.control_tokens, **options)
+        corpus = args.data and LongestDocuments(args.data, args.field, args.documents, args.control_tokens, **options)
     except OSError as error:
         raise ValueError(
             f"Cannot read {args.data}: {error.strerror or error}. Give --data that you may read."
         ) from error
     dtype = args.dtype or ("float32" if device == "cpu" else None)
     names = [name for name in (args.model, args.other_model) if name is not None]
-    sources = [Source(name, args.trust_remote_code, dtype) for name in names]
+    sources = [ModelSource(name, args.trust_remote_code, dtype) for name in names]
     blanks, tokenizers = [source.blank() for source in sources], [source.tokenizer() for source in sources]
     vocabularies_differ = tokenizers[0].get_vocab() != tokenizers[-1].get_vocab()
     if vocabularies_differ and corpus and corpus.is_tokenized:
@@ -79,7 +79,7 @@ def prepare(args: argparse.Namespace, device: str) -> Job:
         subjects.append(Subject(source, dtype, trained_context(blank), chat, documents, needles))
     # One vocabulary may still be used in two ways, as with and without BOS.
     tokenizers_differ = vocabularies_differ or not all(map(torch.equal, subjects[0].documents, subjects[-1].documents))
-    return Job(subjects, lengths, args.depths, args.seed, args.data, args.output, tokenizers_differ)
+    return EvalJob(subjects, lengths, args.depths, args.seed, args.data, args.output, tokenizers_differ)
 
 
 def _default_lengths(blanks: list[Any], device: str) -> list[int]:

@@ -13,9 +13,9 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from ringspan.cli.evaluate.job import Job, Subject
+from ringspan.cli.evaluate.job import EvalJob, Subject
 from ringspan.cli.evaluate.needles import Needle
-from ringspan.cli.evaluate.output import Output
+from ringspan.cli.evaluate.output import EvalOutput
 from ringspan.cli.evaluate.report import DocumentScore, NeedleScore, Score
 from ringspan.cli.launcher import RanksFailed
 from ringspan.comm.failures import gather_objects
@@ -27,9 +27,9 @@ Row = Tensor | Needle  # a tensor is a document
 _TRIAL = torch.arange(16)  # a document whose score is thrown away
 
 
-def measure(job: Job, mesh: DeviceMesh) -> None:
+def measure(job: EvalJob, mesh: DeviceMesh) -> None:
     """One model is in memory at a time. Rank 0 prints and writes the results, even if the work ends early."""
-    output = Output(job, mesh) if dist.get_rank() == 0 else None
+    output = EvalOutput(job, mesh) if dist.get_rank() == 0 else None
     for subject in job.subjects[1:]:  # a refusal must not wait for the first model's long work
         _load(subject, mesh)
     try:
@@ -55,7 +55,7 @@ def _load(subject: Subject, mesh: DeviceMesh) -> Any:
     return model
 
 
-def _measure_subject(job: Job, subject: Subject, mesh: DeviceMesh, output: Output | None) -> None:
+def _measure_subject(job: EvalJob, subject: Subject, mesh: DeviceMesh, output: EvalOutput | None) -> None:
     model, device = _load(subject, mesh), device_of(mesh)
     replica, replicas = mesh.get_local_rank("dp"), mesh["dp"].size()
     # Short rows come first, so that their results are safe if a long one does not fit. The replicas then also have
@@ -106,7 +106,7 @@ def _score_needle(model: Any, needle: Needle, device: torch.device) -> NeedleSco
 
 
 @contextmanager
-def _explaining_failure(job: Job, subject: Subject, length: int) -> Iterator[None]:
+def _explaining_failure(job: EvalJob, subject: Subject, length: int) -> Iterator[None]:
     """The other ranks are in the middle of a forward, and cannot be told. They are ended when this one exits."""
     saved = f"Whatever was measured is in {job.output}."
     try:

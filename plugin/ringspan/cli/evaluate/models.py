@@ -18,7 +18,7 @@ _TILE_TOKENS = 8192  # with no backward, an MLP's intermediate values would be a
 
 
 @dataclass(frozen=True)
-class Source:
+class ModelSource:
     """Where a model comes from, and how to build it."""
 
     name: str

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from torch.distributed.device_mesh import DeviceMesh
 
-from ringspan.cli.evaluate.job import Job, Subject
+from ringspan.cli.evaluate.job import EvalJob, Subject
 from ringspan.cli.evaluate.report import Report, Score, Tally, caveats, make_report
 from ringspan.cli.evaluate.table import as_note, as_text, printable
 from ringspan.files import atomic
@@ -31,10 +31,10 @@ def check_folder(folder: Path) -> None:
             raise ValueError(f"Cannot write {folder / name}, which is a folder. {remedy}")
 
 
-class Output:
+class EvalOutput:
     """An earlier run's files are left alone until this one has a result."""
 
-    def __init__(self, job: Job, mesh: DeviceMesh) -> None:
+    def __init__(self, job: EvalJob, mesh: DeviceMesh) -> None:
         self._job, self._can_draw = job, find_spec("matplotlib") is not None
         self._setup = {"device": mesh.device_type, "cp": mesh["cp"].size(), "dp": mesh["dp"].size()}
         self._tallies = {subject: Tally(job, subject) for subject in job.subjects}

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ringspan.cli.evaluate.job import Job, Subject
+from ringspan.cli.evaluate.job import EvalJob, Subject
 
 Report = dict[str, Any]
 
@@ -70,7 +70,7 @@ class _Bucket:
 class Tally:
     """One model's results so far."""
 
-    def __init__(self, job: Job, subject: Subject) -> None:
+    def __init__(self, job: EvalJob, subject: Subject) -> None:
         self.subject, self.rows = subject, 0
         self.label = LABELS[job.subjects.index(subject)]
         self._buckets = [_Bucket(*edges) for edges in pairwise(_bucket_edges(job))] if subject.documents else []
@@ -100,7 +100,7 @@ class Tally:
         }
 
 
-def make_report(job: Job, tallies: list[Tally], setup: Report) -> Report:
+def make_report(job: EvalJob, tallies: list[Tally], setup: Report) -> Report:
     """`setup` says what the job runs on."""
     models, complete = [tally.as_json() for tally in tallies], all(tally.is_complete for tally in tallies)
     notes = [] if complete else ["The run did not finish, so some figures are missing or rest on fewer rows."]
@@ -123,7 +123,7 @@ def make_report(job: Job, tallies: list[Tally], setup: Report) -> Report:
     }
 
 
-def caveats(job: Job) -> list[str]:
+def caveats(job: EvalJob) -> list[str]:
     """What is known before the work, and changes how its figures should be read."""
     notes = [] if job.data else ["Without --data there is no loss by position, and the haystack is built-in filler."]
     labels: dict[str, list[str]] = {}  # by note, so that one which holds for both models is given once
@@ -142,7 +142,7 @@ def caveats(job: Job) -> list[str]:
     return notes
 
 
-def _caveats_of(subject: Subject, job: Job) -> list[str]:
+def _caveats_of(subject: Subject, job: EvalJob) -> list[str]:
     notes, longest = [], job.lengths[-1]
     if longest < (subject.trained_context or 0) // 2:
         notes.append(f"The lengths stop well short of the trained context, {subject.trained_context:,}. See --lengths.")
@@ -163,7 +163,7 @@ def _caveats_of(subject: Subject, job: Job) -> list[str]:
     return notes
 
 
-def _bucket_edges(job: Job) -> list[int]:
+def _bucket_edges(job: EvalJob) -> list[int]:
     """Equal buckets whose width is a power of two. None straddles the end of a trained context."""
     longest = job.lengths[-1]
     width = max(2, 2 ** math.ceil(math.log2(longest / _MOST_BUCKETS)))

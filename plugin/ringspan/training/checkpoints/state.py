@@ -19,7 +19,7 @@ from ringspan.nn.weights import ModelPart, local_part
 Stored = dict[str, TensorStorageMetadata]
 
 
-class ShardedState:
+class TrainingState:
     """This rank's weights as "model/NAME", and their optimizer state as "optimizer/NAME/KEY"."""
 
     def __init__(self, model: nn.Module, optimizer: Optimizer | None) -> None:

@@ -20,7 +20,7 @@ from ringspan.files import manifest, storage
 from ringspan.files.shard_files import reader_of
 from ringspan.training.checkpoints.folder import CheckpointError, Folder
 from ringspan.training.checkpoints.snapshot import Snapshot, local_slices
-from ringspan.training.checkpoints.state import ShardedState, random_states, restore_random_state
+from ringspan.training.checkpoints.state import TrainingState, random_states, restore_random_state
 from ringspan.training.checkpoints.writer import could_not_save
 
 _SMALL_STATE, _RECORD = "state.pt", "record.json"
@@ -93,7 +93,7 @@ class Checkpoints:
             )
         randomness = random_states(self._model)
         with fail_on_all_ranks(CheckpointError, could_not_save(path), ranks):
-            state = ShardedState(self._model, self._optimizer)
+            state = TrainingState(self._model, self._optimizer)
             state.require_finite()
             slices = local_slices(state.weights | state.moments())
             files = self._small_files(state, randomness, record) if rank_and_world()[0] == 0 else {}
@@ -149,7 +149,7 @@ class Checkpoints:
             reader = reader_of(path)
             stored: Any = reader.read_metadata().state_dict_metadata
             small = read_small_state(path)
-            state = ShardedState(self._model, self._optimizer)
+            state = TrainingState(self._model, self._optimizer)
             self._check_fit(state, stored, small)
             moments = state.empty_moments(stored)
         all_weights = set().union(*gather_objects(set(state.weights)))  # a pipeline's ranks have different ones
@@ -167,7 +167,7 @@ class Checkpoints:
             restore_random_state(self._model, small["random"])
         return step
 
-    def _small_files(self, state: ShardedState, randomness: list[Any], record: Any) -> dict[str, Any]:
+    def _small_files(self, state: TrainingState, randomness: list[Any], record: Any) -> dict[str, Any]:
         """As bytes, so that nothing which training does from now on can change them."""
         small = {
             "random": randomness,
@@ -182,7 +182,7 @@ class Checkpoints:
         files = {_SMALL_STATE: [buffer.getvalue()]}
         return files if record is None else files | {_RECORD: [json.dumps(record, indent=1).encode()]}
 
-    def _check_fit(self, state: ShardedState, stored: dict[str, Any], small: dict[str, Any]) -> None:
+    def _check_fit(self, state: TrainingState, stored: dict[str, Any], small: dict[str, Any]) -> None:
         for name, weight in state.weights.items():
             if name not in stored:
                 raise ValueError(f"It lacks {name}.")

@@ -13,7 +13,7 @@ from ringspan.training.corpora import windows
 from ringspan.training.corpora.chat import ChatEncoder
 from ringspan.training.corpora.control_tokens import TextTokenizer
 from ringspan.training.corpora.records import Conversation, Record, Text
-from ringspan.training.corpora.sources import Source
+from ringspan.training.corpora.sources import CorpusSource
 
 Job = TypeVar("Job")
 Result = TypeVar("Result")
@@ -21,7 +21,7 @@ Result = TypeVar("Result")
 _BATCH_JOBS = 256
 
 
-class Place(NamedTuple):
+class EncodingCursor(NamedTuple):
     """How far the encoding has come. All before it has been given out.
 
     Attributes:
@@ -37,43 +37,45 @@ class Place(NamedTuple):
     joiner: tuple[int, int] | None = None
 
 
-class Piece(NamedTuple):
+class EncodedPiece(NamedTuple):
     """Some of a document's tokens, and the place after them. `mask` is None but for a conversation."""
 
     ids: list[int]
     mask: list[bool] | None
-    place: Place
+    place: EncodingCursor
 
     @property
     def ends_document(self) -> bool:
         return self.place.joiner is None
 
 
-def is_chat(source: Source, field: str) -> bool:
+def is_chat(source: CorpusSource, field: str) -> bool:
     """Whether the source holds conversations, going by its first document."""
     return isinstance(next(source.records(field), None), Conversation)
 
 
 def encode(
-    source: Source, tokenizer: TextTokenizer, field: str, chat: bool, after: Place | None = None
-) -> Iterator[Piece]:
+    source: CorpusSource, tokenizer: TextTokenizer, field: str, chat: bool, after: EncodingCursor | None = None
+) -> Iterator[EncodedPiece]:
     """The tokens that follow the place `after`. Each text has those of `tokenizer(text)`, and the end-of-text token.
 
     Raises:
         ValueError: A document cannot be read or encoded. The message says where it is.
     """
-    records = _records_after(source, field, chat, after or Place())
+    records = _records_after(source, field, chat, after or EncodingCursor())
     return _encode_chats(records, tokenizer, source.name) if chat else _encode_texts(records, tokenizer)
 
 
-def _records_after(source: Source, field: str, chat: bool, after: Place) -> Iterator[tuple[Place, Any]]:
+def _records_after(
+    source: CorpusSource, field: str, chat: bool, after: EncodingCursor
+) -> Iterator[tuple[EncodingCursor, Any]]:
     """Each document with its place. Finished files are not opened, and finished documents are only read."""
     for part in range(after.part, len(source.parts)):
         skipped = max(0, after.record) if part == after.part else 0
         for number, record in islice(enumerate(source.parts[part].records(field)), skipped, None):
             if isinstance(record, Conversation) != chat:
                 raise ValueError(f"{record.where}: texts and conversations are mixed. Make each kind its own source.")
-            place = Place(part, number, _checksum(record))
+            place = EncodingCursor(part, number, _checksum(record))
             if (part, number) != (after.part, after.record):
                 yield place, record
             elif place.checksum != after.checksum:
@@ -89,8 +91,8 @@ def _checksum(record: Record) -> int:
     return zlib.crc32(record.blocks[0][:256].encode()) if isinstance(record.blocks, list) else 0
 
 
-def _encode_texts(texts: Iterable[tuple[Place, Text]], tokenizer: TextTokenizer) -> Iterator[Piece]:
-    def jobs() -> Iterator[tuple[tuple[Place, str], windows.Window]]:
+def _encode_texts(texts: Iterable[tuple[EncodingCursor, Text]], tokenizer: TextTokenizer) -> Iterator[EncodedPiece]:
+    def jobs() -> Iterator[tuple[tuple[EncodingCursor, str], windows.TextWindow]]:
         for place, text in texts:
             if tokenizer.is_fast:
                 start = place.joiner[0] if place.joiner else 0
@@ -104,19 +106,21 @@ def _encode_texts(texts: Iterable[tuple[Place, Text]], tokenizer: TextTokenizer)
         joiner = joiner or windows.Joiner(tokenizer, where, *(place.joiner or ()))
         ids = joiner.add(encoded)
         if encoded.window.is_last:
-            yield Piece(ids + end, None, place._replace(joiner=None))
+            yield EncodedPiece(ids + end, None, place._replace(joiner=None))
             joiner = None
         elif ids:
-            yield Piece(ids, None, place._replace(joiner=(joiner.start, joiner.given)))
+            yield EncodedPiece(ids, None, place._replace(joiner=(joiner.start, joiner.given)))
 
 
-def _encode_chats(chats: Iterable[tuple[Place, Conversation]], tokenizer: TextTokenizer, name: str) -> Iterator[Piece]:
+def _encode_chats(
+    chats: Iterable[tuple[EncodingCursor, Conversation]], tokenizer: TextTokenizer, name: str
+) -> Iterator[EncodedPiece]:
     encoder, useless = ChatEncoder(tokenizer, name), 0
     jobs = (((place, chat.where), chat) for place, chat in chats)
     results = _on_all_cores(lambda batch: list(map(encoder.encode, batch)), jobs, lambda chat: len(str(chat.messages)))
     for (place, where), (ids, mask) in results:
         if any(mask):
-            yield Piece(ids, mask, place)
+            yield EncodedPiece(ids, mask, place)
         elif (useless := useless + 1) == 1:
             warnings.warn(f"{where} has no turn with the role 'assistant'. All such are left out.", stacklevel=1)
 

@@ -21,7 +21,7 @@ _NEVER_DATA = re.compile(
 _VERSIONS = "ETag", "md5Hash", "etag", "blob_id", "LastModified", "last_modified", "Last-Modified", "mtime", "created"
 
 
-class Entry(NamedTuple):
+class FolderEntry(NamedTuple):
     """A file or a folder. A file's `version` changes with its content, and is the same from every machine."""
 
     path: Path
@@ -30,7 +30,7 @@ class Entry(NamedTuple):
     version: str
 
 
-def look_up(path: Any) -> Entry | None:
+def look_up(path: Any) -> FolderEntry | None:
     if not storage.is_remote(path):
         return _local(path) if path.exists() else None
     try:
@@ -39,7 +39,7 @@ def look_up(path: Any) -> Entry | None:
         return None
 
 
-def matching(pattern: Any) -> list[Entry]:
+def matching(pattern: Any) -> list[FolderEntry]:
     """The files that a glob matches, and those in the folders that it matches."""
     if storage.is_remote(pattern):
         found = storage.retried(pattern, partial(pattern.fs.glob, pattern.path, detail=True))
@@ -53,7 +53,7 @@ def matching(pattern: Any) -> list[Entry]:
     return list(dict.fromkeys(_walk_all([each for each in matches if each.path.parent not in of_tokens], ())))
 
 
-def walk(entry: Entry, above: tuple[Path, ...] = ()) -> Iterator[Entry]:
+def walk(entry: FolderEntry, above: tuple[Path, ...] = ()) -> Iterator[FolderEntry]:
     """The files at any depth that may be data. `above` ends a loop of links."""
     folder: Any = entry.path
     if not entry.is_folder:
@@ -70,13 +70,13 @@ def walk(entry: Entry, above: tuple[Path, ...] = ()) -> Iterator[Entry]:
             yield from _walk_all(list(children.values()), (*above, real))
 
 
-def _walk_all(entries: list[Entry], above: tuple[Path, ...]) -> Iterator[Entry]:
+def _walk_all(entries: list[FolderEntry], above: tuple[Path, ...]) -> Iterator[FolderEntry]:
     for entry in sorted(entries, key=_in_number_order):
         if not (_NEVER_DATA.fullmatch(entry.path.name) or (entry.is_folder and is_token_folder(entry.path))):
             yield from walk(entry, above)
 
 
-def _children(folder: Any) -> list[Entry]:
+def _children(folder: Any) -> list[FolderEntry]:
     if not storage.is_remote(folder):
         return [_local(path) for path in folder.iterdir() if path.exists() or not _NEVER_DATA.fullmatch(path.name)]
     listed = storage.retried(folder, partial(folder.fs.ls, folder.path, detail=True))
@@ -85,17 +85,17 @@ def _children(folder: Any) -> list[Entry]:
     return [_remote(folder / name.rpartition("/")[2], info) for name, info in named.items()]
 
 
-def _local(path: Path) -> Entry:
+def _local(path: Path) -> FolderEntry:
     status = path.stat()
-    return Entry(path, path.is_dir(), status.st_size, str(status.st_mtime_ns))
+    return FolderEntry(path, path.is_dir(), status.st_size, str(status.st_mtime_ns))
 
 
-def _remote(url: Path, info: dict[str, Any]) -> Entry:
+def _remote(url: Path, info: dict[str, Any]) -> FolderEntry:
     version = next((str(info[key]) for key in _VERSIONS if info.get(key)), str(url))
-    return Entry(url, info["type"] == "directory", info.get("size") or 0, version)
+    return FolderEntry(url, info["type"] == "directory", info.get("size") or 0, version)
 
 
-def _in_number_order(entry: Entry) -> tuple[list[int | str], str]:
+def _in_number_order(entry: FolderEntry) -> tuple[list[int | str], str]:
     """shard-2 comes before shard-10."""
     runs = re.split("([0-9]+)", str(entry.path))
     return [int(run) if index % 2 else run for index, run in enumerate(runs)], str(entry.path)

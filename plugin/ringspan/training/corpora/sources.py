@@ -10,7 +10,7 @@ from ringspan.files import storage
 from ringspan.training.corpora.ambiguity import check_one_format, check_unambiguous, refuse
 from ringspan.training.corpora.files import name_in_zip
 from ringspan.training.corpora.formats import FORMATS, HOW_TO_STATE, check_format, parse_name
-from ringspan.training.corpora.listing import Entry, look_up, matching, walk
+from ringspan.training.corpora.listing import FolderEntry, look_up, matching, walk
 from ringspan.training.corpora.records import DataFile, HubDataset, Record
 from ringspan.training.tokens.token_folder import is_token_folder
 
@@ -20,7 +20,7 @@ _SPLIT_WORDS = {"train": "train|training", "validation": "validation|valid|val|d
 
 
 @dataclass(frozen=True)
-class Source:
+class CorpusSource:
     """A corpus.
 
     Attributes:
@@ -45,7 +45,9 @@ def holds_tokens(path: str | Path) -> bool:
     return is_token_folder(storage.locate(path))
 
 
-def find_source(path: str | Path, format: str = "auto", split: str = "train", subset: str | None = None) -> Source:
+def find_source(
+    path: str | Path, format: str = "auto", split: str = "train", subset: str | None = None
+) -> CorpusSource:
     """The arguments are those of `tokenize`. What exists on this machine comes before a glob, and that before the Hub.
 
     Raises:
@@ -53,7 +55,7 @@ def find_source(path: str | Path, format: str = "auto", split: str = "train", su
     """
     name, format, hub = str(path), check_format(format), _HUB_NAME.fullmatch(str(path))
     if hub and (hub["scheme"] or not (any(parse_name(Path(name).name)[1:]) or Path(hub["owner"]).exists())):
-        return Source(name, [HubDataset(hub["name"], subset, split)], (hub["name"], subset, split))
+        return CorpusSource(name, [HubDataset(hub["name"], subset, split)], (hub["name"], subset, split))
     path = storage.locate(path)
     found = look_up(path) if name else None
     entries = list(walk(found)) if found else matching(path) if re.search(r"[*?[]", name) else []
@@ -71,7 +73,7 @@ def find_source(path: str | Path, format: str = "auto", split: str = "train", su
             raise ValueError(
                 f"{name} has no subset {subset!r}. Only a data set on the Hub, or a local copy of one, has subsets."
             )
-        return Source(name, [HubDataset(str(path.resolve()), subset, split)], (subset, split, *stamps.values()))
+        return CorpusSource(name, [HubDataset(str(path.resolve()), subset, split)], (subset, split, *stamps.values()))
     files = [_data_file(entry, "auto" if is_folder else format) for entry in entries]
     if is_folder:
         files = _of_format(files, name, format)
@@ -91,10 +93,10 @@ def find_source(path: str | Path, format: str = "auto", split: str = "train", su
     check_unambiguous(name, files)
     if is_folder:
         check_one_format(name, files)
-    return Source(name, files, tuple((*stamps[file.path], file.format) for file in files))
+    return CorpusSource(name, files, tuple((*stamps[file.path], file.format) for file in files))
 
 
-def _data_file(entry: Entry, format: str) -> DataFile:
+def _data_file(entry: FolderEntry, format: str) -> DataFile:
     """Unless it is stated, the format is what the name tells, which may be none. The name in a zip comes first."""
     if format == "auto":
         name = parse_name(entry.path.name)

@@ -15,16 +15,16 @@ from tqdm import tqdm
 
 from ringspan.files import atomic, storage
 from ringspan.training.corpora.control_tokens import TextTokenizer
-from ringspan.training.corpora.encoding import Place, encode
+from ringspan.training.corpora.encoding import EncodingCursor, encode
 from ringspan.training.corpora.records import DataFile
-from ringspan.training.corpora.sources import Source
+from ringspan.training.corpora.sources import CorpusSource
 from ringspan.training.tokens.token_folder import TokenWriter, is_whole
 
 _PROGRESS = "progress.json"
 _SAVE_SECONDS, _REPORT_SECONDS = 1.0, 10.0
 
 
-def store(source: Source, tokenizer: TextTokenizer, field: str, chat: bool, folder: Path, stop: Event) -> None:
+def store(source: CorpusSource, tokenizer: TextTokenizer, field: str, chat: bool, folder: Path, stop: Event) -> None:
     """Make the token folder, unless another job does so first.
 
     Raises:
@@ -42,7 +42,7 @@ def store(source: Source, tokenizer: TextTokenizer, field: str, chat: bool, fold
             raise
 
 
-def _write(source: Source, tokenizer: TextTokenizer, field: str, chat: bool, folder: Path, stop: Event) -> None:
+def _write(source: CorpusSource, tokenizer: TextTokenizer, field: str, chat: bool, folder: Path, stop: Event) -> None:
     progress = atomic.partial(folder) / _PROGRESS
     tokens, documents, place = _load(progress)
     pieces, report = encode(source, tokenizer, field, chat, place), _Report(source, tokens)
@@ -70,15 +70,15 @@ def _write(source: Source, tokenizer: TextTokenizer, field: str, chat: bool, fol
     report.say(f"done, {writer.documents:,} documents, {writer.tokens:,} tokens")
 
 
-def _load(progress: Path) -> tuple[int, int, Place]:
+def _load(progress: Path) -> tuple[int, int, EncodingCursor]:
     try:
         tokens, documents, place = json.loads(progress.read_bytes())
     except FileNotFoundError:
-        return 0, 0, Place()
-    return tokens, documents, Place(*place)
+        return 0, 0, EncodingCursor()
+    return tokens, documents, EncodingCursor(*place)
 
 
-def _save(progress: Path, writer: TokenWriter, state: tuple[int, int, Place]) -> None:
+def _save(progress: Path, writer: TokenWriter, state: tuple[int, int, EncodingCursor]) -> None:
     """The tokens reach the disk first, so the record never counts more than is there."""
     writer.sync()
     atomic.write(progress, json.dumps(state).encode())
@@ -110,13 +110,13 @@ def _only_writer(folder: Path, stop: Event) -> Iterator[None]:
 class _Report:
     """tqdm's figures in whole lines, as a bar that redraws itself fills a job's log with carriage returns."""
 
-    def __init__(self, source: Source, tokens: int) -> None:
+    def __init__(self, source: CorpusSource, tokens: int) -> None:
         self._source, self._files = source, [part for part in source.parts if isinstance(part, DataFile)]
         self._start = self._time = time.monotonic()
         self._tokens = tokens
         self.say(f"going on after {tokens:,} tokens" if tokens else "starting")
 
-    def update(self, tokens: int, documents: int, place: Place) -> None:
+    def update(self, tokens: int, documents: int, place: EncodingCursor) -> None:
         if (seconds := time.monotonic() - self._time) >= _REPORT_SECONDS:
             line = f"{documents:,} documents, {tokens:,} tokens, {(tokens - self._tokens) / seconds:,.0f} tokens/s"
             self._tokens, self._time = tokens, time.monotonic()

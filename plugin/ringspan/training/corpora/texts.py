@@ -15,7 +15,7 @@ from ringspan.nn.loss import IGNORED
 from ringspan.training.corpora.control_tokens import TextTokenizer, kept_as_text
 from ringspan.training.corpora.encoding import encode, is_chat
 from ringspan.training.corpora.records import Conversation
-from ringspan.training.corpora.sources import Source, find_source, holds_tokens
+from ringspan.training.corpora.sources import CorpusSource, find_source, holds_tokens
 from ringspan.training.tokens.documents import Documents
 
 
@@ -132,7 +132,7 @@ def _stored(documents: Documents) -> tuple[Tensor, Tensor, Tensor | None]:
     return documents.read(whole).int(), documents.edges, documents.read_mask(whole) if documents.has_mask else None
 
 
-def _encoded(source: Source, tokenizer: TextTokenizer, field: str) -> tuple[Tensor, Tensor, Tensor | None]:
+def _encoded(source: CorpusSource, tokenizer: TextTokenizer, field: str) -> tuple[Tensor, Tensor, Tensor | None]:
     """The same as `_stored`."""
     tokens, edges, mask, chat = array("i"), [0], array("B"), is_chat(source, field)
     for piece in encode(source, tokenizer, field, chat):

@@ -11,7 +11,7 @@ from ringspan.comm.failures import fail_on_all_ranks
 from ringspan.files import storage
 from ringspan.training.corpora.control_tokens import TextTokenizer, kept_as_text
 from ringspan.training.corpora.encoding import is_chat
-from ringspan.training.corpora.sources import Source, find_source, holds_tokens
+from ringspan.training.corpora.sources import CorpusSource, find_source, holds_tokens
 from ringspan.training.corpora.storing import store
 from ringspan.training.corpora.waiting import on_rank_zero
 from ringspan.training.tokens.documents import Documents
@@ -75,7 +75,7 @@ def tokenize(
         return Documents.open(folder)
 
 
-def _folder_names(source: Source, tokenizer: Any, field: str, as_text: set[str]) -> tuple[str, str]:
+def _folder_names(source: CorpusSource, tokenizer: Any, field: str, as_text: set[str]) -> tuple[str, str]:
     """Where the tokens belong if the source holds texts, and if it holds conversations. Neither needs it read."""
     of_texts = _hash((source.identity, field, sorted(as_text), _rules(tokenizer)))
     of_chats = _hash((of_texts, tokenizer.chat_template, tokenizer.special_tokens_map))

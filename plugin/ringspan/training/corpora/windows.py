@@ -29,7 +29,7 @@ _WARN_AT = 2**22
 
 
 @dataclass(frozen=True)
-class Window:
+class TextWindow:
     """`text` begins at character `start` of its document."""
 
     start: int
@@ -41,25 +41,25 @@ class Window:
         return self.start + len(self.text)
 
 
-def windows(blocks: Iterable[str], start: int = 0) -> Iterator[Window]:
+def windows(blocks: Iterable[str], start: int = 0) -> Iterator[TextWindow]:
     """From character `start` on. They end at the same places whatever `start` is, so that a job can resume."""
     end = ((start + MARGIN) // STRIDE + 1) * STRIDE + MARGIN
     text, offset = "", 0  # `text` begins at `offset`
     for block in blocks:
         text += block
         while offset + len(text) > end:
-            yield Window(start, text[start - offset : end - offset], is_last=False)
+            yield TextWindow(start, text[start - offset : end - offset], is_last=False)
             start, end = end - 2 * MARGIN, end + STRIDE
         passed = min(start - offset, len(text))
         text, offset = text[passed:], offset + passed
-    yield Window(start, text, is_last=True)
+    yield TextWindow(start, text, is_last=True)
 
 
 @dataclass(frozen=True)
 class Encoded:
     """A window with its `tokenizers.Encoding`, which has the special tokens of a whole document."""
 
-    window: Window
+    window: TextWindow
     ids: list[int]
     encoding: Any
 
@@ -119,14 +119,16 @@ class Joiner:
         if right.describe(right.between(low, high)) != expected:
             # A run such as "000000" is split from its beginning, so try again from where one of left's tokens begins.
             start = left.span(left.between(right.window.start, high).start)[0]
-            right = self._encode(Window(start, right.window.text[start - right.window.start :], right.window.is_last))
+            right = self._encode(
+                TextWindow(start, right.window.text[start - right.window.start :], right.window.is_last)
+            )
             if start >= low or right.describe(right.between(low, high)) != expected:
                 return None
         ids = left.ids[self.given : compared.start]
         self._held, self.start, self.given = right, right.window.start, right.between(low, high).start
         return ids
 
-    def _grow(self, held: Window, right: Window) -> None:
+    def _grow(self, held: TextWindow, right: TextWindow) -> None:
         """Make one window of both. It is encoded only once it has grown by half, so that the time stays linear."""
         self._unencoded += right.text[2 * MARGIN :]
         if right.is_last or 2 * len(self._unencoded) >= len(held.text):
@@ -134,17 +136,17 @@ class Joiner:
             if len(text) > _WARN_AT and not self._warned:
                 self._warned = True
                 warn_of_memory(self._where, f"it has no certain cut in {len(text):,} characters from {held.start:,} on")
-            self._held = self._encode(Window(held.start, text, right.is_last))
+            self._held = self._encode(TextWindow(held.start, text, right.is_last))
 
-    def _encode(self, window: Window) -> Encoded:
+    def _encode(self, window: TextWindow) -> Encoded:
         return encode_windows(self._tokenizer, [window])[0]
 
 
-def whole(blocks: Iterable[str], where: str) -> Window:
+def whole(blocks: Iterable[str], where: str) -> TextWindow:
     """For a tokenizer that does not say which characters a token stands for."""
     if len(text := "".join(blocks)) > _WARN_AT:
         warn_of_memory(where, "only a tokenizer of the `tokenizers` library can be cut with certainty")
-    return Window(0, text, is_last=True)
+    return TextWindow(0, text, is_last=True)
 
 
 def warn_of_memory(where: str, cause: str) -> None:
@@ -156,5 +158,5 @@ def warn_of_memory(where: str, cause: str) -> None:
     )
 
 
-def encode_windows(tokenizer: TextTokenizer, batch: list[Window]) -> list[Encoded]:
+def encode_windows(tokenizer: TextTokenizer, batch: list[TextWindow]) -> list[Encoded]:
     return list(map(Encoded, batch, *tokenizer.encode_texts([window.text for window in batch])))

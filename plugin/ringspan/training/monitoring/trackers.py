@@ -94,7 +94,7 @@ def start_trackers(
         if rank_and_world()[0] == 0:
             from ringspan.training.monitoring import backends  # it needs more than torch
 
-            if "tensorboard" in wanted:
+            if "tensorboard" in wanted and logs is not None:
                 made.append(backends.TensorBoard(logs, done))
             if "wandb" in wanted:
                 made.append(backends.WandB(logs, done, project, config))

@@ -15,13 +15,13 @@ import numpy as np
 import torch
 
 from ringspan.nn.loss import IGNORED
-from ringspan.training.packing.sources import Piece, Row, Source
+from ringspan.training.packing.sources import DocumentPiece, Row, ShuffledSource
 
 _PADDING = -1  # in place of a source
 _LONGEST_PADDING = 256  # a plain model attends within each stretch of it, as within a document
 
 
-def make_batch(sources: Sequence[Source], rows: Sequence[Row], length: int, padded: bool) -> dict[str, Any]:
+def make_batch(sources: Sequence[ShuffledSource], rows: Sequence[Row], length: int, padded: bool) -> dict[str, Any]:
     """On the host. Unless it is `padded`, the rows must be full."""
     pieces = [piece for row in rows for piece in (*row, *_padding(length - sum(piece.size for piece in row)))]
     owners, sizes = np.array([piece.source for piece in pieces]), np.array([piece.size for piece in pieces], np.int64)
@@ -49,7 +49,7 @@ def make_batch(sources: Sequence[Source], rows: Sequence[Row], length: int, padd
     )
 
 
-def count_targets(sources: Sequence[Source], rows: Sequence[Row]) -> int:
+def count_targets(sources: Sequence[ShuffledSource], rows: Sequence[Row]) -> int:
     """No piece's first token is one, because nothing comes before it. No token is read, only stored masks."""
     pieces, count = [piece for row in rows for piece in row], 0
     for number, source in enumerate(sources):
@@ -58,9 +58,9 @@ def count_targets(sources: Sequence[Source], rows: Sequence[Row]) -> int:
     return count
 
 
-def _stretches(pieces: Sequence[Piece], source: int) -> list[tuple[int, int]]:
+def _stretches(pieces: Sequence[DocumentPiece], source: int) -> list[tuple[int, int]]:
     return [(piece.start, piece.size) for piece in pieces if piece.source == source]
 
 
-def _padding(tokens: int) -> list[Piece]:
-    return [Piece(_PADDING, 0, min(left, _LONGEST_PADDING)) for left in range(tokens, 0, -_LONGEST_PADDING)]
+def _padding(tokens: int) -> list[DocumentPiece]:
+    return [DocumentPiece(_PADDING, 0, min(left, _LONGEST_PADDING)) for left in range(tokens, 0, -_LONGEST_PADDING)]

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from ringspan.training.packing.sources import Cursor, Piece, Row, Source, seed_of
+from ringspan.training.packing.sources import Cursor, DocumentPiece, Row, ShuffledSource, seed_of
 
 _PREVIEWED_ROWS, _PREVIEWED_PIECES = 512, 1 << 16
 # Entries that are looked up at once. Few give the first batch soon, and many share the blocks that are read for them.
@@ -23,7 +23,7 @@ _FEWEST_AHEAD, _MOST_AHEAD = 1 << 12, 1 << 16
 class Tape:
     """One source's documents end to end, shuffled anew in each epoch."""
 
-    def __init__(self, source: Source, number: int, seed: int) -> None:
+    def __init__(self, source: ShuffledSource, number: int, seed: int) -> None:
         self.source, self.number, self.seed = source, number, seed
         self.cursor = Cursor()
         # The documents that have been looked up, from this entry on: their starts in the file, and edges on the tape.
@@ -48,7 +48,7 @@ class Tape:
             starts_in_file[0] += offset
             offset = stop - cuts[-2] if stop < cuts[-1] else 0  # in the last document, if that goes on
             cuts[0], cuts[-1] = begin, stop
-            row += map(Piece, repeat(self.number), starts_in_file, map(sub, cuts[1:], cuts))
+            row += map(DocumentPiece, repeat(self.number), starts_in_file, map(sub, cuts[1:], cuts))
             entry, left = entry + last - first - bool(offset), left - (stop - begin)
         self.cursor = Cursor(entry, offset, drawn + tokens)
         return row
@@ -63,7 +63,7 @@ class CutRows:
 
     tape_type = Tape
 
-    def __init__(self, sources: Sequence[Source], shares: Sequence[float], length: int, seed: int) -> None:
+    def __init__(self, sources: Sequence[ShuffledSource], shares: Sequence[float], length: int, seed: int) -> None:
         self._tapes: Sequence[Tape] = [self.tape_type(source, number, seed) for number, source in enumerate(sources)]
         self._shares, self._length = shares, length
 

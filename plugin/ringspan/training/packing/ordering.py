@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ringspan.training.packing.balance import pairs_in
-from ringspan.training.packing.pieces import Pieces
+from ringspan.training.packing.pieces import PieceTable
 from ringspan.training.packing.shuffle import scrambled
 
 _GROUP = 8  # rows. A larger group would suit more replicas, and leave a step with less variety.
@@ -19,7 +19,7 @@ _GOLDEN_STEP = 0x9E3779B9  # the golden ratio's fraction, of 2 ** 32
 _OPEN_SHARE, _FEWEST_OPEN = 1 / 8, 16  # of a window's long documents, those that are being read at one time
 
 
-def order_rows(pieces: Pieces, rows: list[list[int]], rows_before: int, seed: int) -> list[int]:
+def order_rows(pieces: PieceTable, rows: list[list[int]], rows_before: int, seed: int) -> list[int]:
     """Groups begin at multiples of `_GROUP`, counted with the stream's `rows_before` this window, as steps do."""
     held = pieces[[piece for row in rows for piece in row]]
     row_of = torch.repeat_interleave(torch.tensor(list(map(len, rows))))
@@ -48,7 +48,7 @@ def order_rows(pieces: Pieces, rows: list[list[int]], rows_before: int, seed: in
     return torch.cat([ends[:leading], groups.flatten(), ends[leading:]]).tolist()
 
 
-def read_long_documents_in_turn(pieces: Pieces, rows: list[list[int]], length: int, seed: int) -> list[list[int]]:
+def read_long_documents_in_turn(pieces: PieceTable, rows: list[list[int]], length: int, seed: int) -> list[list[int]]:
     """Swap a source's full rows, which all cost the same, so that few of its documents are begun and not finished.
 
     Scattered, they would leave nearly every long document in shreds for a stage that goes on with longer rows.

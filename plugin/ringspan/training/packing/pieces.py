@@ -8,7 +8,7 @@ from torch import Tensor
 
 
 @dataclass(frozen=True)
-class Pieces:
+class PieceTable:
     source: Tensor
     entry: Tensor  # of the source, counted on through all epochs, so it tells the copies of a document apart
     document_size: Tensor
@@ -18,25 +18,25 @@ class Pieces:
     def __len__(self) -> int:
         return len(self.size)
 
-    def __getitem__(self, index: Tensor | list[int]) -> "Pieces":
-        return Pieces(*(column[index] for column in vars(self).values()))
+    def __getitem__(self, index: Tensor | list[int]) -> "PieceTable":
+        return PieceTable(*(column[index] for column in vars(self).values()))
 
     @staticmethod
-    def joined(parts: Sequence["Pieces"]) -> "Pieces":
-        return Pieces(*map(torch.cat, zip(*(vars(part).values() for part in parts), strict=True)))
+    def joined(parts: Sequence["PieceTable"]) -> "PieceTable":
+        return PieceTable(*map(torch.cat, zip(*(vars(part).values() for part in parts), strict=True)))
 
-    def parts(self, index: Tensor, skipped: Tensor, size: Tensor) -> "Pieces":
+    def parts(self, index: Tensor, skipped: Tensor, size: Tensor) -> "PieceTable":
         """Of each piece in `index`, the `size` tokens that follow the first `skipped`."""
         return replace(self[index], start=self.start[index] + skipped, size=size)
 
-    def cut(self, length: int) -> "Pieces":
+    def cut(self, length: int) -> "PieceTable":
         """What is longer than a row becomes full rows and a remainder."""
         counts = -(-self.size // length)
         index = torch.repeat_interleave(counts)
         skipped = (torch.arange(len(index)) - (counts.cumsum(0) - counts)[index]) * length
         return self.parts(index, skipped, (self.size[index] - skipped).clamp(max=length))
 
-    def mended(self) -> "Pieces":
+    def mended(self) -> "PieceTable":
         """Join the parts of a document that follow each other in the file."""
         parts = self
         for column in "start", "entry", "source":

@@ -8,12 +8,12 @@ On 20 books in rows of 32,768, that leaves 1.7% of padding in place of 3.6%.
 
 import torch
 
-from ringspan.training.packing.pieces import Pieces
+from ringspan.training.packing.pieces import PieceTable
 
 _MOST_PADDING = 0.015
 
 
-def spread_remainders(pieces: Pieces, rows: list[list[int]], length: int) -> tuple[Pieces, list[list[int]]]:
+def spread_remainders(pieces: PieceTable, rows: list[list[int]], length: int) -> tuple[PieceTable, list[list[int]]]:
     """Empty the emptiest rows that hold only remainders into the widest gaps, until little padding is left."""
     sizes, total = pieces.size.tolist(), int(pieces.size.sum())
     surplus = len(rows) - max(-(-total // length), int(total / length / (1 - _MOST_PADDING)))
@@ -38,4 +38,4 @@ def spread_remainders(pieces: Pieces, rows: list[list[int]], length: int) -> tup
             row.append(len(pieces) + len(parts))
             parts.append((piece, skipped, size))
             skipped, room = skipped + size, room - size
-    return Pieces.joined([pieces, pieces.parts(*torch.tensor(parts).T)]), kept
+    return PieceTable.joined([pieces, pieces.parts(*torch.tensor(parts).T)]), kept

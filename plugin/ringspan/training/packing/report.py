@@ -8,13 +8,15 @@ import torch
 from torch import Tensor
 
 from ringspan.training.packing.best_fit import fewest_rows
-from ringspan.training.packing.sources import Row, Source
+from ringspan.training.packing.sources import Row, ShuffledSource
 
 _BINS, _BAR = 8, 40
 _MUCH_PADDING = 0.02
 
 
-def report(rows: Sequence[Row], length: int, packing: str, sources: Sequence[Source], shares: Sequence[float]) -> str:
+def report(
+    rows: Sequence[Row], length: int, packing: str, sources: Sequence[ShuffledSource], shares: Sequence[float]
+) -> str:
     sizes = torch.tensor([piece.size for row in rows for piece in row])
     title = f"positions in a sample of {len(rows):,} rows of {length:,} tokens, with packing={packing!r}:"
     return "\n".join([title, *_histogram(sizes, length), *_padding(sizes, len(rows), length), *_mix(sources, shares)])
@@ -44,7 +46,7 @@ def _padding(sizes: Tensor, rows: int, length: int) -> list[str]:
     return lines
 
 
-def _mix(sources: Sequence[Source], shares: Sequence[float]) -> list[str]:
+def _mix(sources: Sequence[ShuffledSource], shares: Sequence[float]) -> list[str]:
     lines = []
     for number, (source, share) in enumerate(zip(sources, shares, strict=True)):
         documents = source.documents

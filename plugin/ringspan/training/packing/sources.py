@@ -19,7 +19,7 @@ Upsample = Mapping[int, float]  # from a least length to how often an epoch hold
 _LARGEST_FACTOR = 1000
 
 
-class Piece(NamedTuple):
+class DocumentPiece(NamedTuple):
     """A document, or a part of one."""
 
     source: int
@@ -27,7 +27,7 @@ class Piece(NamedTuple):
     size: int
 
 
-Row = list[Piece]
+Row = list[DocumentPiece]
 
 
 def seed_of(*parts: object) -> int:
@@ -43,7 +43,7 @@ class Cursor(NamedTuple):
     drawn: int = 0  # tokens
 
 
-class Source:
+class ShuffledSource:
     """An epoch is a list of *entries*, each of which names a document. Upsampling lists a document more than once.
 
     lengths                  9  2  8  3  7  9
@@ -98,7 +98,7 @@ class Source:
 
 def make_sources(
     documents: Documents | Sequence[Documents], upsample: Upsample | Sequence[Upsample | None] | None
-) -> list[Source]:
+) -> list[ShuffledSource]:
     """From the arguments of `PackedStream`, which are checked here."""
     corpora = list(documents) if isinstance(documents, Sequence) else [documents]
     if not corpora or not all(isinstance(each, Documents) for each in corpora):
@@ -106,10 +106,10 @@ def make_sources(
     factors: list[Any] = list(upsample) if isinstance(upsample, list | tuple) else [upsample] * len(corpora)
     if len(factors) != len(corpora):
         raise ValueError(f"upsample lists {len(factors)} mappings for {len(corpora)} sources. Give one for each.")
-    return [Source(*each) for each in zip(corpora, factors, strict=True)]
+    return [ShuffledSource(*each) for each in zip(corpora, factors, strict=True)]
 
 
-def token_shares(sources: Sequence[Source], weights: Sequence[float] | None) -> list[float]:
+def token_shares(sources: Sequence[ShuffledSource], weights: Sequence[float] | None) -> list[float]:
     """They add up to 1. Without weights, all sources go through an epoch in the same time."""
     if weights is None:
         weights = [source.epoch_tokens for source in sources]

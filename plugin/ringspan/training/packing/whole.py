@@ -11,14 +11,14 @@ import torch
 
 from ringspan.training.packing.best_fit import Method, best_fit, closed_by_pairs, pack
 from ringspan.training.packing.ordering import order_rows, read_long_documents_in_turn
-from ringspan.training.packing.pieces import Pieces
+from ringspan.training.packing.pieces import PieceTable
 from ringspan.training.packing.remainders import spread_remainders
 from ringspan.training.packing.shuffle import scrambled
-from ringspan.training.packing.sources import Cursor, Piece, Row, Source, seed_of
+from ringspan.training.packing.sources import Cursor, DocumentPiece, Row, ShuffledSource, seed_of
 from ringspan.training.packing.windows import next_window
 
 
-class WholeRows:
+class WholeDocumentRows:
     """Endless rows, a window at a time. The place is the window's cursors and how many of its rows are used.
 
     A resume with another length packs what is left of the window again. The place then lists the earlier packings too.
@@ -27,7 +27,7 @@ class WholeRows:
     methods: Sequence[Method] = best_fit, closed_by_pairs
     windows_may_shrink = True
 
-    def __init__(self, sources: Sequence[Source], shares: Sequence[float], length: int, seed: int) -> None:
+    def __init__(self, sources: Sequence[ShuffledSource], shares: Sequence[float], length: int, seed: int) -> None:
         self._sources, self._shares, self._length, self._seed = sources, shares, length, seed
         self._cursors = [Cursor()] * len(sources)  # at the start of the window
         self._rows_before = 0
@@ -88,7 +88,13 @@ class _Window:
     """Pieces, packed into rows that are in the order of their use."""
 
     def __init__(
-        self, pieces: Pieces, length: int, methods: Sequence[Method], rows_before: int, seed: int, after: list[Cursor]
+        self,
+        pieces: PieceTable,
+        length: int,
+        methods: Sequence[Method],
+        rows_before: int,
+        seed: int,
+        after: list[Cursor],
     ) -> None:
         pieces = pieces[scrambled(torch.arange(len(pieces)) + seed).argsort(stable=True)]  # mixes the sources
         self._pieces, rows = spread_remainders(pieces, pack(pieces.size, length, methods), length)
@@ -98,7 +104,7 @@ class _Window:
         self._columns = torch.stack([self._pieces.source, self._pieces.start, self._pieces.size], 1).numpy()
 
     def row(self, index: int) -> Row:
-        return list(map(Piece._make, self._columns[self.rows[index]].tolist()))
+        return list(map(DocumentPiece._make, self._columns[self.rows[index]].tolist()))
 
-    def left_after(self, used: int) -> Pieces:
+    def left_after(self, used: int) -> PieceTable:
         return self._pieces[[piece for row in self.rows[used:] for piece in row]].mended()

@@ -15,8 +15,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ringspan.training.packing.pieces import Pieces
-from ringspan.training.packing.sources import Cursor, Source, seed_of
+from ringspan.training.packing.pieces import PieceTable
+from ringspan.training.packing.sources import Cursor, ShuffledSource, seed_of
 
 # In rows. A window's last row is half empty on average, and more rows give each gap more pieces to choose from.
 _FEWEST_ROWS, _MOST_ROWS = 128, 4096
@@ -28,20 +28,20 @@ _FEWEST_CROWDED_ROWS = 8  # in place of `_FEWEST_ROWS`, where a row holds thousa
 class _Ahead:
     """The pieces that follow a source's cursor."""
 
-    pieces: Pieces
+    pieces: PieceTable
     due: Tensor
     offsets: Tensor  # of each piece in its document
     epoch_ends: set[int]  # on the clock
 
 
 def next_window(
-    sources: Sequence[Source],
+    sources: Sequence[ShuffledSource],
     shares: Sequence[float],
     cursors: Sequence[Cursor],
     length: int,
     seed: int,
     may_shrink: bool = True,
-) -> tuple[Pieces, list[Cursor]]:
+) -> tuple[PieceTable, list[Cursor]]:
     """The window's pieces, each source's in its shuffled order, and the cursors after them."""
     used = [number for number, share in enumerate(shares) if share]
     now = min(round(cursors[number].drawn / shares[number]) for number in used)
@@ -61,7 +61,7 @@ def next_window(
         parts.append(part := each.pieces[each.due < end])
         count, drawn = len(part), cursors[number].drawn + int(part.size.sum())
         after[number] = Cursor(int(each.pieces.entry[count]), int(each.offsets[count]), drawn)
-    return Pieces.joined(parts), after
+    return PieceTable.joined(parts), after
 
 
 def _window_tokens(documents_per_token: float, length: int, may_shrink: bool) -> tuple[int, int]:
@@ -74,7 +74,7 @@ def _window_tokens(documents_per_token: float, length: int, may_shrink: bool) ->
 
 
 def _look_ahead(
-    source: Source, number: int, share: float, cursor: Cursor, horizon: int, length: int, seed: int
+    source: ShuffledSource, number: int, share: float, cursor: Cursor, horizon: int, length: int, seed: int
 ) -> _Ahead:
     """Up to the first piece that is due after `horizon`, so that the window always has a piece to stop at."""
     tokens = max(0, math.ceil(horizon * share) - cursor.drawn) + 2 * length
@@ -88,7 +88,7 @@ def _look_ahead(
     entries, unread = cursor.entry + torch.arange(len(sizes)), torch.cat([sizes[:1] - cursor.offset, sizes[1:]])
     # Of a huge document, only the rows that may be needed are listed.
     needed_rows = -(-(tokens - unread.cumsum(0) + unread).clamp(min=0) // length)
-    documents = Pieces(torch.full_like(entries, number), entries, sizes, starts, sizes)
+    documents = PieceTable(torch.full_like(entries, number), entries, sizes, starts, sizes)
     pieces = documents.parts(torch.arange(len(sizes)), sizes - unread, unread.minimum(needed_rows * length)).cut(length)
     offsets = pieces.start - starts[pieces.entry - cursor.entry]
     due = ((cursor.drawn + pieces.size.cumsum(0) - pieces.size).double() / share).clamp(max=2.0**62).round().long()

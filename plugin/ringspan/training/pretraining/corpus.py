@@ -11,7 +11,7 @@ from ringspan.training.corpora.tokenizing import tokenize
 from ringspan.training.pretraining import held_out, migration
 from ringspan.training.pretraining.console import say
 from ringspan.training.pretraining.record import Record, as_json
-from ringspan.training.pretraining.settings import PretrainSettings, Source, sources_of, trained_sources
+from ringspan.training.pretraining.settings import PretrainSettings, SourceSettings, sources_of, trained_sources
 from ringspan.training.tokens.documents import Documents
 from ringspan.training.tokens.stream import PackedStream
 
@@ -20,10 +20,10 @@ _MOST_HELD_OUT = 0.1  # of one source among several, which may be small for its 
 
 
 @dataclass(frozen=True)
-class Part:
+class SplitSource:
     """A source's tokens, without those that are held out and with only those."""
 
-    source: Source
+    source: SourceSettings
     fingerprint: str
     training: Documents
     held_out: Documents | None
@@ -39,7 +39,7 @@ class Corpus:
         self._tokenizer, self._cache, self._record = tokenizer, cache, record
         self._tokenized: dict[str, Documents] = {}
 
-    def parts(self, run: PretrainSettings) -> list[Part]:
+    def parts(self, run: PretrainSettings) -> list[SplitSource]:
         sources = trained_sources(run)
         corpora = [self._tokenize(source) for source in sources]
         weights = [source.weight or documents.tokens for source, documents in zip(sources, corpora, strict=True)]
@@ -53,7 +53,7 @@ class Corpus:
             return corpora
         raise ValueError("This run has trained on all of its data, so it cannot hold any out now. Set validation_data.")
 
-    def without_held_out(self, parts: list[Part], may_search: bool) -> tuple[list[Part], list[str]]:
+    def without_held_out(self, parts: list[SplitSource], may_search: bool) -> tuple[list[SplitSource], list[str]]:
         """The parts, with no target in a copy of a document that another source holds out, and a line about each.
 
         A stage that has begun does not search, so that its batches stay as they are.
@@ -70,15 +70,15 @@ class Corpus:
             kept.append(replace(part, training=part.training.without_targets(spans)) if spans else part)
         return kept, lines
 
-    def _part(self, run: PretrainSettings, source: Source, documents: Documents, share: float) -> Part:
+    def _part(self, run: PretrainSettings, source: SourceSettings, documents: Documents, share: float) -> SplitSource:
         fingerprint, record = held_out.fingerprint(documents), self._record
         if fingerprint not in record.held_out:
             self._refuse_a_changed_source(run, source)
             record.held_out[fingerprint] = self._to_hold_out(run, documents, share)
         if not (tokens := record.held_out[fingerprint]):
-            return Part(source, fingerprint, documents, None)
+            return SplitSource(source, fingerprint, documents, None)
         try:
-            part = Part(source, fingerprint, *documents.hold_out(tokens))
+            part = SplitSource(source, fingerprint, *documents.hold_out(tokens))
         except ValueError as error:
             raise ValueError(f"{source.path}: {error} Lower validation_tokens, or set validation_data.") from None
         checksums = held_out.checksums(documents, tokens)
@@ -86,7 +86,7 @@ class Corpus:
             raise ValueError(f"The data has changed: {source.path} holds out other documents now. Restore it.")
         return part
 
-    def _refuse_a_changed_source(self, run: PretrainSettings, source: Source) -> None:
+    def _refuse_a_changed_source(self, run: PretrainSettings, source: SourceSettings) -> None:
         """Its end would be other documents, and those that were held out would be trained on."""
         for earlier, fingerprint in self._record.sources_read():
             if earlier.key == source.key and self._record.held_out.get(fingerprint) and not run.validation_data:
@@ -104,7 +104,7 @@ class Corpus:
         tokens = max(run.validation_tokens, run.seq_len)
         return tokens if share == 1 else round(min(share * tokens, _MOST_HELD_OUT * documents.tokens))
 
-    def _tokenize(self, source: Source) -> Documents:
+    def _tokenize(self, source: SourceSettings) -> Documents:
         if source.key not in self._tokenized:
             path: str | Path = source.path
             if (kept := self._record.token_folders.get(source.key)) and storage.exists(self._cache / kept):
@@ -118,24 +118,24 @@ class Corpus:
         return self._tokenized[source.key]
 
 
-def trained_on(validation: list[Documents], parts: list[Part]) -> list[str]:
+def trained_on(validation: list[Documents], parts: list[SplitSource]) -> list[str]:
     """The paths of the sources that are also validated on as a whole."""
     fingerprints = set(map(held_out.fingerprint, validation))
     return [str(part.source.path) for part in parts if part.fingerprint in fingerprints]
 
 
-def mix_of(parts: list[Part], run: PretrainSettings) -> list[Any]:
+def mix_of(parts: list[SplitSource], run: PretrainSettings) -> list[Any]:
     """Stages with the same mix read on in one stream."""
     sources = [(part.fingerprint, part.source.weight, part.source.upsample) for part in parts]
     return as_json([run.packing, run.seed, *sources])
 
 
-def has_read(mix: list[Any] | None, part: Part) -> bool:
+def has_read(mix: list[Any] | None, part: SplitSource) -> bool:
     """Whether a stage with this mix had the source. Of a stage of the first release, nobody knows."""
     return mix is None or part.fingerprint in (fingerprint for fingerprint, *_ in mix[2:])
 
 
-def training_stream(parts: list[Part], run: PretrainSettings, mesh: DeviceMesh, shuffle: int) -> PackedStream:
+def training_stream(parts: list[SplitSource], run: PretrainSettings, mesh: DeviceMesh, shuffle: int) -> PackedStream:
     weights = [part.source.weight for part in parts if part.source.weight is not None] or None
     documents, upsample = [part.training for part in parts], [part.source.upsample for part in parts]
     order = run.seed + shuffle, _packing(run)

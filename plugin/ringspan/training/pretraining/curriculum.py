@@ -21,8 +21,8 @@ from ringspan.training.pretraining.console import say
 from ringspan.training.pretraining.exporting import is_exported
 from ringspan.training.pretraining.meshes import check_mesh, release
 from ringspan.training.pretraining.migration import in_its_order, read_record
-from ringspan.training.pretraining.output import Output
-from ringspan.training.pretraining.plan import Plan, plan_stages
+from ringspan.training.pretraining.output import RunOutput
+from ringspan.training.pretraining.plan import StagePlan, plan_stages
 from ringspan.training.pretraining.settings import PretrainSettings, naming_the_stage, stage_settings
 from ringspan.training.pretraining.stage import Stage
 
@@ -51,7 +51,7 @@ class Curriculum:
         asked = stage_settings(settings)
         end_with_torchrun()
         init_mesh(timeout=_timeout(asked[0]))  # only the record tells which mesh comes first
-        self._output = Output(settings.output)
+        self._output = RunOutput(settings.output)
         try:
             if not settings.evaluate_only:  # that changes nothing, so it may run beside the training
                 self._output.claim()
@@ -96,7 +96,7 @@ class Curriculum:
             with naming_the_stage(plan.index, len(self._plans)):
                 if plan.last > self.done and not settings.evaluate_only:
                     self._corpus.parts(plan.settings)
-        self._stages: list[tuple[Plan, Stage]] = []
+        self._stages: list[tuple[StagePlan, Stage]] = []
         for plan in left:
             with naming_the_stage(plan.index, len(self._plans)):
                 self._stages.append((plan, self._prepare(plan)))
@@ -119,7 +119,7 @@ class Curriculum:
             for line in plan.changes:
                 say(f"stage {plan.index + 1}: {line}" if len(self._plans) > 1 else line)
 
-    def _left_to_do(self, settings: PretrainSettings) -> list[Plan]:
+    def _left_to_do(self, settings: PretrainSettings) -> list[StagePlan]:
         if settings.evaluate_only:
             if settings.from_scratch and not self.done:
                 raise ValueError(
@@ -135,7 +135,7 @@ class Curriculum:
         self._output.is_finished = True
         return []
 
-    def _prepare(self, plan: Plan) -> Stage:
+    def _prepare(self, plan: StagePlan) -> Stage:
         run, blank, start = plan.settings, plan.architecture.blank(), max(self.done, plan.before)
         mesh = init_mesh(run.cp, run.tp, run.pp, timeout=_timeout(run))
         steps = range(start + 1, (start if run.evaluate_only else plan.last) + 1)
@@ -166,7 +166,7 @@ class Curriculum:
         resuming = self.done >= plan.before and not run.evaluate_only, self.done > plan.before, reads_on
         return Stage(*public, self._output, *resuming, validation, self._tokenizer, self._export_dtype)
 
-    def _heading(self, plan: Plan) -> str:
+    def _heading(self, plan: StagePlan) -> str:
         run = plan.settings
         if run.evaluate_only:
             weights = f"the checkpoint of step {self.done}" if self.done else run.model
@@ -174,7 +174,7 @@ class Curriculum:
         stage = f"stage {plan.index + 1}: " if len(self._plans) > 1 else ""
         return f"{stage}steps {plan.before + 1} to {plan.last}, {run.rows} x {run.seq_len:,} tokens each, lr {run.lr:g}"
 
-    def _follow_the_data(self, plan: Plan, parts: list[corpus.Part]) -> tuple[bool, list[str]]:
+    def _follow_the_data(self, plan: StagePlan, parts: list[corpus.SplitSource]) -> tuple[bool, list[str]]:
         """Note the stage's mix in its record. Returns whether it reads on from its checkpoint, and lines to print."""
         run, own, earlier = plan.settings, plan.record, [each.record for each in self._plans[: plan.index]]
         tokens = sum(part.training.tokens for part in parts)

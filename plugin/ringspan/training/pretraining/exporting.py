@@ -13,7 +13,7 @@ from ringspan.training.checkpoints.folder import Folder
 from ringspan.training.corpora.waiting import on_rank_zero
 from ringspan.training.pretraining import migration
 from ringspan.training.pretraining.console import say
-from ringspan.training.pretraining.output import Output
+from ringspan.training.pretraining.output import RunOutput
 from ringspan_patches.parallel.export.folder import upload
 from ringspan_patches.parallel.pipeline import Pipeline
 
@@ -21,7 +21,7 @@ _ORIGIN = "exported_from.txt"  # which checkpoint it is, so that a finished run 
 _UNFINISHED = "upload.partial"  # in a bucket, it tells a killed job's upload from a model that must be kept
 
 
-def is_exported(output: Output, step: int, dtype: torch.dtype) -> bool:
+def is_exported(output: RunOutput, step: int, dtype: torch.dtype) -> bool:
     """Whether the export is that of this very checkpoint, and sound. Every rank must call it."""
     folder, damage = output.path / "model", None
     with fail_on_all_ranks(OSError):
@@ -35,7 +35,7 @@ def is_exported(output: Output, step: int, dtype: torch.dtype) -> bool:
     return all(gather_objects(found)) and not damage
 
 
-def export(pipe: Pipeline, tokenizer: Any, output: Output, step: int, dtype: torch.dtype) -> None:
+def export(pipe: Pipeline, tokenizer: Any, output: RunOutput, step: int, dtype: torch.dtype) -> None:
     """Every rank must call it, once the checkpoint of `step` is stored."""
     folder, leads = output.path / "model", rank_and_world()[0] == 0
     draft = atomic.partial(storage.cache_of(folder) if storage.is_remote(folder) else folder)
@@ -76,7 +76,7 @@ def _publish(draft: Path, folder: Path) -> None:
     storage.delete(draft)
 
 
-def _origin(output: Output, step: int, dtype: torch.dtype) -> bytes:
+def _origin(output: RunOutput, step: int, dtype: torch.dtype) -> bytes:
     """A checkpoint's manifest has the checksums of all its files."""
     listing = storage.read(Folder(output.checkpoints).path(step) / manifest.NAME)
     return f"step {step}, {dtype}, manifest {hashlib.sha256(listing).hexdigest()}\n".encode()

@@ -13,7 +13,7 @@ from ringspan.options import Options
 from ringspan.training.pretraining.settings import PretrainSettings, check_sizes
 from ringspan_patches.attach import path_to_decoder
 from ringspan_patches.parallel.experts.stacks import find_stacks, refuse_dense
-from ringspan_patches.parallel.stage import Stage as PipelineStage
+from ringspan_patches.parallel.stage import StageLayers
 from ringspan_patches.parallel.tensor_parallel import read_plan
 
 
@@ -29,7 +29,7 @@ def check_mesh(run: PretrainSettings, blank: Any) -> None:
     if run.tp > 1:
         read_plan(blank, run.tp)
     if run.pp > 1:
-        PipelineStage(blank, 0, run.pp, torch.float32)
+        StageLayers(blank, 0, run.pp, torch.float32)
 
 
 def release(meshes: Iterable[DeviceMesh]) -> None:

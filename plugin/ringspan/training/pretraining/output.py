@@ -12,7 +12,7 @@ from ringspan.training.pretraining.lease import Lease, OutputInUse
 from ringspan.training.pretraining.status import report_early_end, write_status
 
 
-class Output:
+class RunOutput:
     """Rank 0 holds the lease. Every rank makes every call.
 
     Attributes:
@@ -71,7 +71,7 @@ class Output:
 class OwnedCheckpoints(Checkpoints):
     """A save removes older checkpoints, which only the output's owner may do."""
 
-    def __init__(self, output: Output, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, output: RunOutput, *args: Any, **kwargs: Any) -> None:
         super().__init__(output.checkpoints, *args, **kwargs)
         self._output = output
         self.steps()  # now, so that no save waits for a bucket's listing

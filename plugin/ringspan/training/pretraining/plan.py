@@ -23,7 +23,7 @@ from ringspan.training.pretraining.settings import PretrainSettings, naming_the_
 
 
 @dataclass
-class Plan:
+class StagePlan:
     index: int
     settings: PretrainSettings
     architecture: Architecture
@@ -37,7 +37,7 @@ class Plan:
         return self.before + self.settings.steps
 
 
-def plan_stages(asked: list[PretrainSettings], done: int, record: Record) -> list[Plan]:
+def plan_stages(asked: list[PretrainSettings], done: int, record: Record) -> list[StagePlan]:
     """It raises a ValueError for a RoPE that cannot be, and for a change that would spoil the checkpoint's model."""
     if len(asked) < len(record.stages):
         raise ValueError(
@@ -47,7 +47,7 @@ def plan_stages(asked: list[PretrainSettings], done: int, record: Record) -> lis
     if record.stages:  # in the stages to come too, or the same file would give them other tokens
         settled, begun = record.stages[0].settings["control_tokens"], len(record.stages)
         asked = [*asked[:begun], *(replace(run, control_tokens=settled) for run in asked[begun:])]
-    plans: list[Plan] = []
+    plans: list[StagePlan] = []
     for index, run in enumerate(asked):
         with naming_the_stage(index, len(asked)):
             plans.append(_plan(run, plans[-1] if plans else None, done, record))
@@ -56,7 +56,7 @@ def plan_stages(asked: list[PretrainSettings], done: int, record: Record) -> lis
     return plans
 
 
-def _plan(run: PretrainSettings, previous: Plan | None, done: int, record: Record) -> Plan:
+def _plan(run: PretrainSettings, previous: StagePlan | None, done: int, record: Record) -> StagePlan:
     index, before = (previous.index + 1, previous.last) if previous else (0, 0)
     stored = record.stages[index] if index < len(record.stages) else None
     changes: list[str] = []
@@ -79,7 +79,7 @@ def _plan(run: PretrainSettings, previous: Plan | None, done: int, record: Recor
     now: dict[str, Any] = {"settings": as_json(asdict(run)), "config": architecture.as_json()}
     own = replace(stored or StageRecord({}), **now, length=architecture.length)
     reach = architecture.describe_reach(run.seq_len, has_weights=bool(previous or not run.from_scratch))
-    return Plan(index, run, architecture, before, own, changes, reach)
+    return StagePlan(index, run, architecture, before, own, changes, reach)
 
 
 def _resumed(

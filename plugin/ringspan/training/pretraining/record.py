@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-from ringspan.training.pretraining.settings import PretrainSettings, Source, trained_sources
+from ringspan.training.pretraining.settings import PretrainSettings, SourceSettings, trained_sources
 
 FORMAT = 2
 # They say how this launch does its work, and not what the model learns.
@@ -51,7 +51,7 @@ class Record:
     def as_json(self) -> dict[str, Any]:
         return as_json({"format": FORMAT, **asdict(self)})
 
-    def sources_read(self) -> Iterator[tuple[Source, str]]:
+    def sources_read(self) -> Iterator[tuple[SourceSettings, str]]:
         """Those of the stages that have begun, each with the fingerprint that it had."""
         for stage in (stage for stage in self.stages if stage.mix):
             fingerprints = [fingerprint for fingerprint, *_ in stage.mix[2:]]  # type: ignore[index]

@@ -26,7 +26,7 @@ def _count(default: int, least: int = 1, most: int | None = None) -> int:
 
 
 @dataclass
-class Source:
+class SourceSettings:
     """One corpus of a mix. Where a setting that the run has too is not set, the run's holds."""
 
     path: str = field(metadata=_PATH)
@@ -49,7 +49,7 @@ class PretrainSettings:
     """The settings of `ringspan pretrain`. The config that `ringspan pretrain --init` writes explains each of them."""
 
     model: str = field(metadata=_PATH)
-    data: str | list[Source] = field(metadata=_PATH)
+    data: str | list[SourceSettings] = field(metadata=_PATH)
     output: str = field(default="outputs/pretrained", metadata=_PATH)
     from_scratch: bool = True
     config: dict = field(default_factory=dict)
@@ -82,7 +82,7 @@ class PretrainSettings:
     packing: str = "cut"
     router_loss: bool = True
     override_optimizer: bool = False
-    validation_data: str | list[Source] = field(default_factory=list, metadata=_PATH)
+    validation_data: str | list[SourceSettings] = field(default_factory=list, metadata=_PATH)
     evaluate_only: bool = False
     save_in_background: bool = False
     export_dtype: str = "float32"
@@ -143,15 +143,21 @@ def check_sizes(run: PretrainSettings, ranks: int) -> None:
         raise ValueError(f"expert_parallel={options.expert_parallel} must divide dp x cp / replicas = {shards}.")
 
 
-def trained_sources(run: PretrainSettings) -> list[Source]:
+def trained_sources(run: PretrainSettings) -> list[SourceSettings]:
     return [source for source in sources_of(run.data, run) if source.weight != 0]
 
 
-def sources_of(data: Any, run: PretrainSettings) -> list[Source]:
+def sources_of(data: Any, run: PretrainSettings) -> list[SourceSettings]:
     """`data` or `validation_data` as a list, with the run's settings filled in."""
     sources = []
     for item in data if isinstance(data, list) else [data]:
-        source = item if isinstance(item, Source) else Source(**item) if isinstance(item, Mapping) else Source(item)
+        source = (
+            item
+            if isinstance(item, SourceSettings)
+            else SourceSettings(**item)
+            if isinstance(item, Mapping)
+            else SourceSettings(item)
+        )
         own: dict[str, Any] = {"format": source.format or run.data_format}
         own["text_field"] = source.text_field or run.text_field
         own["control_tokens"] = run.control_tokens if source.control_tokens is None else source.control_tokens

@@ -16,7 +16,7 @@ from ringspan.training.monitoring.progress import Progress
 from ringspan.training.preemption import Preemption
 from ringspan.training.pretraining.console import say
 from ringspan.training.pretraining.exporting import export
-from ringspan.training.pretraining.output import Output, OwnedCheckpoints
+from ringspan.training.pretraining.output import OwnedCheckpoints, RunOutput
 from ringspan.training.pretraining.settings import PretrainSettings
 from ringspan.training.pretraining.validation import validation_losses
 from ringspan.training.tokens.stream import PackedStream
@@ -47,7 +47,7 @@ class Stage:
     keywords: dict[str, bool]
     record: dict[str, Any]
     is_last: bool
-    _output: Output
+    _output: RunOutput
     _is_verified: bool  # the checksums of the checkpoint to start from have just been compared
     _has_begun: bool  # the checkpoint to start from is this stage's own
     _reads_on: bool  # that checkpoint's place in the data is a place in this stream

@@ -20,8 +20,8 @@ from torch import Tensor
 
 from ringspan.training.packing.best_fit import best_fit, closed_by_pairs
 from ringspan.training.packing.cut import CutRows, Tape
-from ringspan.training.packing.sources import Cursor, Source, seed_of
-from ringspan.training.packing.whole import WholeRows
+from ringspan.training.packing.sources import Cursor, ShuffledSource, seed_of
+from ringspan.training.packing.whole import WholeDocumentRows
 
 FORMAT = 3
 STILL_CUT = 'This run began before there was a choice of packing, so it goes on with packing="cut" and the same rows.'
@@ -60,14 +60,14 @@ def in_released_order(state: State) -> State:
     return state | {"began_in": 2}
 
 
-def packing_of(began_in: int, asked: str) -> tuple[str, type[CutRows | WholeRows]]:
+def packing_of(began_in: int, asked: str) -> tuple[str, type[CutRows | WholeDocumentRows]]:
     """The packing that a run goes on with, and the class that gives its rows."""
     if asked == "cut" or began_in == 1:
         return "cut", CutRows if began_in == FORMAT else _ReleasedCutRows
-    return "whole", WholeRows if began_in == FORMAT else _ReleasedWholeRows
+    return "whole", WholeDocumentRows if began_in == FORMAT else _ReleasedWholeRows
 
 
-class _ReleasedWholeRows(WholeRows):
+class _ReleasedWholeRows(WholeDocumentRows):
     """packing="whole" as earlier versions had it. The two methods in the middle save no padding, but decide rows."""
 
     methods = best_fit, partial(best_fit, sorted_from=1 / 32), partial(best_fit, sorted_from=0), closed_by_pairs
@@ -75,7 +75,7 @@ class _ReleasedWholeRows(WholeRows):
 
 
 class _RandpermTape(Tape):
-    def __init__(self, source: Source, number: int, seed: int) -> None:
+    def __init__(self, source: ShuffledSource, number: int, seed: int) -> None:
         super().__init__(source, number, seed)
         self._orders: dict[int, Tensor] = {}  # of one epoch. A preview's copy of the tape shares it.
 

@@ -14,7 +14,7 @@ from ringspan.comm.mesh import device_of
 from ringspan.training.packing.balance import attention_work, deal
 from ringspan.training.packing.batch import count_targets, make_batch
 from ringspan.training.packing.report import report
-from ringspan.training.packing.sources import Row, Source, Upsample, make_sources, token_shares
+from ringspan.training.packing.sources import Row, ShuffledSource, Upsample, make_sources, token_shares
 from ringspan.training.tokens import migration
 from ringspan.training.tokens.documents import Documents
 
@@ -104,7 +104,7 @@ class PackedStream:
             Batches with the keys that packing="whole" has. The last is filled up with rows of padding, so a replica
             may have no target in it. Weigh each batch's loss by its targets, which are the labels other than -100.
         """
-        sources = [Source(source.documents) for source in self._sources]
+        sources = [ShuffledSource(source.documents) for source in self._sources]
         rows = type(self._packer)(sources, token_shares(sources, None), self._length, self._seed).one_epoch()
         while step := list(islice(rows, self._rows)):
             yield self._batch(step + [[]] * (self._rows - len(step)), padded=True)

@@ -19,7 +19,7 @@ from tests.sweep.checks import family_model
 ADAMW = {"lr": 0.01, "weight_decay": 0.5, "eps": 1.0}  # a large eps, or Adam would hide a gradient's scale
 
 
-def is_tower(name):
+def is_encoder(name):
     return "language_model" not in name and "lm_head" not in name
 
 
@@ -48,7 +48,7 @@ def check_training(folder, backend, kind, turns, frozen=(False,)):
     for freezes in frozen:
         plain, batches = family_model(kind)
         for name, weight in plain.named_parameters():
-            weight.requires_grad_(not (freezes and is_tower(name)))
+            weight.requires_grad_(not (freezes and is_encoder(name)))
         model, start = copy.deepcopy(plain), weights(plain)
         plain_step, ring_step = stepper(plain, "", 1), stepper(model, backend, cp)
         for names in turns:
@@ -57,7 +57,7 @@ def check_training(folder, backend, kind, turns, frozen=(False,)):
         result = weights(model)
         assert_same(result, weights(plain))
         if not any("image" in names for names in turns):
-            assert all(result[name].equal(start[name]) for name in filter(is_tower, start))
+            assert all(result[name].equal(start[name]) for name in filter(is_encoder, start))
 
 
 KINDS = ["gemma4", "mistral3", "llava_next", "internvl"]
@@ -67,12 +67,12 @@ KINDS = ["gemma4", "mistral3", "llava_next", "internvl"]
     ("backend", "kind"),
     cases(["ddp", "fsdp", "zero2", "zero3"], KINDS, quick=[]),
 )
-def test_text_alone_with_towers_frozen_or_not(job, backend, kind):
+def test_text_alone_with_encoders_frozen_or_not(job, backend, kind):
     job(4, check_training, backend, kind, [("plain", "padded")], frozen=(False, True))
 
 
 @pytest.mark.parametrize(("backend", "kind"), cases(BACKENDS, ["llava"], quick=[("zero2", "llava")]))
-def test_an_idle_tower_does_not_move(job, backend, kind):
+def test_an_idle_encoder_does_not_move(job, backend, kind):
     job(2, check_training, backend, kind, [("plain",)] * 3)
 
 
@@ -86,22 +86,22 @@ def check_half_precision(folder, is_flat):
     before = weights(model)
     step(batches["plain"])
     moved = {name for name, weight in weights(model).items() if not weight.equal(before[name])}
-    assert moved and not any(map(is_tower, moved))
+    assert moved and not any(map(is_encoder, moved))
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("is_flat", [False, True])
-def test_an_idle_tower_does_not_move_in_half_precision_without_zero(job, is_flat):
+def test_an_idle_encoder_does_not_move_in_half_precision_without_zero(job, is_flat):
     job(2, check_half_precision, is_flat)
 
 
 @pytest.mark.parametrize(("backend", "kind"), cases(BACKENDS, ["llava"], quick=[]))
-def test_a_tower_rests_once_the_images_end(job, backend, kind):
+def test_an_encoder_rests_once_the_images_end(job, backend, kind):
     job(4, check_training, backend, kind, [("image", "plain"), ("plain", "image"), ("plain", "plain")])
 
 
 @pytest.mark.parametrize("backend", [slow("ddp"), slow("fsdp")])
-def test_a_tower_that_is_never_used_stays_still_beside_one_that_is(job, backend):
+def test_an_encoder_that_is_never_used_stays_still_beside_one_that_is(job, backend):
     if "image" not in family_model("video_llava")[1]:
         pytest.skip("this version's tiny Video-LLaVA takes no made-up image")
     job(2, check_training, backend, "video_llava", [("plain", "plain"), ("image", "plain")])
@@ -120,7 +120,7 @@ TURNS = [("both", "text"), ("one image", "video"), ("text", "images"), ("text", 
 def held_as(model, way):
     if way == "frozen":
         for name, weight in model.named_parameters():
-            weight.requires_grad_(not is_tower(name))
+            weight.requires_grad_(not is_encoder(name))
     if way == "lora":
         torch.manual_seed(0)
         model = get_peft_model(model, LoraConfig(r=2, target_modules=["q_proj", "qkv"], init_lora_weights=False))
@@ -141,7 +141,7 @@ def check_mixed_media(folder, backend, kind, way, cp=2):
         model.get_input_embeddings().register_forward_hook(lambda *_: None)
     plain_step, ring_step = stepper(plain, "", 1), stepper(model, backend, cp)
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore" if way == "hooked" else "error", ".*every rank runs the towers")
+        warnings.filterwarnings("ignore" if way == "hooked" else "error", ".*every rank runs the encoders")
         for names in TURNS:
             plain_step(*(batches[name] for name in names[:replicas]))
             ring_step(batches[names[replica]])
@@ -162,7 +162,7 @@ def check_mixed_media(folder, backend, kind, way, cp=2):
 )
 def test_any_mix_of_media_across_ranks_and_replicas(job, backend, way):
     if (backend, way) == ("ddp", "reentrant"):
-        pytest.skip("with or without a ring, DDP refuses a tower that reentrant checkpointing runs twice")
+        pytest.skip("with or without a ring, DDP refuses an encoder that reentrant checkpointing runs twice")
     job(4, check_mixed_media, backend, "qwen3_vl", way)
 
 
@@ -178,5 +178,5 @@ def test_any_mix_of_media_across_ranks_and_replicas(job, backend, way):
         (4, "gemma4", "plain"),
     ],
 )
-def test_one_ring_and_other_towers(job, backend, world, kind, way):
+def test_one_ring_and_other_encoders(job, backend, world, kind, way):
     job(world, check_mixed_media, backend, kind, way)

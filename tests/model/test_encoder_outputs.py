@@ -1,4 +1,4 @@
-"""What a caller sees of towers that were dealt over a ring."""
+"""What a caller sees of encoders that were dealt over a ring."""
 
 import pytest
 import torch
@@ -12,7 +12,7 @@ from tests.support.breadth import slow
 from tests.support.media import media_batch, media_model
 from tests.support.models import assert_exact, assert_same, mean, on_ring, step
 
-pytestmark = pytest.mark.filterwarnings("error:.*every rank runs the towers")
+pytestmark = pytest.mark.filterwarnings("error:.*every rank runs the encoders")
 
 IMAGES = {"images": [1, 3, 2, 1, 2]}
 
@@ -20,11 +20,11 @@ IMAGES = {"images": [1, 3, 2, 1, 2]}
 @pytest.mark.parametrize("outputs", ["whole", "sharded"])
 @pytest.mark.parametrize("family", ["llava", slow("qwen3_vl"), slow("gemma3"), slow("mistral3")])
 @pytest.mark.filterwarnings("error:.*cannot run on a rank's own tokens")
-def test_a_loss_on_the_towers_outputs(family, outputs):
+def test_a_loss_on_the_encoders_outputs(family, outputs):
     def loss(model):
         result = convert_to_fp32(model(**batch))  # as accelerate's mixed precision copies it
-        of_the_tower = result.get("image_outputs", result.get("image_hidden_states"))
-        tensors = [x for x in tree_leaves(of_the_tower) if x is not None and x.is_floating_point()]
+        of_the_encoder = result.get("image_outputs", result.get("image_hidden_states"))
+        tensors = [x for x in tree_leaves(of_the_encoder) if x is not None and x.is_floating_point()]
         assert all(isinstance(x, ShardedTensor) == (outputs == "sharded" and bool(ring_of(model))) for x in tensors)
         return result.loss + sum(x.square().mean() for x in tensors)
 
@@ -33,7 +33,7 @@ def test_a_loss_on_the_towers_outputs(family, outputs):
     assert_same(mean(on_ring(model, 2, lambda model: step(model, loss), outputs=outputs)), step(model, loss))
 
 
-def test_watching_the_gradient_of_a_towers_output_is_refused():
+def test_watching_the_gradient_of_an_encoders_output_is_refused():
     def play(model):
         with pytest.raises(UnsupportedError, match="This output is a copy"):
             model(**batch).image_hidden_states[0].retain_grad()
@@ -42,7 +42,7 @@ def test_watching_the_gradient_of_a_towers_output_is_refused():
     on_ring(model, 2, play)
 
 
-def test_a_keyword_that_adds_an_entry_to_the_towers_output():
+def test_a_keyword_that_adds_an_entry_to_the_encoders_output():
     model = media_model("qwen3_vl_moe")
     assert_exact(model, media_batch(model, images=[1, 2]) | {"output_router_logits": True}, 2)
 

@@ -18,7 +18,7 @@ CP = 4
 _TEXT = 16  # tokens before each image or video
 
 
-def towers(quick: bool) -> list[Result]:
+def encoders(quick: bool) -> list[Result]:
     model = build_model(AutoConfig.for_model("qwen2_5_vl"), None)
     count = 12 if quick else 50
     sides = 2 * torch.randint(1, 4 if quick else 9, (count, 2), generator=torch.Generator().manual_seed(0))
@@ -32,14 +32,14 @@ def towers(quick: bool) -> list[Result]:
         patches = max(rank.patches for rank in ranks) * CP / alone.patches
         tokens = max(rank.tokens for rank in ranks) * CP / alone.tokens
         results += [
-            Result(f"Patches in the busiest rank's tower x cp over all, {name}, cp {CP}", {"ringspan": patches}),
+            Result(f"Patches in the busiest rank's encoder x cp over all, {name}, cp {CP}", {"ringspan": patches}),
             Result(f"Input embeddings on the busiest rank x cp over all, {name}, cp {CP}", {"ringspan": tokens}),
         ]
     return results
 
 
 class _Counter(TorchDispatchMode):
-    """It watches torch's operators, because a hook on the tower would keep the tower whole."""
+    """It watches torch's operators, because a hook on the encoder would keep the encoder whole."""
 
     def __init__(self, model: Any) -> None:
         super().__init__()

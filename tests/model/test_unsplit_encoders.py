@@ -1,4 +1,4 @@
-"""Calls whose towers cannot be dealt."""
+"""Calls whose encoders cannot be dealt."""
 
 import warnings
 from types import MethodType
@@ -52,7 +52,7 @@ def with_embeddings(model, batch):
         slow(with_embeddings, "is given 'inputs_embeds'"),
     ],
 )
-def test_a_tower_that_cannot_be_split_runs_whole(change, cause):
+def test_an_encoder_that_cannot_be_split_runs_whole(change, cause):
     def play(model):
         inputs = dict(batch)
         change(model, inputs)
@@ -63,7 +63,7 @@ def test_a_tower_that_cannot_be_split_runs_whole(change, cause):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         results = on_ring(model, 2, play)
-    said = [str(each.message) for each in caught if "runs the towers" in str(each.message)]
+    said = [str(each.message) for each in caught if "runs the encoders" in str(each.message)]
     assert len(said) == 2  # once on each rank
     assert all(cause in message for message in said)
     assert_same(mean(results), play(model))
