@@ -13,11 +13,10 @@ OTHERS = [
     ("frameworks/ring.py", "options have no effect without a ring"),
     ("frameworks/for_accelerate/schedules.py", "the script may count ranks where it means replicas"),
     ("parallel/loading.py", "a generation config that transformers cannot save"),
-    ("data/sources.py", "files that are left out for their names"),
-    ("data/sources.py", "files of other splits"),
     ("data/encoding.py", "chats without a target"),
     ("training/stream.py", "an old checkpoint's packing"),
     ("training/trackers.py", "a log that cannot be written"),
+    ("training/log_upload.py", "logs that cannot be uploaded"),
 ]
 
 
