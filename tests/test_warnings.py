@@ -13,11 +13,10 @@ OTHERS = [
     ("integrations/ring.py", "options have no effect without a ring"),
     ("integrations/accelerate/schedules.py", "the script may count ranks where it means replicas"),
     ("parallel/loading.py", "a generation config that transformers cannot save"),
-    ("training/corpora/sources.py", "files that are left out for their names"),
-    ("training/corpora/sources.py", "files of other splits"),
     ("training/corpora/encoding.py", "chats without a target"),
     ("training/tokens/stream.py", "an old checkpoint's packing"),
     ("training/monitoring/trackers.py", "a log that cannot be written"),
+    ("training/monitoring/log_upload.py", "logs that cannot be uploaded"),
 ]
 
 
