@@ -16,7 +16,7 @@ from ringspan.comm.transport import Messages, Transport, Wait
 from ringspan.kernels.flash import FlashKernel
 from ringspan.options import Options
 from ringspan_patches.attach import attach
-from ringspan_patches.model import decoder
+from ringspan_patches.model import outputs as decoder
 from ringspan_patches.model.shard_attention import ShardAttention
 
 

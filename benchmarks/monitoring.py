@@ -16,7 +16,7 @@ from benchmarks import link
 from benchmarks.harness import Step, run_ranks
 from ringspan.comm import stalls, timeline
 from ringspan.training.monitoring.meter import Costs, Meter
-from ringspan_patches.model.reporting import WorkCounter
+from ringspan_patches.features.reporting import WorkCounter
 
 CONFIG = LlamaConfig(hidden_size=256, intermediate_size=704, num_hidden_layers=2, num_attention_heads=4, vocab_size=512)
 HEADER = "| Fault | Tokens/s | Balance | Waiting | Slowest rank | Slowdown |\n|---|---|---|---|---|---|"

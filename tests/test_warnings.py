@@ -9,7 +9,7 @@ ROOT = Path(__file__).parents[1]
 # Those that are no PerformanceWarning, and what each is about. If ringspan's result would differ, raise instead.
 OTHERS = [
     ("model/documents.py", "documents see each other, as in the plain model"),
-    ("features/recurrent/mixers.py", "a state crosses documents, as in the plain model"),
+    ("model/mixers.py", "a state crosses documents, as in the plain model"),
     ("integrations/ring.py", "options have no effect without a ring"),
     ("integrations/accelerate/schedules.py", "the script may count ranks where it means replicas"),
     ("parallel/loading.py", "a generation config that transformers cannot save"),

@@ -14,14 +14,14 @@ from ringspan_patches.families.deepseek_v4 import intercept_compressors
 from ringspan_patches.families.inkling import intercept_position_biases
 from ringspan_patches.features.indexed.layers import intercept_indexers
 from ringspan_patches.features.media.forward import EntranceForward
-from ringspan_patches.model import families
+from ringspan_patches.features.optional_experts import attend_to_experts
+from ringspan_patches.features.tiles import tile_modules
+from ringspan_patches.model import embeddings as families
 from ringspan_patches.model.attention import leave_depth_attention_alone
-from ringspan_patches.model.decoder import DecoderForward, Generate
-from ringspan_patches.model.experts import attend_to_experts
-from ringspan_patches.model.head.forward import ModelForward
 from ringspan_patches.model.hub_layers import prepare_for_sharded_inputs
 from ringspan_patches.model.on_ring import ModelOnRing, ring_of
-from ringspan_patches.model.tiles import tile_modules
+from ringspan_patches.model.outputs import DecoderForward, Generate
+from ringspan_patches.model.step import ModelForward
 
 
 def attach(wrapped: nn.Module, transport: Transport, options: Options) -> ModelOnRing:

@@ -1,6 +1,5 @@
 """`ringspan eval`: its figures are those of the plain model in one process."""
 
-import json
 import re
 import weakref
 from unittest.mock import patch

@@ -10,7 +10,7 @@ from transformers.models.llama.modeling_llama import LlamaMLP
 
 import ringspan
 from ringspan import RingError
-from ringspan_patches.model import decoder
+from ringspan_patches.model import outputs as decoder
 from ringspan_patches.model.head.logprobs import allow_without_a_ring
 from ringspan_patches.model.on_ring import ring_of
 from tests.model.test_hybrids import HYBRIDS, hybrid

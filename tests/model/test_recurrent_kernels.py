@@ -10,9 +10,10 @@ import torch
 from transformers.integrations import hub_kernels
 
 import ringspan
-from ringspan_patches.features.recurrent import mixers, spans
+from ringspan_patches.features.recurrent import spans
 from ringspan_patches.features.recurrent.dispatch import honours
 from ringspan_patches.features.recurrent.spans import Spans
+from ringspan_patches.model import mixers
 from tests.model.test_batches import each_alone
 from tests.model.test_hybrids import HYBRIDS, hybrid
 from tests.model.test_state_passing import marked, take_only

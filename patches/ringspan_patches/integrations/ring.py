@@ -25,8 +25,8 @@ from ringspan.options import Options
 from ringspan_patches.integrations import patching, request
 
 if TYPE_CHECKING:
+    from ringspan_patches.features.reporting import FirstLine
     from ringspan_patches.model.on_ring import ModelOnRing
-    from ringspan_patches.model.reporting import FirstLine
 
 Value = TypeVar("Value")
 
@@ -141,7 +141,7 @@ class Ring:
 
     def _attach_one(self, wrapped: nn.Module) -> "ModelOnRing":
         from ringspan_patches.attach import attach, transformers_model
-        from ringspan_patches.model.reporting import FirstLine
+        from ringspan_patches.features.reporting import FirstLine
 
         model = transformers_model(wrapped)
         if getattr(model, "is_distributed_loading_by_transformers", False):

@@ -18,7 +18,7 @@ from ringspan.errors import UnsupportedError
 from ringspan.kernels.base import Scoring
 from ringspan.nn.intercept import interceptors, swapped
 from ringspan_patches.features.latent.deferral import Latent
-from ringspan_patches.model import families
+from ringspan_patches.model import embeddings as families
 from ringspan_patches.model.keywords import ROLES, Role, is_on
 from ringspan_patches.model.masks import BY_THE_LAYERS_FLAG, ImplicitMask, MaskFunction, readable_on_the_host
 

@@ -25,17 +25,17 @@ from ringspan_patches.features.latent.deferral import defer_expansions
 from ringspan_patches.features.latent.route import sends_latents
 from ringspan_patches.features.media.encoders import encoders_of
 from ringspan_patches.features.prefixes.sharing import Sharing
-from ringspan_patches.model import families
+from ringspan_patches.features.reporting import WorkCounter
+from ringspan_patches.model import embeddings as families
 from ringspan_patches.model.attention import RingConfig, naming_the_ring
 from ringspan_patches.model.batch import tokens_of
+from ringspan_patches.model.call import Step
 from ringspan_patches.model.keywords import CACHE_NAMES, REFUSALS
 from ringspan_patches.model.padding import refuse_peculiar_layers
 from ringspan_patches.model.probe.checks import Findings
 from ringspan_patches.model.probe.findings import FindingsCache
 from ringspan_patches.model.registry import undeclared_hooks, undeclared_modules
-from ringspan_patches.model.reporting import WorkCounter
 from ringspan_patches.model.shard import Shard
-from ringspan_patches.model.step import Step
 from ringspan_patches.model.survey import Survey
 from ringspan_patches.model.weight_hooks import agree_on_weight_hooks, watch_weights
 

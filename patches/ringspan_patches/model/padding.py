@@ -18,7 +18,7 @@ from ringspan import remedies
 from ringspan.comm.host_link import any_rank
 from ringspan.errors import UnsupportedError
 from ringspan_patches.model.attention import peculiarity_of
-from ringspan_patches.model.step import Step, ring_masks
+from ringspan_patches.model.call import Step, ring_masks
 
 if TYPE_CHECKING:
     from ringspan_patches.model.on_ring import ModelOnRing

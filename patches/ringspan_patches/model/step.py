@@ -1,175 +1,199 @@
-"""One forward of a model on the ring. The outermost forward makes a `Step`, and all that follows is handed it.
+"""The model's own forward, which begins each step.
 
-batch -> Step -> Shard -> local tokens -> layers -> local hidden states -> head -> loss
+By default it runs unchanged, on a decoder's output that is whole or acts so. Where a call proves that the result
+is the same, a language model's loss comes from each rank's own tokens instead, in tiles.
 """
 
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack
-from dataclasses import dataclass, field, replace
-from typing import Any
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from typing import Any, Literal
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from transformers.loss.loss_utils import ForCausalLMLoss
 
-from ringspan import remedies
-from ringspan.comm.host_copies import HostCopies
-from ringspan.comm.host_memory import Offloader
-from ringspan.comm.transport import Transport
-from ringspan.errors import UnsupportedError
-from ringspan.nn.averaging import OptionalCall
-from ringspan.options import Options
-from ringspan.schedule.forest import Forest
-from ringspan.sharded import ShardedTensor
-from ringspan_patches.families.qwen_vl import local_deepstack
-from ringspan_patches.features.media.addresses import AddressBook
-from ringspan_patches.features.prefixes.shard import ForestShard
-from ringspan_patches.model import families
-from ringspan_patches.model.attention import RingMask
-from ringspan_patches.model.batch import Batch, check_ids, on_host, read_batch, read_by_the_host, tokens_of
-from ringspan_patches.model.documents import PlainModel, keeps_cache
-from ringspan_patches.model.keywords import CACHE_NAMES, REFUSALS, ROLES, Role, is_on
-from ringspan_patches.model.probe.checks import Findings
-from ringspan_patches.model.shard import Shard
-from ringspan_patches.model.survey import Survey
-from ringspan_patches.model.targets import Targets, at_their_columns, check_labels, read_targets
+from ringspan.nn.intercept import Arguments, Method, swapped
+from ringspan.nn.loss import IGNORED
+from ringspan.schedule.ranges import to_device
+from ringspan.sharded import all_plain
+from ringspan_patches.model.batch import with_padding_mask
+from ringspan_patches.model.call import Step
+from ringspan_patches.model.head.alone import Head
+from ringspan_patches.model.head.deferred import DeferredOutputs
+from ringspan_patches.model.head.local import LocalHead
+from ringspan_patches.model.head.logprobs import forward_logprobs
+from ringspan_patches.model.head.outputs import (
+    UNKNOWN_READER,
+    choose_outputs,
+    has_unknown_reader,
+    whole_logits_cannot_fit,
+)
+from ringspan_patches.model.head.rehearsal import Rehearsals, fused_keywords
+from ringspan_patches.model.head.shortcut import HOOKED, head_may_be_local, is_hooked
+from ringspan_patches.model.on_ring import ModelOnRing, Unsharded
+from ringspan_patches.model.padding import only_the_loss_reads, pools_real_tokens
+from ringspan_patches.model.provenance import LIGER, forward_author
+from ringspan_patches.model.targets import (
+    Targets,
+    at_their_columns,
+    check_labels,
+    keeps_some,
+    kept_columns,
+    labels_need_padding,
+    read_targets,
+)
 
 
-@dataclass(eq=False)
-class Step:
-    inputs: Mapping[str, Any]  # the outermost forward's arguments, by name
-    decoder: Any
-    survey: Survey
-    transport: Transport
-    options: Options
-    device: torch.device
-    attention: str  # the implementation that the plain model would use
-    undeclared: set[nn.Module]  # in the decoder
-    is_general: bool = False  # the decoder runs on sharded tensors, and not on the bare shard
-    # Code of the user's own runs around the decoder. It may call the decoder with anything, and read any output.
-    runs_own_code: bool = False
-    # Padding is computed if either holds. The first does, until the call proves that nobody gets outputs there.
-    may_read_padding: bool = field(init=False)
-    labels_need_padding: bool = False
-    shards_outputs: bool = False  # the decoder returns tensors that act whole, and hold only this rank's tokens
-    # Whoever works on this rank's last hidden states sets this. The model's own head then gets a single token.
-    receive_hidden: Callable[[Shard, Tensor], None] | None = None
-    single_token: Tensor | None = None
-    encoders: list[OptionalCall] = field(default_factory=list)  # those that have yet to hand over to the decoder
-    # Where the encoders were dealt, the decoder is called with token IDs, and these wait to take their place.
-    addresses: dict[str, Tensor] = field(default_factory=dict)  # by the decoder's argument, [rows, length, 1]
-    book: AddressBook | None = None
-    on_any_rank: dict[str, bool] = field(default_factory=dict)  # the answers to the questions that began the step
-    cleanup: ExitStack = field(default_factory=ExitStack)
-    copies: HostCopies = field(init=False)
+class ModelForward:
+    def __init__(self, ring: ModelOnRing, head_owner: Any) -> None:
+        """`head_owner` is the innermost model that has output embeddings, if there are any."""
+        self.ring, self.head_owner = ring, head_owner
+        self._rehearsals = Rehearsals()
+        self._has_run_again = False  # a caller has read the lazy outputs of a batch whose padding was skipped
 
-    def __post_init__(self) -> None:
-        self.may_read_padding = not self.options.skip_padding
-        self.copies = HostCopies(read_by_the_host(self.inputs).values())
+    def __call__(
+        self,
+        model: Any,
+        forward: Method,
+        /,
+        *args: Any,
+        output_logits: bool | None = None,
+        _wanted: Literal["logprobs", "layers"] | None = None,  # for `token_logprobs`, and for a pipeline's early stages
+        **kwargs: Any,
+    ) -> Any:
+        kwargs = with_padding_mask(kwargs)
+        if isinstance(self.ring.running, Unsharded):  # generation, where each token's overhead counts
+            return forward(*args, **kwargs)
+        arguments, head = Arguments(model, args, kwargs), self._head(forward)
+        questions = {
+            HOOKED: partial(is_hooked, self.ring, head),
+            UNKNOWN_READER: partial(has_unknown_reader, self.ring, head),
+        }
+        with self.ring.step(arguments.named | {"output_logits": output_logits, "_wanted": _wanted}, questions) as step:
+            if step is None:
+                return forward(*args, **kwargs)
+            author = forward_author(model)
+            step.runs_own_code = author is None or not all(map(forward_author, self.ring.path[1:-1]))
+            if _wanted == "layers":
+                return self._without_head(step, head, forward, arguments)
+            if _wanted == "logprobs":
+                return forward_logprobs(step, head, forward, arguments.named)
+            inputs = dict(arguments.named)
+            self._read_labels(step, author, head)
+            choice = choose_outputs(step, head)
+            step.shards_outputs = choice != "whole"
+            if self._wants_the_loss_first(inputs, author, output_logits):
+                if head and _may_be_tiled(step) and head_may_be_local(step, head, inputs, self._rehearsals):
+                    return self._on_local_tokens(step, head, forward, inputs, author == LIGER, output_logits)
+                step.cleanup.enter_context(self._zero_without_targets(step, inputs))
+            elif output_logits and author == LIGER:
+                inputs |= dict.fromkeys(fused_keywords(model), False)
+            if head and not inputs.get("fused_lm_head"):
+                step.shards_outputs = step.shards_outputs or whole_logits_cannot_fit(step, head, inputs)
+            outputs = arguments.call(forward, **inputs)
+            return all_plain(outputs) if choice == "sharded inside" else outputs
 
-    def on_host(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
-        """The same arguments, with a copy on the host in place of each that the host reads."""
-        return on_host(inputs, self.copies)
-
-    def targets(self, inputs: Mapping[str, Any]) -> Targets:
-        """A causal model's, for the whole batch. They are checked here, on every rank, before any is sharded."""
-        check_labels(inputs := self.on_host(inputs))
-        return at_their_columns(read_targets(inputs, self.decoder.config.vocab_size), inputs)
-
-    def check(self, inputs: Mapping[str, Any]) -> None:
-        """Refuse the decoder's arguments, or let them through to `read`."""
-        given = {**inputs, "output_attentions": inputs.get("output_attentions", self.decoder.config.output_attentions)}
-        if not self.runs_own_code and all(self.inputs.get(name) is None for name in CACHE_NAMES):
-            given |= dict.fromkeys(CACHE_NAMES)  # Idefics makes an empty one by default, which the layers do without
-        for name, refusal in REFUSALS.items():
-            if is_on(given.get(name)):
-                raise UnsupportedError(refusal)
-        vocabulary = getattr(self.decoder.get_input_embeddings(), "num_embeddings", None)
-        if inputs.get("input_ids") is not None and vocabulary:
-            check_ids("input_ids", tokens_of(self.on_host(inputs)), vocabulary)
-
-    def read(self, inputs: Mapping[str, Any], findings: Findings, skip_padding: bool = True) -> Batch:
-        """The decoder's arguments as a batch of documents."""
-        if made := ring_masks(inputs.get("attention_mask")):
-            inputs = {**inputs, "attention_mask": made[0].padding}
-        inputs = self.on_host(inputs)
-        positions = inputs.get("position_ids")
-        # The probe cannot tell for positions with several axes. Those that have one for the text do read it.
-        reads_positions = findings.separates_documents or getattr(positions, "ndim", 2) == 3
-        has_cache = any(inputs.get(name) is not None for name in CACHE_NAMES)
-        caching = has_cache or keeps_cache(self.decoder, inputs.get("use_cache"))
-        plain = PlainModel("flash" in self.attention, caching, reads_positions)
-        batch = read_batch(inputs, findings.default_positions, plain, skip_padding)
-        layer_names = {layer: self.survey.names[layer] for layer in self.survey.in_decoder}
-        families.check_positions(layer_names, batch.positions)
-        families.check_embeddings(layer_names)
-        if batch.packed_by_positions_alone and not reads_positions:
-            raise UnsupportedError(
-                f"position_ids mark packed documents, but in one process {type(self.decoder).__name__} would let them "
-                "see each other. Pass cu_seq_lens_q to keep them apart."
-            )
-        return batch
-
-    def lay_out(self, batch: Batch, device: torch.device, forest: Forest | None) -> Shard:
-        """Spread the documents over the ring, or else the branches of their forest."""
-        spare = families.needs_highest_position(self.decoder.config) and not self.is_general
-        arguments = batch, self.transport, self.options, device, self.survey, spare, self._offloader()
-        return Shard(*arguments) if forest is None else ForestShard(forest, *arguments)
-
-    def _offloader(self) -> Offloader | None:
-        if not (self.options.offload and self.decoder.training and torch.is_grad_enabled()):
-            return None
-        if not self.survey.checkpoints:
-            raise ValueError(
-                "offload moves gradient checkpoints to the host, but this model makes none. "
-                f"{remedies.checkpointing()}, or turn off offload."
-            )
-        return Offloader()
+    def _head(self, forward: Method) -> Head | None:
+        """None for a bare decoder, and for a classifier, whose logits are small."""
+        return None if self.head_owner is None else Head(self.ring, forward, self.head_owner)
 
     @torch.compiler.disable
-    def local_inputs(self, shard: Shard, inputs: Mapping[str, Any]) -> dict[str, Any]:
-        """The decoder's arguments for this rank's tokens."""
-        local = {
-            name: self._local_value(shard, name, value)
-            for name, value in inputs.items()
-            if ROLES.get(name) not in (Role.BOUNDARY, Role.FOR_THE_LOSS) and name not in CACHE_NAMES
-        }
-        if self.book:
-            del local["input_ids"]
-            local |= {name: self.book.local(shard, addresses, name) for name, addresses in self.addresses.items()}
-        local |= local_deepstack(shard, self.on_host(inputs), self.book)
-        while self.encoders:
-            embeddings = local.get("inputs_embeds")
-            joined = self.encoders.pop().finish_before(torch.zeros(()) if embeddings is None else embeddings)
-            local |= {} if embeddings is None else {"inputs_embeds": joined}
+    def _read_labels(self, step: Step, author: str | None, head: Head | None) -> None:
+        """Check them, and see whether they or a classifier need the padding."""
+        inputs, model = step.on_host(step.inputs), self.ring.model
+        if head is None and not step.on_any_rank[UNKNOWN_READER] and pools_real_tokens(model, inputs):
+            only_the_loss_reads(step)
+        if inputs.get("labels") is not None and len(self.ring.path) > 1:
+            if model.can_generate() and author:  # a forward of the user's own may take any labels
+                check_labels(inputs)
+            step.labels_need_padding = labels_need_padding(inputs, model.can_generate())
 
-        positions = shard.positions
-        mask: Any = inputs.get("attention_mask")
-        if not ring_masks(mask):  # any mask stops transformers from taking zigzag positions for packing
-            is_key = shard.batch.is_key
-            mask = positions.new_ones(1, len(shard.slots)).long() if is_key is None else shard.take(is_key).long()
-        elif isinstance(mask, dict):
-            mask = {kind: replace(made, owner=shard) for kind, made in mask.items()}
-        else:
-            mask = replace(mask, owner=shard)
-        return local | {"position_ids": positions, "attention_mask": mask, "use_cache": False, "return_dict": True}
+    def _wants_the_loss_first(self, inputs: dict[str, Any], author: str | None, output_logits: bool | None) -> bool:
+        """Then logits are computed only if they are read."""
+        if inputs.get("labels") is None or inputs.get("fused_lm_head"):  # TRL's head sees to itself
+            return False
+        if author == LIGER and inputs.get("skip_logits") is not None and not output_logits:
+            return bool(inputs["skip_logits"])
+        return self.ring.model.training if output_logits is None else not output_logits
 
-    def _local_value(self, shard: Shard, name: str, value: Any) -> Any:
-        if not isinstance(value, Tensor):
-            return value
-        if value.shape[:2] != shard.batch.real.shape:
-            raise UnsupportedError(
-                f"{name} is {list(value.shape)}, not {list(shard.batch.real.shape)} like the tokens, "
-                "so ringspan cannot tell how to shard it."
-            )
-        if isinstance(value, ShardedTensor):
-            return shard.take_sharded(value)
-        # Users' code may have made it from whole values, even from the decoder's output, which need whole gradients.
-        if self.runs_own_code or self.inputs.get(name) is not None:
-            value = shard.with_whole_gradient(value)
-        return shard.take(value)
+    def _zero_without_targets(self, step: Step, inputs: dict[str, Any]) -> AbstractContextManager[None]:
+        """As in the tiles, the library's loss is then 0, and not 0 / 0."""
+        labels, model = step.on_host(inputs)["labels"], self.ring.model
+        if not (isinstance(labels, Tensor) and labels.ndim == 2 and model.loss_function is ForCausalLMLoss):
+            return nullcontext()
+        if labels.is_meta or inputs.get("shift_labels") is not None or (labels[:, 1:] != IGNORED).any():
+            return nullcontext()
+        return swapped(model, "_loss_function", partial(_loss_over_at_least_one, step))
+
+    def _without_head(self, step: Step, head: Head | None, forward: Method, arguments: Arguments) -> Any:
+        """With labels, the loss is only what the model adds to the cross-entropy, which is its router's."""
+        step.receive_hidden = lambda *_: None
+        if arguments.named.get("labels") is None:
+            return arguments.call(forward)
+        step.shards_outputs = choose_outputs(step, head) != "whole"
+        unfused = dict.fromkeys(fused_keywords(self.ring.model), False)
+        zero = torch.zeros((), dtype=torch.float32, device=step.device)
+        with swapped(self.ring.model, "_loss_function", lambda *_, **__: zero):
+            return arguments.call(forward, **unfused)
+
+    def _on_local_tokens(
+        self, step: Step, head: Head, forward: Method, inputs: dict[str, Any], fused: bool, output_logits: bool | None
+    ) -> Any:
+        if not self._has_run_again:
+            only_the_loss_reads(step)
+        inputs, return_dict = inputs | {"return_dict": True}, inputs.get("return_dict")
+        all_positions = {name: x for name, x in inputs.items() if name != "logits_to_keep"}
+        with LocalHead(step, head) as local:
+            outputs = (self._with_fused_loss if fused else self._with_tiled_loss)(step, local, forward, all_positions)
+        replaced: dict[str, Any] = {"logits": None}  # as Liger's own forward leaves them
+        if step.on_any_rank[UNKNOWN_READER] and not self.ring.is_pipeline_stage:
+            again = partial(self._run_again, forward, inputs | {"output_logits": output_logits})
+            replaced |= DeferredOutputs.of(step, local, outputs, again, has_logits=not fused and output_logits is None)
+        outputs = type(outputs)(**{**outputs, **replaced})
+        as_dict = self.ring.model.config.return_dict if return_dict is None else return_dict
+        return outputs if as_dict else outputs.to_tuple()
+
+    def _run_again(self, forward: Method, inputs: dict[str, Any]) -> Any:
+        self._has_run_again = True
+        return self(self.ring.model, forward, **inputs)
+
+    def _with_tiled_loss(self, step: Step, local: LocalHead, forward: Method, inputs: dict[str, Any]) -> Any:
+        """Only the loss function is replaced, so the model still adds its router's loss."""
+        causal = self.ring.model.loss_function is ForCausalLMLoss
+
+        @torch.compiler.disable
+        def loss_function(logits: Tensor, *args: Any, **keywords: Any) -> Tensor:
+            # Not every family hands on all of the step's keywords, so these count and not the step's.
+            targets = _targets_of_call(step, causal, *args, **keywords)
+            return local.loss(at_their_columns(targets, step.on_host(step.inputs)))
+
+        with swapped(self.ring.model, "_loss_function", loss_function):
+            return forward(**inputs)
+
+    def _with_fused_loss(self, step: Step, local: LocalHead, forward: Method, inputs: dict[str, Any]) -> Any:
+        """Liger's own loss, on this rank's tokens, gives this rank's share."""
+        targets = step.targets(step.inputs)
+        for_the_loss = "labels", "shift_labels", "num_items_in_batch", "skip_logits"
+        outputs = forward(**{name: value for name, value in inputs.items() if name not in for_the_loss})
+        outputs["loss"] = local.loss(targets, fused_keywords(self.ring.model))
+        return outputs
 
 
-def ring_masks(mask: Any) -> list[RingMask]:
-    """The masks that a model around the decoder has already made from the whole batch."""
-    masks = list(mask.values()) if isinstance(mask, dict) else [mask]
-    return masks if all(isinstance(made, RingMask) for made in masks) else []
+@torch.compiler.disable
+def _may_be_tiled(step: Step) -> bool:
+    """The tiles give each position at most one target."""
+    return not keeps_some(step.inputs) or kept_columns(step.on_host(step.inputs)) is not None
+
+
+def _targets_of_call(
+    step: Step, causal: bool, labels: Tensor, vocab_size: int, *count: Any, **keywords: Any
+) -> Targets:
+    """From the arguments that follow the logits in a call of transformers' loss function."""
+    keywords |= dict(zip(("num_items_in_batch", "ignore_index", "shift_labels"), count, strict=False))
+    return read_targets(step.on_host(keywords | {"labels": labels}), vocab_size, causal)
+
+
+def _loss_over_at_least_one(step: Step, logits: Tensor, *args: Any, **keywords: Any) -> Tensor:
+    targets = _targets_of_call(step, True, *args, **keywords)
+    ids = to_device(targets.ids, logits.device)
+    return ForCausalLMLoss(logits, ids, logits.shape[-1], targets.divisor(logits.device), shift_labels=ids)

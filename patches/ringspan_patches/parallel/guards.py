@@ -8,8 +8,8 @@ from torch import nn
 from ringspan.errors import UnsupportedError
 from ringspan.nn.gathering import gathers
 from ringspan.nn.intercept import Method
+from ringspan_patches.model.call import Step
 from ringspan_patches.model.on_ring import ModelOnRing
-from ringspan_patches.model.step import Step
 from ringspan_patches.model.survey import Survey
 
 

@@ -25,8 +25,8 @@ from ringspan.nn.intercept import intercept
 from ringspan.nn.weights import equalize_weights
 from ringspan.options import OptionArguments, Options
 from ringspan_patches.attach import attach, path_to_decoder, separate_models, transformers_model
+from ringspan_patches.features.reporting import FirstLine
 from ringspan_patches.model.on_ring import ModelOnRing, ring_of
-from ringspan_patches.model.reporting import FirstLine
 from ringspan_patches.parallel.experts.spreading import spread_experts
 from ringspan_patches.parallel.experts.stacks import find_stacks, refuse_dense
 from ringspan_patches.parallel.export.saving import SaveSharded, SaveUnsharded

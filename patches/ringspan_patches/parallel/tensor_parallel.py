@@ -24,8 +24,8 @@ from ringspan.nn.intercept import Method, intercept, swapped
 from ringspan.nn.weights import holders, keeping_ties
 from ringspan.sharded import Form, ShardedTensor, all_plain, unwrap, wrap
 from ringspan_patches.features.indexed.chunked import interceptor_for
+from ringspan_patches.model.call import Step
 from ringspan_patches.model.on_ring import ModelOnRing
-from ringspan_patches.model.step import Step
 from ringspan_patches.parallel.adapters import NamedModule, plain_places
 from ringspan_patches.parallel.split_lora import (
     DORA,

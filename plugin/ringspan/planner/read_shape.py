@@ -17,7 +17,7 @@ from ringspan.planner.recurrences import read_recurrence
 from ringspan.planner.shape import Experts, Limits, Mlp, Shape, Weights
 from ringspan_patches.attach import path_to_decoder
 from ringspan_patches.features.latent.route import latent_shape
-from ringspan_patches.model import families
+from ringspan_patches.model import embeddings as families
 from ringspan_patches.parallel.experts.stacks import Stack, find_stacks
 from ringspan_patches.parallel.stage import StageLayers
 from ringspan_patches.parallel.tensor_parallel import read_plan

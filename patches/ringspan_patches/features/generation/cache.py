@@ -12,7 +12,7 @@ from ringspan.comm.transport import Transport
 from ringspan.errors import UnsupportedError
 from ringspan_patches.features.generation.prompts import Dealer, Prompts
 from ringspan_patches.features.generation.slots import Slots
-from ringspan_patches.features.recurrent.mixers import runs_on_the_shard
+from ringspan_patches.model.mixers import runs_on_the_shard
 
 
 class RingCache(DynamicCache):

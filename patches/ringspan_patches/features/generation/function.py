@@ -22,9 +22,9 @@ from ringspan_patches.features.generation.arguments import (
     resolved_config,
 )
 from ringspan_patches.features.generation.loop import Loop, StreamsOnlyThePrompt
-from ringspan_patches.model import families
-from ringspan_patches.model.decoder import Generate
+from ringspan_patches.model import embeddings as families
 from ringspan_patches.model.on_ring import ModelOnRing, ring_of
+from ringspan_patches.model.outputs import Generate
 
 
 def generate(model: nn.Module, *args: Any, **kwargs: Any) -> Any:

@@ -15,13 +15,13 @@ from ringspan_patches.features.generation.arguments import padding_refusal
 from ringspan_patches.features.generation.cache import RingCache
 from ringspan_patches.features.generation.prompts import Prompts, first_equal_rows
 from ringspan_patches.features.media.encoders import has_media
-from ringspan_patches.features.recurrent.mixers import mixer_of
 from ringspan_patches.model.attention import RingMask
 from ringspan_patches.model.batch import tokens_of
-from ringspan_patches.model.decoder import run_layers
+from ringspan_patches.model.call import Step
 from ringspan_patches.model.keywords import CACHE_NAMES
+from ringspan_patches.model.mixers import mixer_of
 from ringspan_patches.model.on_ring import ModelOnRing
-from ringspan_patches.model.step import Step
+from ringspan_patches.model.outputs import run_layers
 
 
 class Prefill:

@@ -13,8 +13,8 @@ from ringspan_patches.features.media.encoders import encoders_of, enter_encoders
 from ringspan_patches.features.media.merging import Merging
 from ringspan_patches.features.media.outputs import without_addresses
 from ringspan_patches.features.media.shortcut import pieces_to_deal
+from ringspan_patches.model.call import Step
 from ringspan_patches.model.on_ring import HeadAlone, ModelOnRing
-from ringspan_patches.model.step import Step
 
 
 class EntranceForward:

@@ -15,12 +15,12 @@ from torch import Tensor
 
 from ringspan.errors import UnsupportedError
 from ringspan.nn.intercept import Method, swapped
-from ringspan_patches.families.qwen_vl import DEEPSTACK
 from ringspan_patches.features.media.addresses import REMEDY, AddressBook, Lookup
 from ringspan_patches.features.media.dealing import EncoderShare
+from ringspan_patches.features.media.deepstack import DEEPSTACK
 from ringspan_patches.features.media.pieces import Pieces
 from ringspan_patches.model.batch import read_by_the_host
-from ringspan_patches.model.step import Step
+from ringspan_patches.model.call import Step
 
 _EMBEDDINGS, _PER_LAYER = "inputs_embeds", "per_layer_inputs"
 

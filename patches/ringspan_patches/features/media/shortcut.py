@@ -19,10 +19,10 @@ from ringspan.nn.intercept import plain_method
 from ringspan_patches.features.media import pieces as forms
 from ringspan_patches.features.media.encoders import DATA, has_media, only_asks_for_gradients
 from ringspan_patches.features.media.pieces import Pieces, UnknownFormError
+from ringspan_patches.model.call import Step
 from ringspan_patches.model.keywords import ROLES
 from ringspan_patches.model.on_ring import ModelOnRing
 from ringspan_patches.model.provenance import TRANSFORMERS, forward_author, hooked_module, unknown_module, written_by
-from ringspan_patches.model.step import Step
 
 Cut = Callable[[Any, Tensor, Mapping[str, Any]], Pieces]
 

@@ -12,19 +12,19 @@ from ringspan import remedies
 from ringspan.errors import PerformanceWarning, UnsupportedError
 from ringspan.nn.randomness import has_dropout
 from ringspan.schedule.forest import Forest
-from ringspan_patches.families.qwen_vl import DEEPSTACK
+from ringspan_patches.features.media.deepstack import DEEPSTACK
 from ringspan_patches.features.media.encoders import has_media
 from ringspan_patches.features.prefixes.search import find_forest, may_save_enough
-from ringspan_patches.features.recurrent.mixers import mixer_of, padding_matters
-from ringspan_patches.model import families
+from ringspan_patches.model import embeddings as families
 from ringspan_patches.model.attention import peculiarity_of
 from ringspan_patches.model.batch import Batch
+from ringspan_patches.model.call import Step, ring_masks
 from ringspan_patches.model.keywords import ROLES, Role
 from ringspan_patches.model.masks import read_mask
+from ringspan_patches.model.mixers import mixer_of, padding_matters
 from ringspan_patches.model.probe.checks import Findings
 from ringspan_patches.model.provenance import forward_author
 from ringspan_patches.model.registry import undeclared_hooks
-from ringspan_patches.model.step import Step, ring_masks
 
 if TYPE_CHECKING:
     from ringspan_patches.model.on_ring import ModelOnRing

@@ -12,12 +12,12 @@ from ringspan.comm.timeline import named
 from ringspan.nn.gathering import without_gathering
 from ringspan.nn.intercept import Arguments, Method, plain_method, swapped
 from ringspan.schedule.ranges import to_device
+from ringspan_patches.model.call import Step
 from ringspan_patches.model.head.predictions import Predictions
 from ringspan_patches.model.head.shortcut import trunk_may_be_local
 from ringspan_patches.model.on_ring import HeadAlone, ring_of
 from ringspan_patches.model.padding import only_the_loss_reads
 from ringspan_patches.model.shard import Shard
-from ringspan_patches.model.step import Step
 from ringspan_patches.model.targets import shifted
 
 _ID_LISTS = "support_ids", "score_ids"  # [rows, length, k] like the labels, and -1 for "none"

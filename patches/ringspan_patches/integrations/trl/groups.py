@@ -145,7 +145,7 @@ def _joined(batches: Iterable[Tensor], padding: int | None) -> Tensor:
 
 def order_is_free(trainer: Any) -> bool:
     """Whether a row's share of the gradient is the same, whichever rows share its micro-batch."""
-    from ringspan_patches.model.families import needs_highest_position
+    from ringspan_patches.model.embeddings import needs_highest_position
     from ringspan_patches.model.provenance import written_by
 
     return (

@@ -17,16 +17,16 @@ from ringspan.nn.intercept import Method, intercepting, plain_method, swapped
 from ringspan.schedule.ranges import to_device
 from ringspan.sharded import ShardedTensor
 from ringspan.sharded.offload import offloading
-from ringspan_patches.features.recurrent.mixers import intercept_kernels
 from ringspan_patches.model.attention import RingMask
 from ringspan_patches.model.batch import tokens_of
+from ringspan_patches.model.call import Step, ring_masks
 from ringspan_patches.model.general.islands import prepare_islands
 from ringspan_patches.model.general.masks import ShardedMask, making_sharded_masks
 from ringspan_patches.model.general.rank_hooks import RankHooks, hooks_of_each_rank
 from ringspan_patches.model.general.run import GeneralRun
 from ringspan_patches.model.keywords import CACHE_NAMES
+from ringspan_patches.model.mixers import intercept_kernels
 from ringspan_patches.model.on_ring import ModelOnRing
-from ringspan_patches.model.step import Step, ring_masks
 
 
 @torch.compiler.disable

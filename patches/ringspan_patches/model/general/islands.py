@@ -19,13 +19,13 @@ from ringspan.comm.collectives import entering_the_shard, leaving_the_shard
 from ringspan.nn.intercept import Arguments, Method, intercept, interceptors, plain_method, swapped
 from ringspan.nn.randomness import own_random_stream
 from ringspan.sharded import Form, ShardedTensor, unwrap, wrap
-from ringspan_patches.features.recurrent.mixers import mixer_of
 from ringspan_patches.model.attention import DecoderRun, RingConfig, RingMask, naming_the_ring, peculiarity_of
 from ringspan_patches.model.general.guard import Passed, TokenAxes, try_module
 from ringspan_patches.model.general.masks import ShardedMask
 from ringspan_patches.model.general.run import GeneralRun, at_least_one_token
 from ringspan_patches.model.keywords import ROLES, Role
 from ringspan_patches.model.masks import BY_THE_LAYERS_FLAG
+from ringspan_patches.model.mixers import mixer_of
 from ringspan_patches.model.provenance import TRANSFORMERS, authors
 from ringspan_patches.model.registry import undeclared_hooks
 

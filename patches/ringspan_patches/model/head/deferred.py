@@ -27,11 +27,11 @@ from ringspan.nn.intercept import swapped
 from ringspan.nn.randomness import has_dropout, own_random_stream, undoing_draws
 from ringspan.nn.state import Settings
 from ringspan.sharded import FEW_NUMBERS, all_plain
-from ringspan_patches.model.decoder import refuse_a_gradient_at_padding
+from ringspan_patches.model.call import Step
 from ringspan_patches.model.head.lazy import LazyTensor, copy_hooks
 from ringspan_patches.model.head.local import LocalHead
 from ringspan_patches.model.head.outputs import is_large
-from ringspan_patches.model.step import Step
+from ringspan_patches.model.outputs import refuse_a_gradient_at_padding
 from ringspan_patches.model.targets import keeps_some, kept_columns
 
 PATIENCE = 30  # seconds that a rank which reads waits for the others

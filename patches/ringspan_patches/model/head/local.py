@@ -12,10 +12,10 @@ from ringspan.nn.gathering import OneCall
 from ringspan.nn.loss import IGNORED, tiled_logprobs, tiled_loss
 from ringspan.nn.randomness import own_random_stream
 from ringspan.schedule.ranges import to_device
+from ringspan_patches.model.call import Step
 from ringspan_patches.model.head.alone import Head
 from ringspan_patches.model.head.predictions import Predictions
 from ringspan_patches.model.shard import Shard
-from ringspan_patches.model.step import Step
 from ringspan_patches.model.targets import Targets
 
 

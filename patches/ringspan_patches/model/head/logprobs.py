@@ -11,12 +11,12 @@ from ringspan.nn.intercept import Method
 from ringspan.nn.loss import IGNORED, token_losses
 from ringspan.schedule.ranges import to_device
 from ringspan_patches.model.batch import tokens_of
+from ringspan_patches.model.call import Step
 from ringspan_patches.model.head.alone import Head
 from ringspan_patches.model.head.local import LocalHead
 from ringspan_patches.model.head.shortcut import head_may_be_local
 from ringspan_patches.model.on_ring import ring_of
 from ringspan_patches.model.padding import only_the_loss_reads
-from ringspan_patches.model.step import Step
 from ringspan_patches.model.targets import Targets, check_labels, read_targets
 
 _IS_REFERENCE = "_ringspan_reference"

@@ -16,6 +16,7 @@ from transformers.loss import loss_utils
 from ringspan import remedies
 from ringspan.errors import PerformanceWarning
 from ringspan_patches.model.batch import tokens_of
+from ringspan_patches.model.call import Step
 from ringspan_patches.model.head.alone import Head
 from ringspan_patches.model.on_ring import ModelOnRing
 from ringspan_patches.model.provenance import (
@@ -26,7 +27,6 @@ from ringspan_patches.model.provenance import (
     is_plain_torch,
     written_by,
 )
-from ringspan_patches.model.step import Step
 
 LARGE_LOGITS = 2**30  # bytes
 UNKNOWN_READER = "an unknown reader of the outputs"  # the name of the question `has_unknown_reader`

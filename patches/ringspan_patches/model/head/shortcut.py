@@ -12,6 +12,7 @@ from transformers.loss import loss_utils
 from ringspan import remedies
 from ringspan.errors import PerformanceWarning
 from ringspan.nn.intercept import plain_method
+from ringspan_patches.model.call import Step
 from ringspan_patches.model.head.alone import Head
 from ringspan_patches.model.head.rehearsal import Rehearsals
 from ringspan_patches.model.keywords import ROLES
@@ -24,7 +25,6 @@ from ringspan_patches.model.provenance import (
     unknown_module,
     written_by,
 )
-from ringspan_patches.model.step import Step
 
 HOOKED = "a hook around the decoder or in the head"  # the name of the question `is_hooked`
 _OWN_WAY = "computes its loss in a way of its own"

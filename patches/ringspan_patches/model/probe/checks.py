@@ -17,10 +17,10 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ringspan.errors import UnsupportedError
-from ringspan_patches.features.recurrent.mixers import intercept_kernels, make_mixer, mixer_of
-from ringspan_patches.model import families
+from ringspan_patches.model import embeddings as families
 from ringspan_patches.model.attention import NeedsGeneralPath
 from ringspan_patches.model.batch import PositionRule, tokens_of
+from ringspan_patches.model.mixers import intercept_kernels, make_mixer, mixer_of
 from ringspan_patches.model.probe.trial import TrialRunner
 
 # Primes, so that no other axis is likely to look like the tokens'.

@@ -21,10 +21,10 @@ from ringspan.nn.gathering import OneCall, without_gathering
 from ringspan.nn.intercept import Method, swapped
 from ringspan.nn.state import Settings
 from ringspan.nn.tiling import in_tiles
+from ringspan_patches.features.tiles import warn_of_whole
 from ringspan_patches.model.attention import current_run
 from ringspan_patches.model.probe.trial import Trial
 from ringspan_patches.model.provenance import hooked_module
-from ringspan_patches.model.tiles import warn_of_whole
 from ringspan_patches.parallel.experts.stacks import Stack
 
 

@@ -18,9 +18,9 @@ from ringspan.comm.transport import GroupTransport
 from ringspan.errors import UnsupportedError
 from ringspan.nn.intercept import intercept
 from ringspan.nn.weights import holders
+from ringspan_patches.features.tiles import leave_whole
+from ringspan_patches.model.call import Step
 from ringspan_patches.model.on_ring import ModelOnRing
-from ringspan_patches.model.step import Step
-from ringspan_patches.model.tiles import leave_whole
 from ringspan_patches.parallel.experts.forward import ExpertsForward
 from ringspan_patches.parallel.experts.stacks import Stack
 

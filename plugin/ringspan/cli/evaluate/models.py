@@ -10,7 +10,7 @@ from transformers import AutoConfig, AutoModelForMaskedLM, AutoTokenizer
 
 from ringspan.errors import UnsupportedError
 from ringspan_patches.attach import path_to_decoder
-from ringspan_patches.model import families
+from ringspan_patches.model import embeddings as families
 from ringspan_patches.parallel.parallelize import parallelize
 from ringspan_patches.verify.models import auto_class
 

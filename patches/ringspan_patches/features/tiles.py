@@ -14,8 +14,8 @@ from ringspan.nn.intercept import Method, intercept, interceptors, swapped
 from ringspan.nn.state import Settings
 from ringspan.nn.tiling import in_tiles
 from ringspan.sharded import ShardedTensor
-from ringspan_patches.features.recurrent.mixers import mixer_of
 from ringspan_patches.model.attention import current_run
+from ringspan_patches.model.mixers import mixer_of
 from ringspan_patches.model.probe.trial import Trial
 from ringspan_patches.model.provenance import hooked_module, unknown_module
 

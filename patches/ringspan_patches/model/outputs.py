@@ -19,15 +19,15 @@ from ringspan.schedule.ranges import to_device
 from ringspan.sharded import FEW_NUMBERS, ShardedTensor
 from ringspan.sharded.offload import offloading
 from ringspan_patches.features.prefixes.shard import ForestShard
-from ringspan_patches.model import families
+from ringspan_patches.model import embeddings as families
 from ringspan_patches.model.absent_cache import note_absent_cache
 from ringspan_patches.model.attention import NeedsGeneralPath
+from ringspan_patches.model.call import Step
 from ringspan_patches.model.general.decoder import run_on_sharded_tensors
 from ringspan_patches.model.on_ring import HeadAlone, ModelOnRing
 from ringspan_patches.model.output_gradients import link_gradients
 from ringspan_patches.model.padding import needs_the_general_path
 from ringspan_patches.model.shard import Shard
-from ringspan_patches.model.step import Step
 
 # As good as zero, but a loss on its square still has a gradient, by which it is noticed.
 _FAINT = 1e-15
