@@ -16,7 +16,7 @@ from ringspan.comm.transport import Messages, Transport, Wait
 from ringspan.kernels.flash import FlashKernel
 from ringspan.options import Options
 from ringspan_patches.attach import attach
-from ringspan_patches.model import outputs as decoder
+from ringspan_patches.model import step
 from ringspan_patches.model.shard_attention import ShardAttention
 
 
@@ -84,7 +84,7 @@ def _median_seconds(docs: list[int], rank: int, cp: int, rounds: int) -> float:
 
     with (
         patch.object(Executor, "forward", _work_out_the_launches),
-        noting_the_time(decoder, "run_layers"),
+        noting_the_time(step, "run_layers"),
         noting_the_time(ShardAttention, "__call__"),
     ):
         seconds()  # the first call also probes the model

@@ -64,7 +64,7 @@ class Training:
         ring = attach(self.model, GroupTransport(rings.get_group("cp")), options)
         if tp > 1:
             apply_plan(ring, read_plan(ring.model, tp), weights["tp"])
-            ring.checks.pop()  # it compares the ranks' batches, which have no values here
+            ring.features.pop()  # it compares the ranks' batches, which have no values here
         layers = [module for module in self.model.modules() if isinstance(module, GradientCheckpointingLayer)]
         shard_weights(self.model, layers, weights["shard"], dtype)
         self.optimizer = torch.optim.AdamW(self.model.parameters(), foreach=False)

@@ -24,7 +24,7 @@ HEADER = "| Fault | Tokens/s | Balance | Waiting | Slowest rank | Slowdown |\n|-
 MEASURING = [
     *((timeline._Span, name) for name in ("__init__", "__enter__", "__exit__")),
     *((stalls, name) for name in ("count_messages", "count_collective")),
-    (WorkCounter, "count"),
+    (WorkCounter, "after_layers"),
     (Meter, "read"),
 ]
 

@@ -19,6 +19,8 @@ from ringspan.comm.transport import Transport
 from ringspan.nn.intercept import swapped
 from ringspan.options import Options
 from ringspan_patches.attach import attach
+from ringspan_patches.features.prefixes.sharing import PrefixSharing
+from ringspan_patches.model.feature import Feature
 from ringspan_patches.model.on_ring import ring_of
 
 VOCABULARY = 4096
@@ -67,17 +69,19 @@ def _model(width: int, layers: int) -> Any:
     return LlamaForCausalLM(LlamaConfig(vocab_size=VOCABULARY, use_cache=False, **shape, **heads)).train()
 
 
+class _TokenCounter(Feature):
+    def after_layers(self, step: Any, shard: Any) -> None:
+        self.tokens = len(shard.slots)
+
+
 def _busiest_rank(rows: Tensor, cp: int, share: bool) -> int:
     model = _model(width=8, layers=1)
 
     @torch.no_grad()
     def play(transport: Transport) -> int:
-        attach(own := copy.deepcopy(model), transport, Options(share_prefixes=share))
-        ring, tokens = ring_of(own), []
-        assert ring is not None
-        ring.after_forward = lambda shard: tokens.append(len(shard.slots))
+        attach(own := copy.deepcopy(model), transport, Options(share_prefixes=share)).add(counter := _TokenCounter())
         own.model(rows)
-        return tokens[-1]
+        return counter.tokens
 
     return max(play_ring(cp, play))
 
@@ -100,8 +104,9 @@ def _search_share(rows: Tensor) -> float:
     """The search is timed by itself, because it is far below the noise between two steps."""
     model = ringspan.parallelize(_model(256, 2), ringspan.init_mesh(cp=2))
     ring, searches = ring_of(model), []
-    assert ring is not None
-    search = ring.sharing.forest
+    sharing = ring and ring.find(PrefixSharing)
+    assert sharing is not None
+    search = sharing.choose_shard
 
     def timed_search(step: Any, *arguments: Any) -> Any:
         start = time.perf_counter()
@@ -109,6 +114,6 @@ def _search_share(rows: Tensor) -> float:
         searches.append(time.perf_counter() - start)
         return forest
 
-    with swapped(ring.sharing, "forest", timed_search):
+    with swapped(sharing, "choose_shard", timed_search):
         seconds = in_turns({"step": lambda: model(input_ids=rows, labels=rows).loss.backward()}, 3)
     return statistics.median(searches) / seconds["step"]

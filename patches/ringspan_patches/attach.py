@@ -6,69 +6,63 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from ringspan import remedies
+from ringspan.comm.topology import Topology
 from ringspan.comm.transport import Transport
 from ringspan.errors import UnsupportedError
 from ringspan.nn.intercept import intercept
 from ringspan.options import Options
-from ringspan_patches.families.deepseek_v4 import intercept_compressors
-from ringspan_patches.families.inkling import intercept_position_biases
-from ringspan_patches.features.indexed.layers import intercept_indexers
-from ringspan_patches.features.media.forward import EntranceForward
-from ringspan_patches.features.optional_experts import attend_to_experts
-from ringspan_patches.features.tiles import tile_modules
-from ringspan_patches.model import embeddings as families
-from ringspan_patches.model.attention import leave_depth_attention_alone
-from ringspan_patches.model.hub_layers import prepare_for_sharded_inputs
+from ringspan_patches.features.generation.unsharded import UnshardedGenerate
+from ringspan_patches.features.hub_kernels import HubKernelsAfterTheLayers
+from ringspan_patches.features.indexed.layers import IndexedAttention
+from ringspan_patches.features.latent.route import LatentAttention
+from ringspan_patches.features.media.forward import Media, OuterForward
+from ringspan_patches.features.optional_experts import OptionalExperts
+from ringspan_patches.features.prefixes.sharing import PrefixSharing
+from ringspan_patches.features.recurrent.layers import RecurrentLayers
+from ringspan_patches.features.reporting import WorkCounter
+from ringspan_patches.features.tiles import Tiling
+from ringspan_patches.model.family import refuse_unsupported
 from ringspan_patches.model.on_ring import ModelOnRing, ring_of
-from ringspan_patches.model.outputs import DecoderForward, Generate
-from ringspan_patches.model.step import ModelForward
+from ringspan_patches.model.step import DecoderForward, ModelForward
 
 
-def attach(wrapped: nn.Module, transport: Transport, options: Options) -> ModelOnRing:
+def attach(
+    wrapped: nn.Module,
+    transport: Transport,
+    options: Options,
+    topology: Topology | None = None,
+    replicas: Transport | None = None,
+) -> ModelOnRing:
     """Shard the model's tokens over `transport`, in place. Averaging its gradients is up to the caller.
 
-    LlavaForConditionalGeneration    ModelForward, EntranceForward, Generate
-      LlavaModel                     EntranceForward
-        LlamaModel                   DecoderForward
+    By default the ring is the whole job. `replicas` reaches one rank of each ring. The interceptors go here:
+
+    the model with its head      ModelForward, OuterForward
+      a model with encoders      OuterForward
+        the decoder              DecoderForward
     """
-    model = transformers_model(wrapped)
+    model, topology = transformers_model(wrapped), topology or Topology(1, 1, transport.size, 1)
     _check(model, transport, options)
     path = path_to_decoder(model)
-    families.check_type(model.config.model_type)
-    families.check_config(path[-1].config)
+    refuse_unsupported(model.config, path[-1].config)
 
-    vars(model)["_ringspan"] = ring = ModelOnRing(wrapped, path, transport, options)
+    vars(model)["_ringspan"] = ring = ModelOnRing(wrapped, path, transport, options, replicas, topology.pp > 1)
     embeddings = model.get_output_embeddings()
     with_head = [module for module in path[:-1] if embeddings in module.modules()]
     intercept(ring.decoder, DecoderForward(ring))
     for module in path[:-1]:
-        intercept(module, EntranceForward(ring, is_trunk=module is not model and module not in with_head))
+        intercept(module, OuterForward(ring, is_trunk=module is not model and module not in with_head))
     intercept(model, ModelForward(ring, with_head[-1] if with_head else None))
     if model.can_generate():
-        intercept(model, Generate(ring), "generate")
-    ring.equip = _equip
-    _equip(ring)
+        intercept(model, UnshardedGenerate(ring), "generate")
+    for feature in (
+        *(Tiling(options.tile_tokens), OptionalExperts(ring), HubKernelsAfterTheLayers(ring)),
+        *(RecurrentLayers(), IndexedAttention(), LatentAttention(ring), Media(), PrefixSharing(ring)),
+        WorkCounter(ring, topology.pp * topology.cp * topology.tp),
+    ):
+        ring.add(feature)
+    ring.equip()
     return ring
-
-
-def _equip(ring: ModelOnRing) -> None:
-    if ring.options.tile_tokens:
-        tile_modules(ring.decoder, ring.options.tile_tokens)
-    attend_to_experts(ring)
-    modules = list(ring.decoder.modules())
-    for put_on_the_ring in intercept_indexers, intercept_compressors, intercept_position_biases:
-        put_on_the_ring(modules)
-    leave_depth_attention_alone(modules)
-    if ring.options.outputs != "whole":
-        prepare_for_sharded_inputs(_after_the_layers(ring))
-
-
-def _after_the_layers(ring: ModelOnRing) -> list[nn.Module]:
-    """What may be called on a sharded output: the heads, and the final norm, as for the logits of an early layer."""
-    owners = [model for model in ring.path[:-1] if model.config is ring.decoder.config]  # the others have encoders
-    heads = [child for model in owners for child in model.children() if child not in ring.path]
-    final = ring.decoder.children() if ring.options.outputs == "sharded" else ()
-    return [*final, *(module for head in heads for module in head.modules())]
 
 
 def _check(model: nn.Module, transport: Transport, options: Options) -> None:

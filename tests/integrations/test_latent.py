@@ -15,7 +15,7 @@ from ringspan_patches.model.on_ring import ring_of
 from tests.integrations.common import zero_config
 from tests.support.breadth import cases, slow
 from tests.support.latent import latent_model
-from tests.support.models import assert_same, gradients, mean, packed_batch, plain_batch, step
+from tests.support.models import assert_same, gradients, mean, packed_batch, plain_batch, shards_of, step
 
 BATCHES = plain_batch(1, 61), packed_batch([8] * 8)
 
@@ -25,7 +25,7 @@ def check_gradients(folder, backend, targets):
     plain = latent_model()
     if targets:
         plain = get_peft_model(plain, LoraConfig(r=4, target_modules=[targets], init_lora_weights=False))
-    model, routes = copy.deepcopy(plain), []
+    model = copy.deepcopy(plain)
     batches = BATCHES[: 1 if backend == "tp" else 2]
     if backend == "zero3":
         ringspan.enable()
@@ -33,8 +33,7 @@ def check_gradients(folder, backend, targets):
         engine, *_ = deepspeed.initialize(model=model, optimizer=torch.optim.SGD(model.parameters()), config=config)
     else:
         engine = ringspan.parallelize(model, ringspan.init_mesh(cp=2, tp=2 if backend == "tp" else 1))
-    ring = next(filter(None, map(ring_of, model.modules())))
-    ring.after_forward = lambda shard: routes.append(shard.sends_latents)
+    shards = shards_of(next(filter(ring_of, model.modules())))
 
     replica = dist.get_rank() // 2 % len(batches)
     loss = engine(**batches[replica]).loss
@@ -46,7 +45,7 @@ def check_gradients(folder, backend, targets):
         result = gradients(model)
     expected = mean([step(plain, batch) for batch in batches])
     assert_same(result, {name: x for name, x in expected.items() if name != "loss"})
-    assert routes == [replica == 0]
+    assert [shard.sends_latents for shard in shards] == [replica == 0]
 
 
 @pytest.mark.parametrize(

@@ -9,12 +9,11 @@ import torch
 from ringspan import Layout
 from ringspan.kernels import choose_kernel, flash_mla
 from ringspan.kernels.base import Scoring
-from ringspan_patches.model.on_ring import ring_of
 from tests.support import sparse_stand_in
 from tests.support.breadth import slow
 from tests.support.dense import errors, random_inputs
 from tests.support.indexed import indexed, needs_indexers
-from tests.support.models import on_ring, plain_batch
+from tests.support.models import on_ring, plain_batch, shards_of
 from tests.support.selection import dense_on_selection, random_selection, ring_on_selection
 
 DOCS = [41, 1, 19]
@@ -74,8 +73,7 @@ def test_a_model_with_deepseeks_widths_reaches_it(request):
     request.getfixturevalue("pretend_gpu")(9, ["flash_mla"])  # only now, because loading needs the real `kernels`
 
     def play(sharded):
-        shards = []
-        ring_of(sharded).after_forward = shards.append
+        shards = shards_of(sharded)
         with torch.autocast("cpu", torch.bfloat16):
             loss = sharded(**batch).loss
         loss.backward()

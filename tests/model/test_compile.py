@@ -12,6 +12,7 @@ from ringspan import Layout
 from ringspan.attention import tickets
 from ringspan.attention.custom_op import attention_op
 from ringspan.attention.executor import Executor
+from ringspan.attention.operands import Operands
 from ringspan.attention.ring import RingAttention
 from ringspan.comm.in_process import play_ring
 from ringspan.kernels.base import Scoring
@@ -83,8 +84,10 @@ def test_the_operator_is_exact_and_copies_no_operand(options):
             forward=lambda _, operands, scoring: ring.forward(operands, scoring),
             backward=lambda _, *arguments: ring.backward(*arguments),
         )
-        out = attention_op(tickets.ticket_for(attention), torch.tensor(0), Scoring(0.3), leaves)
-        assert {x.data_ptr() for x in (out, *leaves)} <= {x.data_ptr() for x in out.grad_fn.saved_tensors}
+        out = attention_op(tickets.ticket_for(attention), torch.tensor(0), Scoring(0.3), Operands(*leaves))
+        assert {x.data_ptr() for x in (out, *leaves)} <= {
+            x.data_ptr() for x in out.grad_fn.saved_tensors if x is not None
+        }
         *grads, dsinks = torch.autograd.grad(out, leaves, grad)
         return [*(layout.unshard(x, transport, 1) for x in (out.detach(), *grads)), transport.all_gather(dsinks).sum(0)]
 

@@ -15,7 +15,6 @@ from torch.utils._pytree import tree_leaves
 import ringspan
 from ringspan import UnsupportedError
 from ringspan_patches.features.indexed.indexing import ShardIndexing
-from ringspan_patches.model.on_ring import ring_of
 from tests.model.test_batches import each_alone
 from tests.model.test_hybrids import DELTA
 from tests.parallel.training import backward, on_mesh
@@ -30,6 +29,7 @@ from tests.support.models import (
     packed_batch,
     padded_batch,
     plain_batch,
+    shards_of,
     step,
 )
 from tests.sweep.checks import check_on_mesh, family_model
@@ -81,9 +81,8 @@ def test_the_selection_is_the_plain_models_ties_included(kind, batch, monkeypatc
     expected = selections(copy.deepcopy(model), batch)
 
     def play(sharded):
-        shards = []
         sharded(**batch)  # the probe's calls are not wanted
-        ring_of(sharded).after_forward = shards.append
+        shards = shards_of(sharded)
         return selections(sharded, batch), shards[0].slots
 
     for found, slots in on_ring(model, 2, play):

@@ -14,7 +14,8 @@ from torch.nn.parallel import DistributedDataParallel
 import ringspan
 from ringspan import RingError, UnsupportedError
 from ringspan.sharded import ShardedTensor, all_plain
-from ringspan_patches.model.head import deferred, outputs
+from ringspan_patches.model import decide
+from ringspan_patches.model.head import deferred
 from tests.model.test_padding import LEFT, tokens_computed, with_sdpa
 from tests.support.breadth import slow
 from tests.support.models import (
@@ -97,7 +98,7 @@ def test_large_logits_stay_sharded(monkeypatch):
         return type(model(**plain_batch()).logits.float() * 2)
 
     assert on_ring(tiny_model(), 2, kind) == [torch.Tensor] * 2
-    monkeypatch.setattr(outputs, "LARGE_LOGITS", 0)
+    monkeypatch.setattr(decide, "LARGE_LOGITS", 0)
     assert on_ring(tiny_model(), 2, kind) == [ShardedTensor] * 2
 
 

@@ -22,7 +22,7 @@ import ringspan
 from ringspan import RingError, UnsupportedError
 from ringspan.comm import collectives
 from ringspan.sharded import ShardedTensor, all_plain, spread
-from ringspan_patches.model.head import outputs
+from ringspan_patches.model import decide
 from tests.model.test_own_code import Distilled, WithLaterTerms, WithValueHead, subclassed
 from tests.support.breadth import slow
 from tests.support.models import (
@@ -191,21 +191,21 @@ def kind_of_logits(model):
 
 def test_the_default_is_whole_unless_that_cannot_fit(monkeypatch):
     assert on_ring(tiny_model(), 2, kind_of_logits) == [torch.Tensor] * 2
-    monkeypatch.setattr(outputs, "LARGE_LOGITS", 0)
+    monkeypatch.setattr(decide, "LARGE_LOGITS", 0)
     assert on_ring(tiny_model(), 2, kind_of_logits, outputs="whole") == [torch.Tensor] * 2
     with pytest.warns(UserWarning, match='With outputs="sharded"'):
         assert on_ring(tiny_model(), 2, kind_of_logits) == [torch.Tensor] * 2
-    monkeypatch.setattr(outputs, "_memory_of", lambda device: 40 * VOCABULARY)
+    monkeypatch.setattr(decide, "_memory_of", lambda device: 40 * VOCABULARY)
     assert on_ring(tiny_model(), 2, kind_of_logits) == [ShardedTensor] * 2
 
 
 def test_a_hook_on_one_rank_keeps_a_trainers_outputs_whole():
     def kinds(model):
-        model._ringspan.only_a_trainer_reads = True
-        before = kind_of_logits(model)
-        if model._ringspan.transport.rank == 1:
-            model.lm_head.register_forward_hook(lambda *_: None)
-        return before, kind_of_logits(model)
+        with model._ringspan.called_with(takes_sharded_outputs=True):
+            before = kind_of_logits(model)
+            if model._ringspan.transport.rank == 1:
+                model.lm_head.register_forward_hook(lambda *_: None)
+            return before, kind_of_logits(model)
 
     assert on_ring(tiny_model(), 2, kinds) == [(ShardedTensor, torch.Tensor)] * 2
 

@@ -23,7 +23,7 @@ from tests.support.breadth import slow
 from tests.support.indexed import indexed, needs_indexers
 from tests.support.latent import latent_model
 from tests.support.media import media_batch, media_model
-from tests.support.models import assert_exact, assert_same, on_ring, padded_batch, step, tiny_model
+from tests.support.models import assert_exact, assert_same, on_ring, padded_batch, shards_of, step, tiny_model
 from tests.support.prefixes import GROUP, shared_batch
 
 LEFT, RIGHT = (padded_batch([11, 30, 23], side) for side in ("left", "right"))
@@ -50,10 +50,9 @@ def unmasked_loss(batch):
 
 def tokens_computed(model, call, **options):
     def count(sharded):
-        counts = []
-        sharded._ringspan.after_forward = lambda shard: counts.append(shard.count)
+        shards = shards_of(sharded)
         call(sharded)
-        return counts
+        return [shard.count for shard in shards]
 
     return [sum(each) for each in zip(*on_ring(model, 2, count, **options), strict=True)]
 

@@ -10,7 +10,7 @@ from transformers.models.llama.modeling_llama import LlamaMLP
 
 import ringspan
 from ringspan import RingError
-from ringspan_patches.model import outputs as decoder
+from ringspan_patches.model import step as the_step
 from ringspan_patches.model.head.logprobs import allow_without_a_ring
 from ringspan_patches.model.on_ring import ring_of
 from tests.model.test_hybrids import HYBRIDS, hybrid
@@ -23,13 +23,13 @@ from tests.support.prefixes import GROUP, PAIR, TREE, distinct_tokens, shared_ba
 @pytest.fixture
 def computed(monkeypatch):
     """A list that gets the number of tokens on each rank, in each forward."""
-    counts, run_layers = [], decoder.run_layers
+    counts, run_layers = [], the_step.run_layers
 
     def counting(ring, step, shard, *rest):
         counts.append(shard.count)
         return run_layers(ring, step, shard, *rest)
 
-    monkeypatch.setattr(decoder, "run_layers", counting)
+    monkeypatch.setattr(the_step, "run_layers", counting)
     return counts
 
 

@@ -12,6 +12,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from ringspan.comm.in_process import play_ring
 from ringspan.options import Options
 from ringspan_patches.attach import attach
+from ringspan_patches.model.feature import Feature
+from ringspan_patches.model.on_ring import ring_of
 
 VOCABULARY = 97
 TINY = {
@@ -134,6 +136,18 @@ def on_ring(model, cp, play, **options):
 
     with torch.random.fork_rng():
         return play_ring(cp, run)
+
+
+def shards_of(model):
+    """A list that gets this rank's shard in each forward of a model that is on a ring."""
+
+    class Watcher(Feature):
+        def after_layers(self, step, shard):
+            shards.append(shard)
+
+    shards = []
+    ring_of(model).add(Watcher())
+    return shards
 
 
 def assert_exact(model, batch, cp, reference=None, **options):

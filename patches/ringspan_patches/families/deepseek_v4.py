@@ -7,7 +7,6 @@
 The layer would join the summaries to its keys, and their mask to its own. It is given none of either to join.
 """
 
-from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -15,16 +14,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ringspan.attention.operands import Operands
 from ringspan.errors import UnsupportedError
 from ringspan.kernels.base import Scoring
 from ringspan.kernels.sparse import NO_KEY
-from ringspan.nn.intercept import Arguments, Method, intercept, interceptors
+from ringspan.nn.intercept import Arguments, Method, intercept_once
 from ringspan.schedule.ranges import to_device
 from ringspan_patches.features.indexed.deferred import Deferred, queries_at_once
 from ringspan_patches.features.indexed.groups import SummaryGroups
 from ringspan_patches.features.indexed.indexing import Plain, require_stated_boundaries, show_the_probe
 from ringspan_patches.features.indexed.rows import unpadded_counts
-from ringspan_patches.model.attention import CustomAttention, DecoderRun, LayerRun, RingMask
+from ringspan_patches.model.attention import DecoderRun, LayerRun, RingMask
+from ringspan_patches.model.family import Family, register_family
+from ringspan_patches.model.layers import CustomAttention
 from ringspan_patches.model.masks import MaskFunction, WithCommonKeys, read_mask
 from ringspan_patches.model.shard import Shard
 from ringspan_patches.model.stand_ins import handing_over, modelling_files, stand_in
@@ -32,35 +34,31 @@ from ringspan_patches.model.stand_ins import handing_over, modelling_files, stan
 _WINDOW, _SUMMARIES = "sliding_attention", "compression"  # the layer's two masks
 
 
-def intercept_compressors(modules: Iterable[nn.Module]) -> None:
-    layer: Any
-    for layer in modules:
-        if "compressor" not in layer._modules or any(
-            isinstance(each, _CompressedLayer) for each in interceptors(layer)
-        ):
-            continue
-        if file := next((file for file in modelling_files(layer) if "compress_kv" in file), None):
-            stand_in(file, "compress_kv", _compress)
-            stand_in(file, "select_compression_indices", partial(handing_over, _Compressing, "select"))
-            intercept(layer, _CompressedLayer())
-            intercept(layer.compressor, _compressor_forward)
-            if layer.compressor.indexer is not None:
-                intercept(layer.compressor.indexer, _indexer_forward)
+class _CompressedAttention(CustomAttention):
+    def equip(self, module: Any) -> None:
+        file = next(file for file in modelling_files(module) if "compress_kv" in file)
+        stand_in(file, "compress_kv", _compress)
+        stand_in(file, "select_compression_indices", partial(handing_over, _Compressing, "select"))
+        intercept_once(module, _layer_forward)
+        intercept_once(module.compressor, _compressor_forward)
+        if module.compressor.indexer is not None:
+            intercept_once(module.compressor.indexer, _indexer_forward)
 
 
-class _CompressedLayer(CustomAttention):
-    peculiarity = "attends to summaries of its row"
+def _has_a_compressor(layer: nn.Module) -> bool:
+    return "compressor" in layer._modules and any("compress_kv" in file for file in modelling_files(layer))
 
-    @torch.compiler.disable
-    def __call__(self, layer: nn.Module, forward: Method, /, *args: Any, **kwargs: Any) -> Any:
-        arguments = Arguments(layer, args, kwargs)
-        window = arguments.named["attention_mask"][_WINDOW]
-        if not isinstance(window, RingMask) or window.owner is None:
-            return forward(*args, **kwargs)
-        run = window.owner
-        call = _ShardCompressing(run, layer) if isinstance(run, Shard) else _Compressing(run, layer)
-        masks = {_WINDOW: _JoinedMask(window.function, window.padding, call), _SUMMARIES: call}
-        return arguments.call(forward, attention_mask=masks)
+
+@torch.compiler.disable
+def _layer_forward(layer: nn.Module, forward: Method, /, *args: Any, **kwargs: Any) -> Any:
+    arguments = Arguments(layer, args, kwargs)
+    window = arguments.named["attention_mask"][_WINDOW]
+    if not isinstance(window, RingMask) or window.owner is None:
+        return forward(*args, **kwargs)
+    run = window.owner
+    call = _ShardCompressing(run, layer) if isinstance(run, Shard) else _Compressing(run, layer)
+    masks = {_WINDOW: _JoinedMask(window.function, window.padding, call), _SUMMARIES: call}
+    return arguments.call(forward, attention_mask=masks)
 
 
 class _JoinedMask(RingMask):
@@ -120,7 +118,7 @@ class _Compressing(LayerRun):
         show_the_probe(self.run, *scores.operands())
         return torch.zeros(*self._queries, 1, dtype=torch.int32, device=scores.keys.device)
 
-    def attend(self, module: nn.Module, mask: MaskFunction, operands: list[Tensor], scoring: Scoring) -> Tensor:
+    def attend(self, module: nn.Module, mask: MaskFunction, operands: Operands, scoring: Scoring) -> Tensor:
         return self.run.attend(module, mask, operands, scoring)
 
 
@@ -157,16 +155,20 @@ class _ShardCompressing(_Compressing):
         (self._selected,) = self.run.attention.kept_or(self._indexer, in_tiles)
         return self._selected
 
-    def attend(self, module: nn.Module, mask: MaskFunction, operands: list[Tensor], scoring: Scoring) -> Tensor:
-        shard, (q, kv, v, *sinks) = self.run, operands
-        if kv.data_ptr() != v.data_ptr():
+    def attend(self, module: nn.Module, mask: MaskFunction, operands: Operands, scoring: Scoring) -> Tensor:
+        shard, kv = self.run, operands.k
+        if kv.data_ptr() != operands.v.data_ptr():
             raise UnsupportedError(f"{self.names[module]} has values that are not its keys, as the summaries' are.")
         own, spare = kv.split([shard.count, kv.shape[1] - shard.count], dim=1)
         kv = torch.cat([own, self._summaries[:, :, None], spare], dim=1)
         if self._indexer is None:
-            return shard.attend(module, WithCommonKeys(mask, self._groups.finished), [q, kv, kv, *sinks], scoring)
+            return shard.attend(
+                module, WithCommonKeys(mask, self._groups.finished), operands._replace(k=kv, v=kv), scoring
+            )
         scoring = replace(scoring, selected=self._keys_of_each_query(module, mask), keys_begin_with_values=True)
-        return shard.attend(module, WithCommonKeys(mask, self._groups.all), [q, kv[..., :0], kv, *sinks], scoring)
+        return shard.attend(
+            module, WithCommonKeys(mask, self._groups.all), operands._replace(k=kv[..., :0], v=kv), scoring
+        )
 
     def _keys_of_each_query(self, module: nn.Module, mask: MaskFunction) -> Tensor:
         """[local tokens, window + budget]. The common keys are numbered on from the last token."""
@@ -179,3 +181,12 @@ class _ShardCompressing(_Compressing):
         selected = self._selected[0, : shard.count]
         summaries = (selected + first_summary).masked_fill_(selected == NO_KEY, NO_KEY)
         return torch.cat([window.masked_fill_(window >= stop, NO_KEY), summaries], dim=1)
+
+
+register_family(
+    Family(
+        model_types=["deepseek_v4"],
+        layers={_has_a_compressor: _CompressedAttention("attends to summaries of its row")},
+        tiny_config={"compress_rates": {"heavily_compressed_attention": 7}},
+    )
+)

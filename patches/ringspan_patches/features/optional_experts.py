@@ -8,17 +8,23 @@ from torch import Tensor, nn
 
 from ringspan.nn.averaging import OptionalCall
 from ringspan.nn.gathering import any_gathers
-from ringspan.nn.intercept import Method, intercept, interceptors
+from ringspan.nn.intercept import Method, intercept_once
+from ringspan_patches.model.feature import Feature
 from ringspan_patches.model.on_ring import ModelOnRing
+from ringspan_patches.model.weight_hooks import MAY_BE_SKIPPED
 
 _LISTS = nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict
 
 
-def attend_to_experts(ring: ModelOnRing) -> None:
-    for block in _choosing_blocks(ring.decoder, in_layer=False):
-        ring.optional_modules.update(block.modules())
-        if not any(isinstance(each, ChoosingForward) for each in interceptors(block)):
-            intercept(block, ChoosingForward(ring))
+class OptionalExperts(Feature):
+    def __init__(self, ring: ModelOnRing) -> None:
+        self.ring = ring
+
+    def equip(self, modules: list[nn.Module]) -> None:
+        for block in _choosing_blocks(self.ring.decoder, in_layer=False):
+            intercept_once(block, ChoosingForward(self.ring))
+            for module in block.modules():
+                vars(module)[MAY_BE_SKIPPED] = True
 
 
 def _choosing_blocks(parent: nn.Module, in_layer: bool) -> Iterator[nn.Module]:

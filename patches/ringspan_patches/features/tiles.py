@@ -10,14 +10,15 @@ from torch import Tensor, nn
 
 from ringspan.errors import PerformanceWarning, UnsupportedError
 from ringspan.nn.gathering import OneCall, without_gathering
-from ringspan.nn.intercept import Method, intercept, interceptors, swapped
+from ringspan.nn.intercept import Method, intercept_once, interceptors, swapped
 from ringspan.nn.state import Settings
 from ringspan.nn.tiling import in_tiles
 from ringspan.sharded import ShardedTensor
 from ringspan_patches.model.attention import current_run
+from ringspan_patches.model.feature import Feature
 from ringspan_patches.model.mixers import mixer_of
 from ringspan_patches.model.probe.trial import Trial
-from ringspan_patches.model.provenance import hooked_module, unknown_module
+from ringspan_patches.model.registry import hooked_module, unknown_module
 
 _TILED = re.compile(r"(MLP|Mlp|FeedForward|Experts|Norm)$")
 # A module with one of these inside stays whole. A router's logits are recorded call by call, a list of experts gives
@@ -26,10 +27,13 @@ _KEEPS_WHOLE = re.compile(r"(Router|Gate|Gating|Experts|ModuleList|Attention)$")
 _LEFT_WHOLE = "_ringspan_left_whole"
 
 
-def tile_modules(decoder: nn.Module, size: int) -> None:
-    for module in _mlps_and_norms(decoder):
-        if not any(isinstance(each, TiledForward) for each in interceptors(module)):
-            intercept(module, TiledForward(size))
+class Tiling(Feature):
+    def __init__(self, size: int) -> None:
+        self.size = size
+
+    def equip(self, modules: list[nn.Module]) -> None:
+        for module in _mlps_and_norms(modules[0]) if self.size else ():
+            intercept_once(module, TiledForward(self.size))
 
 
 def leave_whole(module: nn.Module) -> None:
@@ -66,7 +70,7 @@ class TiledForward:
         axis = _token_axis(x)
         if x.ndim < 2 or any(other.shape[: axis + 1] != x.shape[: axis + 1] for other in others):
             return forward(*args, **kwargs)  # it does not treat each token by itself
-        if type(module).__name__.endswith("Experts") and not others:  # Llama 4
+        if type(module).__name__.endswith("Experts") and not others:
             warn_of_whole(module, "it gets no routing for each token, and so tells the expert by a token's place")
             return forward(*args, **kwargs)
         if unknown := unknown_module(modules):

@@ -151,10 +151,9 @@ class Ring:
             )
         if _checkpointing and not model.is_gradient_checkpointing:
             model.gradient_checkpointing_enable()
-        on_ring = attach(wrapped, self.transport, self.options)
-        on_ring.after_forward = self._first_line = self._first_line or FirstLine(self.topology)
-        on_ring.counter.ranks_per_replica = self.cp * self.tp
-        on_ring.replicas = self.peers if self.dp > 1 else None
+        on_ring = attach(wrapped, self.transport, self.options, self.topology, self.peers if self.dp > 1 else None)
+        self._first_line = self._first_line or FirstLine(self.topology)
+        on_ring.add(self._first_line)
         # Trainer's label smoothing shifts labels only for a model whose name it knows, and FSDP2 changes the name.
         model._get_name = partial(str, model._get_name())
         return on_ring

@@ -12,14 +12,14 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
 
 from ringspan.attention.custom_op import attention_op
+from ringspan.attention.operands import Operands
 from ringspan.attention.ring import autocast_operands
 from ringspan.attention.tickets import ticket_for
 from ringspan.errors import UnsupportedError
 from ringspan.kernels.base import Scoring
-from ringspan.nn.intercept import interceptors, swapped
-from ringspan_patches.features.latent.deferral import Latent
-from ringspan_patches.model import embeddings as families
+from ringspan.nn.intercept import swapped
 from ringspan_patches.model.keywords import ROLES, Role, is_on
+from ringspan_patches.model.layers import kind_of
 from ringspan_patches.model.masks import BY_THE_LAYERS_FLAG, ImplicitMask, MaskFunction, readable_on_the_host
 
 NAME = "ringspan"
@@ -60,10 +60,6 @@ class RingConfig:
         setattr(self.plain, name, value)
 
 
-class _EagerConfig(RingConfig):
-    _attn_implementation = "eager"
-
-
 @contextmanager
 def naming_the_ring(modules: Iterable[nn.Module]) -> Iterator[None]:
     """Inside, transformers makes the ring's masks and calls its attention. Other models may share the config."""
@@ -78,14 +74,17 @@ def configs_of(modules: Iterable[nn.Module]) -> list[Any]:
     return list({id(config): config for config in configs if isinstance(config, PreTrainedConfig)}.values())
 
 
-def leave_depth_attention_alone(modules: Iterable[nn.Module]) -> None:
-    """Inkling 2 also calls the attention interface for each token by itself, on its states from earlier layers."""
-    module: Any
-    for module in modules:
-        if type(module).__name__.endswith("AttentionResidual") and isinstance(
-            vars(module).get("config"), PreTrainedConfig
-        ):
-            module.config = _EagerConfig(module.config, 0)
+class DeferredKeys(ABC):
+    """What a layer passes to attention for both K and V, if they need not be built from what the ring can send."""
+
+    @property
+    @abstractmethod
+    def shape(self) -> torch.Size:
+        """[rows, heads, tokens, dim]. Layers read the number of keys from it."""
+
+    @abstractmethod
+    def for_attention(self, heads: int, run: "DecoderRun") -> tuple[Tensor, Tensor, Tensor | None]:
+        """The k, v and expansion of `Operands`, for `heads` query heads. The first two are laid out as `shape`."""
 
 
 class DecoderRun(ABC):
@@ -102,8 +101,8 @@ class DecoderRun(ABC):
         self.columns = columns  # [local tokens], each one's place in its row
 
     @abstractmethod
-    def attend(self, module: Any, mask: MaskFunction, operands: list[Tensor], scoring: Scoring) -> Tensor:
-        """The operands are q, k, v and any `HeadWeights`. q and the result are [1, local tokens, heads, dim]."""
+    def attend(self, module: Any, mask: MaskFunction, operands: Operands, scoring: Scoring) -> Tensor:
+        """The result is [1, local tokens, heads, dim], like q."""
 
     def take_keywords(self, keywords: dict[str, Any]) -> dict[str, Any]:
         """Before `attend`: those of a layer's further attention keywords that this run has no use for."""
@@ -126,16 +125,6 @@ class LayerRun(DecoderRun):
         self.sends_latents, self.summing_over_tp = run.sends_latents, run.summing_over_tp
 
 
-class CustomAttention:
-    """An interceptor that gives its layer a `LayerRun`. That layer shares no prefix, and cannot decode on the ring."""
-
-    peculiarity: str  # what the layer does, for those messages
-
-
-def peculiarity_of(layer: nn.Module) -> str | None:
-    return next((each.peculiarity for each in interceptors(layer) if isinstance(each, CustomAttention)), None)
-
-
 current_run: ContextVar[DecoderRun | None] = ContextVar("ringspan_run", default=None)
 
 
@@ -156,11 +145,17 @@ class RingMask:
         self.ticket = ticket_for(_CompiledAttention(self.owner, self.function))
 
     def __getitem__(self, index: Any) -> "RingMask":
-        """Gemma 4 slices the mask for the layers that share K/V, and in training keeps all of it."""
+        """Layers that share K/V slice the mask to their keys, and in training keep all of it."""
         parts = index if isinstance(index, tuple) else (index,)
         if not all(isinstance(part, slice) and part in (slice(None), slice(0, None)) for part in parts):
             raise TypeError("A RingMask cannot be cut.")
         return self
+
+
+def ring_masks(mask: Any) -> list[RingMask]:
+    """The masks that a model around the decoder has already made from the whole batch."""
+    masks = list(mask.values()) if isinstance(mask, dict) else [mask]
+    return masks if all(isinstance(made, RingMask) for made in masks) else []
 
 
 @torch.compiler.disable
@@ -171,7 +166,7 @@ def make_mask(mask_function: MaskFunction, attention_mask: Tensor | None = None,
 def attend(
     module: Any,
     query: Tensor,
-    key: Tensor | Latent,
+    key: Tensor | DeferredKeys,
     value: Tensor,
     attention_mask: Any,
     dropout: float = 0.0,
@@ -204,18 +199,16 @@ def attend(
     if attention_mask.function is BY_THE_LAYERS_FLAG:
         attention_mask = RingMask(ImplicitMask(bool(flagged_causal)), None, run)
     scoring = Scoring(query.shape[-1] ** -0.5 if scaling is None else scaling, softcap, dropout)
-    expansion: list[Tensor] = []
-    if isinstance(key, Latent):
-        key, value, *expansion = (
-            key.for_the_ring(query.shape[1], run.summing_over_tp) if run.sends_latents else key.expanded()
-        )
+    expansion = None
+    if isinstance(key, DeferredKeys):
+        key, value, expansion = key.for_attention(query.shape[1], run)
     q, k, v = (x.transpose(1, 2) for x in (query, key, value))
-    q = q if run.decodes else families.correct_queries(module, q, run.columns)
-    weights = expansion if s_aux is None else [s_aux, *expansion]
+    q = q if run.decodes else kind_of(module).adjust_queries(module, q, run.columns)
     # A compiled recompute would not repeat the dropout's draw, so that takes a graph break instead.
     if not torch.compiler.is_compiling() or dropout or run.decodes or run.hides_padding:
-        return _attend_eagerly(attention_mask, module, [q, k, v, *weights], scoring), None
-    operands = [*autocast_operands(q, k, v), *weights]
+        return _attend_eagerly(attention_mask, module, Operands(q, k, v, s_aux, expansion), scoring), None
+    q, k, v = autocast_operands(q, k, v)
+    operands = Operands(q, k, v, s_aux, expansion)
     return attention_op(attention_mask.ticket, module.config.ringspan_layer, scoring, operands), None
 
 
@@ -234,7 +227,7 @@ class _CompiledAttention:
     def forward(self, layer: int, *arguments: Any) -> tuple[Tensor, Tensor]:
         return self.shard.attention.forward(self.shard.modules[layer], self.mask, *arguments)
 
-    def backward(self, layer: int, *arguments: Any) -> list[Tensor]:
+    def backward(self, layer: int, *arguments: Any) -> Operands:
         return self.shard.attention.backward(self.shard.modules[layer], self.mask, *arguments)
 
 

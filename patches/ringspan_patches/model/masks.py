@@ -9,7 +9,7 @@ import operator
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import reduce
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -56,7 +56,7 @@ def read_mask(function: MaskFunction, batch: Batch, layer: str) -> Mask:
         return Mask.documents([batch.length] * batch.rows, function.is_causal)
     if isinstance(function, WithCommonKeys):
         return replace(read_mask(function.function, batch, layer), common=function.common)
-    seen = _intervals(function, batch, layer) & Mask.documents(batch.doc_lengths, causal=False)
+    seen = parse(function, layer).intervals(batch) & Mask.documents(batch.doc_lengths, causal=False)
     if seen.broken_rule():
         raise UnsupportedError(f"{layer} has a mask whose edges move backwards along the row. Check position_ids.")
     return seen
@@ -64,7 +64,7 @@ def read_mask(function: MaskFunction, batch: Batch, layer: str) -> Mask:
 
 def readable_on_the_host(function: MaskFunction) -> MaskFunction:
     """The same mask. A layer reads it at its first use, and should not have to wait for the device then."""
-    match taken_apart(function):
+    match _taken_apart(function):
         case "and_masks" | "or_masks" as kind, {"mask_functions": parts}:
             return getattr(masking_utils, kind)(*map(readable_on_the_host, parts))
         case "blockwise_overlay", {"block_sequence_ids": ids}:
@@ -72,44 +72,105 @@ def readable_on_the_host(function: MaskFunction) -> MaskFunction:
     return function
 
 
-def taken_apart(function: MaskFunction) -> tuple[str, Mapping[str, Any] | None]:
+def _taken_apart(function: MaskFunction) -> tuple[str, Mapping[str, Any] | None]:
     """The name of what made it and, if that is transformers' own, the variables that it closes over."""
     stock = inspect.isfunction(function) and function.__module__ == "transformers.masking_utils"
-    return name_of(function).split(".")[0], inspect.getclosurevars(function).nonlocals if stock else None
+    name = getattr(function, "__qualname__", repr(function))
+    return name.split(".")[0], inspect.getclosurevars(function).nonlocals if stock else None
 
 
-def name_of(function: MaskFunction) -> str:
-    return getattr(function, "__qualname__", repr(function))
-
-
-def _intervals(function: MaskFunction, batch: Batch, layer: str) -> Mask:
-    tokens = len(batch.stretches)
-    match taken_apart(function):
+def parse(function: MaskFunction, layer: str) -> "Pattern":
+    match _taken_apart(function):
         case "and_masks" | "or_masks" as kind, {"mask_functions": parts}:
-            combine = operator.and_ if kind == "and_masks" else operator.or_
-            return reduce(combine, (_intervals(part, batch, layer) for part in parts))
+            return _Combined([parse(part, layer) for part in parts], needs_all=kind == "and_masks")
         case "causal_mask_function", {}:
-            return Mask.band(tokens, tokens, 0)
+            return _Band(None, 0)
         case "bidirectional_mask_function" | "packed_sequence_mask_function", {}:  # the batch has the documents
-            return Mask.band(tokens, tokens, tokens)
+            return _Band(None, None)
         case "remap_positions_for_packed_sequence", {"mask_function": inner}:
-            return _intervals(inner, batch, layer)
+            return parse(inner, layer)
         case "sliding_window_overlay", {"sliding_window": window}:
-            return _window(batch, window - 1, batch.length)
+            return _Band(window - 1, None)
         case "sliding_window_bidirectional_overlay", {"sliding_window": window}:
-            return _window(batch, window, window)
+            return _Band(window, window)
         case "chunked_overlay", {"chunk_size": size}:
-            start = batch.slots - _offsets_for_chunks(batch) % size
-            return _from_slots(batch, start, start + size)
-        case "blockwise_overlay", {"block_sequence_ids": ids} if blocks := _blocks(ids.cpu(), batch):
-            return blocks
-    raise UnsupportedError(f"{layer} has a mask overlay, {name_of(function)}, that ringspan does not understand.")
+            return _Chunks(size)
+        case "blockwise_overlay", {"block_sequence_ids": ids}:
+            return _Blocks(ids, _unknown(function, layer))
+    raise UnsupportedError(_unknown(function, layer))
 
 
-def _window(batch: Batch, before: int, after: int) -> Mask:
-    if batch.padded_inside:  # a window counts that padding too
-        return _from_slots(batch, batch.slots - before, batch.slots + after + 1)
-    return Mask.band(len(batch.stretches), before, after)
+def _unknown(function: MaskFunction, layer: str) -> str:
+    name = getattr(function, "__qualname__", repr(function))
+    return f"{layer} has a mask overlay, {name}, that ringspan does not understand."
+
+
+class Pattern(Protocol):
+    """A mask function, understood."""
+
+    def intervals(self, batch: Batch) -> Mask:
+        """The keys of each of the batch's real tokens, regardless of documents."""
+
+    def first_keys(self, column: int, starts: list[int]) -> list[int]:
+        """For decoding: the first column that the query at `column` sees, in sequences that begin at `starts`."""
+
+
+class _Combined(NamedTuple):
+    parts: list[Pattern]
+    needs_all: bool  # or any
+
+    def intervals(self, batch: Batch) -> Mask:
+        return reduce(operator.and_ if self.needs_all else operator.or_, (x.intervals(batch) for x in self.parts))
+
+    def first_keys(self, column: int, starts: list[int]) -> list[int]:
+        by_sequence = zip(*(part.first_keys(column, starts) for part in self.parts), strict=True)
+        return list(map(max if self.needs_all else min, by_sequence))
+
+
+class _Band(NamedTuple):
+    before: int | None  # keys on each side of the query, or None for all
+    after: int | None
+
+    def intervals(self, batch: Batch) -> Mask:
+        tokens = len(batch.stretches)
+        if self.before is None:
+            return Mask.band(tokens, tokens, tokens if self.after is None else self.after)
+        after = batch.length if self.after is None else self.after
+        if batch.padded_inside:  # a window counts that padding too
+            return _from_slots(batch, batch.slots - self.before, batch.slots + after + 1)
+        return Mask.band(tokens, self.before, after)
+
+    def first_keys(self, column: int, starts: list[int]) -> list[int]:
+        return starts if self.before is None else [column - self.before] * len(starts)
+
+
+class _Chunks(NamedTuple):
+    size: int
+
+    def intervals(self, batch: Batch) -> Mask:
+        start = batch.slots - _offsets_for_chunks(batch) % self.size
+        return _from_slots(batch, start, start + self.size)
+
+    def first_keys(self, column: int, starts: list[int]) -> list[int]:
+        return [column - (column - start) % self.size for start in starts]
+
+
+class _Blocks(NamedTuple):
+    """Tokens with the same ID, an image's for example, see each other."""
+
+    ids: Tensor
+    refusal: str  # for blocks whose tokens are not adjacent
+
+    def intervals(self, batch: Batch) -> Mask:
+        ids, slots = self.ids.cpu().flatten(), torch.arange(self.ids.numel(), device="cpu")
+        groups = torch.where(ids < 0, -1 - slots, ids * batch.rows + slots // batch.length)
+        runs, sizes = groups.unique_consecutive(return_counts=True)
+        if self.ids.shape != (batch.rows, batch.length) or len(runs.unique()) < len(runs):
+            raise UnsupportedError(self.refusal)
+        return _from_slots(batch, *Mask.documents(sizes.tolist(), causal=False).at(batch.slots))
+
+    def first_keys(self, column: int, starts: list[int]) -> list[int]:
+        return [column] * len(starts)  # a new token is in no block
 
 
 def _from_slots(batch: Batch, start: Tensor, stop: Tensor) -> Mask:
@@ -128,15 +189,3 @@ def _offsets_for_chunks(batch: Batch) -> Tensor:
         return batch.positions.flatten()[batch.slots].long()
     lengths = torch.tensor(batch.doc_lengths, device="cpu")
     return batch.slots - batch.slots[lengths.cumsum(0) - lengths].repeat_interleave(lengths)
-
-
-def _blocks(ids: Tensor, batch: Batch) -> Mask | None:
-    """Tokens with the same ID, an image's for example, see each other. None unless they are adjacent."""
-    if ids.shape != (batch.rows, batch.length):
-        return None
-    slots = torch.arange(ids.numel(), device="cpu")
-    groups = torch.where(ids.flatten() < 0, -1 - slots, ids.flatten() * batch.rows + slots // batch.length)
-    runs, sizes = groups.unique_consecutive(return_counts=True)
-    if len(runs.unique()) < len(runs):
-        return None
-    return _from_slots(batch, *Mask.documents(sizes.tolist(), causal=False).at(batch.slots))

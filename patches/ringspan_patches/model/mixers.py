@@ -1,15 +1,15 @@
-"""Layers of hybrid models that mix tokens outside attention, and so need their rows in order.
+"""Layers that mix tokens outside attention, such as recurrences, and so need their sequences in order.
 
-A layer with known kernels runs on the shard, and only those cross the ranks. Any other runs on the gathered row.
+One whose kind has stand-ins for its kernels runs on the shard, and only those cross the ranks. Any other that the
+probe finds runs on the gathered batch.
 """
 
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
 from typing import Any, Literal
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -19,19 +19,14 @@ from ringspan.errors import PerformanceWarning, UnsupportedError
 from ringspan.nn.intercept import Arguments, Method, intercept, interceptors
 from ringspan.schedule.ranges import to_device
 from ringspan.sharded import ShardedTensor
-from ringspan_patches.families.minimax import is_lightning, is_stock_lightning, lightning_attention
-from ringspan_patches.features.recurrent.recurrences import STAND_INS
-from ringspan_patches.features.recurrent.scan import Scan
-from ringspan_patches.model.attention import NAME, RingMask, current_run, make_mask
+from ringspan_patches.model.attention import RingMask, current_run
 from ringspan_patches.model.batch import Batch
-from ringspan_patches.model.hub_layers import hub_runs_all_of
+from ringspan_patches.model.layers import kind_of
 from ringspan_patches.model.provenance import TRANSFORMERS
 from ringspan_patches.model.shard import Shard
-from ringspan_patches.model.stand_ins import modelling_files, stand_in
 
-_Mode = Scan | Literal["whole rows", "trial"]
+_Mode = Shard | Literal["whole rows", "trial"]
 _inside: ContextVar[_Mode | None] = ContextVar("ringspan_mixer", default=None)
-_scans: WeakKeyDictionary[Shard, Scan] = WeakKeyDictionary()
 
 
 @contextmanager
@@ -43,9 +38,9 @@ def _mixing(mode: _Mode) -> Iterator[None]:
         _inside.reset(token)
 
 
-def runs_on_the_shard() -> bool:
-    """Whether the current layer sees only this rank's tokens."""
-    return isinstance(_inside.get(), Scan)
+def current_mixing() -> _Mode | None:
+    """What the layer that is running sees: a shard's tokens, gathered sequences or a trial's. None outside a ring."""
+    return _inside.get()
 
 
 def mixer_of(module: nn.Module) -> "Mixer | None":
@@ -85,10 +80,8 @@ class Mixer:
         if run.decodes:  # every rank has the whole state, and a new token is never padding
             return call(**inputs)
         if not isinstance(run, Shard):
-            if not self.gathered:
-                return _with_stand_ins(layer, call, inputs, None)
-            with _mixing("whole rows"):
-                return self._without_mixing(layer, call, inputs, len(run.columns))
+            with _mixing("whole rows" if self.gathered else "trial"):
+                return self._without_mixing(layer, call, inputs, len(run.columns)) if self.gathered else call(**inputs)
         if run.batch.packed_by_positions_alone:
             warnings.warn(
                 f"As in one process, {type(layer).__name__} carries its state from one packed document into "
@@ -96,13 +89,14 @@ class Mixer:
                 stacklevel=1,
             )
         # The forward may have been replaced since the probe.
-        self.gathered |= hub_runs_all_of(layer) or (is_lightning(layer) and not is_stock_lightning(layer))
+        self.gathered |= kind_of(layer).needs_full_sequences(layer)
         if self.gathered or padding_matters(layer, run.batch):
             self._check_gathering(run.names[layer], run, has_mask=bool(masks))
             return _on_gathered_rows(layer, call, run, inputs, list(masks))
         if run.batch.is_key is not None:  # the layer itself zeroes what the padding would add to its state
             inputs |= dict.fromkeys(masks, run.once(_local_padding_mask))
-        return _with_stand_ins(layer, call, inputs, _scan_of(run))
+        with _mixing(run):
+            return call(**inputs)
 
     def _without_mixing(self, layer: nn.Module, call: Method, inputs: dict[str, Any], length: int) -> Any:
         """For a trial run, which looks for the *other* layers that mix: zeros, with each token's own NaN.
@@ -151,24 +145,11 @@ def _local_padding_mask(shard: Shard) -> Tensor:
     return shard.take(shard.batch.is_key)
 
 
-def _scan_of(shard: Shard) -> Scan:
-    if shard not in _scans:
-        _scans[shard] = Scan(shard)
-    return _scans[shard]
-
-
-def _with_stand_ins(layer: nn.Module, call: Method, inputs: dict[str, Any], scan: Scan | None) -> Any:
-    if is_stock_lightning(layer):
-        return lightning_attention(layer, scan, inputs["hidden_states"], inputs.get("attention_mask"))
-    with _mixing(scan or "trial"):
-        return call(**inputs)
-
-
 def padding_matters(layer: nn.Module, batch: Batch) -> bool:
     """The plain layer runs over zeros there. In front that leaves its state empty, unless it has a bias."""
     if not batch.padded:
         return False
-    # Mamba-1's time step has a bias, but it only scales what the state takes in.
+    # A selective scan's time step has a bias, but it only scales what the state takes in.
     projections = (module for name, module in layer.named_modules() if not name.startswith("dt_proj"))
     biased = any(isinstance(module, nn.Linear) and module.bias is not None for module in projections)
     return batch.padded_inside or (batch.padded_in_front and biased)
@@ -195,35 +176,3 @@ def _on_gathered_rows(layer: nn.Module, call: Method, shard: Shard, inputs: dict
         inputs |= dict.fromkeys(masks, to_device(shard.batch.is_key, shard.device))
     with _mixing("whole rows"):
         return tree_map_only(Tensor, take, call(**inputs))
-
-
-def intercept_kernels(modules: Iterable[nn.Module]) -> None:
-    """transformers has no hook for these functions. Outside a ring they stay exactly what they were."""
-    for module in modules:
-        if is_lightning(module):
-            make_mixer(module)
-        for source in modelling_files(module):
-            if "create_recurrent_attention_mask" in source:
-                stand_in(source, "create_recurrent_attention_mask", _carrying_the_run)
-            if STAND_INS.keys() & source.keys() and _convolves(module):
-                make_mixer(module)
-                for name in STAND_INS.keys() & source.keys():
-                    stand_in(source, name, partial(_exchanging, STAND_INS[name]))
-
-
-def _convolves(module: nn.Module) -> bool:
-    """Inkling 2's dynamic convolution has no `nn.Conv1d`, because a part of its weights comes from each token."""
-    return any(isinstance(child, nn.Conv1d) for child in module.children()) or hasattr(module, "static_weight")
-
-
-def _exchanging(replacement: Callable[..., Any], plain: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    mode = _inside.get()
-    if mode in (None, "whole rows"):
-        return plain(*args, **kwargs)
-    return replacement(plain, None if mode == "trial" else mode, *args, **kwargs)
-
-
-def _carrying_the_run(plain: Callable[..., Any], config: Any, *args: Any, **kwargs: Any) -> Any:
-    if config._attn_implementation != NAME:
-        return plain(config, *args, **kwargs)
-    return make_mask(plain, kwargs.get("attention_mask"))

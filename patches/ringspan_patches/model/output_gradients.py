@@ -23,7 +23,6 @@ from ringspan.comm.host_link import gather_on_host
 from ringspan.errors import UnsupportedError
 from ringspan.nn.gradient_hooks import Hook, is_bookkeeping, run_hooks
 from ringspan.sharded import ShardedTensor, all_plain
-from ringspan_patches.features.prefixes.shard import ForestShard
 from ringspan_patches.model.shard import Shard
 
 
@@ -110,7 +109,7 @@ class _Watchers:
 
     def full(self, grad: Tensor) -> Tensor:
         """From the original's gradient to one process's."""
-        if isinstance(self.shard, ForestShard):
+        if self.shard.shares_tokens:
             raise UnsupportedError(
                 "Sequences that share a prefix have one hidden state for it, so there is no gradient for each of them. "
                 f"Set {remedies.option('share_prefixes', False)}."

@@ -2,12 +2,15 @@
 
 Declared are the layers and hooks of the libraries below, and whatever a user has passed to `declare`.
 A subclass that overrides code is not declared, and neither is a library's class whose functions have been patched.
+
+Some shortcuts need more, because they call a module on a tile of the tokens, or a second time in the backward. The
+functions at the end of this file say whether a module allows that.
 """
 
 import inspect
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import partial
+from functools import cache, partial
 from typing import Any, TypeVar
 
 import torch
@@ -16,9 +19,10 @@ from torch.nn.modules import module as torch_module
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
+from ringspan.nn.gathering import gathers
 from ringspan.nn.intercept import plain_method
-from ringspan_patches.model.hub_layers import hub_authors
-from ringspan_patches.model.provenance import DECLARED, authors, declared_code
+from ringspan_patches.model.hub_layers import hub_authors, takes_sharded_inputs
+from ringspan_patches.model.provenance import DECLARED, LIGER, TRANSFORMERS, authors, declared_code, written_by
 
 _LIBRARIES = {
     *("torch", "transformers", "peft", "bitsandbytes", "liger_kernel", "kernels", "ringspan", "ringspan_patches"),
@@ -33,6 +37,24 @@ _FOR_ATTENTION = "ALL_ATTENTION_FUNCTIONS"  # the name by which a stock attentio
 _NOT_IN_A_FORWARD = {"__init__", "__repr__", "extra_repr", "reset_parameters", "_init_weights", "train"}
 # The functions that these call are looked up by name, where users patch them.
 _READ_FURTHER = "transformers.models.", "transformers.activations", "torch.nn.modules.linear", "torch.nn.modules.norm"
+# torch's convolutions and batch norms are left out, because they mix tokens.
+_TORCH_LAYERS = ("linear", "activation", "normalization", "dropout", "sparse", "container", "module")
+_TORCH_AUTHORS = *(f"torch.nn.modules.{name}" for name in _TORCH_LAYERS), "torch.nn.functional", "torch._C._nn"
+_LAYER_AUTHORS = (
+    TRANSFORMERS,
+    LIGER,
+    DECLARED,
+    "peft.",
+    "bitsandbytes.nn.",
+    "deepspeed.module_inject.",
+    "kernels.",
+    *_TORCH_AUTHORS,
+)
+# Their hooks split weights, record outputs for `output_hidden_states`, or measure.
+_HOOK_AUTHORS = (
+    *("ringspan.", "ringspan_patches.", "transformers.utils.output_capturing", "transformers.distributed."),
+    *("torch.distributed.", "torch.utils.module_tracker"),
+)
 
 Code = TypeVar("Code", bound=Callable[..., Any])
 
@@ -55,50 +77,56 @@ def declare(code: Code) -> Code:
         TypeError: `code` is neither.
     """
     if isinstance(code, type) and issubclass(code, nn.Module):
-        members = list(vars(code).values())
+        _count_as(DECLARED, vars(code).values())
     elif inspect.isfunction(code):
-        members = [code]
+        _count_as(DECLARED, [code])
     else:
         raise TypeError(f"ringspan.declare takes a subclass of torch.nn.Module or a function, not {code!r}.")
+    return code
+
+
+def declare_as_stock(cls: type[nn.Module]) -> None:
+    """For a family's class, which is trusted like transformers' own."""
+    _count_as(TRANSFORMERS, vars(cls).values())
+
+
+def _count_as(author: str, members: Iterable[Any]) -> None:
     for member in members:
         function = inspect.unwrap(getattr(member, "fget", member))  # of a property
         if inspect.isfunction(function) and not _is_declared(function):
-            declared_code.add(function.__code__)
+            declared_code[function.__code__] = author
     _readings.clear()
-    return code
 
 
 def undeclared_modules(modules: Iterable[nn.Module], attention: str) -> set[nn.Module]:
     """`attention` is the config's implementation. Code can be patched at any time, so each step asks anew."""
     replaced = {_FOR_ATTENTION} if _attention_is_replaced(attention) else set()
-    by_class: dict[type, tuple[bool, set[str]]] = {}
+    by_class = cache(_reading_of)
     undeclared = set()
     for module in modules:
-        cls, own = type(module), vars(module)
-        if cls not in by_class:
-            if cls not in _readings or not _readings[cls].is_current(cls):
-                _readings[cls] = _Reading(cls)
-            names = _readings[cls].names
-            by_class[cls] = _readings[cls].is_declared and names.isdisjoint(replaced), names
-        is_declared, names = by_class[cls]
-        for name in names.intersection(own) if is_declared else ():  # an instance's attributes go before its class's
-            if isinstance(own[name], Tensor):  # such as a weight from a hypernetwork, which no wrapper may average
-                is_declared &= not own[name].requires_grad
-            elif callable(own[name]) and not isinstance(own[name], type | nn.Module):
-                is_declared &= _is_declared(plain_method(module) if name == "forward" else own[name], module)
-        if not is_declared or any(type(x) is Tensor and x.requires_grad for x in module._parameters.values()):
+        reading, own = by_class(type(module)), vars(module)  # type: ignore[arg-type]
+        # Such as a weight from a hypernetwork, which no wrapper may average.
+        tensors: list[Any] = [x for name in reading.names.intersection(own) if isinstance(x := own[name], Tensor)]
+        tensors += [x for x in module._parameters.values() if type(x) is Tensor]
+        has_outside_weight = any(x.requires_grad for x in tensors)
+        is_replaced = reading.has_undeclared_overrides or not reading.names.isdisjoint(replaced)
+        if has_outside_weight or is_replaced or not reading.covers(module):
             undeclared.add(module)
     return undeclared
 
 
 def undeclared_hooks(module: nn.Module) -> list[Any]:
-    """Those that run around this module's calls, or around every module's."""
+    return [hook for hook in _hooks_around(module) if is_undeclared_hook(hook)]
+
+
+def _hooks_around(module: nn.Module) -> list[Any]:
+    """Its own, and those that run around every module."""
     tables = (
         *(module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks),
         *(torch_module._global_forward_pre_hooks, torch_module._global_forward_hooks),
         *(torch_module._global_backward_pre_hooks, torch_module._global_backward_hooks),
     )
-    return [hook for table in tables if table for hook in table.values() if is_undeclared_hook(hook)]
+    return [hook for table in tables if table for hook in table.values()]
 
 
 def is_undeclared_hook(hook: Any) -> bool:
@@ -130,13 +158,21 @@ class _Reading:
         self.names = {"forward", "__call__"}  # all that the code uses
         self._on_the_class = {"forward": cls.forward, "__call__": cls.__call__}
         self._elsewhere: list[tuple[Mapping[str, Any], str, Any]] = []  # a namespace, a name in it, and the value
-        functions = [*self._on_the_class.values(), *_overrides(cls)]
+        functions = list(self._on_the_class.values())
         for function in functions:  # the list grows as it is read
             written = inspect.unwrap(function)
             if inspect.isfunction(written) and written.__globals__.get("__name__", "").startswith(_READ_FURTHER):
                 for name in set(written.__code__.co_names) - self.names:
                     functions += self._look_up(name, cls, written.__globals__)
         self.is_declared = all(map(_is_declared, functions))
+        self.has_undeclared_overrides = not all(map(_is_declared, _overrides(cls)))
+
+    def covers(self, module: nn.Module) -> bool:
+        """Whether an instance runs only declared code. Its attributes go before its class's."""
+        own = vars(module)
+        names = (name for name in self.names.intersection(own) if callable(own[name]))
+        code = (plain_method(module) if name == "forward" else own[name] for name in names)
+        return self.is_declared and all(_is_declared(x, module) for x in code if not isinstance(x, type | nn.Module))
 
     def is_current(self, cls: type) -> bool:
         on_the_class = all(getattr(cls, name, None) is value for name, value in self._on_the_class.items())
@@ -156,9 +192,57 @@ class _Reading:
 _readings: dict[type, _Reading] = {}
 
 
+def _reading_of(cls: type) -> _Reading:
+    if cls not in _readings or not _readings[cls].is_current(cls):
+        _readings[cls] = _Reading(cls)
+    return _readings[cls]
+
+
 def _overrides(cls: type) -> Iterator[Any]:
     """What a subclass has replaced. Its parent module may call any of it, as in a loop over a list of layers."""
     for base in cls.__mro__:
         for name, member in () if _is_a_library(base.__module__) else vars(base).items():
             if inspect.isfunction(member) and name not in _NOT_IN_A_FORWARD and hasattr(super(base, cls), name):
                 yield member
+
+
+def forward_author(model: nn.Module) -> str | None:
+    """TRANSFORMERS or LIGER, if the forward is theirs and all that it calls is declared."""
+    if not _runs_only(model, TRANSFORMERS, LIGER, "torch.nn.modules.module"):
+        return None
+    return LIGER if any(name.startswith(LIGER) for name in authors(plain_method(model))) else TRANSFORMERS
+
+
+def is_stock(module: nn.Module, *methods: str) -> bool:
+    """Whether its forward, and these other methods, are transformers' own. A declared subclass may replace them."""
+    return all(written_by(plain_method(module, name), TRANSFORMERS) for name in ("forward", *methods))
+
+
+def unknown_module(modules: Iterable[nn.Module]) -> nn.Module | None:
+    """The first one that is not a declared per-token layer. transformers picks a hub kernel itself."""
+    return next((each for each in modules if not _runs_only(each, *_LAYER_AUTHORS, *hub_authors(each))), None)
+
+
+def is_plain_torch(modules: Iterable[nn.Module]) -> bool:
+    """Whether they run torch's operators alone, and no kernel that would need a sharded tensor's memory."""
+    libraries = TRANSFORMERS, "peft.", *_TORCH_AUTHORS
+    return all(_runs_only(x, *libraries, *(hub_authors(x) if takes_sharded_inputs(x) else ())) for x in modules)
+
+
+def hooked_module(modules: Iterable[nn.Module]) -> nn.Module | None:
+    """The first one with a hook that could look at, or change, what goes in and out."""
+    return next((each for each in modules if any(map(is_foreign_hook, _hooks_around(each)))), None)
+
+
+def is_foreign_hook(hook: Any) -> bool:
+    return not gathers(hook) and not written_by(hook, *_HOOK_AUTHORS)
+
+
+def names_in_forward(module: nn.Module) -> tuple[str, ...]:
+    """The attributes that a module's forward mentions."""
+    return getattr(getattr(inspect.unwrap(plain_method(module)), "__code__", None), "co_names", ())
+
+
+def _runs_only(module: nn.Module, *libraries: str) -> bool:
+    entries = plain_method(module), type(module).__call__
+    return all(written_by(each, *libraries) for each in entries) and _reading_of(type(module)).covers(module)

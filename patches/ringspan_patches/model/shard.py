@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
+from ringspan.attention.operands import Operands
 from ringspan.attention.padding import hiding_padding
 from ringspan.attention.ring import RingAttention
 from ringspan.comm.collectives import HeadExchange, entering_the_shard, leaving_the_shard, unshard, with_whole_gradient
@@ -37,6 +38,8 @@ class Shard(DecoderRun):
     With `spare`, and on a rank with no token, that row ends in a copy of the token with the batch's
     highest position. It takes no part in attention and has no effect on the result.
     """
+
+    shares_tokens = False  # one local token may stand for several of the batch's
 
     def __init__(
         self,
@@ -190,7 +193,7 @@ class Shard(DecoderRun):
         runs = [runs_of(self.layout, rank) for rank in range(self.transport.size)]
         return HeadExchange.among(self.transport, runs, self.device)
 
-    def attend(self, module: Any, mask: MaskFunction, operands: list[Tensor], scoring: Scoring) -> Tensor:
+    def attend(self, module: Any, mask: MaskFunction, operands: Operands, scoring: Scoring) -> Tensor:
         """Without a `module`, nothing is kept for a recompute."""
         attention = partial(self.attention, module, mask, scoring=scoring, may_keep=module is not None)
         if self.batch.is_key is None or isinstance(mask, ImplicitMask):

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from ringspan.attention.cache import AttentionCache
-from ringspan.attention.heads import HeadWeights
 from ringspan.attention.latent import value_dim
+from ringspan.attention.operands import Operands
 from ringspan.attention.ring import RingAttention
 from ringspan.comm.host_memory import Offloader
 from ringspan.kernels.base import Scoring
@@ -19,8 +19,6 @@ from ringspan_patches.model.masks import MaskFunction
 
 
 class ShardAttention:
-    """The operands are q, k and v, each [1, local tokens, heads, dim], and then any `HeadWeights`."""
-
     def __init__(
         self,
         plan: Callable[[nn.Module, MaskFunction], RingAttention],
@@ -47,20 +45,20 @@ class ShardAttention:
         return ((min(ring.pairs, most_pairs), sizes) for ring, most_pairs, sizes in self._work)
 
     def __call__(
-        self, layer: nn.Module, mask: MaskFunction, operands: list[Tensor], scoring: Scoring, may_keep: bool = True
+        self, layer: nn.Module, mask: MaskFunction, operands: Operands, scoring: Scoring, may_keep: bool = True
     ) -> Tensor:
-        (q, k, v), (sinks, expansion) = map(self._without_spare, operands[:3]), HeadWeights.among(operands)
+        q, k, v, sinks, expansion = operands.map_tokens(self._without_spare)
         cache = self.cache_of(layer) if may_keep else None
         return self._with_spare(
             self._noting_work(layer, mask, operands, scoring)(q, k, v, scoring, sinks, cache, expansion)
         )
 
     def forward(
-        self, layer: nn.Module, mask: MaskFunction, operands: list[Tensor], scoring: Scoring
+        self, layer: nn.Module, mask: MaskFunction, operands: Operands, scoring: Scoring
     ) -> tuple[Tensor, Tensor]:
         """For a compiled layer, which keeps the output and the log-sum-exp itself."""
         ring = self._noting_work(layer, mask, operands, scoring)
-        run_ring = partial(ring.forward, list(map(self._without_spare, operands)), scoring)
+        run_ring = partial(ring.forward, operands.map_tokens(self._without_spare), scoring)
         cache = self.cache_of(layer) if self._checkpoints else None
         out, lse = cache.recall_or(run_ring) if cache else run_ring()
         if cache and cache.recording:  # the compiler may write over what it gets, while a kept result must last
@@ -72,13 +70,14 @@ class ShardAttention:
         layer: nn.Module,
         mask: MaskFunction,
         grad: Tensor,
-        operands: list[Tensor],
+        operands: Operands,
         out: Tensor,
         lse: Tensor,
         scoring: Scoring,
-    ) -> list[Tensor]:
-        grad, out, lse, *operands = map(self._without_spare, (grad, out, lse, *operands))
-        return list(map(self._with_spare, self._ring(layer, mask).backward(grad, operands, out, lse, scoring)))
+    ) -> Operands:
+        grad, out, lse = map(self._without_spare, (grad, out, lse))
+        grads = self._ring(layer, mask).backward(grad, operands.map_tokens(self._without_spare), out, lse, scoring)
+        return grads.map_tokens(self._with_spare)
 
     def kept_or(self, indexer: nn.Module, select: Callable[[], tuple[Tensor, ...]]) -> tuple[Tensor, ...]:
         """An indexer's selection, which a recompute does not work out again."""
@@ -98,13 +97,11 @@ class ShardAttention:
             self._rings[mask] = self._plan(layer, mask)
         return self._rings[mask]
 
-    def _noting_work(
-        self, layer: nn.Module, mask: MaskFunction, operands: list[Tensor], scoring: Scoring
-    ) -> RingAttention:
-        ring, (q, _, v, *_) = self._ring(layer, mask), operands
+    def _noting_work(self, layer: nn.Module, mask: MaskFunction, operands: Operands, scoring: Scoring) -> RingAttention:
+        ring, q = self._ring(layer, mask), operands.q
         if not self._is_finished:
             most_pairs = inf if scoring.selected is None else scoring.selected.numel()
-            sizes = q.shape[2], q.shape[3], value_dim(q, v, HeadWeights.among(operands).expansion)
+            sizes = q.shape[2], q.shape[3], value_dim(q, operands.v, operands.expansion)
             self._work.append((ring, most_pairs, sizes))
         return ring
 
@@ -115,7 +112,7 @@ class ShardAttention:
         return self._caches[layer]
 
     def _without_spare(self, x: Tensor) -> Tensor:
-        return x[:, :-1] if self._has_spare and x.ndim > 2 else x  # weights have no tokens
+        return x[:, :-1] if self._has_spare else x
 
     def _with_spare(self, x: Tensor) -> Tensor:
-        return pad(x, (0, 0) * (x.ndim - 2) + (0, 1)) if self._has_spare and x.ndim > 2 else x
+        return pad(x, (0, 0) * (x.ndim - 2) + (0, 1)) if self._has_spare else x

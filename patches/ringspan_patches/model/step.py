@@ -1,55 +1,52 @@
-"""The model's own forward, which begins each step.
+"""One forward of a model on the ring, from top to bottom. Every rank gets the whole batch, and returns all results.
 
-By default it runs unchanged, on a decoder's output that is whole or acts so. Where a call proves that the result
-is the same, a language model's loss comes from each rank's own tokens instead, in tiles.
+    ModelForward        begin a `Call`, and decide how it runs
+      DecoderForward    read the batch, lay it out, run the layers on this rank's shard, restore the batch's order
+    ModelForward        the head and the loss
+
+In between runs the model's own code, which is what calls the decoder.
 """
 
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, Literal
 
 import torch
-from torch import Tensor
-from transformers.loss.loss_utils import ForCausalLMLoss
 
-from ringspan.nn.intercept import Arguments, Method, swapped
-from ringspan.nn.loss import IGNORED
-from ringspan.schedule.ranges import to_device
-from ringspan.sharded import all_plain
-from ringspan_patches.model.batch import with_padding_mask
-from ringspan_patches.model.call import Step
+from ringspan.comm.host_copies import HostCopies
+from ringspan.comm.timeline import named
+from ringspan.errors import UnsupportedError
+from ringspan.nn.intercept import Arguments, Method
+from ringspan.nn.randomness import own_random_stream
+from ringspan.sharded.offload import offloading
+from ringspan_patches.model.absent_cache import note_absent_cache
+from ringspan_patches.model.agreement import compare_inputs
+from ringspan_patches.model.attention import NeedsGeneralPath, naming_the_ring
+from ringspan_patches.model.batch import read_by_the_host, with_padding_mask
+from ringspan_patches.model.call import Call, Decision, Step
+from ringspan_patches.model.decide import History, decide, decide_for_a_part
+from ringspan_patches.model.embeddings import full_sequence_noise
+from ringspan_patches.model.general.decoder import run_on_sharded_tensors
 from ringspan_patches.model.head.alone import Head
-from ringspan_patches.model.head.deferred import DeferredOutputs
-from ringspan_patches.model.head.local import LocalHead
 from ringspan_patches.model.head.logprobs import forward_logprobs
-from ringspan_patches.model.head.outputs import (
-    UNKNOWN_READER,
-    choose_outputs,
-    has_unknown_reader,
-    whole_logits_cannot_fit,
-)
-from ringspan_patches.model.head.rehearsal import Rehearsals, fused_keywords
-from ringspan_patches.model.head.shortcut import HOOKED, head_may_be_local, is_hooked
-from ringspan_patches.model.on_ring import ModelOnRing, Unsharded
-from ringspan_patches.model.padding import only_the_loss_reads, pools_real_tokens
-from ringspan_patches.model.provenance import LIGER, forward_author
-from ringspan_patches.model.targets import (
-    Targets,
-    at_their_columns,
-    check_labels,
-    keeps_some,
-    kept_columns,
-    labels_need_padding,
-    read_targets,
-)
+from ringspan_patches.model.head.loss import forward_on_local_tokens, forward_on_the_full_batch, forward_without_head
+from ringspan_patches.model.inputs import check_inputs, check_padding, make_shard, read_inputs, take_local_inputs
+from ringspan_patches.model.keywords import CACHE_NAMES, REFUSALS
+from ringspan_patches.model.on_ring import HeadAlone, ModelOnRing, Unsharded
+from ringspan_patches.model.outputs import restore_from_the_general_path, restore_outputs
+from ringspan_patches.model.probe.checks import UNPROBED
+from ringspan_patches.model.registry import undeclared_modules
+from ringspan_patches.model.shard import Shard
+from ringspan_patches.model.survey import Survey
 
 
 class ModelForward:
+    """Intercepts the forward of the outermost transformers model."""
+
     def __init__(self, ring: ModelOnRing, head_owner: Any) -> None:
         """`head_owner` is the innermost model that has output embeddings, if there are any."""
-        self.ring, self.head_owner = ring, head_owner
-        self._rehearsals = Rehearsals()
-        self._has_run_again = False  # a caller has read the lazy outputs of a batch whose padding was skipped
+        self.ring, self.head_owner, self._history = ring, head_owner, History()
 
     def __call__(
         self,
@@ -61,139 +58,194 @@ class ModelForward:
         _wanted: Literal["logprobs", "layers"] | None = None,  # for `token_logprobs`, and for a pipeline's early stages
         **kwargs: Any,
     ) -> Any:
-        kwargs = with_padding_mask(kwargs)
-        if isinstance(self.ring.running, Unsharded):  # generation, where each token's overhead counts
+        ring, kwargs = self.ring, with_padding_mask(kwargs)
+        if isinstance(ring.running, Unsharded):  # generation, where each token's overhead counts
             return forward(*args, **kwargs)
-        arguments, head = Arguments(model, args, kwargs), self._head(forward)
-        questions = {
-            HOOKED: partial(is_hooked, self.ring, head),
-            UNKNOWN_READER: partial(has_unknown_reader, self.ring, head),
-        }
-        with self.ring.step(arguments.named | {"output_logits": output_logits, "_wanted": _wanted}, questions) as step:
+        arguments = Arguments(model, args, kwargs)
+        head = None if self.head_owner is None else Head(ring, forward, self.head_owner)
+        inputs = arguments.named | {"output_logits": output_logits, "_wanted": _wanted}
+        with new_step(ring, inputs, partial(decide, head=head, history=self._history)) as step:
             if step is None:
                 return forward(*args, **kwargs)
-            author = forward_author(model)
-            step.runs_own_code = author is None or not all(map(forward_author, self.ring.path[1:-1]))
-            if _wanted == "layers":
-                return self._without_head(step, head, forward, arguments)
-            if _wanted == "logprobs":
-                return forward_logprobs(step, head, forward, arguments.named)
-            inputs = dict(arguments.named)
-            self._read_labels(step, author, head)
-            choice = choose_outputs(step, head)
-            step.shards_outputs = choice != "whole"
-            if self._wants_the_loss_first(inputs, author, output_logits):
-                if head and _may_be_tiled(step) and head_may_be_local(step, head, inputs, self._rehearsals):
-                    return self._on_local_tokens(step, head, forward, inputs, author == LIGER, output_logits)
-                step.cleanup.enter_context(self._zero_without_targets(step, inputs))
-            elif output_logits and author == LIGER:
-                inputs |= dict.fromkeys(fused_keywords(model), False)
-            if head and not inputs.get("fused_lm_head"):
-                step.shards_outputs = step.shards_outputs or whole_logits_cannot_fit(step, head, inputs)
-            outputs = arguments.call(forward, **inputs)
-            return all_plain(outputs) if choice == "sharded inside" else outputs
-
-    def _head(self, forward: Method) -> Head | None:
-        """None for a bare decoder, and for a classifier, whose logits are small."""
-        return None if self.head_owner is None else Head(self.ring, forward, self.head_owner)
-
-    @torch.compiler.disable
-    def _read_labels(self, step: Step, author: str | None, head: Head | None) -> None:
-        """Check them, and see whether they or a classifier need the padding."""
-        inputs, model = step.on_host(step.inputs), self.ring.model
-        if head is None and not step.on_any_rank[UNKNOWN_READER] and pools_real_tokens(model, inputs):
-            only_the_loss_reads(step)
-        if inputs.get("labels") is not None and len(self.ring.path) > 1:
-            if model.can_generate() and author:  # a forward of the user's own may take any labels
-                check_labels(inputs)
-            step.labels_need_padding = labels_need_padding(inputs, model.can_generate())
-
-    def _wants_the_loss_first(self, inputs: dict[str, Any], author: str | None, output_logits: bool | None) -> bool:
-        """Then logits are computed only if they are read."""
-        if inputs.get("labels") is None or inputs.get("fused_lm_head"):  # TRL's head sees to itself
-            return False
-        if author == LIGER and inputs.get("skip_logits") is not None and not output_logits:
-            return bool(inputs["skip_logits"])
-        return self.ring.model.training if output_logits is None else not output_logits
-
-    def _zero_without_targets(self, step: Step, inputs: dict[str, Any]) -> AbstractContextManager[None]:
-        """As in the tiles, the library's loss is then 0, and not 0 / 0."""
-        labels, model = step.on_host(inputs)["labels"], self.ring.model
-        if not (isinstance(labels, Tensor) and labels.ndim == 2 and model.loss_function is ForCausalLMLoss):
-            return nullcontext()
-        if labels.is_meta or inputs.get("shift_labels") is not None or (labels[:, 1:] != IGNORED).any():
-            return nullcontext()
-        return swapped(model, "_loss_function", partial(_loss_over_at_least_one, step))
-
-    def _without_head(self, step: Step, head: Head | None, forward: Method, arguments: Arguments) -> Any:
-        """With labels, the loss is only what the model adds to the cross-entropy, which is its router's."""
-        step.receive_hidden = lambda *_: None
-        if arguments.named.get("labels") is None:
-            return arguments.call(forward)
-        step.shards_outputs = choose_outputs(step, head) != "whole"
-        unfused = dict.fromkeys(fused_keywords(self.ring.model), False)
-        zero = torch.zeros((), dtype=torch.float32, device=step.device)
-        with swapped(self.ring.model, "_loss_function", lambda *_, **__: zero):
-            return arguments.call(forward, **unfused)
-
-    def _on_local_tokens(
-        self, step: Step, head: Head, forward: Method, inputs: dict[str, Any], fused: bool, output_logits: bool | None
-    ) -> Any:
-        if not self._has_run_again:
-            only_the_loss_reads(step)
-        inputs, return_dict = inputs | {"return_dict": True}, inputs.get("return_dict")
-        all_positions = {name: x for name, x in inputs.items() if name != "logits_to_keep"}
-        with LocalHead(step, head) as local:
-            outputs = (self._with_fused_loss if fused else self._with_tiled_loss)(step, local, forward, all_positions)
-        replaced: dict[str, Any] = {"logits": None}  # as Liger's own forward leaves them
-        if step.on_any_rank[UNKNOWN_READER] and not self.ring.is_pipeline_stage:
-            again = partial(self._run_again, forward, inputs | {"output_logits": output_logits})
-            replaced |= DeferredOutputs.of(step, local, outputs, again, has_logits=not fused and output_logits is None)
-        outputs = type(outputs)(**{**outputs, **replaced})
-        as_dict = self.ring.model.config.return_dict if return_dict is None else return_dict
-        return outputs if as_dict else outputs.to_tuple()
+            match step.decision.head:
+                case "tiled loss" | "fused loss" if head:
+                    return forward_on_local_tokens(step, head, forward, arguments.named, self._run_again)
+                case "logprobs" | "tiled logprobs" if head:
+                    return forward_logprobs(step, head, forward, arguments.named)
+                case "none":
+                    return forward_without_head(ring, step, forward, arguments)
+            return forward_on_the_full_batch(ring, step, forward, arguments)
 
     def _run_again(self, forward: Method, inputs: dict[str, Any]) -> Any:
-        self._has_run_again = True
+        """For lazy outputs that are read although their padding was skipped."""
+        self._history.caller_reads_padding = True
         return self(self.ring.model, forward, **inputs)
 
-    def _with_tiled_loss(self, step: Step, local: LocalHead, forward: Method, inputs: dict[str, Any]) -> Any:
-        """Only the loss function is replaced, so the model still adds its router's loss."""
-        causal = self.ring.model.loss_function is ForCausalLMLoss
 
-        @torch.compiler.disable
-        def loss_function(logits: Tensor, *args: Any, **keywords: Any) -> Tensor:
-            # Not every family hands on all of the step's keywords, so these count and not the step's.
-            targets = _targets_of_call(step, causal, *args, **keywords)
-            return local.loss(at_their_columns(targets, step.on_host(step.inputs)))
+@contextmanager
+def new_step(
+    ring: ModelOnRing, inputs: Mapping[str, Any], decide: Callable[[ModelOnRing, Call], Decision] = decide_for_a_part
+) -> Iterator[Step | None]:
+    """Around a forward. It yields None for one that decodes with a K/V cache, and so runs unsharded on each rank."""
+    if isinstance(ring.running, Unsharded):
+        yield None
+    elif _is_decoding(ring, inputs):
+        with ring.unsharded():
+            yield None
+    else:
+        call = _begin(ring, inputs)
+        with ring.run(call), call.cleanup:
+            step = Step(**vars(call), decision=decide(ring, call))
+            with ring.run(step):
+                yield step
 
-        with swapped(self.ring.model, "_loss_function", loss_function):
-            return forward(**inputs)
 
-    def _with_fused_loss(self, step: Step, local: LocalHead, forward: Method, inputs: dict[str, Any]) -> Any:
-        """Liger's own loss, on this rank's tokens, gives this rank's share."""
-        targets = step.targets(step.inputs)
-        for_the_loss = "labels", "shift_labels", "num_items_in_batch", "skip_logits"
-        outputs = forward(**{name: value for name, value in inputs.items() if name not in for_the_loss})
-        outputs["loss"] = local.loss(targets, fused_keywords(self.ring.model))
-        return outputs
+@contextmanager
+def current_step(ring: ModelOnRing, inputs: Mapping[str, Any]) -> Iterator[Step | None]:
+    """Around a forward of a part of the model: the step that it belongs to, or a new one."""
+    if isinstance(ring.running, Step):
+        yield ring.running
+    else:
+        with new_step(ring, inputs) as step:
+            yield step
+
+
+def _is_decoding(ring: ModelOnRing, inputs: Mapping[str, Any]) -> bool:
+    has_cache = any(inputs.get(name) is not None for name in CACHE_NAMES)
+    if has_cache and torch.is_grad_enabled():
+        raise UnsupportedError(REFUSALS["cache"])
+    may_start = not (ring.is_pipeline_stage or inputs.get("_wanted") == "layers")  # a pipeline returns no cache
+    return has_cache or (may_start and inputs.get("use_cache") is True and not torch.is_grad_enabled())
 
 
 @torch.compiler.disable
-def _may_be_tiled(step: Step) -> bool:
-    """The tiles give each position at most one target."""
-    return not keeps_some(step.inputs) or kept_columns(step.on_host(step.inputs)) is not None
+def _begin(ring: ModelOnRing, inputs: Mapping[str, Any]) -> Call:
+    """Walk the modules once, since any may have been replaced, and copy the batch's integers to the host."""
+    ring.until_the_next_step.close()
+    survey = Survey(ring.root, ring.decoder)
+    if not ring.findings.is_current(survey):
+        ring.equip()
+        ring.findings.restart(survey)
+    outer = ring.running  # if the model calls itself, its config may name the ring by now
+    attention = outer.attention if isinstance(outer, Call) else ring.decoder.config._attn_implementation or "eager"
+    call = Call(
+        inputs,
+        ring.decoder,
+        survey,
+        ring.transport,
+        ring.options,
+        ring.device_for(inputs),
+        attention,
+        undeclared_modules(survey.decoder_modules, attention),
+        HostCopies(read_by_the_host(inputs).values()),
+        cleanup=ExitStack(),
+        open_calls=[],
+    )
+    for feature in ring.features if ring.caller.is_checked else ():
+        feature.begin(call)
+    return call
 
 
-def _targets_of_call(
-    step: Step, causal: bool, labels: Tensor, vocab_size: int, *count: Any, **keywords: Any
-) -> Targets:
-    """From the arguments that follow the logits in a call of transformers' loss function."""
-    keywords |= dict(zip(("num_items_in_batch", "ignore_index", "shift_labels"), count, strict=False))
-    return read_targets(step.on_host(keywords | {"labels": labels}), vocab_size, causal)
+class DecoderForward:
+    """Intercepts the decoder's forward. Whole batches go in and whole outputs come out, but the layers see a shard."""
+
+    def __init__(self, ring: ModelOnRing) -> None:
+        self.ring = ring
+
+    def __call__(self, decoder: Any, forward: Method, /, *args: Any, **kwargs: Any) -> Any:
+        ring = self.ring
+        if isinstance(ring.running, HeadAlone):
+            return ring.running.outputs
+        inputs = Arguments(decoder, args, kwargs).named
+        with current_step(ring, inputs) as step:
+            if step is None:
+                return forward(*args, **kwargs)
+            if (shard := _lay_out_unless_general(ring, step, inputs)) is None:
+                return _on_the_general_path(ring, step, forward, inputs)
+            outputs = run_layers(ring, step, shard, forward, local_inputs(ring, step, shard, inputs))
+            outputs = restore_outputs(step, shard, outputs)
+        note_absent_cache(decoder, inputs, outputs)
+        as_dict = decoder.config.return_dict if inputs.get("return_dict") is None else inputs["return_dict"]
+        return outputs if as_dict else outputs.to_tuple()
 
 
-def _loss_over_at_least_one(step: Step, logits: Tensor, *args: Any, **keywords: Any) -> Tensor:
-    targets = _targets_of_call(step, True, *args, **keywords)
-    ids = to_device(targets.ids, logits.device)
-    return ForCausalLMLoss(logits, ids, logits.shape[-1], targets.divisor(logits.device), shift_labels=ids)
+@torch.compiler.disable
+def _lay_out_unless_general(ring: ModelOnRing, step: Step, inputs: Mapping[str, Any]) -> Shard | None:
+    try:
+        return None if step.decision.path == "general" else lay_out(ring, step, inputs)
+    except NeedsGeneralPath:  # the stock code would be wrong on the bare shard
+        if step.decision.path == "fast or refuse":
+            raise
+        return None
+
+
+def lay_out(ring: ModelOnRing, step: Step, inputs: Mapping[str, Any], may_share: bool = True) -> Shard:
+    """Spread the decoder's arguments over the ring, for the fast path."""
+    check_padding(ring, step, inputs)
+    if step.decision.runs_user_code:
+        compare_inputs(step, inputs)
+        ring.follow_the_first_ranks_draws(step.device)  # for a head with dropout
+    check_inputs(step, inputs)
+    findings = ring.findings.look_up(ring.decoder, step.survey, inputs)
+    batch = read_inputs(step, inputs, findings)
+    choices = (feature.choose_shard(step, batch, inputs, findings) for feature in ring.features if may_share)
+    kind = next(filter(None, choices), Shard)
+    with named("layout"):
+        return make_shard(step, batch, inputs, kind)
+
+
+@torch.compiler.disable
+def local_inputs(ring: ModelOnRing, step: Step, shard: Shard, inputs: Mapping[str, Any]) -> dict[str, Any]:
+    """The decoder's arguments for this rank's tokens."""
+    local = take_local_inputs(step, shard, inputs)
+    for feature in ring.features:
+        feature.local_inputs(step, shard, inputs, local)
+    if local.get("inputs_embeds") is not None:
+        local["inputs_embeds"] = step.end_open_calls(local["inputs_embeds"])
+    elif step.open_calls:
+        step.end_open_calls(torch.zeros(()))
+    return local
+
+
+def run_layers(ring: ModelOnRing, step: Step, shard: Shard, forward: Method, local: dict[str, Any]) -> Any:
+    """The decoder's own forward, on this rank's tokens. Its attention layers call the ring."""
+    _before_layers(ring, step, shard)
+    with ExitStack() as stack:
+        stack.enter_context(naming_the_ring(step.survey.decoder_modules))
+        stack.enter_context(shard.running())
+        stack.enter_context(own_random_stream(ring.transport.rank, shard.device))
+        share = len(shard.slots) / shard.batch.length
+        stack.enter_context(full_sequence_noise(ring.decoder.get_input_embeddings(), share))
+        if shard.offloader:
+            stack.enter_context(offloading(shard.offloader, len(shard.slots)))
+        outputs = forward(**local)
+    _after_layers(ring, step, shard, outputs)
+    return outputs
+
+
+@torch.compiler.disable
+def _on_the_general_path(ring: ModelOnRing, step: Step, forward: Method, inputs: Mapping[str, Any]) -> Any:
+    """Undeclared code may read any position, so padding is computed and no prefix is shared."""
+    if step.decision.runs_user_code:
+        compare_inputs(step, inputs)
+    check_inputs(step, inputs)
+    step = step.deciding(path="general", computes_padding=True)
+    with named("layout"):
+        shard = make_shard(step, read_inputs(step, inputs, UNPROBED), inputs)
+    run, outputs = run_on_sharded_tensors(ring, step, shard, forward, inputs)
+    _after_layers(ring, step, shard, outputs)
+    return restore_from_the_general_path(step, run, inputs, outputs)
+
+
+@torch.compiler.disable
+def _before_layers(ring: ModelOnRing, step: Step, shard: Shard) -> None:
+    for feature in ring.features:
+        feature.before_layers(step, shard)
+
+
+@torch.compiler.disable
+def _after_layers(ring: ModelOnRing, step: Step, shard: Shard, outputs: Any) -> None:
+    shard.finish()
+    ring.averaging.watch(outputs)
+    for feature in ring.features:
+        feature.after_layers(step, shard)

@@ -1,19 +1,17 @@
 """Giving each trainable weight the hook that forms its full gradient where someone looks at it."""
 
-from typing import TYPE_CHECKING
-
 import torch
 from torch import nn
 
 from ringspan.comm.host_link import gather_on_host
 from ringspan.nn.gradient_hooks import FullGradient
+from ringspan_patches.model.on_ring import ModelOnRing
 from ringspan_patches.model.survey import Survey
 
-if TYPE_CHECKING:
-    from ringspan_patches.model.on_ring import ModelOnRing
+MAY_BE_SKIPPED = "_ringspan_may_be_skipped"  # marks a module that a rank's tokens may not call
 
 
-def watch_weights(ring: "ModelOnRing", survey: Survey) -> list[FullGradient]:
+def watch_weights(ring: ModelOnRing, survey: Survey) -> list[FullGradient]:
     """In the same order on all ranks."""
     watched = []
     for module, name in survey.trainable if torch.is_grad_enabled() else ():
@@ -26,9 +24,7 @@ def watch_weights(ring: "ModelOnRing", survey: Survey) -> list[FullGradient]:
     return watched
 
 
-def agree_on_weight_hooks(
-    ring: "ModelOnRing", watched: list[FullGradient], anywhere: bool, device: torch.device
-) -> None:
+def agree_on_weight_hooks(ring: ModelOnRing, watched: list[FullGradient], anywhere: bool, device: torch.device) -> None:
     """All ranks must join in the all-reduce for a hook, also those without one."""
     counts = [0] * len(watched)
     if anywhere:
@@ -40,9 +36,9 @@ def agree_on_weight_hooks(
             raise each.refuse("A hook", each.obstacle)
 
 
-def _obstacle(ring: "ModelOnRing", module: nn.Module) -> str | None:
+def _obstacle(ring: ModelOnRing, module: nn.Module) -> str | None:
     if ring.is_pipeline_stage:
         return "a pipeline computes it in micro-batches"
     if ring.tensor_parallel or ring.options.expert_parallel > 1:
         return "tensor or expert parallelism spreads it over other ranks than the ring's"
-    return "some ranks' tokens may skip its module" if module in ring.optional_modules else None
+    return "some ranks' tokens may skip its module" if MAY_BE_SKIPPED in vars(module) else None

@@ -8,12 +8,14 @@ from torch import nn
 from ringspan.errors import UnsupportedError
 from ringspan.nn.gathering import gathers
 from ringspan.nn.intercept import Method
-from ringspan_patches.model.call import Step
+from ringspan_patches.model.call import Call
+from ringspan_patches.model.feature import Feature
 from ringspan_patches.model.on_ring import ModelOnRing
 from ringspan_patches.model.survey import Survey
+from ringspan_patches.parallel.parts import PartCalls
 
 
-class AveragingGuard:
+class AveragingGuard(Feature):
     """Intercepts the forward that FSDP or DDP acts around, and checks each step against it."""
 
     def __init__(self, ring: ModelOnRing) -> None:
@@ -34,16 +36,16 @@ class AveragingGuard:
         finally:
             self._depth -= 1
 
-    def check(self, step: Step) -> None:
+    def begin(self, call: Call) -> None:
         if not torch.is_grad_enabled():
             return
-        for module, name in step.survey.trainable:
+        for module, name in call.survey.trainable:
             if (module, name) not in self._averaged:
                 raise UnsupportedError(
-                    f"{step.survey.names[module]}.{name} became trainable after `parallelize`, so its gradient would "
+                    f"{call.survey.names[module]}.{name} became trainable after `parallelize`, so its gradient would "
                     "not be averaged. Add adapters, replace modules and unfreeze weights first."
                 )
-        parts = self._ring.part_calls
+        parts = self._ring.find(PartCalls)
         if not self._depth and (parts is None or parts.running is None):
             remedy = "Call the module itself, and not its `forward`." if parts else "Call the pipeline's `step`."
             raise UnsupportedError(f"This call skips FSDP or DDP, so its gradients would not be averaged. {remedy}")

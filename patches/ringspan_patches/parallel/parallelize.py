@@ -147,16 +147,14 @@ class Placement:
     def apply(self, root: nn.Module) -> ModelOnRing:
         """`root` is the module that callers run: the model, or a pipeline stage around it."""
         model, inner = self.model, transformers_model(self.model)
-        ring = attach(model, self._connect(), self.options)
-        ring.is_pipeline_stage = self.mesh["pp"].size() > 1
-        ring.after_forward = FirstLine(Topology(*self.mesh.shape))
-        ring.counter.ranks_per_replica = self.mesh.size() // self.mesh["dp"].size()
-        if self.mesh["dp"].size() > 1:
-            ring.replicas = GroupTransport(self.mesh.get_group("dp"))
+        topology = Topology(*self.mesh.shape)
+        replicas = GroupTransport(self.mesh.get_group("dp")) if topology.dp > 1 else None
+        ring = attach(model, self._connect(), self.options, topology, replicas)
+        ring.add(FirstLine(topology))
         if self.data_parallel:
             guard = AveragingGuard(ring)
             intercept(root, guard)
-            ring.checks.append(guard.check)
+            ring.add(guard)
         if hasattr(model, "save_pretrained"):
             sharded = SaveSharded(device_of(self.mesh), self.mesh.get_group("pp"), self.uncut)
             is_sharded = self.data_parallel == "fsdp" or self.tp_plan
@@ -194,10 +192,10 @@ class Placement:
 
     def _start_averaging(self, root: nn.Module, ring: ModelOnRing) -> None:
         if self.data_parallel == "ddp":  # it gives all ranks the first one's weights itself
-            ring.averaging = replicate(root.to(self.mesh.device_type), self.weight_mesh.get_group("shard"))
+            ring.average_with(replicate(root.to(self.mesh.device_type), self.weight_mesh.get_group("shard")))
             return
         if self.data_parallel == "fsdp":
-            ring.averaging = Sharding(root, self.fsdp_mesh)
+            ring.average_with(Sharding(root, self.fsdp_mesh))
         else:
             self.model.to(self.mesh.device_type)
         if self.blank is None:

@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from ringspan_patches.model.feature import Feature
 from ringspan_patches.model.on_ring import ModelOnRing
 
 
-class PartCalls:
+class PartCalls(Feature):
     """Hooks on the modules outside the stacks of layers. Inside a call of the whole model they do nothing."""
 
     def __init__(self, ring: ModelOnRing, root: nn.Module) -> None:
@@ -42,7 +43,8 @@ class PartCalls:
 
 
 def allow_part_calls(ring: ModelOnRing, root: nn.Module) -> None:
-    ring.part_calls = ring.part_calls or PartCalls(ring, root)
+    if not ring.find(PartCalls):
+        ring.add(PartCalls(ring, root))
 
 
 def _parts(module: nn.Module) -> Iterator[nn.Module]:

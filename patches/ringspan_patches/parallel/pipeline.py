@@ -30,10 +30,12 @@ from ringspan.nn.state import leaving_no_trace
 from ringspan.nn.weights import ModelPart, local_part
 from ringspan.options import OptionArguments
 from ringspan_patches.attach import transformers_model
-from ringspan_patches.features.prefixes.shard import ForestShard
+from ringspan_patches.features.prefixes.sharing import PrefixSharing
 from ringspan_patches.model.batch import on_host, read_by_the_host
 from ringspan_patches.model.head.logprobs import token_logprobs
-from ringspan_patches.model.provenance import forward_author, hooked_module
+from ringspan_patches.model.inputs import make_shard
+from ringspan_patches.model.registry import forward_author, hooked_module
+from ringspan_patches.model.step import lay_out, local_inputs, new_step
 from ringspan_patches.model.targets import labels_need_padding
 from ringspan_patches.parallel.microbatches import Inputs, microbatches
 from ringspan_patches.parallel.parallelize import Placement
@@ -101,11 +103,13 @@ class Pipeline(ModelPart):
         self._capacities: dict[bool, int] = {}  # tokens in a message between stages, with shared prefixes and without
         self._router_loss: RouterLoss | None = None  # this step's, if it must be split
         self._scores: list[Tensor] | None = None  # the micro-batches' log-probabilities, while they are asked for
+        self._computes_padding: bool | None = None  # in this step, where several stages must agree on it
         inner = transformers_model(self.model)
         if self.stages > 1:
             number = placement.mesh.get_local_rank("pp")
             self._stage = StageLayers(inner, number, self.stages, placement.compute_dtype or inner.dtype)
         self._ring = placement.apply(self)
+        self._sharing = cast(PrefixSharing, self._ring.find(PrefixSharing))
         self._peers = GroupTransport(stage_group(placement.mesh))
         self._shards = list(self.parameters())
         self._peers.all_gather(torch.zeros(1, device=self._device))  # NCCL needs all ranks in a group's first call
@@ -125,7 +129,7 @@ class Pipeline(ModelPart):
         if router_loss is None:
             return self._run(parts)
         # The second pass must route as the first does, so it starts from the same buffers and draws the same noise.
-        uncounted = swapped(self._ring.counter, "is_on", False)  # like a recompute, it is no part of the MFU
+        uncounted = self._ring.called_with(is_counted=False)  # like a recompute, it is no part of the MFU
         with uncounted, router_loss.counting(), leaving_no_trace(self.model.modules()), undoing_draws(self._device):
             self._run(parts)
         with router_loss.weighing():
@@ -166,10 +170,13 @@ class Pipeline(ModelPart):
         """
         if batch:
             raise TypeError("A pipeline runs forward and backward together. Call `pipe.step(batch)`.")
-        if measure:
+        with self._ring.called_with(computes_padding=self._computes_padding):
+            if not measure:
+                return self._run_stage(next(self._pending), received)
             self._measure(measure)
-            return None
-        inputs = next(self._pending)
+        return None
+
+    def _run_stage(self, inputs: Inputs, received: Tensor | None) -> Tensor:
         if self.stages == 1:
             return self._loss(inputs)
         stage = self._stage
@@ -195,7 +202,7 @@ class Pipeline(ModelPart):
             self._compare_stages(given)
         parts = microbatches(given[0] if is_whole else given, self._count, self._ring.decoder.config.vocab_size)
         if self.stages > 1:
-            self._ring.pipeline_computes_padding = self._needs_padding(parts)
+            self._computes_padding = self._needs_padding(parts)
         parts = [upload_all(part, self._device) for part in parts]
         if self.stages > 1:
             self._prepare_stages(parts)
@@ -264,20 +271,19 @@ class Pipeline(ModelPart):
     def _measure(self, parts: Sequence[Inputs]) -> None:
         """Lay out each micro-batch, so that bad input stops all stages before any waits for another."""
         ring, lengths, cacheless = self._ring, [], {**parts[0], "use_cache": False}
-        ring.sharing.unsettle()
-        with nullcontext() if self._capacities else self._stage.watching(), ring.step(cacheless) as step:
+        self._sharing.unsettle()
+        with nullcontext() if self._capacities else self._stage.watching(), new_step(ring, cacheless) as step:
             assert step is not None
             for part in parts:
-                with ring.naming_the_ring(step.survey):
-                    shard = ring.shard(step, part, may_share=True)
-                step.local_inputs(shard, part)
-                unshared = step.lay_out(shard.batch, shard.device, None) if isinstance(shard, ForestShard) else shard
+                shard = lay_out(ring, step, part)
+                local_inputs(ring, step, shard, part)
+                unshared = make_shard(step, shard.batch, part) if shard.shares_tokens else shard
                 lengths.append((len(shard.slots), len(unshared.slots)))
         self._capacities = {True: max(shared for shared, _ in lengths), False: max(plain for _, plain in lengths)}
 
     def _prepare_stages(self, parts: Sequence[Inputs]) -> None:
         """If one stage refuses the batch, all do. And each knows only its own layers, but all must share alike."""
-        sharing, failure = self._ring.sharing, None
+        sharing, failure = self._sharing, None
         try:
             with torch.no_grad():
                 self(measure=parts)
@@ -293,7 +299,7 @@ class Pipeline(ModelPart):
 
     @property
     def _capacity(self) -> int:
-        return self._capacities[bool(self._ring.sharing.settled)]
+        return self._capacities[bool(self._sharing.settled)]
 
     def _run_schedule(self) -> list[Tensor]:
         """torch fixes a stage's shapes for life, so each step makes its own, sized for its longest shard."""

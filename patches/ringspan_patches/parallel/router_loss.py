@@ -28,7 +28,8 @@ from ringspan.errors import UnsupportedError
 from ringspan.nn.intercept import plain_method, swapped
 from ringspan.sharded import all_plain
 from ringspan_patches.model.on_ring import ModelOnRing
-from ringspan_patches.model.provenance import TRANSFORMERS, forward_author, is_foreign_hook, written_by
+from ringspan_patches.model.provenance import TRANSFORMERS, written_by
+from ringspan_patches.model.registry import forward_author, is_foreign_hook
 
 _FUNCTION = "load_balancing_loss_func"
 _REMEDY = "Turn output_router_logits off, or use pp=1 and microbatches=1."
@@ -115,7 +116,7 @@ class RouterLoss:
     @contextmanager
     def _standing_in(self, function: Callable[..., Tensor]) -> Iterator[None]:
         # No one else reads the router logits, so each rank need hold only those of its own tokens.
-        with swapped(_home(self._ring.model), _FUNCTION, function), swapped(self._ring, "only_a_trainer_reads", True):
+        with swapped(_home(self._ring.model), _FUNCTION, function), self._ring.called_with(takes_sharded_outputs=True):
             yield
 
     @torch.compiler.disable
@@ -176,7 +177,7 @@ def has_router_loss(
         )
     if is_unusual:
         raise UnsupportedError(f"{name} has an auxiliary loss that ringspan cannot split. {_REMEDY}")
-    return wanted and function is not None  # DeepSeek-V3, for one, returns router logits and makes no loss from them
+    return wanted and function is not None  # some models return router logits and make no loss from them
 
 
 def refuse_unannounced(outputs: Any) -> None:

@@ -23,8 +23,9 @@ from ringspan.nn.awaiting import await_transfers
 from ringspan.nn.intercept import Method, intercept, swapped
 from ringspan.nn.weights import holders, keeping_ties
 from ringspan.sharded import Form, ShardedTensor, all_plain, unwrap, wrap
-from ringspan_patches.features.indexed.chunked import interceptor_for
-from ringspan_patches.model.call import Step
+from ringspan_patches.model.call import Call
+from ringspan_patches.model.family import find_kind
+from ringspan_patches.model.feature import Feature
 from ringspan_patches.model.on_ring import ModelOnRing
 from ringspan_patches.parallel.adapters import NamedModule, plain_places
 from ringspan_patches.parallel.split_lora import (
@@ -127,14 +128,9 @@ def _mixes_features(module: nn.Module) -> bool:
 
 def _check_complete(name: str, block: nn.Module, plan: dict[nn.Module, str]) -> None:
     """Between its split layers, a block sees only one rank's features. Not every plan allows for that."""
-    if getattr(block, "activation_sparsity", 0):  # Gemma 3n
-        raise UnsupportedError(
-            f"{name} takes a mean over all of its features, which tp would split. Use {remedies.tp()}=1."
-        )
-    if interceptor_for(getattr(block, "indexer", None)):
-        raise UnsupportedError(
-            f"{name} has an indexer that goes by its heads, which tp would split. Use {remedies.tp()}=1."
-        )
+    for inner, module in block.named_modules(prefix=name):
+        if (kind := find_kind(module)) and "tensor parallelism" not in kind.supports:
+            raise UnsupportedError(f"{inner} {kind.description}, which tp would split. Use {remedies.tp()}=1.")
     for place in plain_places(block):
         if place.name.partition(".")[0] == "indexer":  # each rank runs all of it, and its weights get no gradient
             continue
@@ -155,10 +151,9 @@ def _check_complete(name: str, block: nn.Module, plan: dict[nn.Module, str]) -> 
 
 def apply_plan(ring: ModelOnRing, plan: dict[nn.Module, str], mesh: DeviceMesh) -> None:
     """Attention then sees this rank's heads only, and the ring needs to know no more."""
-    model, ring.tensor_parallel = ring.model, GroupTransport(mesh.get_group())
-    ring.counter.tp = mesh.size()
-    ring.checks.append(_SameWork(ring.tensor_parallel, device_of(mesh), model, plan))
-    ring.summing_over_tp = partial(_summing_gradient, mesh=mesh)
+    model, ranks = ring.model, GroupTransport(mesh.get_group())
+    ring.split_heads_over(ranks, partial(_summing_gradient, mesh=mesh))
+    ring.add(_SameWork(ranks, device_of(mesh), model, plan))
     in_decoder = set(ring.decoder.modules())
     with keeping_ties(model):
         for module in list(model.modules()):
@@ -226,7 +221,7 @@ def _share_rope_key(mesh: DeviceMesh, width: int, module: nn.Module, args: objec
     return torch.cat([latent, _summing_gradient(key, mesh)], dim=-1)
 
 
-class _SameWork:
+class _SameWork(Feature):
     """Tensor-parallel ranks repeat each other's work between the split layers, so all of it must be equal."""
 
     def __init__(
@@ -235,15 +230,15 @@ class _SameWork:
         self.ranks, self.device = ranks, device
         self.planned = {module: name for name, module in model.named_modules() if module in plan}
 
-    def __call__(self, step: Step) -> None:
+    def begin(self, call: Call) -> None:
         for module, name in self.planned.items():
-            if module not in step.survey.names:
+            if module not in call.survey.names:
                 raise UnsupportedError(
                     f"{name} was replaced after tensor parallelism had been applied to it. Replace modules first."
                 )
         names = ("input_ids", "inputs_embeds", "attention_mask", "position_ids", "labels")
-        tensors = {name: x if isinstance(x := step.inputs.get(name), Tensor) else None for name in names}
+        tensors = {name: x if isinstance(x := call.inputs.get(name), Tensor) else None for name in names}
         remedy = f"Tensor-parallel ranks need the same batch too: {remedies.same_batch()}"
-        require_agreement(tensors, self.ranks, self.device, remedy, step.copies)
-        if step.decoder.training:  # the same dropout; the device's seed is drawn from this
+        require_agreement(tensors, self.ranks, self.device, remedy, call.copies)
+        if call.decoder.training:  # the same dropout; the device's seed is drawn from this
             torch.set_rng_state(gather_on_host(torch.get_rng_state(), self.ranks, self.device)[0].clone())

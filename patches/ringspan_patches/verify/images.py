@@ -35,14 +35,14 @@ def _random_image(model: Any, generator: torch.Generator) -> dict[str, Tensor]:
     def pixels(*shape: int) -> dict[str, Tensor]:
         return {"pixel_values": torch.randn(shape, generator=generator).to(model.dtype)}
 
-    if "image_grid_thw" in takes:  # Qwen: a list of patches
+    if "image_grid_thw" in takes:  # a list of patches
         side, patch = _SIDE * config.spatial_merge_size, 3 * config.temporal_patch_size * config.patch_size**2
         return pixels(side**2, patch) | {"image_grid_thw": torch.tensor([[1, side, side]])}
-    if "image_position_ids" in takes:  # Gemma 4: patches, and their places
+    if "image_position_ids" in takes:  # patches, and their places
         places = torch.cartesian_prod(*[torch.arange(_SIDE * config.pooling_kernel_size)] * 2)
         return pixels(1, len(places), 3 * config.patch_size**2) | {"image_position_ids": places[None]}
     size = config.image_size if isinstance(config.image_size, int) else config.image_size[0]
-    if grids := getattr(model.config, "image_grid_pinpoints", None):  # LLaVA-NeXT: an overview, and crops
+    if grids := getattr(model.config, "image_grid_pinpoints", None):  # an overview, and crops
         height, width = grids[0]
         return pixels(1, 1 + height * width // size**2, 3, size, size) | {"image_sizes": torch.tensor([grids[0]])}
     needs_size = "image_sizes" in takes and takes["image_sizes"].default is inspect.Parameter.empty

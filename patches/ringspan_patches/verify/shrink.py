@@ -2,9 +2,12 @@
 
 import copy
 import re
+from collections.abc import Mapping
 from typing import Any
 
 from transformers import PreTrainedConfig
+
+from ringspan_patches.model.family import family_of
 
 VOCABULARY = 128
 _HEADS, _HEAD_DIM, _MOST_LAYERS = 4, 16, 8
@@ -15,7 +18,6 @@ _LIMITS = {
     r".*vocab_size.*": VOCABULARY,
     r"index_topk|indexer_budget": 6,  # the keys that an indexer selects
     r"index_kpool|indexer_compress_ratio|index_block_size|index_topk_blocks": 2,  # in groups of this many
-    r"heavily_compressed_attention": 7,  # tokens for each of DeepSeek-V4's summaries
     r"hidden_size|d_model|n_embd|n_embed|embed_dim|embedding_(size|dim)": _WIDTH,
     r"word_embed_proj_dim|out_hidden_size|emb_dim|(input|output)_embedding_size|mamba_d_ssm|lru_width": _WIDTH,
     r".*(intermediate|ffn_hidden|ffn|ff)_(size|dim).*|n_inner|dff|d_ff|d_inner|dim_ff": 48,
@@ -28,7 +30,7 @@ _LIMITS = {
     r"n_group|topk_group|num_expert_groups?|.*shared_experts?|first_k_dense_replace|num_dense_layers": 1,
     r".*num_.*experts|n_routed_experts|zero_expert_num": 4,
     r".*window(_size)?|local_attention|rel_extent": 12,
-    r"mm_tokens_per_image|(attention_|mamba_)?chunk_size|floor_scale|original_max_position_embeddings": 16,
+    r"mm_tokens_per_image|(attention_|mamba_)?chunk_size|original_max_position_embeddings": 16,
     r"log_scaling_n_floor": 16,
     r"max_position_embeddings|n_positions|max_seq_len|max_target_positions": 512,
     r"num_nextn_predict_layers|.*mtp.*layers": 0,
@@ -43,81 +45,6 @@ _FOR_UNSET = {
 }
 _LAYER_COUNTS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "decoder_layers", "encoder_layers", "depth")
 _RANDOM = r".*(dropout|pdrop|layerdrop|jitter|drop_path|drop_rate).*"
-
-_TINY_CODEC = {"base_channels": 32, "channel_multiplier": [1, 1], "num_res_blocks": 1, "latent_channels": 32}
-_FEEDS_THE_TEXT = {"text_hidden_size": _WIDTH}
-_MOLMO_ENCODER = {"image_size": [56, 56], "num_position_embeddings": 16}
-_MOLMO_ADAPTER = {"vision_feature_layer": [1, 0], "num_key_value_heads": _HEADS, **_FEEDS_THE_TEXT}
-# The attention block is shared, so there must be two layers that have it.
-_ZAMBA = {
-    **{"num_hidden_layers": 3, "layers_block_type": ["linear_attention", "hybrid", "hybrid"]},
-    **{"attention_hidden_size": 2 * _WIDTH, "attention_head_dim": 2 * _HEAD_DIM},
-}
-
-# By model type: sizes that a family ties to others, so that their names alone do not tell how to lower them.
-# They go over the shrunk config, and a dictionary goes over a sub-config.
-_SPECIAL_SIZES: dict[str, dict[str, Any]] = {
-    "apertus1p5": {
-        "vision_config": _TINY_CODEC | {"codebook_size": 8},
-        "audio_config": {
-            **{"codebook_dim": _WIDTH, "codebook_size": 8, "num_filters": 4},
-            **{"decoder_hidden_size": _WIDTH, "decoder_num_layers": 1},
-        },
-        **{"image_token_offset": 104, "audio_token_offset": 112},
-    },
-    "blt": {
-        "encoder_hash_byte_group_vocab": 128,
-        **{part: {"hidden_size_global": _WIDTH} for part in ("encoder_config", "decoder_config")},
-    },
-    "chameleon": {"vq_config": _TINY_CODEC},
-    "deepseek_ocr2": {
-        "vision_config": {"sam_config": {"global_attn_indexes": [1], "downsample_channels": [32, _WIDTH]}}
-    },
-    # Its config counts attention and the MLP as a layer each.
-    "dory": {
-        **{"n_input_layers": 2, "n_recurrent_layers": 2, "n_output_layers": 2, "num_hidden_layers": 6},
-        "layer_types": ["sliding_attention", "mlp", "full_attention", "mlp", "sliding_attention", "mlp"],
-    },
-    "dots3_note": {
-        "vision_config": {"adapter_in_dim": _WIDTH, "adapter_out_dim": _WIDTH},
-        "audio_config": {
-            "adapter_input_size": _WIDTH,
-            "adapter_out_dim": _WIDTH,
-            "downsample_hidden_size": 8,
-            "conv_output_size": 128,
-        },
-    },
-    "dots3_note_text": {"head_dim": _HEAD_DIM},
-    "glm5_next": {"text_config": {"index_kpool": 2, "head_dim": 0, "qk_head_dim": _HEAD_DIM // 2}},
-    "granite4_vision": {
-        "deepstack_layer_map": [[-1, 0]],
-        "spatial_target_layers": [1] * 4,
-        "qformer_config": {"encoder_hidden_size": _WIDTH},
-    },
-    "hunyuan_vl": {"vision_config": _FEEDS_THE_TEXT},
-    "inkling2": {"vision_config": _FEEDS_THE_TEXT},
-    "inkling2_loop": {"vision_config": _FEEDS_THE_TEXT},
-    "janus": {
-        "vision_config": {"projection_dim": _WIDTH},
-        "vq_config": _TINY_CODEC | {"num_embeddings": 8, "projection_dim": _WIDTH, "image_token_embed_dim": _WIDTH},
-    },
-    "kolibri1_1": {
-        **{"num_hidden_layers": 3, "layer_types": ["sliding_attention", "indexed_attention", "indexed_attention"]},
-        **{"index_layers": [1], "kv_source_layers": [0, 1, 1], "mlp_only_layers": [0], "index_num_heads": 2},
-        **{"index_pool_size": 16, "index_compression": 2, "index_num_local_tokens": 2, "index_num_sink_tokens": 1},
-    },
-    "mistral4": {"head_dim": _HEAD_DIM},
-    "molmo2": {"vision_config": _MOLMO_ENCODER, "adapter_config": _MOLMO_ADAPTER},
-    "molmo3": {"vision_config": _MOLMO_ENCODER, "adapter_config": _MOLMO_ADAPTER},
-    "muse_spark": {
-        "text_config": {"moe_hidden_size": _WIDTH // 2},
-        "audio_config": {"hidden_sizes": [8] * 4},
-        **{"out_hidden_size": 4 * _WIDTH, "projector_hidden_size": _WIDTH},
-    },
-    "reformer": {"axial_pos_embds_dim": [_WIDTH // 2] * 2, "axial_pos_shape": [5, 9]},
-    "zamba": _ZAMBA | {"mamba_dt_rank": 4},
-    "zamba2": _ZAMBA | {"hybrid_layer_ids": [1, 2], "n_mamba_heads": _HEADS, "mamba_headdim": _HEAD_DIM},
-}
 
 
 def shrink(config: Any) -> Any:
@@ -138,14 +65,13 @@ def without_randomness(holder: Any) -> Any:
     return holder
 
 
-def _overlaid(values: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+def _overlay(values: dict[str, Any], changes: Mapping[str, Any]) -> None:
     """A sub-config that the model does without stays away."""
     for name, change in changes.items():
         if not isinstance(change, dict):
             values[name] = copy.copy(change)
         elif isinstance(values.get(name), dict):
-            _overlaid(values[name], change)
-    return values
+            _overlay(values[name], change)
 
 
 def _shrunk(values: dict[str, Any]) -> dict[str, Any]:
@@ -166,8 +92,6 @@ def _shrunk(values: dict[str, Any]) -> dict[str, Any]:
     heads = values.get("num_attention_heads")
     if heads and (values.get("kv_lora_rank") or values.get("num_key_value_heads") == heads):  # no groups
         small["num_key_value_heads"] = small["num_attention_heads"]
-    if "index_block_size" in small:  # MiniMax-M3's indexer has a head for each K/V head
-        small["index_n_heads"] = small["num_key_value_heads"]
     if {"linear_attention", "indexed_attention"} <= set(small.get("layer_types") or ()):
         # Its packed row is compared with each document alone, where ties fall otherwise. Few heads give many ties.
         small |= {name: 32 for name in ("index_n_heads", "indexer_n_heads") if name in small}
@@ -177,9 +101,10 @@ def _shrunk(values: dict[str, Any]) -> dict[str, Any]:
     small |= {name: 1 for name in ("mamba_expand", "expand") if name in small}
     if isinstance(small.get("mamba_d_head"), int):
         small["mamba_d_head"] = _HEAD_DIM
+    _overlay(small, family_of(values.get("model_type", "")).tiny_config)
     if isinstance(rope := small.get("rope_parameters"), dict):
         _fit_rope(rope, small)
-    return _overlaid(small, _SPECIAL_SIZES.get(values.get("model_type", ""), {}))
+    return small
 
 
 def _lowered(name: str, value: Any) -> Any:
@@ -226,8 +151,8 @@ def _fit_rope(rope: dict[str, Any], config: dict[str, Any]) -> None:
     for name in "short_factor", "long_factor":
         if name in rope:
             rope[name] = rope[name][-frequencies:]
-    if "mrope_section" in rope or re.match(r"qwen.*(vl|3_5)", config.get("model_type", "")):
-        rope["mrope_section"] = _sections(rope.get("mrope_section") or [2, 1, 1], frequencies)
+    if "mrope_section" in rope:
+        rope["mrope_section"] = _sections(rope["mrope_section"] or [2, 1, 1], frequencies)
     if rope.get("rope_type") == "dynamic":
         config["max_position_embeddings"] = 16
 

@@ -9,85 +9,77 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from ringspan.attention.heads import HeadWeights
 from ringspan.attention.latent import value_dim
+from ringspan.attention.operands import Operands
 from ringspan.attention.tickets import redeem
 from ringspan.kernels.base import Scoring, at_least_fp32
 
 
 class Attention(Protocol):
-    """What a ticket for the operator holds. The operands are q, k, v and any `HeadWeights`."""
+    """What a ticket for the operator holds."""
 
-    def forward(self, layer: int, operands: list[Tensor], scoring: Scoring) -> tuple[Tensor, Tensor]: ...
+    def forward(self, layer: int, operands: Operands, scoring: Scoring) -> tuple[Tensor, Tensor]: ...
 
     def backward(
-        self, layer: int, grad: Tensor, operands: list[Tensor], out: Tensor, lse: Tensor, scoring: Scoring
-    ) -> list[Tensor]: ...
+        self, layer: int, grad: Tensor, operands: Operands, out: Tensor, lse: Tensor, scoring: Scoring
+    ) -> Operands: ...
 
 
-def attention_op(attention: Tensor, layer: Tensor, scoring: Scoring, operands: list[Tensor]) -> Tensor:
+def attention_op(attention: Tensor, layer: Tensor, scoring: Scoring, operands: Operands) -> Tensor:
     """The output, which is shaped like q and as wide as v. `attention` is a ticket, and `scoring` has no dropout."""
-    out, _lse = _forward(attention, layer, [float(scoring.scale), float(scoring.softcap or 0)], operands)
+    out, _lse = _forward(attention, layer, float(scoring.scale), float(scoring.softcap or 0), *operands)
     return out
 
 
-def _scoring(settings: list[float]) -> Scoring:
-    scale, softcap = settings
-    return Scoring(scale, softcap or None)
-
-
 # Inductor's cache on disk knows an operator by its name. Rename both whenever their arguments or results change.
-@torch.library.custom_op("ringspan::attention_with_lse", mutates_args=())
-def _forward(attention: Tensor, layer: Tensor, settings: list[float], operands: list[Tensor]) -> tuple[Tensor, Tensor]:
-    out, lse = redeem(attention).forward(int(layer), operands, _scoring(settings))
+_ARGUMENTS = (
+    "Tensor attention, Tensor layer, float scale, float softcap, "
+    "Tensor q, Tensor k, Tensor v, Tensor? sinks, Tensor? expansion"
+)
+
+
+@torch.library.custom_op("ringspan::ring_forward", mutates_args=(), schema=f"({_ARGUMENTS}) -> (Tensor, Tensor)")
+def _forward(attention: Tensor, layer: Tensor, scale: float, softcap: float, *operands: Any) -> tuple[Tensor, Tensor]:
+    out, lse = redeem(attention).forward(int(layer), Operands(*operands), Scoring(scale, softcap or None))
     return out.contiguous(), lse.mT.contiguous()  # the compiler relies on the strides that `_forward_shapes` gives
 
 
 @_forward.register_fake
-def _forward_shapes(
-    attention: Tensor, layer: Tensor, settings: list[float], operands: list[Tensor]
-) -> tuple[Tensor, Tensor]:
-    q, _, v, *_ = operands
+def _forward_shapes(attention: Tensor, layer: Tensor, scale: float, softcap: float, *operands: Any) -> tuple[Any, Any]:
+    q, _, v, _, expansion = Operands(*operands)
     batch, tokens, heads, _ = q.shape
-    out = q.new_empty(batch, tokens, heads, value_dim(q, v, HeadWeights.among(operands).expansion))
+    out = q.new_empty(batch, tokens, heads, value_dim(q, v, expansion))
     return out, q.new_empty(batch, heads, tokens, dtype=at_least_fp32(q.dtype))
 
 
-@torch.library.custom_op("ringspan::attention_with_lse_backward", mutates_args=())
+@torch.library.custom_op(
+    "ringspan::ring_backward", mutates_args=(), schema=f"(Tensor[] results, {_ARGUMENTS}) -> Tensor[]"
+)
 def _backward(
-    grad: Tensor,
-    attention: Tensor,
-    layer: Tensor,
-    settings: list[float],
-    out: Tensor,
-    lse: Tensor,
-    operands: list[Tensor],
+    results: list[Tensor], attention: Tensor, layer: Tensor, scale: float, softcap: float, *operands: Any
 ) -> list[Tensor]:
-    grads = redeem(attention).backward(int(layer), grad, operands, out, lse.mT, _scoring(settings))
-    return [x.contiguous() for x in grads]
+    """`results` are the output's gradient, the output and the log-sum-exp. An absent operand gets no gradient."""
+    (grad, out, lse), scoring = results, Scoring(scale, softcap or None)
+    grads = redeem(attention).backward(int(layer), grad, Operands(*operands), out, lse.mT, scoring)
+    return [x.contiguous() for x in grads if x is not None]
 
 
 @_backward.register_fake
 def _backward_shapes(
-    grad: Tensor,
-    attention: Tensor,
-    layer: Tensor,
-    settings: list[float],
-    out: Tensor,
-    lse: Tensor,
-    operands: list[Tensor],
+    results: list[Tensor], attention: Tensor, layer: Tensor, scale: float, softcap: float, *operands: Any
 ) -> list[Tensor]:
-    return [x.new_empty(x.shape) for x in operands]
+    return [x.new_empty(x.shape) for x in operands if x is not None]
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    attention, layer, ctx.settings, operands = inputs
+    attention, layer, ctx.scale, ctx.softcap, *operands = inputs
     ctx.save_for_backward(attention, layer, *output, *operands)
 
 
-def _differentiate(ctx: Any, grad: Tensor, _grad_of_lse: Tensor) -> tuple[None, None, None, list[Tensor]]:
+def _differentiate(ctx: Any, grad: Tensor, _grad_of_lse: Tensor) -> tuple[Tensor | None, ...]:
     attention, layer, out, lse, *operands = ctx.saved_tensors
-    return None, None, None, _backward(grad, attention, layer, ctx.settings, out, lse, operands)
+    grads = iter(_backward([grad, out, lse], attention, layer, ctx.scale, ctx.softcap, *operands))
+    return None, None, None, None, *(None if x is None else next(grads) for x in operands)
 
 
 _forward.register_autograd(_differentiate, setup_context=_save)

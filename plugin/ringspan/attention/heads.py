@@ -11,14 +11,8 @@ from ringspan.options import Options
 class HeadWeights(NamedTuple):
     """Each has the heads, one after the other, along its last axis."""
 
-    sinks: Tensor | None = None  # [heads]
-    expansion: Tensor | None = None  # W in latent.py. With it, k and v are the latent and the rotary key.
-
-    @classmethod
-    def among(cls, operands: Sequence[Tensor]) -> "HeadWeights":
-        """The operands of a layer's attention are q, k, v, and then those of these weights that it has."""
-        by_axes = {x.ndim: x for x in operands}
-        return cls(by_axes.get(1), by_axes.get(2))
+    sinks: Tensor | None  # as in `Operands`
+    expansion: Tensor | None
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "HeadWeights":
         return HeadWeights(*(None if x is None else function(x) for x in self))

@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ringspan import remedies
+from ringspan.attention.operands import Operands
 from ringspan.errors import UnsupportedError
 from ringspan.kernels.base import Scoring
 
@@ -25,23 +26,23 @@ _IN_QUERY, _IN_KEY = 256.0, -128.0  # each fits into fp16
 
 
 def hiding_padding(
-    attention: Callable[[list[Tensor]], Tensor],
-    operands: list[Tensor],
+    attention: Callable[[Operands], Tensor],
+    operands: Operands,
     scoring: Scoring,
     is_padding: Tensor,
     sees_nothing: Tensor,
 ) -> Tensor:
     """The flags are [1, tokens, 1, 1]. A query that sees only padding gets zeros, as it does from SDPA."""
-    q, k, v, *weights = operands
+    q, k, v = operands.q, operands.k, operands.v
     hidden = is_padding.to(k.dtype).expand(*k.shape[:3], _ADDED) * (_IN_KEY / scoring.scale / _ADDED)
-    widened = pad(q, (0, _ADDED), value=_IN_QUERY), torch.cat([k, hidden], dim=3)
+    widened = operands._replace(q=pad(q, (0, _ADDED), value=_IN_QUERY), k=torch.cat([k, hidden], dim=3))
     if not scoring.softcap:
-        return attention([*widened, v, *weights]).masked_fill(sees_nothing, 0)
+        return attention(widened).masked_fill(sees_nothing, 0)
     if scoring.dropout:
         raise UnsupportedError(
             "Attention with both a softcap and dropout cannot compute padding on the ring. Pass sequences without "
             f"padding, or, if your code ignores the outputs there, set {remedies.option('skip_padding', True)}."
         )
     v = torch.cat([v.masked_fill(is_padding, 0), is_padding.to(v.dtype).expand(*v.shape[:3], _ADDED)], dim=3)
-    out = attention([*widened, v, *weights])
+    out = attention(widened._replace(v=v))
     return out[..., :-_ADDED] / (1 - out[..., -1:]).masked_fill(sees_nothing, 1)

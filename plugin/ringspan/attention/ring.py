@@ -13,6 +13,7 @@ from ringspan.attention.cache import AttentionCache
 from ringspan.attention.executor import Executor
 from ringspan.attention.heads import HeadWeights, Pass, passes
 from ringspan.attention.latent import value_dim
+from ringspan.attention.operands import Operands
 from ringspan.attention.selection import numbers_by_arrival, sorted_without_repeats
 from ringspan.comm.collectives import HeadExchange
 from ringspan.comm.host_memory import Offloader
@@ -89,7 +90,7 @@ class RingAttention:
         cache: AttentionCache | None = None,
         expansion: Tensor | None = None,
     ) -> Tensor:
-        """q and the result are [batch, local tokens, heads, dim]. `HeadWeights` explains sinks and expansion."""
+        """q and the result are [batch, local tokens, heads, dim]. `Operands` explains sinks and expansion."""
         q, k, v = map(_as_kernels_need, autocast_operands(q, k, v))
         scoring, parts = self._in_order_of_arrival(scoring), self._passes([q], [k, v], HeadWeights(sinks, expansion))
         offloader = self._offloader if len(parts) > 1 and q.nbytes > MOST_KEPT_QUERIES else None
@@ -101,22 +102,20 @@ class RingAttention:
             outputs.append(self._to_tokens(out))
         return _joined(outputs)
 
-    def forward(self, operands: list[Tensor], scoring: Scoring) -> tuple[Tensor, Tensor]:
+    def forward(self, operands: Operands, scoring: Scoring) -> tuple[Tensor, Tensor]:
         """The output and its log-sum-exp, with no autograd: for a caller that keeps them and calls `backward`."""
-        q, k, v = map(_as_kernels_need, operands[:3])
+        q, k, v, sinks, expansion = operands.map_tokens(_as_kernels_need)
         results = []
-        for (q_part,), kv, weights in self._passes([q], [k, v], HeadWeights.among(operands)):
+        for (q_part,), kv, weights in self._passes([q], [k, v], HeadWeights(sinks, expansion)):
             q_part, (k_part, v_part) = self._to_heads(q_part), map(self._kv_to_heads, kv)
             out, lse = self._executor(q_part, v_part, weights, scoring).forward(q_part, k_part, v_part, *weights)
             results.append([self._to_tokens(out), self._to_tokens(lse)])
         out, lse = map(_joined, zip(*results, strict=True))
         return out, lse
 
-    def backward(
-        self, grad: Tensor, operands: list[Tensor], out: Tensor, lse: Tensor, scoring: Scoring
-    ) -> list[Tensor]:
-        """The gradients of the operands, which are q, k, v, and then any sinks and expansion."""
-        (q, k, v), (sinks, expansion) = map(_as_kernels_need, operands[:3]), HeadWeights.among(operands)
+    def backward(self, grad: Tensor, operands: Operands, out: Tensor, lse: Tensor, scoring: Scoring) -> Operands:
+        """The gradients of the operands."""
+        q, k, v, sinks, expansion = operands.map_tokens(_as_kernels_need)
         results = []
         expansion_grads: list[Tensor] = []
         for by_query, kv, weights in self._passes([grad, q, out, lse], [k, v], HeadWeights(None, expansion)):
@@ -128,11 +127,12 @@ class RingAttention:
             results.append([dq, *(_sum_of_copies(dx, kv[0].shape[2]) for dx in dkv)])
             expansion_grads += map(self._among_the_groups_heads, grads[3:])
 
-        dqs, *dkvs = zip(*results, strict=True)
-        dsinks = [] if sinks is None else [sink_gradient(grad, out, lse, sinks)]
+        dqs, dks, dvs = zip(*results, strict=True)
+        dsinks = None if sinks is None else sink_gradient(grad, out, lse, sinks)
         if expansion is None:
-            return [_joined(dqs), *map(_joined, dkvs), *dsinks]
-        return [_joined(dqs), *(torch.stack(dx).sum(0) for dx in dkvs), *dsinks, torch.cat(expansion_grads, dim=1)]
+            return Operands(_joined(dqs), _joined(dks), _joined(dvs), dsinks)
+        dk, dv = torch.stack(dks).sum(0), torch.stack(dvs).sum(0)  # every pass has used the whole latent
+        return Operands(_joined(dqs), dk, dv, dsinks, torch.cat(expansion_grads, dim=1))
 
     def _in_order_of_arrival(self, scoring: Scoring) -> Scoring:
         """A caller selects keys by their places in the row, for this rank's tokens."""

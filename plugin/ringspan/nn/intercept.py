@@ -38,6 +38,13 @@ def intercept(module: nn.Module, interceptor: Interceptor, name: str = "forward"
     keep_intercepting(module)
 
 
+def intercept_once(module: nn.Module, interceptor: Interceptor) -> None:
+    """`intercept`, unless the forward has this function already, or an object of this one's class."""
+    kind = interceptor if inspect.isfunction(interceptor) else type(interceptor)
+    if not any(kind in (each, type(each)) for each in interceptors(module)):
+        intercept(module, interceptor)
+
+
 @contextmanager
 def intercepting(module: nn.Module, interceptor: Interceptor, name: str = "forward") -> Iterator[None]:
     """`intercept`, for a while."""

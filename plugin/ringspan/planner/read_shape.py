@@ -17,7 +17,8 @@ from ringspan.planner.recurrences import read_recurrence
 from ringspan.planner.shape import Experts, Limits, Mlp, Shape, Weights
 from ringspan_patches.attach import path_to_decoder
 from ringspan_patches.features.latent.route import latent_shape
-from ringspan_patches.model import embeddings as families
+from ringspan_patches.model.embeddings import check_positions
+from ringspan_patches.model.family import refuse_unsupported
 from ringspan_patches.parallel.experts.stacks import Stack, find_stacks
 from ringspan_patches.parallel.stage import StageLayers
 from ringspan_patches.parallel.tensor_parallel import read_plan
@@ -35,8 +36,7 @@ _WIDE_NORMS = ("Gemma", "GptOss", "Qwen3Next", "Qwen3_5", "Olmo")
 
 def read_shape(config: Any, longest_document: int = 1) -> Shape:
     """Weights are counted on the meta device, so nothing is downloaded or allocated."""
-    families.check_type(config.model_type)
-    families.check_config(config)
+    refuse_unsupported(config, config)
     with torch.device("meta"):
         auto = AutoModelForCausalLM if is_causal_lm(config) else auto_class(config)
         model = auto.from_config(config, trust_remote_code=False)
@@ -101,7 +101,7 @@ def is_causal_lm(config: Any) -> bool:
 
 def _check_learned_positions(decoder: nn.Module, tokens: int) -> None:
     try:
-        families.check_positions({module: name for name, module in decoder.named_modules()}, torch.tensor(tokens - 1))
+        check_positions({module: name for name, module in decoder.named_modules()}, torch.tensor(tokens - 1))
     except ValueError as error:
         raise UnsupportedError(f"{error} For rows of several documents, give --docs.") from None
 

@@ -27,7 +27,7 @@ def try_on_a_ring(config: Any) -> list[str]:
             model.gradient_checkpointing_enable()
         attach(model, transport, Options())
         model(input_ids=ids, labels=ids, use_cache=False).loss.backward()
-        if (ring := ring_of(model)) and (objection := ring.probes_objection()):
+        if (ring := ring_of(model)) and (objection := ring.findings.objection()):
             raise UnsupportedError(f"{objection} It runs on the general path, whose memory the planner cannot count.")
 
     try:

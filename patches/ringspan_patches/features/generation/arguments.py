@@ -11,8 +11,8 @@ from transformers.generation import GenerationMode
 
 from ringspan import remedies
 from ringspan.comm.agreement import require_agreement
-from ringspan_patches.model.attention import peculiarity_of
 from ringspan_patches.model.keywords import CACHE_NAMES, is_on
+from ringspan_patches.model.layers import kind_of
 from ringspan_patches.model.on_ring import ModelOnRing
 
 _LOOP_ARGUMENTS = list(inspect.signature(GenerationMixin.generate).parameters)[1:-1]  # without self and **kwargs
@@ -52,8 +52,8 @@ def reasons_to_refuse(ring: ModelOnRing, arguments: Mapping[str, Any]) -> Iterat
     if not model.can_generate():
         yield f"{name} has no language-model head to generate with. Load it with AutoModelForCausalLM."
     for layer_name, layer in model.named_modules():
-        if peculiarity := peculiarity_of(layer):
-            yield f"{layer_name} {peculiarity}, which the ring cannot do while it decodes. Use model.generate."
+        if "decoding" not in kind_of(layer).supports:
+            yield f"{layer_name} {kind_of(layer).description}, so the ring cannot decode with it. Use model.generate."
     if type(model)._sample is not GenerationMixin._sample or not _has_a_known_cache(ring):
         yield f"{name} has a loop or a cache of its own, which the ring cannot share out. Use model.generate."
 

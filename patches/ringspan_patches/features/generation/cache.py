@@ -12,7 +12,7 @@ from ringspan.comm.transport import Transport
 from ringspan.errors import UnsupportedError
 from ringspan_patches.features.generation.prompts import Dealer, Prompts
 from ringspan_patches.features.generation.slots import Slots
-from ringspan_patches.model.mixers import runs_on_the_shard
+from ringspan_patches.model.mixers import current_mixing
 
 
 class RingCache(DynamicCache):
@@ -109,7 +109,7 @@ class RingCache(DynamicCache):
     @torch.compiler.disable
     def update_conv_state(self, conv_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> Tensor:
         """A convolution's input is [1, channels, local tokens] on the shard, but its state is each row's end."""
-        if self._prompts is None or not runs_on_the_shard():
+        if self._prompts is None or current_mixing() is not self._prompts.shard:
             return super().update_conv_state(conv_states, layer_idx, *args, **kwargs)
         ends = self._prompts.last_tokens(conv_states[0].T, kwargs["conv_kernel_size"])
         super().update_conv_state(ends.mT, layer_idx, *args, **kwargs)
@@ -118,7 +118,7 @@ class RingCache(DynamicCache):
     @torch.compiler.disable
     def update_recurrent_state(self, recurrent_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> Tensor:
         """On the shard, a recurrence ends with one state for each distinct prompt."""
-        if self._prompts is not None and runs_on_the_shard():
+        if self._prompts is not None and current_mixing() is self._prompts.shard:
             recurrent_states = recurrent_states[self._prompts.of_row]
         return super().update_recurrent_state(recurrent_states, layer_idx, *args, **kwargs)
 

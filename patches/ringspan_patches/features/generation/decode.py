@@ -6,13 +6,14 @@ import torch
 from torch import Tensor, nn
 
 from ringspan.attention.decoding import CacheAttention
+from ringspan.attention.operands import Operands
 from ringspan.attention.ring import autocast_operands
 from ringspan.errors import UnsupportedError
 from ringspan.kernels.base import Scoring
 from ringspan_patches.features.generation.cache import RingCache
 from ringspan_patches.features.generation.slots import Slots
 from ringspan_patches.model.attention import DecoderRun
-from ringspan_patches.model.masks import MaskFunction, name_of, taken_apart
+from ringspan_patches.model.masks import MaskFunction, parse
 from ringspan_patches.model.on_ring import ModelOnRing
 
 
@@ -25,10 +26,10 @@ class DecodeStep(DecoderRun):
         self._slots: dict[MaskFunction, Slots] = {}  # of the last layer with that mask
         self._plans: dict[tuple[MaskFunction, Slots], CacheAttention] = {}
 
-    def attend(self, module: nn.Module, mask: MaskFunction, operands: list[Tensor], scoring: Scoring) -> Tensor:
+    def attend(self, module: nn.Module, mask: MaskFunction, operands: Operands, scoring: Scoring) -> Tensor:
         """q and the result are [rows, 1, heads, dim], and k and v are the cache's [1, slots, heads, dim]."""
-        q, k, v = autocast_operands(*operands[:3])
-        # A layer that has not asked the cache uses the K/V of an earlier layer of its kind, as in Gemma 4.
+        q, k, v = autocast_operands(operands.q, operands.k, operands.v)
+        # A layer that has not asked the cache uses the K/V of an earlier layer of its kind.
         slots = self._cache.take_last_returned() or self._slots.get(mask)
         if slots is None or k.shape[:2] != (1, max(slots.used, 1)) or q.shape[1] != 1:
             raise UnsupportedError(
@@ -40,28 +41,10 @@ class DecodeStep(DecoderRun):
             self._plans[mask, slots] = self._plan(self.names[module], mask, slots)
         if scoring.dropout:  # all ranks draw the same numbers here, but hold other keys
             scoring = replace(scoring, seed=int(torch.randint(2**62, (), device="cpu")) + self._ring.transport.rank)
-        sinks = operands[3] if len(operands) > 3 else None
-        return self._plans[mask, slots](q[:, 0], k[0], v[0], scoring, sinks)[:, None]
+        return self._plans[mask, slots](q[:, 0], k[0], v[0], scoring, operands.sinks)[:, None]
 
     def _plan(self, layer: str, mask: MaskFunction, slots: Slots) -> CacheAttention:
         column = self._cache.length
-        seen = _first_columns_seen(mask, column, self._cache.first_columns, layer)
+        seen = parse(mask, layer).first_keys(column, self._cache.first_columns)
         visible = slots.visible([max(first, slots.first_column(column)) for first in seen])
         return CacheAttention(visible, self._ring.transport, self._ring.options.kernel)
-
-
-def _first_columns_seen(function: MaskFunction, column: int, starts: list[int], layer: str) -> list[int]:
-    """What `masks.py` reads for a whole batch, but for one query: that at `column`, of rows that begin at `starts`."""
-    match taken_apart(function):
-        case "and_masks" | "or_masks" as kind, {"mask_functions": parts}:
-            by_prompt = zip(*(_first_columns_seen(part, column, starts, layer) for part in parts), strict=True)
-            return list(map(max if kind == "and_masks" else min, by_prompt))
-        case "causal_mask_function" | "bidirectional_mask_function", {}:
-            return starts
-        case "sliding_window_overlay", {"sliding_window": window}:
-            return [column - window + 1] * len(starts)
-        case "chunked_overlay", {"chunk_size": size}:
-            return [column - (column - start) % size for start in starts]
-        case "blockwise_overlay", {}:  # a new token is no part of an image
-            return [column] * len(starts)
-    raise UnsupportedError(f"{layer} has a mask overlay, {name_of(function)}, that ringspan cannot decode under.")

@@ -22,9 +22,10 @@ from ringspan_patches.features.generation.arguments import (
     resolved_config,
 )
 from ringspan_patches.features.generation.loop import Loop, StreamsOnlyThePrompt
-from ringspan_patches.model import embeddings as families
+from ringspan_patches.features.generation.unsharded import UnshardedGenerate
+from ringspan_patches.model.embeddings import needs_highest_position
 from ringspan_patches.model.on_ring import ModelOnRing, ring_of
-from ringspan_patches.model.outputs import Generate
+from ringspan_patches.model.registry import undeclared_hooks, undeclared_modules
 
 
 def generate(model: nn.Module, *args: Any, **kwargs: Any) -> Any:
@@ -83,12 +84,12 @@ class GenerateOnRing:
         device = ring.device_for(arguments)
         compare_ranks(ring, given := self._of_the_wrapper | arguments, device)
         self._refuse_everywhere(next(reasons_to_refuse(ring, given), None), device)
-        if ring.has_undeclared_code(device):
+        if _has_undeclared_code(ring, device):
             return self._unsharded(model, arguments, device)
 
         loop, config = Loop(ring, device, arguments.get("streamer")), resolved_config(model, arguments)
         # A cache changes no result, unless RoPE would turn the earlier keys anew as the row grows.
-        if not config.use_cache and not families.needs_highest_position(ring.decoder.config):
+        if not config.use_cache and not needs_highest_position(ring.decoder.config):
             arguments = _with_cache(arguments)
         if ring.replicas_in_step():
             arguments["synced_gpus"] = True  # a replica that is done must go on serving its weights
@@ -114,7 +115,7 @@ class GenerateOnRing:
             stacklevel=1,
         )
         self.ring.follow_the_first_ranks_draws(device)
-        return Generate(self.ring)(model, plain_method(model, "generate"), **arguments)
+        return UnshardedGenerate(self.ring)(model, plain_method(model, "generate"), **arguments)
 
     def _refuse_everywhere(self, reason: str | None, device: torch.device) -> None:
         """Replicas that share their weights would wait for one that has refused."""
@@ -126,6 +127,13 @@ class GenerateOnRing:
                 reason = f"Rank {rank}, which shares these weights, has refused its call of generate. Read its error."
         if reason is not None:
             raise UnsupportedError(reason)
+
+
+def _has_undeclared_code(ring: ModelOnRing, device: torch.device) -> bool:
+    """Whether the decoder has undeclared code or a hook, on any rank that must make the same calls as this one."""
+    modules = list(ring.decoder.modules())
+    found = undeclared_modules(modules, ring.decoder.config._attn_implementation or "eager")
+    return ring.on_any_replica(ring.on_any_rank(bool(found) or any(map(undeclared_hooks, modules[1:])), device), device)
 
 
 def _with_cache(arguments: dict[str, Any]) -> dict[str, Any]:

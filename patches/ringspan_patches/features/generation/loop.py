@@ -21,6 +21,7 @@ from ringspan.nn.randomness import seeded
 from ringspan_patches.features.generation.cache import RingCache
 from ringspan_patches.features.generation.decode import DecodeStep
 from ringspan_patches.features.generation.prefill import Prefill
+from ringspan_patches.model.attention import naming_the_ring
 from ringspan_patches.model.batch import tokens_of
 from ringspan_patches.model.keywords import CACHE_NAMES
 from ringspan_patches.model.on_ring import ModelOnRing, Unsharded
@@ -54,7 +55,7 @@ class Loop:
         """The ring's cache takes the place of the loop's, and marks the forward as one of the loop's own."""
         given = [name for name, value in kwargs.items() if isinstance(value, Cache)]
         inputs = prepare(*args, **kwargs | dict.fromkeys(given if self.cache is not None else (), self.cache))
-        # Phi-3 drops its cache where its RoPE changes, and the loop then passes the whole rows again.
+        # A model may drop its cache where its RoPE changes, and the loop then passes the whole rows again.
         if self.cache is None or not (inputs.get("use_cache", True) and any(x is self.cache for x in inputs.values())):
             self.cache = RingCache(self.ring.decoder.config, self.ring.transport)
             if inputs.get("attention_mask") is not None:  # it goes on growing in a replica that has finished
@@ -76,7 +77,7 @@ class Loop:
         cache.begin_step()
         with ExitStack() as stack:
             stack.enter_context(ring.run(Unsharded()))
-            stack.enter_context(ring.naming_the_ring(self.survey))
+            stack.enter_context(naming_the_ring(self.survey.decoder_modules))
             stack.enter_context(DecodeStep(ring, self.survey.names, cache).running())
             if self._seed is not None:  # the ranks' queries must be equal, and so must their dropout
                 stack.enter_context(seeded(self._seed + cache.length, self.device))

@@ -14,14 +14,16 @@ from ringspan.nn.randomness import has_dropout
 from ringspan_patches.features.generation.arguments import padding_refusal
 from ringspan_patches.features.generation.cache import RingCache
 from ringspan_patches.features.generation.prompts import Prompts, first_equal_rows
+from ringspan_patches.features.media.deepstack import DEEPSTACK
 from ringspan_patches.features.media.encoders import has_media
+from ringspan_patches.features.media.merging import MergedStep
 from ringspan_patches.model.attention import RingMask
 from ringspan_patches.model.batch import tokens_of
 from ringspan_patches.model.call import Step
 from ringspan_patches.model.keywords import CACHE_NAMES
 from ringspan_patches.model.mixers import mixer_of
 from ringspan_patches.model.on_ring import ModelOnRing
-from ringspan_patches.model.outputs import run_layers
+from ringspan_patches.model.step import current_step, lay_out, local_inputs, run_layers
 
 
 class Prefill:
@@ -32,21 +34,19 @@ class Prefill:
 
     def __call__(self, decoder: Any, _: Method, /, *args: Any, **kwargs: Any) -> Any:
         ring, inputs = self.ring, Arguments(decoder, args, kwargs).named
-        with ring.joined(inputs) as step:
+        with current_step(ring, inputs) as step:
             assert step is not None
-            with ring.naming_the_ring(step.survey):
-                real = _real_tokens(inputs)
-                firsts = self._first_equal_rows(step, inputs, real)
-                is_first = firsts == torch.arange(len(firsts), device="cpu")
-                inputs["attention_mask"] = _with_padding(inputs.get("attention_mask"), real & is_first[:, None])
-                step.may_read_padding = False
-                shard = ring.shard(step, inputs)
-                if shard.batch.packed:
-                    raise UnsupportedError("A prompt is packed with several documents. Give each a row of its own.")
-                self.cache.begin_prefill(prompts := Prompts(shard, firsts))
-                local = step.local_inputs(shard, inputs) | {self.cache_name: self.cache, "use_cache": True}
-                random_state = torch.get_rng_state()  # the layers move it on if they draw, on any device
-                outputs = run_layers(ring, step, shard, plain_method(decoder), local)
+            step, real = step.deciding(path="fast or refuse", computes_padding=False), _real_tokens(inputs)
+            firsts = self._first_equal_rows(step, inputs, real)
+            is_first = firsts == torch.arange(len(firsts), device="cpu")
+            inputs["attention_mask"] = _with_padding(inputs.get("attention_mask"), real & is_first[:, None])
+            shard = lay_out(ring, step, inputs, may_share=False)
+            if shard.batch.packed:
+                raise UnsupportedError("A prompt is packed with several documents. Give each a row of its own.")
+            self.cache.begin_prefill(prompts := Prompts(shard, firsts))
+            local = local_inputs(ring, step, shard, inputs) | {self.cache_name: self.cache, "use_cache": True}
+            random_state = torch.get_rng_state()  # the layers move it on if they draw, on any device
+            outputs = run_layers(ring, step, shard, plain_method(decoder), local)
         if not is_first.all() and ring.on_any_rank(not random_state.equal(torch.get_rng_state()), step.device):
             raise UnsupportedError(
                 f"{type(decoder).__name__} draws random numbers although it has no dropout, so equal prompts cannot "
@@ -58,8 +58,8 @@ class Prefill:
 
     def _first_equal_rows(self, step: Step, inputs: Mapping[str, Any], real: Tensor) -> Tensor:
         ring, modules = self.ring, step.survey.decoder_modules
-        ring.findings(step, inputs)  # the probe marks the layers that run on gathered rows
-        has_unread_media = step.book is not None and has_media(step.inputs)  # an encoder's features are on other ranks
+        ring.findings.look_up(ring.decoder, step.survey, inputs)  # it marks the layers that run on gathered rows
+        has_unread_media = isinstance(step, MergedStep) and has_media(step.inputs)  # their features are on other ranks
         if has_unread_media or any(map(has_dropout, modules)) or any(map(_keeps_its_own_state, modules)):
             return torch.arange(len(real), device="cpu")
         firsts = first_equal_rows(tokens_of(inputs), [real, *_by_row(step, inputs, real.shape)])
@@ -89,7 +89,7 @@ def _by_row(step: Step, inputs: Mapping[str, Any], shape: torch.Size) -> Iterato
     for name, value in (*inputs.items(), *step.inputs.items()):
         if name == "position_ids" and value is not None:
             yield value.expand(*value.shape[:-2], *shape).movedim(-2, 0)
-        elif name == "deepstack_visual_embeds" and value is not None:
+        elif name == DEEPSTACK and value is not None:
             counts = inputs["visual_pos_masks"].sum(1).tolist()
             yield from (features.split(counts) for features in value)
         elif isinstance(value, Tensor) and value.shape[:2] == shape:

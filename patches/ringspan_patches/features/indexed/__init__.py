@@ -7,9 +7,8 @@
 layers     the interceptors, and the stand-ins for the functions of transformers that the layers call
 indexing   one call of an indexer
 deferred   the indexer's arithmetic, noted down once and run for each tile
-chunked    the two indexers that take other steps, and run on chunks of queries
+chunked    for indexers that take other steps, and run on chunks of queries
 selecting  attention to the selected keys
 rows       each row as the plain indexer sees it, and this rank's queries in it
-compressed DeepSeek-V4's attention to a window and to summaries of the row, among which an indexer may select
-groups     which rank makes each of those summaries, and from which tokens
+groups     for attention to summaries of groups of tokens: which rank makes each summary, and from which tokens
 """

@@ -1,7 +1,7 @@
 """Finding indexers, and the attention layers that use their selections, and putting both on the ring."""
 
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
@@ -10,11 +10,14 @@ import torch
 from torch import Tensor, nn
 from transformers.masking_utils import causal_mask_function
 
-from ringspan.nn.intercept import Arguments, Method, intercept, interceptors
-from ringspan_patches.features.indexed.chunked import interceptor_for
+from ringspan.nn.intercept import Arguments, Method, intercept_once
+from ringspan_patches.features.indexed.chunked import ChunkedIndexer
 from ringspan_patches.features.indexed.indexing import Indexing, ShardIndexing, require_stated_boundaries
 from ringspan_patches.features.indexed.selecting import Selecting
-from ringspan_patches.model.attention import NAME, CustomAttention, RingMask, make_mask
+from ringspan_patches.model.attention import NAME, RingMask, make_mask
+from ringspan_patches.model.family import find_kind
+from ringspan_patches.model.feature import Feature
+from ringspan_patches.model.layers import CustomAttention, give_kind, kind_of
 from ringspan_patches.model.shard import Shard
 from ringspan_patches.model.stand_ins import handing_over, modelling_files, stand_in
 
@@ -25,18 +28,20 @@ _MAKE_MASK, _APPLY_SELECTION = "create_compression_mask", "build_attention_mask_
 _layer_mask: ContextVar[RingMask | None] = ContextVar("ringspan_indexed_layer", default=None)
 
 
-def intercept_indexers(modules: Iterable[nn.Module]) -> None:
-    for layer in filter(_selects_keys, modules):
-        indexer = layer.indexer
-        file = next((file for file in modelling_files(layer) if {_MAKE_MASK, _APPLY_SELECTION} <= file.keys()), {})
-        interceptor = _indexer_forward if file.keys() & _PREPARE else interceptor_for(indexer)
-        if not (file and interceptor):
-            continue
-        _put_stand_ins_into(file)
-        if not is_indexed(layer):
-            intercept(layer, _IndexedLayer())
-        if isinstance(indexer, nn.Module) and interceptor not in interceptors(indexer):
-            intercept(indexer, interceptor)
+class IndexedAttention(Feature):
+    """Finds the layers that select their keys with transformers' shared functions."""
+
+    def equip(self, modules: list[nn.Module]) -> None:
+        layer: Any
+        for layer in filter(_selects_keys, modules):
+            files = (file for file in modelling_files(layer) if {_MAKE_MASK, _APPLY_SELECTION} <= file.keys())
+            file, indexer = next(files, {}), layer.indexer
+            takes_the_usual_steps = bool(file.keys() & _PREPARE)
+            if takes_the_usual_steps or (file and indexer and isinstance(find_kind(indexer), ChunkedIndexer)):
+                _put_stand_ins_into(file)
+                give_kind(layer, _INDEXED)
+            if takes_the_usual_steps and indexer:
+                intercept_once(indexer, _indexer_forward)
 
 
 def _selects_keys(layer: nn.Module) -> bool:
@@ -47,22 +52,26 @@ def _selects_keys(layer: nn.Module) -> bool:
     return any("prev_topk_indices" in inspect.signature(forward).parameters for forward in forwards)
 
 
+class _Indexed(CustomAttention):
+    def equip(self, module: Any) -> None:
+        intercept_once(module, _keeping_the_mask)
+
+
+_INDEXED = _Indexed("selects its keys with an indexer")
+
+
 def is_indexed(layer: nn.Module) -> bool:
-    return any(isinstance(each, _IndexedLayer) for each in interceptors(layer))
+    return isinstance(kind_of(layer), _Indexed)
 
 
-class _IndexedLayer(CustomAttention):
+@torch.compiler.disable
+def _keeping_the_mask(layer: nn.Module, forward: Method, /, *args: Any, **kwargs: Any) -> Any:
     """The layer makes a new mask out of the selection alone, so the one that it was given is kept at hand."""
-
-    peculiarity = "selects its keys with an indexer"
-
-    @torch.compiler.disable
-    def __call__(self, layer: nn.Module, forward: Method, /, *args: Any, **kwargs: Any) -> Any:
-        token = _layer_mask.set(next((x for x in (*args, *kwargs.values()) if isinstance(x, RingMask)), None))
-        try:
-            return forward(*args, **kwargs)
-        finally:
-            _layer_mask.reset(token)
+    token = _layer_mask.set(next((x for x in (*args, *kwargs.values()) if isinstance(x, RingMask)), None))
+    try:
+        return forward(*args, **kwargs)
+    finally:
+        _layer_mask.reset(token)
 
 
 def _indexer_forward(indexer: nn.Module, forward: Method, /, *args: Any, **kwargs: Any) -> Any:
@@ -110,5 +119,5 @@ def _mask_with_selection(plain: Callable[..., Any], config: Any, topk_indices: T
 
 class _SelectionMask(RingMask):
     def repeat_interleave(self, *_: Any, **__: Any) -> RingMask:
-        """MiniMax-M3 hands each K/V head's selection on to its query heads."""
+        """For a layer that hands each K/V head's selection on to its query heads."""
         return self

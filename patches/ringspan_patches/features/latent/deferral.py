@@ -8,7 +8,6 @@ That matrix is the expansion's result on the identity. So the module is still ca
 whatever gathers or splits its weight, and autograd takes the matrix's gradient from there.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,7 +18,9 @@ from ringspan.attention.ring import autocast_operands
 from ringspan.nn.intercept import plain_method
 from ringspan.nn.randomness import has_dropout
 from ringspan.nn.weights import local_part
-from ringspan_patches.model.provenance import TRANSFORMERS, hooked_module, written_by
+from ringspan_patches.model.attention import DecoderRun, DeferredKeys
+from ringspan_patches.model.provenance import TRANSFORMERS, written_by
+from ringspan_patches.model.registry import hooked_module, is_stock
 
 # Their forwards are linear in their input. LoRA's other variants, and layers that quantize their input, are not.
 _LINEAR = "torch.nn.modules.linear", "peft.tuners.lora.layer", "peft.tuners.lora.dora"
@@ -27,7 +28,7 @@ _INERT = nn.ModuleDict, nn.ParameterDict, nn.Dropout
 
 
 @dataclass(frozen=True, eq=False)
-class Latent:
+class Latent(DeferredKeys):
     """What a layer gets for both K and V. It only passes them on to attention."""
 
     layer: Any
@@ -36,24 +37,21 @@ class Latent:
 
     @property
     def shape(self) -> torch.Size:
-        """Layers read the number of keys from it."""
         return self.latent.shape
 
-    def expanded(self) -> tuple[Tensor, Tensor]:
-        return type(self.layer).expand_kv(self.layer, self.latent, self.rotary_key)
-
-    def for_the_ring(self, heads: int, summing_over_tp: Callable[[Tensor], Tensor] | None) -> tuple[Tensor, ...]:
-        """The latent, the rotary key and the matrix, for `heads` heads on this rank. Or else K and V."""
-        latent = self.latent
-        if heads != self.layer.num_heads:  # the expansion would have summed its input's gradient over the tp ranks
-            if summing_over_tp is None:
-                return self.expanded()
-            latent = summing_over_tp(latent)
+    def for_attention(self, heads: int, run: DecoderRun) -> tuple[Tensor, Tensor, Tensor | None]:
+        """The latent, the rotary key and the matrix. Or else K and V."""
+        latent, is_split = self.latent, heads != self.layer.num_heads
+        if not run.sends_latents or (is_split and run.summing_over_tp is None):
+            k, v = type(self.layer).expand_kv(self.layer, latent, self.rotary_key)
+            return k, v, None
+        if is_split and run.summing_over_tp:  # the expansion would have summed its input's gradient over the tp ranks
+            latent = run.summing_over_tp(latent)
         # The empty sum ties the call into the graph as the plain one is. FSDP and ZeRO-3 then gather and reduce in
         # the same order as in a replica that expands.
         identity = torch.eye(latent.shape[3], dtype=latent.dtype, device=latent.device) + self.latent[..., :0].sum()
         matrix = self.layer.kv_b_proj(identity[None, None])[0, 0]
-        return latent, self.rotary_key, *autocast_operands(matrix)
+        return latent, self.rotary_key, autocast_operands(matrix)[0]
 
 
 class Deferral:
@@ -70,16 +68,12 @@ class Deferral:
         return type(self.layer).expand_kv(self.layer, *args)
 
 
-def defer_expansions(modules: list[Any]) -> list[Any]:
-    """Returns those that are layers of latent attention."""
-    with_latent = [layer for layer in modules if hasattr(type(layer), "expand_kv")]
-    for layer in with_latent:
-        # Only transformers' code is known to do nothing else with K and V. Other code stays where `provenance` sees it.
-        if all(written_by(x, TRANSFORMERS) for x in (plain_method(layer), type(layer).expand_kv)):
-            vars(layer).setdefault("expand_kv", Deferral(layer))
-        elif isinstance(layer.expand_kv, Deferral):
-            del layer.expand_kv
-    return with_latent
+def defer_expansion(layer: Any) -> None:
+    """Only transformers' code is known to do nothing else with K and V. Other code stays where the registry sees it."""
+    if is_stock(layer) and written_by(type(layer).expand_kv, TRANSFORMERS):
+        vars(layer).setdefault("expand_kv", Deferral(layer))
+    elif isinstance(layer.expand_kv, Deferral):
+        del layer.expand_kv
 
 
 def obstacle_to_the_matrix(layer: Any) -> str | None:

@@ -1,7 +1,9 @@
 """Choosing, for one batch, whether a model with latent attention sends its latents or their K and V."""
 
 import warnings
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+from torch import nn
 
 from ringspan.costs.hardware import Hardware
 from ringspan.costs.latent import LatentLayer, RankLoad
@@ -11,14 +13,32 @@ from ringspan.schedule.layout import Layout
 from ringspan.schedule.mask import Mask
 from ringspan.schedule.plan import make_plan
 from ringspan_patches.features.indexed.layers import is_indexed
-from ringspan_patches.features.latent.deferral import obstacle_to_the_matrix
+from ringspan_patches.features.latent.deferral import defer_expansion, obstacle_to_the_matrix
+from ringspan_patches.model.call import Call, Step
+from ringspan_patches.model.feature import Feature
+from ringspan_patches.model.on_ring import ModelOnRing
 from ringspan_patches.model.shard import Shard
 
-if TYPE_CHECKING:
-    from ringspan_patches.model.on_ring import ModelOnRing
+
+class LatentAttention(Feature):
+    def __init__(self, ring: ModelOnRing) -> None:
+        self._ring = ring
+        self._layers: list[nn.Module] = []
+
+    def equip(self, modules: list[nn.Module]) -> None:
+        self._layers = [layer for layer in modules if hasattr(type(layer), "expand_kv")]
+
+    def begin(self, call: Call) -> None:
+        for layer in self._layers:  # its code may have been patched since the last call
+            defer_expansion(layer)
+
+    def before_layers(self, step: Step, shard: Shard) -> None:
+        if self._layers and not shard.hides_padding:  # only expanded keys can hide it
+            shard.sends_latents = _sends_latents(self._ring, self._layers, shard)
+            shard.summing_over_tp = self._ring.summing_over_tp
 
 
-def sends_latents(ring: "ModelOnRing", layers: list[Any], shard: Shard) -> bool:
+def _sends_latents(ring: ModelOnRing, layers: list[Any], shard: Shard) -> bool:
     """One answer for all layers, so that they can share a compiled graph, and for all ranks."""
     ranks = ring.transport.size * (ring.tensor_parallel.size if ring.tensor_parallel else 1)
     wanted = any(map(is_indexed, layers))  # which never expand a latent

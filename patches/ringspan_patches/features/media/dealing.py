@@ -64,7 +64,7 @@ class EncoderShare:
             return self._from_tensor(name, value)
         if name == "pooler_output":
             return self._from_list(value)
-        # Any other list has an entry for each layer. Qwen3-VL's are in the form of its `pooler_output`.
+        # Any other list has an entry for each layer. DeepStack's are in the form of `pooler_output`.
         inner = "pooler_output" if name == "deepstack_features" else name
         return type(value)(self._addressed(inner, layer) for layer in value)
 

@@ -13,7 +13,7 @@ DEEPSTACK = "deepstack_visual_embeds"
 
 
 def local_deepstack(shard: Shard, inputs: Mapping[str, Any], book: AddressBook | None) -> dict[str, Any]:
-    """Qwen3-VL hands its layers more features, one vector for each image token. With a `book`, they are addresses.
+    """DeepStack gives the layers more features, one vector for each image token. With a `book`, they are addresses.
 
     The mask of image tokens must be on the host.
     """

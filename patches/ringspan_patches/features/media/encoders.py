@@ -24,6 +24,7 @@ from ringspan.nn.averaging import Averaging, OptionalCall
 from ringspan.nn.gathering import any_gathers, without_gathering
 from ringspan.nn.intercept import swapped
 from ringspan_patches.model.keywords import ROLES
+from ringspan_patches.model.on_ring import ModelOnRing
 from ringspan_patches.model.provenance import TRANSFORMERS, written_by
 
 DATA = {"image": "pixel_values", "video": "pixel_values_videos", "audio": "input_features"}
@@ -33,6 +34,14 @@ def encoders_of(module: nn.Module, path: Sequence[nn.Module], head: nn.Module | 
     """All modules in the encoders that `module` holds itself. `path` leads from the model down to its decoder."""
     trees = (list(child.modules()) for child in module.children() if child not in path)
     return [each for tree in trees if head not in tree for each in tree]
+
+
+def encoder_weights(ring: ModelOnRing) -> list[Tensor]:
+    """The weights that only images, video or audio use."""
+    around = [module for module in ring.path if module.config is not ring.decoder.config]
+    head = ring.model.get_output_embeddings()
+    holders = [each for module in around for each in (module, *encoders_of(module, ring.path, head))]
+    return [weight for holder in holders for weight in holder.parameters(recurse=False)]
 
 
 def has_media(inputs: Mapping[str, Any]) -> bool:
@@ -69,7 +78,7 @@ def enter_encoders(
     any_media, passes_gradient = any_rank([has_media(inputs), _passes_gradient(encoders, inputs)], replicas, device)
     if not any_media:
         return None
-    # ZeRO-3 would gather a trunk's own weights, such as LLaVA's newline, when its output gets a gradient. A loss in
+    # ZeRO-3 would gather a trunk's own weights, such as a learned newline, when its output gets a gradient. A loss in
     # tiles goes round that output.
     zero_3_trunk = is_trunk and any(hasattr(weight, "ds_id") for weight in module.parameters(recurse=False))
     call = OptionalCall(holders if zero_3_trunk else encoders, holders, averaging, device, passes_gradient)

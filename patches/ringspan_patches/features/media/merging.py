@@ -7,8 +7,9 @@ language_model(...)           takes the merged addresses aside, and goes on as a
 
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -18,69 +19,65 @@ from ringspan.nn.intercept import Method, swapped
 from ringspan_patches.features.media.addresses import REMEDY, AddressBook, Lookup
 from ringspan_patches.features.media.dealing import EncoderShare
 from ringspan_patches.features.media.deepstack import DEEPSTACK
-from ringspan_patches.features.media.pieces import Pieces
+from ringspan_patches.features.media.pieces import Multimodal, Pieces
 from ringspan_patches.model.batch import read_by_the_host
 from ringspan_patches.model.call import Step
+from ringspan_patches.model.family import find_kind
+from ringspan_patches.model.on_ring import ModelOnRing
 
-_EMBEDDINGS, _PER_LAYER = "inputs_embeds", "per_layer_inputs"
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class MergedStep(Step):
+    """The decoder is called with token IDs, and these addresses wait to take their place."""
+
+    book: AddressBook
+    addresses: dict[str, Tensor]  # by the decoder's argument, [rows, length, 1]
 
 
 class Merging(ExitStack):
     """The replacements last until the model calls its decoder, or until this is closed."""
 
-    def __init__(self, step: Step, model: Any, pieces: Mapping[str, Pieces]) -> None:
+    def __init__(self, ring: ModelOnRing, step: Step, model: Any, pieces: Mapping[str, Pieces]) -> None:
         super().__init__()
-        self.book = AddressBook(step.transport, step.copies)
-        self._step, self._model, self._decoder = step, model, step.decoder
+        self.book, self.in_encoder = AddressBook(step.transport, step.copies), False
+        self.decoder: Any = CalledInstead(ring.decoder, self._enter_decoder)
+        self._ring, self._step, self._model, self._kind = ring, step, model, cast(Multimodal, find_kind(model))
         self._table = model.get_input_embeddings()
         self._ids: Tensor | None = None
-        self._in_encoder = False
 
-        replacements: dict[str, Any] = {"get_input_embeddings": lambda: self._embed_text}
-        replacements["language_model"] = _Replaced(self._decoder, self._enter_decoder)
-        if per_layer := getattr(self._decoder, "get_per_layer_inputs", None):
-            replacements["language_model"].get_per_layer_inputs = partial(self._embed_per_layer, per_layer)
+        self.replace("get_input_embeddings", lambda: self._embed_text)
+        self.replace("language_model", self.decoder)
         for kind in pieces:
             name = f"get_{kind}_features"
-            replacements[name] = partial(self._encode, getattr(model, name), pieces[kind])
-        for name in "embed_vision", "embed_audio":
-            if hasattr(embedder := getattr(model, name, None), "vocab_offset"):
-                replacements[name] = _Replaced(embedder, partial(self._embed_marks, embedder))
-        for name, replacement in replacements.items():
-            self.enter_context(swapped(model, name, replacement))
+            self.replace(name, partial(self._encode, getattr(model, name), pieces[kind]))
+        self._kind.replace_lookups(model, self)
+
+    def replace(self, name: str, value: Any) -> None:
+        self.enter_context(swapped(self._model, name, value))
+
+    @torch.compiler.disable
+    def look_up(self, embed: Callable[[Tensor], Tensor], ids: Tensor, argument: str = "inputs_embeds") -> Tensor:
+        """Addresses for `embed(ids)`, which will go into that argument of the decoder."""
+        return self.book.issue(Lookup(ids, embed, argument), ids.device).view(*ids.shape, 1)
 
     def _embed_text(self, ids: Tensor) -> Tensor:
         self._ids = ids
-        return self._look_up(self._table, _EMBEDDINGS, ids)
-
-    def _embed_per_layer(self, method: Method, ids: Tensor, *embeddings: object) -> Tensor:
-        """Gemma's second table. Gemma 4 also passes embeddings, which are not read where there are IDs."""
-        unread = [None] * len(embeddings)
-        return self._look_up(lambda local_ids: method(local_ids, *unread), _PER_LAYER, ids)
-
-    def _embed_marks(self, embedder: Any, **inputs: Any) -> Tensor:
-        """Gemma 3n's projectors also hold the embeddings of tokens such as the end of an image."""
-        if self._in_encoder:
-            return embedder(**inputs)
-        return self._look_up(embedder, _EMBEDDINGS, inputs["input_ids"])
-
-    @torch.compiler.disable
-    def _look_up(self, embed: Callable[[Tensor], Tensor], argument: str, ids: Tensor) -> Tensor:
-        return self.book.issue(Lookup(ids, embed, argument), ids.device).view(*ids.shape, 1)
+        return self.look_up(self._table, ids)
 
     @torch.compiler.disable
     def _encode(self, method: Method, pieces: Pieces, /, *args: Any, **kwargs: Any) -> Any:
-        if self._in_encoder:  # Qwen3-VL's method for video calls the one for images
+        if self.in_encoder:  # the method for video may call the one for images
             return method(*args, **kwargs)
-        with swapped(self, "_in_encoder", True):
+        with swapped(self, "in_encoder", True):
             return EncoderShare(pieces, self.book).run(method, args, kwargs)
 
     def _enter_decoder(self, **inputs: Any) -> Any:
         self.close()
-        merged = {name: x for name in (_EMBEDDINGS, _PER_LAYER) if (x := inputs.pop(name, None)) is not None}
+        merged = {name: x for name in self._kind.embedded if (x := inputs.pop(name, None)) is not None}
         self._check([*merged.values(), *(inputs.get(DEEPSTACK) or ())], inputs)
-        with swapped(self._step, "book", self.book), swapped(self._step, "addresses", merged):
-            return self._decoder(**inputs | {"input_ids": self._ids})
+        step = self._step.deciding(path="fast or refuse")  # the general path has no use for addresses
+        with self._ring.run(MergedStep(**vars(step), book=self.book, addresses=merged)):
+            return self._ring.decoder(**inputs | {"input_ids": self._ids})
 
     @torch.compiler.disable
     def _check(self, merged: list[Tensor], inputs: dict[str, Any]) -> None:
@@ -89,7 +86,7 @@ class Merging(ExitStack):
             raise UnsupportedError(f"{type(self._model).__name__} computes with its input embeddings. {REMEDY}")
 
 
-class _Replaced:
+class CalledInstead:
     """Passes for a module, but for its call."""
 
     def __init__(self, module: Any, call: Method) -> None:

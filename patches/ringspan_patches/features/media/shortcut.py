@@ -3,7 +3,7 @@
 import inspect
 import re
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -16,38 +16,15 @@ from ringspan.comm.host_link import any_rank
 from ringspan.errors import PerformanceWarning
 from ringspan.nn.gathering import any_gathers, without_hooks
 from ringspan.nn.intercept import plain_method
-from ringspan_patches.features.media import pieces as forms
 from ringspan_patches.features.media.encoders import DATA, has_media, only_asks_for_gradients
-from ringspan_patches.features.media.pieces import Pieces, UnknownFormError
+from ringspan_patches.features.media.pieces import Multimodal, Pieces, UnknownFormError
 from ringspan_patches.model.call import Step
+from ringspan_patches.model.family import find_kind
 from ringspan_patches.model.keywords import ROLES
 from ringspan_patches.model.on_ring import ModelOnRing
-from ringspan_patches.model.provenance import TRANSFORMERS, forward_author, hooked_module, unknown_module, written_by
+from ringspan_patches.model.provenance import TRANSFORMERS, written_by
+from ringspan_patches.model.registry import forward_author, hooked_module, is_stock, unknown_module
 
-Cut = Callable[[Any, Tensor, Mapping[str, Any]], Pieces]
-
-# The forward of each of these only moves vectors about, which is all that addresses allow. Read one before adding it.
-_QWEN: dict[str, Cut] = {"image": forms.QwenImages, "video": forms.QwenVideos}
-_FAMILIES: dict[str, dict[str, Cut]] = {
-    **dict.fromkeys(("Qwen2VLModel", "Qwen2_5_VLModel", "Qwen3VLModel", "Qwen3VLMoeModel"), _QWEN),
-    **dict.fromkeys(("Qwen3_5Model", "Qwen3_5MoeModel"), _QWEN),
-    "Gemma3Model": {"image": Pieces},
-    "Gemma3nModel": {"image": Pieces, "audio": forms.Clips},
-    "Gemma4Model": {"image": forms.Gemma4Images, "video": forms.Gemma4Frames, "audio": forms.Clips},
-    "LlavaModel": {"image": forms.llava_images},
-    "LlavaNextModel": {"image": forms.CroppedImages},
-    "LlavaNextVideoModel": {"image": forms.CroppedImages, "video": forms.JoinedFrames},
-    "LlavaOnevisionModel": {"image": forms.CroppedImages, "video": forms.OneVisionFrames},
-    "VideoLlavaModel": {"image": Pieces, "video": forms.Frames},
-    "Mistral3Model": {"image": forms.PixtralImages},
-    "InternVLModel": {"image": Pieces},
-}
-# What may come with the media. Ready-made vectors, such as `inputs_embeds`, could not be merged with addresses.
-_DESCRIPTIONS = (
-    *("image_grid_thw", "video_grid_thw", "second_per_grid_ts", "image_sizes", "image_sizes_videos"),
-    *("batch_num_images", "image_position_ids", "video_position_ids", "num_frames_per_video", "input_features_mask"),
-    *("vision_feature_layer", "vision_feature_select_strategy", "vision_aspect_ratio"),
-)
 _WITHIN_A_PIECE = "torch.nn.modules.conv", "torch.nn.modules.pooling"
 
 
@@ -60,13 +37,13 @@ def pieces_to_deal(ring: ModelOnRing, step: Step, model: Any, inputs: Mapping[st
     """The pieces of each kind of media in the call, or None if it must run whole. `model` holds the encoders."""
     if ring.transport.size == 1 or step.device.type == "meta":
         return None
-    family = next((cls for cls in reversed(type(model).__mro__) if cls.__name__ in _FAMILIES), None)
-    if step.is_general:
+    family = find_kind(model)
+    if step.decision.path == "general":
         obstacle = "has a hook or undeclared code in its text model"
-    elif family is None:
+    elif not isinstance(family, Multimodal):
         obstacle = "has an encoder that ringspan does not know how to split"
     else:
-        if step.runs_own_code:  # it may have drawn other pixels on each rank
+        if step.decision.runs_user_code:  # it may have drawn other pixels on each rank
             tensors = {name: x if isinstance(x := inputs.get(name), Tensor) else None for name in _arguments(model)}
             remedy = f"Give every rank of a ring the same media: {remedies.same_batch()}"
             require_agreement(tensors, ring.transport, step.device, remedy, step.copies)
@@ -95,14 +72,14 @@ def _anywhere(ring: ModelOnRing, step: Step, holds: bool) -> bool:
     return any_rank([holds], ring.replicas, step.device)[0]
 
 
-def _cut(ring: ModelOnRing, step: Step, family: type, model: Any, inputs: Mapping[str, Any]) -> dict[str, Pieces]:
+def _cut(ring: ModelOnRing, step: Step, family: Multimodal, model: Any, inputs: Mapping[str, Any]) -> dict[str, Pieces]:
     _check_code(ring, family, model)
-    _check_keywords(model, inputs)
+    _check_keywords(family, model, inputs)
     _check_hooks(step, [ring.decoder])
-    for table in _tables(ring, model):
+    for table in family.tables(model):
         _check_layers(step, table)
     pieces = {}
-    for kind, cut in _FAMILIES[family.__name__].items():
+    for kind, cut in family.cuts.items():
         if (data := inputs.get(DATA[kind])) is None:
             continue
         try:
@@ -118,12 +95,12 @@ def _cut(ring: ModelOnRing, step: Step, family: type, model: Any, inputs: Mappin
     return pieces
 
 
-def _check_code(ring: ModelOnRing, family: type, model: Any) -> None:
-    names = [name for name, value in vars(family).items() if inspect.isfunction(value) and not name.startswith("__")]
-    methods = [plain_method(model, name) for name in (*names, "get_input_embeddings")]
-    methods += filter(None, [getattr(ring.decoder, "get_per_layer_inputs", None)])
-    is_stock = forward_author(model) == TRANSFORMERS and all(written_by(method, TRANSFORMERS) for method in methods)
-    if not is_stock or getattr(model, "language_model", None) is not ring.decoder:
+def _check_code(ring: ModelOnRing, family: Multimodal, model: Any) -> None:
+    stock_classes = (cls for cls in type(model).__mro__ if cls.__module__.startswith(f"{TRANSFORMERS}models."))
+    methods = {name for cls in stock_classes for name, x in vars(cls).items() if inspect.isfunction(x)}
+    methods = {name for name in methods if not name.startswith("__")} | {"get_input_embeddings"}
+    is_known = forward_author(model) == TRANSFORMERS and is_stock(model, *methods)
+    if not is_known or getattr(model, "language_model", None) is not ring.decoder or family.needs_full_sequences(model):
         raise _ObstacleError("runs code of its own around its encoders")
 
 
@@ -131,21 +108,14 @@ def _arguments(model: nn.Module) -> list[str]:
     return list(inspect.signature(plain_method(model)).parameters)
 
 
-def _check_keywords(model: nn.Module, inputs: Mapping[str, Any]) -> None:
+def _check_keywords(family: Multimodal, model: nn.Module, inputs: Mapping[str, Any]) -> None:
     """A switch means the same for any share. Another keyword may describe all pieces, as `image_cu_seqlens` does."""
     given = {name for name, value in inputs.items() if value is not None and not isinstance(value, bool)}
-    known = ROLES.keys() - {"inputs_embeds"} | {*DATA.values(), *_DESCRIPTIONS}.intersection(_arguments(model))
+    known = ROLES.keys() - {"inputs_embeds"} | {*DATA.values(), *family.arguments}.intersection(_arguments(model))
     if unknown := given - known:
         raise _ObstacleError(f"is given {min(unknown)!r}, which ringspan cannot split along with the encoders")
     if "input_ids" not in given or inputs.get("output_attentions"):
         raise _ObstacleError("is given no input_ids, or is asked for attention weights")
-
-
-def _tables(ring: ModelOnRing, model: Any) -> list[nn.Module]:
-    """The modules that embed token IDs. Gemma has several."""
-    gemma = (getattr(model, name, None) for name in ("embed_vision", "embed_audio"))
-    per_layer = getattr(ring.decoder, "embed_tokens_per_layer", None)
-    return [table for table in (model.get_input_embeddings(), per_layer, *gemma) if table is not None]
 
 
 def _check_layers(step: Step, root: nn.Module) -> None:

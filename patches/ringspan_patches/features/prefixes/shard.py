@@ -1,6 +1,7 @@
 """One rank's part of a batch whose rows share prefixes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
@@ -29,9 +30,20 @@ class ForestShard(Shard):
     The way back is an index with repeats, so its backward sums the rows' gradients.
     """
 
-    def __init__(self, forest: Forest, *arguments: Any) -> None:
-        self.forest = forest
+    shares_tokens = True
+
+    def __init__(self, forest: Forest, on_noise: Callable[[], None], *arguments: Any) -> None:
+        """`on_noise` is called if the layers draw random numbers, which should differ between the sequences."""
+        self.forest, self._on_noise = forest, on_noise
         super().__init__(*arguments)
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        before = torch.get_rng_state()
+        with super().running():
+            yield
+        if not torch.get_rng_state().equal(before):
+            self._on_noise()
 
     def restore(self, local: Tensor) -> Tensor:
         return self.restore_served(self._for_each_slot(local[0]))

@@ -1,11 +1,11 @@
 """Whether a call shares its rows' prefixes: only where that gains enough, and gives the unshared result."""
 
 import warnings
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import partial
+from typing import Any, NoReturn
 
-import torch
 from torch import Tensor, nn
 
 from ringspan import remedies
@@ -14,26 +14,31 @@ from ringspan.nn.randomness import has_dropout
 from ringspan.schedule.forest import Forest
 from ringspan_patches.features.media.deepstack import DEEPSTACK
 from ringspan_patches.features.media.encoders import has_media
+from ringspan_patches.features.media.merging import MergedStep
+from ringspan_patches.features.prefixes.predictions import DistinctPredictions
 from ringspan_patches.features.prefixes.search import find_forest, may_save_enough
-from ringspan_patches.model import embeddings as families
-from ringspan_patches.model.attention import peculiarity_of
+from ringspan_patches.features.prefixes.shard import ForestShard
+from ringspan_patches.model.attention import ring_masks
 from ringspan_patches.model.batch import Batch
-from ringspan_patches.model.call import Step, ring_masks
+from ringspan_patches.model.call import Step
+from ringspan_patches.model.feature import Feature
+from ringspan_patches.model.head.predictions import predictions_for
 from ringspan_patches.model.keywords import ROLES, Role
+from ringspan_patches.model.layers import kind_of
 from ringspan_patches.model.masks import read_mask
 from ringspan_patches.model.mixers import mixer_of, padding_matters
+from ringspan_patches.model.on_ring import ModelOnRing
 from ringspan_patches.model.probe.checks import Findings
-from ringspan_patches.model.provenance import forward_author
-from ringspan_patches.model.registry import undeclared_hooks
+from ringspan_patches.model.registry import forward_author, undeclared_hooks
+from ringspan_patches.model.shard import Shard
 
-if TYPE_CHECKING:
-    from ringspan_patches.model.on_ring import ModelOnRing
+predictions_for.register(ForestShard, DistinctPredictions)
 
 
-class Sharing:
+class PrefixSharing(Feature):
     """One model's. All ranks that work on a batch must come to the same answer, or their plans would not fit."""
 
-    def __init__(self, ring: "ModelOnRing") -> None:
+    def __init__(self, ring: ModelOnRing) -> None:
         self._ring = ring
         self._noisy_modes: set[bool] = set()  # values of `training`, known from forwards that shared and drew
         # A pipeline's stages have different layers, so they settle it for a whole step. None: look at each call.
@@ -43,7 +48,13 @@ class Sharing:
     def unsettle(self) -> None:
         self.settled, self.has_met_an_obstacle = None, False
 
-    def forest(self, step: Step, batch: Batch, inputs: Mapping[str, Any], findings: Findings) -> Forest | None:
+    def choose_shard(
+        self, step: Step, batch: Batch, inputs: Mapping[str, Any], findings: Findings
+    ) -> Callable[..., Shard] | None:
+        forest = self._forest(step, batch, inputs, findings)
+        return None if forest is None else partial(ForestShard, forest, self._refuse_new_noise)
+
+    def _forest(self, step: Step, batch: Batch, inputs: Mapping[str, Any], findings: Findings) -> Forest | None:
         """For the decoder's arguments. With None, the batch runs unshared."""
         if was_embedded := _is_embedded_text(step, inputs):
             inputs = {**inputs, "input_ids": step.inputs["input_ids"], "inputs_embeds": None}
@@ -70,17 +81,13 @@ class Sharing:
             )
         return None
 
-    @contextmanager
-    def watching_for_noise(self) -> Iterator[None]:
-        """Around layers that share, and their random stream. It notices noise that was switched on after the probe."""
-        before = torch.get_rng_state()
-        yield
-        if not torch.get_rng_state().equal(before):
-            self._noisy_modes |= {True, self._ring.decoder.training}  # noise in evaluation is there in training too
-            raise UnsupportedError(
-                "The model has begun to draw random numbers, and rows that begin alike got the same draws. Run this "
-                f"batch again, which computes each row in full, or set {remedies.option('share_prefixes', False)}."
-            )
+    def _refuse_new_noise(self) -> NoReturn:
+        """For noise that was switched on after the probe."""
+        self._noisy_modes |= {True, self._ring.decoder.training}  # noise in evaluation is there in training too
+        raise UnsupportedError(
+            "The model has begun to draw random numbers, and rows that begin alike got the same draws. Run this "
+            f"batch again, which computes each row in full, or set {remedies.option('share_prefixes', False)}."
+        )
 
     def _noise(self, step: Step, findings: Findings) -> str | None:
         head = self._ring.model.get_output_embeddings()
@@ -104,7 +111,7 @@ class Sharing:
 def _is_embedded_text(step: Step, inputs: Mapping[str, Any]) -> bool:
     """A model whose encoders run whole looks the IDs up itself, and hands its decoder vectors."""
     ids, vectors = step.inputs.get("input_ids"), inputs.get("inputs_embeds")
-    if ids is None or vectors is None or ids.shape != vectors.shape[:2] or step.runs_own_code:
+    if ids is None or vectors is None or ids.shape != vectors.shape[:2] or step.decision.runs_user_code:
         return False
     return step.inputs.get("inputs_embeds") is None and not has_media(step.inputs)
 
@@ -118,12 +125,15 @@ def _tensors(inputs: Mapping[str, Any]) -> list[Tensor]:
 def _has_vectors(step: Step, inputs: Mapping[str, Any]) -> bool:
     """Vectors that are equal in two rows must still get a gradient each."""
     shape = inputs["input_ids"].shape
-    has_features = inputs.get(DEEPSTACK) is not None and step.book is None
+    has_features = inputs.get(DEEPSTACK) is not None and not isinstance(step, MergedStep)
     return has_features or any(x.is_floating_point() or x.shape[:2] != shape for x in _tensors(inputs))
 
 
 def _per_token(step: Step, inputs: Mapping[str, Any]) -> list[Tensor]:
-    return [*_tensors(inputs), *(map(step.book.contents, step.addresses.values()) if step.book else ())]
+    return [
+        *_tensors(inputs),
+        *(map(step.book.contents, step.addresses.values()) if isinstance(step, MergedStep) else ()),
+    ]
 
 
 def _difference(step: Step, batch: Batch, inputs: Mapping[str, Any], findings: Findings, forest: Forest) -> str | None:
@@ -137,8 +147,8 @@ def _difference(step: Step, batch: Batch, inputs: Mapping[str, Any], findings: F
     for module in step.survey.decoder_modules:
         if (mixer := mixer_of(module)) and (mixer.reads_later_tokens or batch.packed_by_positions_alone):
             return f"{step.survey.names[module]} reads tokens outside the prefix"
-        if peculiarity := peculiarity_of(module):
-            return f"{step.survey.names[module]} {peculiarity}"
+        if "shared prefixes" not in kind_of(module).supports:
+            return f"{step.survey.names[module]} {kind_of(module).description}"
         if not borrowers.equal(lenders) and _goes_by_column(module, batch):
             return f"the prefixes start in different columns, which matters to {step.survey.names[module]}"
     return None
@@ -155,4 +165,4 @@ def _is_alike_under_made_masks(batch: Batch, inputs: Mapping[str, Any], forest: 
 
 def _goes_by_column(module: nn.Module, batch: Batch) -> bool:
     mixer = mixer_of(module)
-    return (mixer.gathered or padding_matters(module, batch)) if mixer else families.goes_by_column(module)
+    return (mixer.gathered or padding_matters(module, batch)) if mixer else kind_of(module).reads_token_index

@@ -4,7 +4,8 @@ Each function takes the kernel that it stands in for, a `Scan`, and the kernel's
 looks for the *other* places that mix tokens, there is no scan, and the tokens pass through unmixed.
 """
 
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -16,6 +17,37 @@ from ringspan_patches.features.recurrent.scan import Scan
 from ringspan_patches.features.recurrent.spans import Pack, joined, split_into
 
 Kernel = Callable[..., Any]
+StandIn = Callable[..., Any]
+
+
+def by_heads(streams: Sequence[str], weights: Sequence[str] = ()) -> StandIn:
+    """A stand-in for any kernel whose heads, or channels, are independent: the ranks trade tokens for heads around it.
+
+    The kernel is then called on one whole document at a time, with a share of the heads, and must return one tensor
+    that has the shape of the first stream.
+
+    Args:
+        streams: The names of its arguments that are [batch, tokens, heads, ...].
+        weights: The names of those that are [heads, ...], or None. It must take no other tensor.
+    """
+
+    def stand_in(kernel: Kernel, scan: Scan | None, *args: Any, **kwargs: Any) -> Tensor:
+        call, names = inspect.signature(kernel).bind(*args, **kwargs), [*streams, *weights]
+        call.apply_defaults()
+        tensors = {name for name, x in call.arguments.items() if isinstance(x, Tensor)}
+        if wrong := (tensors - set(names)) | (set(streams) - tensors) | (set(weights) - call.arguments.keys()):
+            raise ValueError(f"{kernel.__name__} gets the tensors {sorted(tensors)}. Check {min(wrong)!r} in by_heads.")
+        first, *others = given = [call.arguments[name] for name in streams]
+        if scan is None:  # the probe's marks must come through all streams
+            return first + 0 * sum(x.flatten(2).sum(2).view(*x.shape[:2], *[1] * (first.ndim - 2)) for x in others)
+
+        def on_heads(_: Pack, *operands: Any) -> tuple[Tensor, None]:
+            call.arguments.update(zip(names, operands, strict=True))
+            return kernel(*call.args, **call.kwargs), None
+
+        return scan.trade(on_heads, given, [call.arguments[name] for name in weights])[0]
+
+    return stand_in
 
 
 def convolution(
@@ -32,16 +64,6 @@ def convolution(
         part = part.mT.clone(memory_format=torch.contiguous_format) if len(weight) % 8 else part.mT
         outputs.append(kernel(part, weight, bias, **rest).mT)
     return halos.dropped_from(joined(outputs)).mT
-
-
-def dynamic_convolution(
-    kernel: Kernel, scan: Scan | None, x: Tensor, weight: Tensor, by_token: Tensor, **rest: Any
-) -> Tensor:
-    """x is [1, channels, local tokens], and the result its transpose. `by_token` is [1, local tokens, heads, width]."""
-    if scan is None:
-        return x.mT + 0 * by_token.sum((2, 3))[..., None]  # the probe's marks must come through both
-    halos = scan.halos(by_token.shape[3] - 1)
-    return halos.dropped_from(kernel(halos.added_to(x.mT).mT, weight, halos.spread(by_token), **rest))
 
 
 def delta_rule(
@@ -115,9 +137,8 @@ def decline(*_: Any, **__: Any) -> None:
 
 
 # By the names that the kernels have in transformers' modelling files.
-STAND_INS: dict[str, Kernel] = {
+STAND_INS: dict[str, StandIn] = {
     "causal_conv1d_fn": convolution,
-    "dynamic_causal_conv1d_fn": dynamic_convolution,
     "torch_chunk_gated_delta_rule": delta_rule,
     "chunk_kimi_delta_attention": delta_rule,
     "mamba2_chunk_scan": mamba2,

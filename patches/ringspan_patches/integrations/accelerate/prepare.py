@@ -70,7 +70,7 @@ def _watch_averaging(accelerator: Any, prepared: nn.Module) -> None:
         if hasattr(wrapper, "save_pretrained"):  # its own would hand the shards to safetensors, ungathered
             intercept(wrapper, SaveSharded(accelerator.device), "save_pretrained")
     for model in models:
-        model.averaging = averaging
+        model.average_with(averaging)
         allow_part_calls(model, wrapper.module if isinstance(wrapper, DDP) else wrapper)
 
 

@@ -64,8 +64,10 @@ def start_if_asked(plain: Function, engine: Any, *args: Any, **kwargs: Any) -> N
     gather_weights_for_saving(engine)
     if engine.zero_optimization_stage() == 3:
         _keep_gradient_links(engine.module, models)
+    from ringspan_patches.features.media.encoders import encoder_weights
+
     encoders = {
-        weight: model.averaging for model in models for weight in model.encoder_weights() if weight.requires_grad
+        weight: model.averaging for model in models for weight in encoder_weights(model) if weight.requires_grad
     }
     if encoders and isinstance(engine.basic_optimizer, torch.optim.Optimizer):
         IdleEncoders(engine, ring, encoders)

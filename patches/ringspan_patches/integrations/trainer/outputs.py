@@ -57,14 +57,12 @@ def preprocess_sharded_logits(plain: Function, trainer: Any, *args: Any, **kwarg
 def _model_on_ring(trainer: Any) -> Any:
     """If it is left to ringspan whether its outputs are sharded."""
     on_ring = getattr(trainer.model, "_ringspan", None) if current_ring() else None
-    return (
-        on_ring if on_ring and on_ring.options.outputs == "auto" and not on_ring.trainer_needs_whole_outputs else None
-    )
+    return on_ring if on_ring and on_ring.options.outputs == "auto" else None
 
 
 def _read_by_the_trainer(trainer: Any) -> AbstractContextManager[None]:
     on_ring = _model_on_ring(trainer)
-    return swapped(on_ring, "only_a_trainer_reads", True) if on_ring else nullcontext()
+    return on_ring.called_with(takes_sharded_outputs=True) if on_ring else nullcontext()
 
 
 def _with_a_second_try(trainer: Any, name: str) -> AbstractContextManager[None]:

@@ -16,7 +16,6 @@ from torch.distributed.tensor import DTensor
 
 from ringspan import sharded
 from ringspan.comm.collectives import entering_the_shard, leaving_the_shard
-from ringspan.nn.intercept import swapped
 from ringspan_patches.integrations.accelerate.replicas import current_ring
 from ringspan_patches.integrations.patching import Function
 
@@ -35,12 +34,13 @@ def keep_hidden_states_sharded(
     options = on_ring.options
     if _only_trl_reads_them(trainer, on_ring, input_ids.device):
         options = replace(options, outputs="whole" if options.outputs == "whole" else "sharded", skip_padding=True)
-    with swapped(on_ring, "options", options):
+    with on_ring.called_with(options=options):
         return plain(trainer, unwrapped_model, input_ids, *args, **kwargs)
 
 
 def _only_trl_reads_them(trainer: Any, on_ring: Any, device: torch.device) -> bool:
-    from ringspan_patches.model.provenance import forward_author, hooked_module, written_by
+    from ringspan_patches.model.provenance import written_by
+    from ringspan_patches.model.registry import forward_author, hooked_module
 
     trunk = on_ring.path[1:]
     is_known = (

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from types import MethodType
 from typing import Any
@@ -10,14 +11,12 @@ from torch import Tensor
 
 from ringspan.comm.timeline import named
 from ringspan.nn.gathering import without_gathering
-from ringspan.nn.intercept import Arguments, Method, plain_method, swapped
+from ringspan.nn.intercept import Arguments, Method, plain_method
 from ringspan.schedule.ranges import to_device
-from ringspan_patches.model.call import Step
-from ringspan_patches.model.head.predictions import Predictions
-from ringspan_patches.model.head.shortcut import trunk_may_be_local
+from ringspan_patches.model.call import LocalHiddenStates, Step
+from ringspan_patches.model.decide import decide_for_a_trainers_head
+from ringspan_patches.model.head.predictions import predictions_for
 from ringspan_patches.model.on_ring import HeadAlone, ring_of
-from ringspan_patches.model.padding import only_the_loss_reads
-from ringspan_patches.model.shard import Shard
 from ringspan_patches.model.targets import shifted
 
 _ID_LISTS = "support_ids", "score_ids"  # [rows, length, k] like the labels, and -1 for "none"
@@ -33,9 +32,12 @@ def add_head_for_local_tokens(model: Any, add_trls_head: Callable[[], None]) -> 
     def forward(model: Any, /, *args: Any, fused_lm_head: bool = False, **kwargs: Any) -> Any:
         whole = partial(trls_forward, model, fused_lm_head=fused_lm_head)
         ring = ring_of(model)
-        if fused_lm_head and ring and isinstance(step := ring.running, Step) and trunk_may_be_local(step, ring):
-            return _on_local_tokens(model, step, whole, Arguments(model, args, kwargs).named)
-        return whole(*args, **kwargs)
+        if not (fused_lm_head and ring and isinstance(step := ring.running, Step)):
+            return whole(*args, **kwargs)
+        with ring.run(step := replace(step, decision=decide_for_a_trainers_head(ring, step))):
+            if step.decision.head == "none":
+                return _on_local_tokens(model, step, whole, Arguments(model, args, kwargs).named)
+            return whole(*args, **kwargs)
 
     # Without `fused_lm_head`, it is the code of `before` that runs, and that decides on the shortcuts.
     vars(forward).update(__wrapped__=before, __signature__=inspect.signature(trls_forward))
@@ -48,23 +50,15 @@ def _on_local_tokens(model: Any, step: Step, trls_forward: Method, inputs: dict[
     if getattr(config, "output_router_logits", False):
         inputs.setdefault("output_router_logits", True)
     targets = step.targets(inputs)
-    only_the_loss_reads(step)
-
-    received: list[tuple[Shard, Tensor]] = []
-    # The router logits go only into TRL's own balance loss.
-    shards = step.options.outputs != "whole" and step.transport.size > 1
-    with (
-        swapped(step, "receive_hidden", lambda *hidden: received.append(hidden)),
-        swapped(step, "shards_outputs", shards),
-    ):
+    with ring.run(replace(step, receiver=(received := LocalHiddenStates()))):
         outputs = model.base_model(**{name: x for name, x in inputs.items() if name not in _FOR_THE_HEAD})
-    ((shard, hidden),) = received
+    shard, hidden = received.shard, received.hidden
 
     was_shifted = inputs.get("shift_labels") is not None
     per_token = {
         name: x if was_shifted else shifted(x, -1) for name in _ID_LISTS if (x := inputs.get(name)) is not None
     }
-    predictions = Predictions.of(shard, targets.ids, *per_token.values())
+    predictions = predictions_for(shard, targets.ids, *per_token.values())
     local = dict(zip(per_token, predictions.more, strict=True))
     local["shift_labels"] = to_device(predictions.targets[None], shard.device)
     outputs.last_hidden_state = predictions.hidden(hidden)

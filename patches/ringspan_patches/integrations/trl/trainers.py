@@ -6,7 +6,6 @@ from typing import Any
 from torch import nn
 
 from ringspan.errors import UnsupportedError
-from ringspan.nn.intercept import swapped
 from ringspan_patches.integrations.accelerate.replicas import current_ring, without_cp
 from ringspan_patches.integrations.patching import Function, wrap_method
 from ringspan_patches.integrations.trainer.arguments import cp_size
@@ -79,7 +78,7 @@ def redirect_past_the_ring(
     outside = on_ring.running
 
     def back_on_the_ring(*args: Any, **kwargs: Any) -> Any:
-        with swapped(on_ring, "running", outside):
+        with on_ring.run(outside):
             return method(*args, **kwargs)
 
     with on_ring.run(Unsharded()):

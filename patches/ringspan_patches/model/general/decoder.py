@@ -17,28 +17,26 @@ from ringspan.nn.intercept import Method, intercepting, plain_method, swapped
 from ringspan.schedule.ranges import to_device
 from ringspan.sharded import ShardedTensor
 from ringspan.sharded.offload import offloading
-from ringspan_patches.model.attention import RingMask
+from ringspan_patches.model.attention import RingMask, ring_masks
 from ringspan_patches.model.batch import tokens_of
-from ringspan_patches.model.call import Step, ring_masks
+from ringspan_patches.model.call import Step
 from ringspan_patches.model.general.islands import prepare_islands
 from ringspan_patches.model.general.masks import ShardedMask, making_sharded_masks
 from ringspan_patches.model.general.rank_hooks import RankHooks, hooks_of_each_rank
 from ringspan_patches.model.general.run import GeneralRun
 from ringspan_patches.model.keywords import CACHE_NAMES
-from ringspan_patches.model.mixers import intercept_kernels
 from ringspan_patches.model.on_ring import ModelOnRing
+from ringspan_patches.model.shard import Shard
 
 
 @torch.compiler.disable
 def run_on_sharded_tensors(
-    ring: ModelOnRing, step: Step, forward: Method, inputs: Mapping[str, Any]
+    ring: ModelOnRing, step: Step, shard: Shard, forward: Method, inputs: Mapping[str, Any]
 ) -> tuple[GeneralRun, Any]:
     """The decoder's outputs are sharded, or plain where its code has gathered them."""
-    shard = ring.shard_of_all_slots(step, inputs)
     ring.follow_the_first_ranks_draws(step.device)
     hooked, rank_hooks = _agree_on_hooks(ring, step)
     run = GeneralRun(shard, step.undeclared, hooked, partial(ring.on_any_rank, device=step.device))
-    intercept_kernels(each for each in step.survey.decoder_modules if each not in step.undeclared)
     prepare_islands(step.survey.in_decoder, step.undeclared)
     with ExitStack() as stack:
         for config in step.survey.text_configs:  # a model around the decoder may have named the ring
@@ -89,14 +87,7 @@ def _embed(run: GeneralRun, step: Step, table: nn.Module, forward: Method, /, *a
     if args and is_per_token(args[0]) and table not in run.undeclared:
         args = run.sharded(args[0]), *args[1:]
     vectors = forward(*args, **kwargs)
-    return _after_the_encoders(step, run.sharded(vectors) if is_per_token(vectors) else vectors)
-
-
-def _after_the_encoders(step: Step, vectors: Tensor) -> Tensor:
-    """The backward gathers the encoders' weights when it comes to the layers' input."""
-    while step.encoders:
-        vectors = step.encoders.pop().finish_before(vectors)
-    return vectors
+    return step.end_open_calls(run.sharded(vectors) if is_per_token(vectors) else vectors)
 
 
 def _arguments(run: GeneralRun, step: Step, inputs: Mapping[str, Any]) -> dict[str, Any]:
@@ -107,7 +98,7 @@ def _arguments(run: GeneralRun, step: Step, inputs: Mapping[str, Any]) -> dict[s
         if isinstance(x, Tensor) and x.is_floating_point() and x.ndim > 2 and x.shape[:2] == shape:
             arguments[name] = run.sharded(x)
     if inputs.get("inputs_embeds") is not None:
-        arguments["inputs_embeds"] = _after_the_encoders(step, arguments["inputs_embeds"])
+        arguments["inputs_embeds"] = step.end_open_calls(arguments["inputs_embeds"])
     mask: Any = inputs.get("attention_mask")
     if ring_masks(mask):
         dtype = tokens_of(inputs).dtype if step.attention == "eager" else torch.bool

@@ -19,11 +19,12 @@ from ringspan.comm.collectives import entering_the_shard, leaving_the_shard
 from ringspan.nn.intercept import Arguments, Method, intercept, interceptors, plain_method, swapped
 from ringspan.nn.randomness import own_random_stream
 from ringspan.sharded import Form, ShardedTensor, unwrap, wrap
-from ringspan_patches.model.attention import DecoderRun, RingConfig, RingMask, naming_the_ring, peculiarity_of
+from ringspan_patches.model.attention import DecoderRun, RingConfig, RingMask, naming_the_ring
 from ringspan_patches.model.general.guard import Passed, TokenAxes, try_module
 from ringspan_patches.model.general.masks import ShardedMask
 from ringspan_patches.model.general.run import GeneralRun, at_least_one_token
 from ringspan_patches.model.keywords import ROLES, Role
+from ringspan_patches.model.layers import kind_of
 from ringspan_patches.model.masks import BY_THE_LAYERS_FLAG
 from ringspan_patches.model.mixers import mixer_of
 from ringspan_patches.model.provenance import TRANSFORMERS, authors
@@ -92,7 +93,7 @@ def _may_be_an_island(module: nn.Module, run: GeneralRun) -> bool:
 def _needs_the_batch(module: nn.Module, run: GeneralRun) -> bool:
     """RoPE may go by the highest position. The others' ways of running on the shard begin in the decoder's forward."""
     has_padding = run.shard.batch.is_key is not None
-    return "rope_type" in vars(module) or bool(peculiarity_of(module) or (has_padding and mixer_of(module)))
+    return "rope_type" in vars(module) or not kind_of(module).may_be_an_island or bool(has_padding and mixer_of(module))
 
 
 def _is_recorded(module: nn.Module) -> bool:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from ringspan.attention.operands import Operands
 from ringspan.comm.collectives import entering_the_shard, leaving_the_shard
 from ringspan.kernels.base import Scoring
 from ringspan.nn.randomness import own_random_stream
@@ -65,7 +66,7 @@ class GeneralRun:
             function = mask.function
         else:
             return None
-        operands = [self.bare(x.transpose(1, 2)) for x in (q, k, v)]
+        operands = Operands(q, k, v).map_tokens(lambda x: self.bare(x.transpose(1, 2)))
         with own_random_stream(shard.transport.rank, shard.device):
             out = shard.attend(None, function, operands, scoring)[0, : shard.count]
         form = Form.of((batch.rows, batch.length, *out.shape[1:]), (0, 1), self.spread())

@@ -10,7 +10,7 @@ from ringspan.nn.gathering import without_gathering
 from ringspan.nn.intercept import Method
 from ringspan.nn.state import Settings
 from ringspan_patches.model.on_ring import HeadAlone, ModelOnRing
-from ringspan_patches.model.provenance import names_in_forward
+from ringspan_patches.model.registry import names_in_forward
 
 
 class _HiddenOnly(BaseModelOutput):
@@ -48,7 +48,7 @@ class Head:
 
 
 def _head_modules(ring: ModelOnRing, owner: Any) -> list[nn.Module]:
-    """The output embeddings, and what else a text model's forward names, such as BERT's transform."""
+    """The output embeddings, and what else a text model's forward names, such as a masked LM's transform."""
     embeddings, named = ring.model.get_output_embeddings(), names_in_forward(owner)
     text_only = owner.config is ring.decoder.config  # in other models, the rest are encoders
     trees = {name: list(child.modules()) for name, child in owner.named_children() if child not in ring.path}

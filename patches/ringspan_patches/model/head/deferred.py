@@ -19,7 +19,6 @@ from torch.utils._pytree import tree_leaves
 
 from ringspan import remedies
 from ringspan.comm.agreement import meet
-from ringspan.comm.host_link import any_rank
 from ringspan.comm.roll_call import all_have_come
 from ringspan.errors import RingError, UnsupportedError
 from ringspan.nn.gathering import OneCall
@@ -27,10 +26,10 @@ from ringspan.nn.intercept import swapped
 from ringspan.nn.randomness import has_dropout, own_random_stream, undoing_draws
 from ringspan.nn.state import Settings
 from ringspan.sharded import FEW_NUMBERS, all_plain
+from ringspan_patches.model import decide
 from ringspan_patches.model.call import Step
 from ringspan_patches.model.head.lazy import LazyTensor, copy_hooks
 from ringspan_patches.model.head.local import LocalHead
-from ringspan_patches.model.head.outputs import is_large
 from ringspan_patches.model.outputs import refuse_a_gradient_at_padding
 from ringspan_patches.model.targets import keeps_some, kept_columns
 
@@ -92,7 +91,8 @@ class DeferredOutputs:
             refuse_a_gradient_at_padding(logits, shard)
         if self._columns is not None:
             logits = logits[:, self._columns].contiguous()
-        stays_sharded = self._options.outputs == "sharded" or (self._options.outputs == "auto" and is_large(logits))
+        is_large = logits.numel() * logits.element_size() >= decide.LARGE_LOGITS
+        stays_sharded = self._options.outputs == "sharded" or (self._options.outputs == "auto" and is_large)
         return logits if stays_sharded and shard.transport.size > 1 else all_plain(logits)
 
     def _router_logits(self, layer: int, first: Tensor) -> Tensor:
@@ -122,8 +122,7 @@ class DeferredOutputs:
                     self._run_head(self._hidden[:, :1])  # only for its check of the weights
 
     def _on_any_rank(self, holds: bool) -> bool:
-        holds = self._ring.on_any_rank(holds, self._device)
-        return any_rank([holds], self._replicas, self._device)[0] if self._replicas else holds
+        return self._ring.on_any_replica(self._ring.on_any_rank(holds, self._device), self._device)
 
     def _run_head(self, hidden: Tensor) -> Tensor:
         """From [1, local tokens, width] to their logits."""
@@ -151,8 +150,7 @@ class DeferredOutputs:
         mode = torch.is_grad_enabled()
         if mode not in self._second_outputs:
             # The first forward has passed the checks, and the meter has counted its tokens.
-            unchecked, uncounted = swapped(self._ring, "checks", []), swapped(self._ring.counter, "is_on", False)
-            with self._as_in_the_forward([]) as call, unchecked, uncounted:
+            with self._as_in_the_forward([]) as call, self._ring.called_with(is_checked=False, is_counted=False):
                 self._second_outputs[mode] = self._again()
                 hooked = call.finish(torch.zeros((), device=self._device, requires_grad=True).clone())
             for x in tree_leaves(self._second_outputs[mode]):

@@ -1,6 +1,7 @@
 """The loss or the log-probabilities from this rank's tokens alone, with no whole logits."""
 
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,14 +13,14 @@ from ringspan.nn.gathering import OneCall
 from ringspan.nn.loss import IGNORED, tiled_logprobs, tiled_loss
 from ringspan.nn.randomness import own_random_stream
 from ringspan.schedule.ranges import to_device
-from ringspan_patches.model.call import Step
+from ringspan_patches.model.call import LocalHiddenStates, Step
 from ringspan_patches.model.head.alone import Head
-from ringspan_patches.model.head.predictions import Predictions
+from ringspan_patches.model.head.predictions import predictions_for
 from ringspan_patches.model.shard import Shard
 from ringspan_patches.model.targets import Targets
 
 
-class LocalHead(ExitStack):
+class LocalHead(ExitStack, LocalHiddenStates):
     """Around the model's forward, whose own call of the head then gets a single token. A method does the real work.
 
     To ZeRO-3 and FSDP2, that call and all the tiles are one call of each of the head's modules.
@@ -28,16 +29,15 @@ class LocalHead(ExitStack):
     def __init__(self, step: Step, head: Head) -> None:
         super().__init__()
         self.head = head
-        step.receive_hidden = self._receive
-        self.callback(setattr, step, "receive_hidden", None)
+        self.enter_context(head.ring.run(replace(step, receiver=self)))
 
-    def _receive(self, shard: Shard, hidden: Tensor) -> None:
-        self.shard, self.hidden = shard, hidden
+    def receive(self, shard: Shard, hidden: Tensor) -> Tensor:
         self._call = self.enter_context(OneCall(self.head.modules, hidden))
+        return super().receive(shard, hidden)
 
     def logprobs(self, targets: Targets) -> Tensor:
         """[rows, length] on every rank."""
-        predictions = Predictions.of(self.shard, targets.ids)
+        predictions = predictions_for(self.shard, targets.ids)
         hidden = predictions.hidden(self._call.input)
         with named("loss"), own_random_stream(self.shard.transport.rank, hidden.device):
             local = tiled_logprobs(self.head.logits, hidden.squeeze(0), predictions.targets)
@@ -45,7 +45,7 @@ class LocalHead(ExitStack):
 
     def loss(self, targets: Targets, fused: dict[str, Any] | None = None) -> Tensor:
         """The whole batch's loss on every rank: in tiles, or from the model's own loss if the keywords `fused` ask."""
-        transport, predictions = self.shard.transport, Predictions.of(self.shard, targets.ids)
+        transport, predictions = self.shard.transport, predictions_for(self.shard, targets.ids)
         hidden, ids, repeats = predictions.hidden(self._call.input), predictions.targets, predictions.repeats
         divisor = targets.divisor(hidden.device)
         with named("loss"), own_random_stream(transport.rank, hidden.device):

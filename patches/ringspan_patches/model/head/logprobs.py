@@ -14,9 +14,7 @@ from ringspan_patches.model.batch import tokens_of
 from ringspan_patches.model.call import Step
 from ringspan_patches.model.head.alone import Head
 from ringspan_patches.model.head.local import LocalHead
-from ringspan_patches.model.head.shortcut import head_may_be_local
 from ringspan_patches.model.on_ring import ring_of
-from ringspan_patches.model.padding import only_the_loss_reads
 from ringspan_patches.model.targets import Targets, check_labels, read_targets
 
 _IS_REFERENCE = "_ringspan_reference"
@@ -59,13 +57,10 @@ class _Logprobs(ModelOutput):
     logprobs: Tensor | None = None
 
 
-def forward_logprobs(step: Step, head: Head | None, forward: Method, inputs: dict[str, Any]) -> _Logprobs:
-    if head is None or not head.ring.model.can_generate():
-        raise ValueError(f"token_logprobs needs a causal language model, not {type(step.survey.root).__name__}.")
+def forward_logprobs(step: Step, head: Head, forward: Method, inputs: dict[str, Any]) -> _Logprobs:
     targets = step.targets(_scored(step.on_host(inputs)))
     inputs = _without_labels(inputs)
-    if head_may_be_local(step, head, inputs, rehearsals=None):
-        only_the_loss_reads(step)
+    if step.decision.head == "tiled logprobs":
         with LocalHead(step, head) as local:
             forward(**inputs)
             logprobs = local.logprobs(targets)

@@ -20,7 +20,7 @@ from ringspan.nn.loss import IGNORED
 from ringspan.nn.randomness import undoing_draws
 from ringspan.nn.state import leaving_no_trace
 from ringspan_patches.model.head.alone import Head
-from ringspan_patches.model.provenance import is_foreign_hook
+from ringspan_patches.model.registry import is_foreign_hook
 from ringspan_patches.model.targets import shifted
 
 _TOKENS = 5

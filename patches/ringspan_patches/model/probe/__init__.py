@@ -1,1 +1,1 @@
-"""Finding out whether a model can run on the ring, and refusing it if not."""
+"""Trial runs that guard declared code, since a new release can change it. They never run a user's module or hook."""

@@ -17,10 +17,10 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ringspan.errors import UnsupportedError
-from ringspan_patches.model import embeddings as families
 from ringspan_patches.model.attention import NeedsGeneralPath
 from ringspan_patches.model.batch import PositionRule, tokens_of
-from ringspan_patches.model.mixers import intercept_kernels, make_mixer, mixer_of
+from ringspan_patches.model.embeddings import position_rules, token_indices
+from ringspan_patches.model.mixers import make_mixer, mixer_of
 from ringspan_patches.model.probe.trial import TrialRunner
 
 # Primes, so that no other axis is likely to look like the tokens'.
@@ -38,16 +38,20 @@ class Findings:
     draws: bool = False  # random numbers
 
 
+UNPROBED = Findings([], token_indices, separates_documents=True)  # for the general path, where the model numbers tokens
+
+
 def probe(runner: TrialRunner, like: Mapping[str, Any]) -> Findings:
     """Refuse the decoder, or say what sharding must know about it. `like` is a real call's arguments."""
     decoder, name = runner.decoder, runner.survey.names[runner.decoder]
     short = _example(decoder, like, SHORT)
-    intercept_kernels(runner.survey.decoder_modules)
+    if isinstance(getattr(decoder, "pooler", None), nn.Linear):  # any other is called again on the restored batch
+        raise NeedsGeneralPath(f"{name} pools the first token in its own forward, which sharding would change.")
     first = runner.run(short)
     if not first.attention_layers and not any(map(mixer_of, runner.survey.in_decoder)):
         raise UnsupportedError(f"{name} never calls transformers' attention interface, so it cannot run on the ring.")
     if tokens_of(short).is_meta:  # there are no values to look at
-        return Findings(first.attention_layers, next(families.position_rules(decoder.config)), True)
+        return Findings(first.attention_layers, token_indices, True)
     if any(x.isnan().any() for x in first.results):
         raise ValueError(
             f"{name} gives NaN on ordinary tokens. Load or initialize its weights first. "
@@ -192,7 +196,7 @@ def _find_position_rule(runner: TrialRunner, row: dict[str, Tensor], tolerance: 
     real = torch.arange(SHORT, device="cpu")[None] >= _PADDED
     padded = row | {"attention_mask": real.long()}
     unnumbered = runner.run(padded).results
-    for rule in families.position_rules(runner.decoder.config):
+    for rule in position_rules(runner.decoder.config):
         numbered = runner.run(padded | {"position_ids": rule(tokens_of(row), real).clamp(min=0)}).results
         if all(is_close(a[_PADDED:], b[_PADDED:], tolerance) for a, b in zip(unnumbered, numbered, strict=True)):
             return rule

@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import nn
 
-from ringspan.nn.intercept import Method
-from ringspan_patches.model.attention import NeedsGeneralPath, RingConfig
+from ringspan.nn.intercept import plain_method
+from ringspan_patches.model.attention import NeedsGeneralPath, RingConfig, naming_the_ring
 from ringspan_patches.model.probe.checks import Findings, probe
 from ringspan_patches.model.probe.trial import TrialRunner
 from ringspan_patches.model.survey import Survey
@@ -29,15 +29,17 @@ class FindingsCache:
         self._modules, self._by_mode = list(survey.names), {}
 
     def objection(self) -> str | None:
+        """Why the probe has sent this model's stock code down the general path, if it has."""
         return next((found for found in self._by_mode.values() if isinstance(found, str)), None)
 
-    def look_up(self, decoder: Any, forward: Method, survey: Survey, like: Mapping[str, Any]) -> Findings:
+    def look_up(self, decoder: Any, survey: Survey, like: Mapping[str, Any]) -> Findings:
         if not self.is_current(survey):
             self.restart(survey)
         mode = tuple(module.training for module in survey.decoder_modules)
         if is_new := mode not in self._by_mode:
             try:
-                self._by_mode[mode] = probe(TrialRunner(decoder, forward, survey), like)
+                with naming_the_ring(survey.decoder_modules):
+                    self._by_mode[mode] = probe(TrialRunner(decoder, plain_method(decoder), survey), like)
             except NeedsGeneralPath as finding:
                 self._by_mode[mode] = str(finding)
         if isinstance(findings := self._by_mode[mode], str):

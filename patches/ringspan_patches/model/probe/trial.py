@@ -1,6 +1,5 @@
 """One trial run of a decoder, in which attention looks at a single token."""
 
-import traceback
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, nullcontext
 from typing import Any
@@ -8,11 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ringspan.attention.operands import Operands
 from ringspan.kernels.base import Scoring
 from ringspan.nn.intercept import Method
 from ringspan.nn.randomness import undoing_draws
 from ringspan.nn.state import leaving_no_trace
-from ringspan_patches.model.attention import DecoderRun, NeedsGeneralPath, RingMask
+from ringspan_patches.model.attention import DecoderRun, NeedsGeneralPath
 from ringspan_patches.model.batch import tokens_of
 from ringspan_patches.model.masks import MaskFunction
 from ringspan_patches.model.probe.determinism import DeterministicMode
@@ -36,8 +36,8 @@ class Trial(DecoderRun):
         self.results: list[Any] = []
         self.has_dropout = False  # in attention
 
-    def attend(self, module: nn.Module, mask: MaskFunction, operands: list[Tensor], scoring: Scoring) -> Tensor:
-        q, k, v, *_sinks = operands
+    def attend(self, module: nn.Module, mask: MaskFunction, operands: Operands, scoring: Scoring) -> Tensor:
+        q, k, v = operands.q, operands.k, operands.v
         self.attention_layers.append(module)
         self.masks.append(mask)
         self.has_dropout |= scoring.dropout > 0
@@ -97,9 +97,7 @@ class TrialRunner:
         try:
             return self.forward(**inputs, use_cache=False)[0]
         except (AttributeError, TypeError, LookupError) as error:
-            callers = (frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__))
-            *_, layer = self.decoder, *(caller for caller in callers if isinstance(caller, nn.Module))
-            name = self.survey.names[layer]
-            if RingMask.__name__ in str(error):
-                raise NeedsGeneralPath(f"{name} applies the attention mask itself, outside the ring.") from None
-            raise NeedsGeneralPath(f"{name} fails when it is given position IDs and the ring: {error!r}") from error
+            raise NeedsGeneralPath(
+                f"{self.survey.names[self.decoder]} applies the attention mask itself, or fails when it is given "
+                f"position IDs and the ring's mask: {error!r}"
+            ) from error

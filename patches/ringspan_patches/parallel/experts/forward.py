@@ -24,7 +24,7 @@ from ringspan.nn.tiling import in_tiles
 from ringspan_patches.features.tiles import warn_of_whole
 from ringspan_patches.model.attention import current_run
 from ringspan_patches.model.probe.trial import Trial
-from ringspan_patches.model.provenance import hooked_module
+from ringspan_patches.model.registry import hooked_module
 from ringspan_patches.parallel.experts.stacks import Stack
 
 

@@ -19,7 +19,8 @@ from ringspan.errors import UnsupportedError
 from ringspan.nn.intercept import intercept
 from ringspan.nn.weights import holders
 from ringspan_patches.features.tiles import leave_whole
-from ringspan_patches.model.call import Step
+from ringspan_patches.model.call import Call
+from ringspan_patches.model.feature import Feature
 from ringspan_patches.model.on_ring import ModelOnRing
 from ringspan_patches.parallel.experts.forward import ExpertsForward
 from ringspan_patches.parallel.experts.stacks import Stack
@@ -35,7 +36,7 @@ def spread_experts(ring: ModelOnRing, stacks: Sequence[Stack], mesh: DeviceMesh,
         fully_shard(stack.experts, mesh=fsdp_mesh, shard_placement_fn=placement, **fsdp_settings)
         leave_whole(stack.outer)  # the ranks must agree on the tiles, so `ExpertsForward` cuts them
         intercept(stack.outer, ExpertsForward(stack, transport, ring.options.tile_tokens))
-    ring.checks.append(_StillInPlace(stacks))
+    ring.add(_StillInPlace(stacks))
 
 
 def _split(stack: Stack, mesh: DeviceMesh) -> None:
@@ -55,13 +56,13 @@ def _even_shards(parts: int, shards: int, weight: Tensor) -> Shard:
     return Shard(next((axis for axis, size in enumerate(sizes) if size % shards == 0), 0))
 
 
-class _StillInPlace:
+class _StillInPlace(Feature):
     def __init__(self, stacks: Sequence[Stack]) -> None:
         self.stacks = stacks
 
-    def __call__(self, step: Step) -> None:
+    def begin(self, call: Call) -> None:
         for stack in self.stacks:
-            if stack.outer not in step.survey.names:
+            if stack.outer not in call.survey.names:
                 raise UnsupportedError(
                     f"{stack.name} was replaced after expert_parallel had split it. Replace modules first."
                 )

@@ -3,18 +3,19 @@
 import inspect
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ringspan.errors import UnsupportedError
+from ringspan_patches.model.family import find_kind
 from ringspan_patches.model.hub_layers import has_hub_kernel
-from ringspan_patches.model.provenance import unknown_module
+from ringspan_patches.model.layers import StackedExperts
+from ringspan_patches.model.registry import unknown_module
 
 _REMEDY = "Use expert_parallel=1."
-_BY_PLACE = "Llama4TextExperts"
-_FLATTENED = "DbrxExperts"  # its weights are [experts x features, width]
 
 
 @dataclass(frozen=True)
@@ -27,10 +28,10 @@ class Stack:
     experts: Any
     count: int
 
-    @property
+    @cached_property
     def goes_by_place(self) -> bool:
         """Whether it gets no routing, but [experts x tokens, width] with zeros where a token chose another expert."""
-        return type(self.experts).__name__.endswith(_BY_PLACE)
+        return isinstance(kind := find_kind(self.experts), StackedExperts) and kind.gets_no_routing
 
     @property
     def adapters(self) -> list[Any]:
@@ -39,7 +40,8 @@ class Stack:
 
     def is_stacked(self, weight: Tensor) -> bool:
         """Otherwise it serves all experts, as a norm after them does."""
-        return type(self.experts).__name__.endswith(_FLATTENED) or (weight.ndim > 1 and len(weight) == self.count)
+        is_flattened = isinstance(kind := find_kind(self.experts), StackedExperts) and kind.is_flattened
+        return is_flattened or (weight.ndim > 1 and len(weight) == self.count)
 
     def check_code(self) -> None:
         if has_hub_kernel(self.block):

@@ -10,7 +10,8 @@ from transformers import AutoConfig, AutoModelForMaskedLM, AutoTokenizer
 
 from ringspan.errors import UnsupportedError
 from ringspan_patches.attach import path_to_decoder
-from ringspan_patches.model import embeddings as families
+from ringspan_patches.model.embeddings import check_positions
+from ringspan_patches.model.family import refuse_unsupported
 from ringspan_patches.parallel.parallelize import parallelize
 from ringspan_patches.verify.models import auto_class
 
@@ -31,7 +32,7 @@ class ModelSource:
             config = AutoConfig.from_pretrained(self.name, trust_remote_code=self.trust_remote_code)
         except Exception as error:  # a config is checked by its own class, which may raise anything
             raise self._unreadable("config", error) from error
-        families.check_config(config)
+        refuse_unsupported(config, config)
         if getattr(config, "quantization_config", None):  # its weights would be read without their scales
             raise UnsupportedError(f"{self.name} is quantized, and FSDP cannot shard that. Give the unquantized model.")
         if (auto := auto_class(config)) is AutoModelForMaskedLM:
@@ -72,7 +73,7 @@ def has_positions_for(model: Any, tokens: int) -> bool:
     """False only past the end of a learned table."""
     layer_names = {layer: name for name, layer in path_to_decoder(model)[-1].named_modules()}
     try:
-        families.check_positions(layer_names, torch.tensor(tokens - 1))
+        check_positions(layer_names, torch.tensor(tokens - 1))
     except ValueError:
         return False
     return True
