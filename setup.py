@@ -1,6 +1,10 @@
+import re
 from pathlib import Path
 
 from setuptools import find_packages, setup
+
+ROOT = Path(__file__).parent
+(VERSION,) = re.findall(r'__version__ = "(.+?)"', (ROOT / "plugin/ringspan/__init__.py").read_text(encoding="utf-8"))
 
 EXAMPLES = ["tensorboard>=2.18"]
 WANDB = ["wandb>=0.32"]
@@ -16,9 +20,9 @@ BENCHMARK_PEERS = ["axolotl-ringmaster==0.2.7"]  # benchmarks/training gives it 
 
 setup(
     name="ringspan",
-    version="0.1.0",
+    version=VERSION,
     description="Exact context parallelism for Hugging Face models: zigzag ring attention with FSDP or ZeRO",
-    long_description=(Path(__file__).parent / "README.md").read_text(encoding="utf-8"),
+    long_description=(ROOT / "README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",
     python_requires=">=3.11",
     package_dir={"ringspan": "plugin/ringspan", "ringspan_patches": "patches/ringspan_patches"},

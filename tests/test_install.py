@@ -1,14 +1,18 @@
 """The package as others get it: from a wheel, and with only the packages that each path declares."""
 
+import ast
+import inspect
 import json
 import shutil
 import sys
 import zipfile
 from functools import cache
+from importlib import import_module
 
 import pytest
 from safetensors.torch import load_file
 
+import ringspan
 from ringspan.cli.check.parts import PARTS
 from ringspan_patches.integrations import patching
 from tests.pretraining.runs import CONFIG, small_run
@@ -44,9 +48,26 @@ def launcher():
     return "python", "-m", "accelerate.commands.launch", "--main_process_port", free_port()
 
 
-def test_importing_ringspan_needs_only_torch():
+def test_the_ring_and_the_training_tools_need_only_torch():
+    names = "ringspan.ring_attention, ringspan.init_mesh, ringspan.training.checkpoints, ringspan.training.PackedStream"
     heavy = "{'transformers', 'deepspeed', 'accelerate', 'ringspan_patches'}"
-    assert run_python("-c", f"import ringspan, sys; assert not {heavy} & set(sys.modules)")[0] == 0
+    code, output = run_python("-c", f"import ringspan, sys; {names}; assert not {heavy} & set(sys.modules)")
+    assert code == 0, output
+
+
+@pytest.mark.parametrize("package", [ringspan, ringspan.training])
+def test_type_checkers_see_the_names_that_load_lazily(package):
+    (typed,) = (node.body for node in ast.parse(inspect.getsource(package)).body if isinstance(node, ast.If))
+    origins = {alias.asname: line.module for line in typed for alias in line.names}
+    assert set(package.__all__) <= origins.keys() <= set(dir(package))
+    for name, module in origins.items():
+        assert getattr(package, name) is getattr(import_module(module), name)
+    assert not hasattr(package, "misspelt")
+
+
+def test_the_wheel_has_the_packages_version(installed, tmp_path):
+    script = "from importlib.metadata import version; print(version('ringspan'))"
+    assert succeed(installed("ringspan"), tmp_path, "python", "-c", script).strip() == ringspan.__version__
 
 
 def test_errors_quote_the_version_ranges_of_setup_py():

@@ -17,6 +17,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 
+import ringspan
 from ringspan.cli import launcher
 from ringspan.cli.check import attention, launch, main, models, rank, recurrent, resume, speed, step
 from ringspan.cli.check.job import CPU_SIZES, CheckJob, Sizes
@@ -98,6 +99,7 @@ def test_separate_runs_add_to_one_report(command, monkeypatch):
     assert list(report["parts"]) == ["trainer", "broken", "kernel-speed"]
     assert set(statuses(report, "kernel-speed").values()) == {"measured"}
     assert report["machine"]["card"] == "CPU" and report["machine"]["versions"]["torch"] == torch.__version__
+    assert report["machine"]["versions"]["ringspan"] == ringspan.__version__
 
 
 @pytest.mark.slow

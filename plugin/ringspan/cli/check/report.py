@@ -13,17 +13,18 @@ from typing import Any
 import torch
 import torch.cuda.nccl
 
+from ringspan import __version__
 from ringspan.cli.check.job import CheckJob
 from ringspan.cli.check.results import Result
 
 FORMAT = 1
 # The figures that describe the machine, and not one check.
 RATES = "kernel_tflops", "packed_kernel_tflops", "layer_tflops", "link_gb_per_second", "host_gb_per_second"
-_PACKAGES = "ringspan", "transformers", "accelerate", "triton", "flash-attn", "flash-attn-3", "flash-attn-4"
+_PACKAGES = "transformers", "accelerate", "triton", "flash-attn", "flash-attn-3", "flash-attn-4"
 
 
 def describe_machine(gpus: int) -> dict[str, Any]:
-    versions = {"python": platform.python_version(), "torch": str(torch.__version__)}
+    versions = {"ringspan": __version__, "python": platform.python_version(), "torch": str(torch.__version__)}
     if gpus:
         versions["cuda"] = str(torch.version.cuda or torch.version.hip)
         with suppress(RuntimeError):  # a cuDNN that does not fit torch; the checks that use it will say so
