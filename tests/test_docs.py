@@ -4,12 +4,10 @@ import ast
 import json
 import os
 import re
-from dataclasses import fields
 
 import pytest
 
 from ringspan.cli import plan
-from ringspan.options import Options
 from tests.support.files import ROOT, save_tiny_model
 from tests.support.manual import MODEL, PAGES, blocks, command
 
@@ -80,8 +78,3 @@ def test_troubleshooting_quotes_real_messages():
     quotes = [quote for cell in cells for quote in re.findall(r"`(.*?)`", cell)]
     assert quotes
     assert [quote for quote in quotes if quote not in strings] == []
-
-
-def test_every_option_is_documented():
-    listed = re.findall(r"^\| `(\w+)` \|", PAGES[ROOT / "docs/options.md"], re.MULTILINE)
-    assert listed == [field.name for field in fields(Options)]

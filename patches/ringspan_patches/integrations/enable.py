@@ -24,16 +24,7 @@ def enable(**options: Unpack[OptionArguments]) -> None:
     and loads none of them itself. A second call adds to the options, until the ring has started.
 
     Args:
-        **options: Those of `parallelize`. They change speed, memory or patience, and never the result.
-            route: "direct" fetches K/V from their owner; "neighbour" passes them from rank to rank.
-            head_parallel: This many consecutive ranks trade tokens for heads, as in Ulysses.
-            expert_parallel: This many ranks hold different experts, and tokens travel to them. It needs FSDP2.
-            kernel: An attention kernel's name, or "auto" for the fastest that supports the call.
-            keep_attention: Keep attention's result across gradient checkpointing.
-            tile_tokens: Run MLPs and norms on this many tokens at a time; 0 is all at once.
-            tile_kv_heads: Run attention on this many K/V heads at a time; 0 is all at once.
-            offload: Keep gradient checkpoints in host memory until the backward.
-            timeout: Seconds that a rank waits for another. If given, it holds for FSDP, DDP and ZeRO too.
+        **options: See `help(ringspan.options.Options)` or docs/options.md. None of them changes the result.
 
     Raises:
         ValueError: An option is unknown or has a bad value.

@@ -62,16 +62,7 @@ def parallelize(
         compute_dtype: FSDP gathers the weights and computes in this dtype, and keeps them in their own.
         weights: A folder or Hub name with safetensors, from which a model on the meta device is loaded shard by
             shard, with its generation config. Without it, such a model is drawn at random.
-        **options: None of them changes the result.
-            route: "direct" fetches K/V from their owner, and "neighbour" passes them from rank to rank.
-            head_parallel: This many ranks trade tokens for heads, and the ring runs between such groups.
-            expert_parallel: This many ranks of dp x cp hold different experts, and tokens travel to them.
-            kernel: The name of an attention kernel to insist on, or "auto".
-            keep_attention: Keep attention's output across gradient checkpointing, so that the ring runs once.
-            tile_tokens: Run MLPs and norms on this many tokens at a time, or on all with 0.
-            tile_kv_heads: Run attention on this many K/V heads at a time, or on all with 0.
-            offload: Keep gradient checkpoints in host memory.
-            timeout: Seconds that a rank waits for another before it ends the job.
+        **options: See `help(ringspan.options.Options)` or docs/options.md. None of them changes the result.
 
     Returns:
         The same model object, on this rank's device. Its `save_pretrained(folder, dtype=None)` writes the plain

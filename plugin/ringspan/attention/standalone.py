@@ -67,7 +67,7 @@ def ring_attention(
         window: How many keys a query sees, its own included; without `causal`, that many in each
             direction. None is the whole document.
         scale: What query-key products are multiplied by. None is 1 / sqrt(dim).
-        **options: See `ringspan.options.OptionArguments`. `route`, `head_parallel`, `kernel` and
+        **options: See `help(ringspan.options.Options)`. `route`, `head_parallel`, `kernel` and
             `tile_kv_heads` act here. The others concern a whole model, and have no effect.
 
     Returns:
