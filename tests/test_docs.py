@@ -7,7 +7,7 @@ import re
 
 import pytest
 
-from ringspan.cli import plan
+from ringspan.__main__ import main
 from tests.support.files import ROOT, save_tiny_model
 from tests.support.manual import MODEL, PAGES, blocks, command
 
@@ -38,7 +38,7 @@ def test_fragments_parse():
 
 
 def test_the_readmes_plan_command_runs(model, capsys):
-    assert plan.main([str(model), *command(r"ringspan plan \S+", PAGES[ROOT / "README.md"])]) == 0
+    assert main(["plan", str(model), *command(r"ringspan plan \S+", PAGES[ROOT / "README.md"])]) == 0
     assert "zigzag" in capsys.readouterr().out
 
 

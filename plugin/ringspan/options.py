@@ -2,6 +2,7 @@
 
 `Options` is their only definition. `ringspan run --help` prints it, and a test holds docs/options.md to it.
 """
+# ruff: noqa: RUF009 (`_option` returns a dataclass field)
 
 import textwrap
 from collections.abc import Mapping

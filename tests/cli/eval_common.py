@@ -10,7 +10,7 @@ from tokenizers import SentencePieceBPETokenizer
 from tokenizers.processors import TemplateProcessing
 from transformers import PreTrainedTokenizerFast
 
-from ringspan.cli import evaluate
+from ringspan.__main__ import main
 from ringspan.cli.evaluate import models, output
 from tests.support.files import TEXTS, save_tiny_model
 from tests.support.models import tiny_model
@@ -58,7 +58,7 @@ def run_command(*arguments, draws=False):
         if not draws:  # which takes longer than all the rest
             stack.enter_context(patch.object(output, "find_spec", lambda _: None))
         try:
-            code = evaluate.main(list(map(str, arguments)))
+            code = main(["eval", *map(str, arguments)])
         except SystemExit as stop:
             code = stop.code
     return code, out.getvalue(), errors.getvalue()

@@ -18,8 +18,9 @@ import torch.distributed as dist
 import torch.nn.functional as F
 
 import ringspan
+from ringspan.__main__ import main
 from ringspan.cli import launcher
-from ringspan.cli.check import attention, launch, main, models, rank, recurrent, resume, speed, step
+from ringspan.cli.check import attention, launch, models, rank, recurrent, resume, speed, step
 from ringspan.cli.check.job import CPU_SIZES, CheckJob, Sizes
 from ringspan.cli.check.parts import PARTS, CheckPart
 from ringspan.cli.check.report import RATES, Report, describe_machine
@@ -49,7 +50,7 @@ def command(tmp_path):
     """`command(*arguments)` gives the exit code and the report."""
 
     def run(*arguments):
-        code = main([*arguments, "--device", "cpu", "--report", str(tmp_path / "report.json")])
+        code = main(["check", *arguments, "--device", "cpu", "--report", str(tmp_path / "report.json")])
         return code, json.loads((tmp_path / "report.json").read_text())
 
     return run
@@ -72,7 +73,7 @@ def statuses(report, part):
 
 def test_it_fails_without_a_gpu(monkeypatch, capsys):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    assert main([]) == 2
+    assert main(["check"]) == 2
     assert "no GPU" in capsys.readouterr().err
 
 
@@ -83,7 +84,7 @@ def test_it_fails_without_a_gpu(monkeypatch, capsys):
 def test_bad_calls(arguments, ranks_from_launcher, message, monkeypatch, capsys):
     monkeypatch.setenv("LOCAL_WORLD_SIZE", ranks_from_launcher)
     with pytest.raises(SystemExit, match="2"):
-        main(arguments)
+        main(["check", *arguments])
     assert message in capsys.readouterr().err
 
 

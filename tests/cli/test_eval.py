@@ -10,7 +10,8 @@ import torch
 from torch.nn.functional import cross_entropy
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from ringspan.cli.evaluate import command, models
+from ringspan.cli.arguments import evaluate
+from ringspan.cli.evaluate import models
 from ringspan.cli.evaluate.job import prepare
 from ringspan.cli.evaluate.needles import NeedleMaker
 from ringspan.training import Documents
@@ -32,7 +33,7 @@ LAUNCHERS = {
 
 
 def job_of(*arguments):
-    return prepare(command._arguments(list(map(str, arguments))), "cpu")
+    return prepare(evaluate(list(map(str, arguments))), "cpu")
 
 
 @torch.no_grad()

@@ -8,10 +8,10 @@ from accelerate.commands.config.config_args import load_config_from_file
 from transformers import AutoConfig, AutoTokenizer
 
 from benchmarks.memory import llama, llama_3_8b
+from ringspan.__main__ import main
 from ringspan.cli.check.job import CheckJob, Sizes
 from ringspan.cli.check.report import Report, describe_machine
 from ringspan.cli.check.results import Result
-from ringspan.cli.plan import main
 from ringspan.cli.plan.lengths import pack_row, parse_length
 from ringspan.training import tokenize
 from ringspan_patches.integrations.deepspeed.flag import Flag, read_flag
@@ -23,7 +23,7 @@ from tests.support.files import save_tiny_model
 def plan(tmp_path, capsys):
     def run(arguments, *more, config=None):
         (config or llama_3_8b()).save_pretrained(folder := tmp_path / "my model")
-        code = main([str(folder), *arguments.split(), *map(str, more)])
+        code = main(["plan", str(folder), *arguments.split(), *map(str, more)])
         printed = capsys.readouterr().out
         return code, json.loads(printed) if "--json" in arguments else printed
 
@@ -206,7 +206,10 @@ def test_a_corpus_and_its_token_folder_give_a_typical_row(tmp_path, capsys):
     for docs in [corpus], [tokens], [shard, "--format=jsonl"]:
         capsys.readouterr()
         assert (
-            main([str(model), "--seq-len=1000", "--gpus=2", "--json", "--field=body", "--docs", *map(str, docs)]) == 0
+            main(
+                ["plan", str(model), "--seq-len=1000", "--gpus=2", "--json", "--field=body", "--docs", *map(str, docs)]
+            )
+            == 0
         )
         report = json.loads(capsys.readouterr().out)
         assert (report["documents"], sum(report["layouts"]["zigzag"]["pairs_per_rank"])) == (10, 2 * 10 * 5050)

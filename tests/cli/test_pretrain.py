@@ -16,6 +16,7 @@ import pytest
 import torch
 
 from examples import pretrain
+from ringspan.__main__ import main as ringspan_main
 from ringspan.cli import launcher
 from ringspan.cli.launcher import FAILED, REFUSED
 from ringspan.cli.pretrain import command
@@ -51,7 +52,7 @@ def main(monkeypatch, tmp_path):
     monkeypatch.setattr(launcher, "START_METHOD", "forkserver")
     monkeypatch.setattr(signal, "signal", lambda *_: None)
     monkeypatch.chdir(tmp_path)
-    return lambda *arguments: command.main(list(map(str, arguments)))
+    return lambda *arguments: ringspan_main(["pretrain", *map(str, arguments)])
 
 
 def test_it_runs_the_examples_loop_from_the_shipped_config(main, tmp_path, capsys):

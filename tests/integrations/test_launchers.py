@@ -11,7 +11,7 @@ from accelerate.utils import prepare_multi_gpu_env
 from safetensors.torch import load_file
 
 import ringspan
-from ringspan.cli.run import main
+from ringspan.__main__ import main
 from ringspan.options import Options
 from ringspan_patches.integrations import ring
 from tests.integrations import script
@@ -119,15 +119,14 @@ def test_the_script_runs_as_under_python_and_no_library_is_loaded_for_it(tmp_pat
 )
 def test_a_bad_setting_stops_the_run_before_the_script(capsys, setting, message):
     with pytest.raises(SystemExit, match="2"):
-        main(["--set", setting, script.__file__])
+        main(["run", "--set", setting, script.__file__])
     assert message in capsys.readouterr().err
 
 
 def run_with_settings(folder, second_call):
     (folder / "train.py").write_text(f"import ringspan\nringspan.enable({second_call})")
-    main(
-        ["--checkpointing", "--set=offload=True", "--set=route=neighbour", "--set=timeout=9", str(folder / "train.py")]
-    )
+    flags = "--checkpointing", "--set=offload=True", "--set=route=neighbour", "--set=timeout=9"
+    main(["run", *flags, str(folder / "train.py")])
     (on_ring,) = ring.start_ring(1, 1, {}, torch.device("cpu")).attach(tiny_model())
     assert on_ring.model.is_gradient_checkpointing
     return on_ring.options
@@ -142,7 +141,7 @@ def test_settings_add_to_the_scripts_own_and_never_contradict_them(job):
 
 def test_a_missing_script_is_named(capsys):
     with pytest.raises(SystemExit):
-        main(["nowhere.py"])
+        main(["run", "nowhere.py"])
     assert "there is no script 'nowhere.py'" in capsys.readouterr().err
 
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from ringspan.cli import plan
+from ringspan.__main__ import main
 from tests.integrations import script
 from tests.integrations.common import samples
 from tests.integrations.test_launchers import run_script
@@ -28,7 +28,7 @@ def model(tmp_path):
 
 def planned(model, capsys, request, *more):
     capsys.readouterr()
-    assert plan.main([str(model), *request.split(), *map(str, more)]) == 0
+    assert main(["plan", str(model), *request.split(), *map(str, more)]) == 0
     return json.loads(capsys.readouterr().out)
 
 

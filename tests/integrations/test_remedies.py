@@ -11,7 +11,7 @@ from transformers import Trainer, TrainingArguments
 
 import ringspan
 from ringspan import RingError, remedies
-from ringspan.cli.run import _option
+from ringspan.cli.arguments import parse_setting
 from ringspan.remedies import Start
 from ringspan_patches.integrations import ring
 from tests.integrations.common import collate, samples, trainer_arguments, zero_config
@@ -156,4 +156,4 @@ def test_an_option_is_spelt_for_the_place_where_it_can_be_set(monkeypatch, start
 @pytest.mark.parametrize("setting", [("outputs", "whole"), ("share_prefixes", False), ("tile_tokens", 0)])
 def test_ringspan_run_reads_what_a_remedy_writes(monkeypatch, setting):
     monkeypatch.setattr(remedies, "_start", Start("accelerate", by_ringspan_run=True))
-    assert _option(remedies.option(*setting).strip("`").split()[-1]) == setting
+    assert parse_setting(remedies.option(*setting).strip("`").split()[-1]) == setting

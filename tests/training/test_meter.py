@@ -16,7 +16,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import ringspan
 from ringspan.comm import timeline
-from ringspan.costs.flops import peak_flops
+from ringspan.costs.hardware import peak_flops
 from ringspan.training import Meter, Progress, flops_per_token
 from ringspan.training.monitoring import meter
 from tests.support.breadth import slow

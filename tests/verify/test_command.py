@@ -9,9 +9,11 @@ from transformers import AutoConfig, LlamaConfig
 
 from ringspan.__main__ import main
 from ringspan.attention import executor
-from ringspan.cli import launcher, verify
+from ringspan.cli import launcher
 from tests.support.files import run_python, save_tiny_model
 from tests.support.indexed import needs_indexers
+
+EXACT, MISMATCH, FAILED = range(3)  # the documented exit codes
 
 
 def run_command(*arguments, fault=1.0):
@@ -19,10 +21,9 @@ def run_command(*arguments, fault=1.0):
     backward = executor.Executor.backward
     executor.Executor.backward = lambda *arguments: [grad * fault for grad in backward(*arguments)]
     launcher.START_METHOD = "fork"
-    sys.argv = ["ringspan", "verify", *map(str, arguments)]
     dist.destroy_process_group()  # the command's ranks make their own
     with tempfile.TemporaryFile("w+") as sys.stdout:
-        code = main()
+        code = main(["verify", *map(str, arguments)])
         sys.stdout.seek(0)
         output = sys.stdout.read()
     sys.stdout = sys.__stdout__
@@ -34,7 +35,7 @@ def test_a_70b_config_is_checked_without_weights(fresh_ranks, tmp_path):
     sizes = {"hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64, "num_key_value_heads": 8}
     LlamaConfig(num_hidden_layers=80, vocab_size=128256, **sizes).save_pretrained(tmp_path)
     ((code, output),) = fresh_ranks(1, run_command, tmp_path, "--cp", "2", "--shrink")
-    assert code == verify.EXACT, output
+    assert code == EXACT, output
     assert [line.split()[0] for line in output.splitlines() if " exact " in line] == ["plain", "packed", "padded"]
 
 
@@ -44,23 +45,21 @@ def test_a_70b_config_is_checked_without_weights(fresh_ranks, tmp_path):
 def test_a_model_that_transformers_cannot_pack_is_checked_on_a_packed_row(fresh_ranks, tmp_path, kind):
     AutoConfig.for_model(kind).save_pretrained(tmp_path)
     ((code, output),) = fresh_ranks(1, run_command, tmp_path, "--shrink")
-    assert (code, output.count(" exact ")) == (verify.EXACT, 3), output
+    assert (code, output.count(" exact ")) == (EXACT, 3), output
 
 
 def test_a_planted_fault_is_found(fresh_ranks, tmp_path):
     ((code, output),) = fresh_ranks(1, run_command, save_tiny_model(tmp_path), fault=1.0001)
-    assert code == verify.MISMATCH, output
+    assert code == MISMATCH, output
     assert output.count("MISMATCH") == 3
 
 
 @pytest.mark.slow
 def test_the_command_spawns_its_ranks(tmp_path):
     code, output = run_python("-m", "ringspan", "verify", save_tiny_model(tmp_path))
-    assert (code, output.count(" exact ")) == (verify.EXACT, 3), output
+    assert (code, output.count(" exact ")) == (EXACT, 3), output
 
 
-@pytest.mark.parametrize(("arguments", "message"), [([], "cannot read the config"), (["--cp", "0"], "--cp must")])
-def test_bad_arguments(tmp_path, capsys, arguments, message):
-    with pytest.raises(SystemExit):
-        verify.main([str(tmp_path), *arguments])
-    assert message in capsys.readouterr().err
+def test_a_folder_without_a_config_cannot_be_checked(tmp_path, capsys):
+    assert main(["verify", str(tmp_path)]) == FAILED
+    assert "cannot read the config" in capsys.readouterr().err

@@ -1,1 +1,1 @@
-"""The subcommands of `ringspan`. Each module has a `main(argv) -> int`."""
+"""The subcommands of `ringspan`. `arguments` parses a command line, and only then is its `main(args)` imported."""

@@ -13,35 +13,20 @@ from ringspan.cli.launcher import FAILED, REFUSED, RanksFailed, run_on_own_ranks
 from ringspan.comm.transport import as_transport
 from ringspan.errors import UnsupportedError
 from ringspan_patches.verify.batches import make_batches
-from ringspan_patches.verify.compare import MOST_RANKS, TOLERANCE, Outcome, compare
+from ringspan_patches.verify.compare import TOLERANCE, Outcome, compare
 from ringspan_patches.verify.images import has_vision
 from ringspan_patches.verify.models import build_model
 
 EXACT, MISMATCH = 0, 1  # exit codes, beside FAILED and REFUSED
-_LONGEST = 16384  # the reference builds whole attention matrices
 
 
-def main(argv: list[str]) -> int:
-    parser = argparse.ArgumentParser(
-        "ringspan verify",
-        description="Run a training step with and without the ring, and compare the loss and every gradient.",
-        epilog="Exit codes: 0 exact, 1 mismatch, 2 could not check, 3 refused.",
-    )
-    parser.add_argument("model", help="a name on the Hugging Face hub, or a folder")
-    parser.add_argument("--cp", type=int, default=2, help="ranks in the ring (default: 2)")
-    parser.add_argument("--shrink", action="store_true", help="check a tiny random model of the same architecture")
-    parser.add_argument("--seq-len", type=int, default=61, help="tokens in a row (default: 61)")
-    parser.add_argument("--tolerance", type=float, default=TOLERANCE, help="relative error allowed (default: 1e-5)")
-    parser.add_argument("--bf16", action="store_true", help="use autocast, and with it a GPU's fused kernels")
-    parser.add_argument("--trust-remote-code", action="store_true", help="run code that comes with the model")
-    args = parser.parse_args(argv)
-    if not (1 <= args.cp <= MOST_RANKS and 16 <= args.seq_len <= _LONGEST):
-        parser.error(f"--cp must be from 1 to {MOST_RANKS}, and --seq-len from 16 to {_LONGEST}")
-
+def main(args: argparse.Namespace) -> int:
     try:
         transformers.AutoConfig.from_pretrained(args.model, trust_remote_code=args.trust_remote_code)
     except (OSError, ValueError) as error:
-        parser.error(f"cannot read the config of {args.model}. Give a hub name or a folder. {_first_line(error)}")
+        problem = f"cannot read the config of {args.model}. Give a hub name or a folder. {_first_line(error)}"
+        print(f"ringspan verify: {problem}", file=sys.stderr)
+        return FAILED
     device = "cuda" if torch.cuda.device_count() >= args.cp else "cpu"
     print(f"{args.model}{' (shrunk)' * args.shrink}, cp={args.cp} on {device}, {args.seq_len} tokens a row", flush=True)
     try:
@@ -60,8 +45,9 @@ def _verify(args: argparse.Namespace, device: str) -> int:
     batches, plain = make_batches(model, args.seq_len), copy.deepcopy(model) if rank == 0 else None
     if rank == 0 and has_vision(model) and "image" not in batches:
         print("image   not checked: pass ringspan.verify a batch from this model's own processor.")
+    tolerance = TOLERANCE if args.tolerance is None else args.tolerance
     try:
-        outcomes = compare(plain, model, batches, as_transport(None), args.tolerance, bf16=args.bf16)
+        outcomes = compare(plain, model, batches, as_transport(None), tolerance, bf16=args.bf16)
     except UnsupportedError as refusal:
         outcomes = [Outcome("model", str(refusal))]
     return _report(outcomes) if rank == 0 else EXACT

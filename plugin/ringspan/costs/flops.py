@@ -1,4 +1,4 @@
-"""How much arithmetic a model does, and how much a GPU can do. The meter and the planner both count here."""
+"""How much arithmetic a model does. The meter and the planner both count here."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
@@ -11,35 +11,6 @@ from torch import Tensor, nn
 
 BACKWARD_COST = 2  # in forwards: a product has one gradient for each of its two operands
 RESCORING_COST = 0.5  # in forwards: attention's backward computes the scores again, which is one product of two
-
-# Dense bf16 TFLOP/s. The first name that a device's name contains counts. docs/monitoring.md has the sources.
-PEAK_TFLOPS = {
-    "GB300": 2500,
-    "GB200": 2500,
-    "B300": 2250,
-    "NVIDIA B200": 2250,
-    "H100 PCIe": 756,
-    "H100 NVL": 835,
-    "H200 NVL": 835,
-    "H100": 989,
-    "H200": 989,
-    "H20": 148,
-    "A100": 312,
-    "L40S": 362,
-    "RTX PRO 6000 Blackwell Max-Q": 439,
-    "RTX PRO 6000 Blackwell Workstation": 504,
-    "RTX PRO 6000": 500,
-    "RTX 4090": 165,
-    "MI355X": 2500,
-    "MI325X": 1300,
-    "MI300X": 1300,
-}
-
-
-def peak_flops(device: torch.device) -> float | None:
-    """FLOP/s, or None for a device that the table does not have."""
-    name = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
-    return next((1e12 * peak for known, peak in PEAK_TFLOPS.items() if known in name), None)
 
 
 def flops_per_pair(heads: int, key_dim: int, value_dim: int) -> int:

@@ -1,16 +1,46 @@
 """The makers' nominal figures for common GPUs and links, and the rates that a job achieves with them."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-import torch
-
-from ringspan.costs.flops import PEAK_TFLOPS, peak_flops
+if TYPE_CHECKING:  # `ringspan plan --help` lists these tables, and must not wait for torch
+    import torch
 
 GIB = 2**30
 GPUS_PER_MACHINE = 8
 USABLE = 0.9  # of a GPU's memory; the rest is for CUDA and fragmentation
 ACHIEVED = 0.5  # of the nominal rates, both in arithmetic and on the link
+
+# Dense bf16 TFLOP/s. The first name that a device's name contains counts. docs/monitoring.md has the sources.
+PEAK_TFLOPS = {
+    "GB300": 2500,
+    "GB200": 2500,
+    "B300": 2250,
+    "NVIDIA B200": 2250,
+    "H100 PCIe": 756,
+    "H100 NVL": 835,
+    "H200 NVL": 835,
+    "H100": 989,
+    "H200": 989,
+    "H20": 148,
+    "A100": 312,
+    "L40S": 362,
+    "RTX PRO 6000 Blackwell Max-Q": 439,
+    "RTX PRO 6000 Blackwell Workstation": 504,
+    "RTX PRO 6000": 500,
+    "RTX 4090": 165,
+    "MI355X": 2500,
+    "MI325X": 1300,
+    "MI300X": 1300,
+}
+
+
+def peak_flops(device: "torch.device") -> float | None:
+    """Return the device's peak FLOP/s, or None if `PEAK_TFLOPS` does not list it."""
+    import torch
+
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
+    return next((1e12 * peak for known, peak in PEAK_TFLOPS.items() if known in name), None)
 
 
 class Gpu(NamedTuple):
@@ -59,7 +89,7 @@ class Hardware:
     measured: Measured = Measured()  # noqa: RUF009 (it is frozen)
 
     @classmethod
-    def of(cls, device: torch.device) -> "Hardware":
+    def of(cls, device: "torch.device") -> "Hardware":
         """The known GPU that is nearest in speed. Any other device counts as an H100 on a network link."""
         if (peak := peak_flops(device)) is None:
             return cls(GPUS["h100"], 0, LINKS["ib400"])

@@ -2,11 +2,13 @@
 
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from ringspan.costs.hardware import Hardware
 from ringspan.options import Options
-from ringspan.planner.shape import Shape
+
+if TYPE_CHECKING:  # `ringspan plan --help` lists the optimizers, and must not wait for torch
+    from ringspan.planner.shape import Shape
 
 BF16, FP32 = 2, 4  # bytes
 
@@ -29,7 +31,7 @@ class Training:
 
 @dataclass(frozen=True)
 class Job:
-    shape: Shape
+    shape: "Shape"
     hardware: Hardware
     training: Training = field(default_factory=Training)
 

@@ -10,7 +10,3 @@ A *check* is a function that every rank runs, and that yields results. A *part* 
     recurrent                   the same for layers with the kernels of fla, mamba_ssm and causal_conv1d
     speed, step, torch_ring     time and memory, taken with `clock`
 """
-
-from ringspan.cli.check.command import main
-
-__all__ = ["main"]

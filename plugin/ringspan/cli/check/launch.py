@@ -2,17 +2,33 @@
 
 import sys
 import tempfile
+import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any
 
 from ringspan.cli.check.job import CheckJob
+from ringspan.cli.check.parts import CheckPart
 from ringspan.cli.check.rank import prepare, run_check
 from ringspan.cli.check.results import Check, Result
 from ringspan.cli.launcher import Ranks, RanksFailed
+
+
+def run_part(name: str, part: CheckPart, job: CheckJob, seconds: float) -> Iterator[Result]:
+    deadline = time.monotonic() + seconds
+    if missing := missing_packages(part.needs):
+        yield Result(name, "skipped", missing)
+        return
+    try:
+        checks = resolve_name(part.checks)
+    except Exception as error:  # a package that is there, but broken or too old
+        yield Result(name, "failed", f"its checks cannot be imported: {error!r}")
+        return
+    yield from run_checks(checks, job, deadline, part.patience * seconds, part.fresh_ranks)
 
 
 def run_checks(

@@ -1,13 +1,6 @@
 """The parts that a user can name, in the order in which they run."""
 
-import time
-from collections.abc import Iterator
 from dataclasses import dataclass
-from pkgutil import resolve_name
-
-from ringspan.cli.check.job import CheckJob
-from ringspan.cli.check.launch import missing_packages, run_checks
-from ringspan.cli.check.results import Result
 
 
 @dataclass(frozen=True)
@@ -18,18 +11,6 @@ class CheckPart:
     one_process: bool = False
     fresh_ranks: bool = False  # its checks leave state in a process, so each gets new ones
     patience: float = 0.4  # the share of the part's time after which silent ranks count as hung
-
-    def run(self, name: str, job: CheckJob, seconds: float) -> Iterator[Result]:
-        deadline = time.monotonic() + seconds
-        if missing := missing_packages(self.needs):
-            yield Result(name, "skipped", missing)
-            return
-        try:
-            checks = resolve_name(self.checks)
-        except Exception as error:  # a package that is there, but broken or too old
-            yield Result(name, "failed", f"its checks cannot be imported: {error!r}")
-            return
-        yield from run_checks(checks, job, deadline, self.patience * seconds, self.fresh_ranks)
 
 
 _HERE, _MODEL = __package__, ("transformers",)

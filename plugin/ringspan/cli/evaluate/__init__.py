@@ -2,7 +2,7 @@
 
 A *subject* is a model with its tokenized inputs. A *row* is a document or a needle's prompt, and takes one forward.
 
-    command                 the arguments, and who starts the ranks
+    command                 starting the ranks
     job                     all that is read and checked before any weights are
     documents, needles      the rows
     models                  a model's config and tokenizer, and its weights on the mesh
@@ -10,7 +10,3 @@ A *subject* is a model with its tokenized inputs. A *row* is a document or a nee
     report                  the figures and their caveats, as JSON
     table, plot, output     the same as text and as a picture, and the files
 """
-
-from ringspan.cli.evaluate.command import main
-
-__all__ = ["main"]

@@ -1,5 +1,1 @@
 """`ringspan plan`: it reads a model's config and the arguments, asks `ringspan.planner`, and writes the answer."""
-
-from ringspan.cli.plan.command import main
-
-__all__ = ["main"]

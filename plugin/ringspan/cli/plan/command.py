@@ -9,9 +9,9 @@ from pathlib import Path
 from transformers import AutoConfig
 
 from ringspan.cli.launcher import FAILED, REFUSED, quiet_transformers
-from ringspan.cli.plan.arguments import check_outputs, hardware_of, kind_of, make_parser, training_of
 from ringspan.cli.plan.configs import FILE_NAMES, Kind, Names
 from ringspan.cli.plan.corpus import corpus_lengths, typical_row
+from ringspan.cli.plan.job import check_outputs, hardware_of, kind_of, training_of
 from ringspan.cli.plan.lengths import MOST_DOCUMENTS, format_length, names_a_corpus, pack_row, parse_length
 from ringspan.cli.plan.report import make_report
 from ringspan.cli.plan.text import as_text
@@ -26,9 +26,7 @@ from ringspan.planner.work import masks_of
 FITS, DOES_NOT_FIT = 0, 1  # exit codes, beside FAILED and REFUSED
 
 
-def main(argv: list[str]) -> int:
-    parser = make_parser()
-    args = parser.parse_args(argv)
+def main(args: argparse.Namespace) -> int:
     quiet_transformers()
     try:
         training, hardware, kind = training_of(args), hardware_of(args), kind_of(args)
@@ -44,7 +42,8 @@ def main(argv: list[str]) -> int:
         print(json.dumps(answer, indent=2) if args.json else f"ringspan refuses {args.model}. {refusal}")
         return REFUSED
     except (ValueError, OSError) as error:
-        parser.exit(FAILED, f"ringspan plan: {error}\n")
+        print(f"ringspan plan: {error}", file=sys.stderr)
+        return FAILED
 
     names = _names(args)
     report, config = make_report(search, docs, kind, names), ""
@@ -63,7 +62,8 @@ def main(argv: list[str]) -> int:
             mask, _ = max(masks_of(search.job.shape, docs), key=lambda kind: int((kind[0].stop - kind[0].start).sum()))
             draw(report, docs, mask, args.plot)
     except OSError as error:
-        parser.exit(FAILED, f"ringspan plan: {error}\n")
+        print(f"ringspan plan: {error}", file=sys.stderr)
+        return FAILED
     return FITS if report["fits"] else DOES_NOT_FIT
 
 

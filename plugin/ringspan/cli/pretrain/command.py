@@ -1,4 +1,4 @@
-"""The command line, and who starts the ranks: torchrun, Slurm or the command itself."""
+"""`ringspan pretrain`: train on ranks that torchrun, Slurm or the command itself starts."""
 
 import argparse
 import math
@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 
 from ringspan import training
+from ringspan.cli.arguments import MOST_LOCAL_RANKS
 from ringspan.cli.launcher import FAILED, REFUSED, Ranks, RanksFailed, result_of_rank_0
 from ringspan.cli.pretrain import slurm
 from ringspan.errors import RingError
@@ -29,15 +30,11 @@ from ringspan.training.settings import read_settings
 
 FINISHED, STOPPED = 0, os.EX_TEMPFAIL
 _EXPLAINED = ValueError, OSError, ImportError, RingError  # their messages need no traceback
-_MOST_CPU_RANKS = 64
-_EPILOG = f"""exit codes: {FINISHED} finished, {STOPPED} stopped by a signal (run it again), {FAILED} failed, \
-{REFUSED} another job owns the output.
-Under torchrun, read OUTPUT/status.json instead."""
 
 
-def main(argv: list[str]) -> int:
+def main(args: argparse.Namespace) -> int:
     end_with_torchrun()
-    args, is_launched = _arguments(argv), "RANK" in os.environ
+    is_launched = "RANK" in os.environ
     try:
         code = _write_starter(args.config) if args.init else _start(args, is_launched)
     except KeyboardInterrupt:
@@ -47,20 +44,6 @@ def main(argv: list[str]) -> int:
         _complain(str(error))
         code = REFUSED if isinstance(error, OutputInUse) else FAILED
     return FINISHED if is_launched and code == STOPPED else code  # torchrun would restart the ranks
-
-
-def _arguments(argv: list[str]) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
-        "ringspan pretrain", description="Train a causal language model. Run it again, and it resumes.", epilog=_EPILOG
-    )
-    parser.add_argument("config", type=Path, metavar="CONFIG", help="a YAML file of settings")
-    parser.add_argument("changes", nargs="*", metavar="NAME=VALUE", help="settings that replace the file's")
-    parser.add_argument("--init", action="store_true", help="write a commented starter config to CONFIG, and stop")
-    parser.add_argument("--ranks", type=int, help="ranks to start (default: all GPUs, or on a CPU what the mesh needs)")
-    args = parser.parse_intermixed_args(argv)
-    if args.init and args.changes:
-        parser.error("--init takes no NAME=VALUE. Edit the file afterwards.")
-    return args
 
 
 def _write_starter(path: Path) -> int:
@@ -106,8 +89,8 @@ def _count_ranks(asked: int | None, stages: list[PretrainSettings]) -> int:
     gpus = torch.cuda.device_count()
     needed = math.lcm(*(run.cp * run.tp * run.pp * run.replicas for run in stages))
     ranks = (gpus or needed) if asked is None else asked
-    if not 1 <= ranks <= (gpus or _MOST_CPU_RANKS):
-        limit = f"{gpus} GPUs" if gpus else f"no GPU, and at most {_MOST_CPU_RANKS} ranks start on a CPU"
+    if not 1 <= ranks <= (gpus or MOST_LOCAL_RANKS):
+        limit = f"{gpus} GPUs" if gpus else f"no GPU, and at most {MOST_LOCAL_RANKS} ranks start on a CPU"
         raise ValueError(f"The run asks for {ranks} ranks, but this machine has {limit}.")
     return ranks
 

@@ -17,7 +17,7 @@ from ringspan.comm import timeouts
 from ringspan.comm.host_link import gather_on_host
 from ringspan.comm.timeline import Timeline, job_device
 from ringspan.comm.transport import as_transport
-from ringspan.costs.flops import peak_flops
+from ringspan.costs.hardware import peak_flops
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ringspan.comm import timeouts
-from ringspan.costs.flops import peak_flops
+from ringspan.costs.hardware import peak_flops
 from ringspan.files import storage
 from ringspan.training.monitoring.meter import Meter
 from ringspan.training.monitoring.trackers import print_line, start_trackers

@@ -1,4 +1,4 @@
-"""The command line of `ringspan plan`, and what it says about the job and the machine."""
+"""The training job and the hardware that the arguments of `ringspan plan` describe."""
 
 import argparse
 import json
@@ -9,54 +9,11 @@ from typing import Any
 
 from ringspan.cli.plan.configs import Kind
 from ringspan.costs.hardware import GPUS, LINKS, Hardware, Measured, gpu_named_in
-from ringspan.planner.job import OPTIMIZERS, Training
+from ringspan.planner.job import Training
 from ringspan.planner.search import LARGEST_RING, MOST_GPUS
 
 _PICTURES = (".png", ".svg", ".pdf", ".jpg")
 _MOST_ROWS, _HIGHEST_RANK = 2**20, 2**16
-
-
-def make_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        "ringspan plan",
-        description="Find the fastest mesh and options that fit a training job, and how to start it. It needs no GPU.",
-        epilog="Exit codes: 0 it fits, 1 it does not, 2 bad input, 3 ringspan refuses the model.",
-    )
-    add = parser.add_argument
-    add("model", help="a name on the Hugging Face hub, a folder, or a config.json")
-    add("--seq-len", required=True, metavar="N", help="tokens in a row: 131072, 128k or 1M")
-    add("--gpus", required=True, type=int, metavar="G", help="GPUs in all")
-    add("--cp", type=int, help="ranks in a ring (default: the recommended number)")
-
-    add = parser.add_argument_group("the job").add_argument
-    add("--docs", nargs="+", metavar="DOCS", help="document lengths, files of them, a corpus or a token folder")
-    add("--field", default="text", help="the corpus's field that holds the text (default: text)")
-    add("--format", default="auto", help="what the corpus's files hold, if their names do not tell")
-    add("--rows", type=int, help="rows in a step, over all replicas (default: one for each ring)")
-    add("--lora", type=int, default=0, metavar="RANK", help="train LoRA on all linear layers, and not the weights")
-    add("--dtype", choices=["fp32", "bf16"], help="of the stored weights (default: bf16 with --lora, else fp32)")
-    add("--optimizer", type=str.lower, choices=OPTIMIZERS, default="adamw", help="default: adamw")
-    add("--zero", type=int, choices=range(4), metavar="STAGE", help="plan for DeepSpeed's ZeRO of this stage")
-    add("--zero-offload", choices=["optimizer", "all"], help="keep that on the host; all adds the weights")
-
-    add = parser.add_argument_group("the answer").add_argument
-    add("--deepspeed", action="store_true", help="write a DeepSpeed config, not an accelerate one (default: ZeRO-3)")
-    add("--pretrain", action="store_true", help="write a config for `ringspan pretrain`, and search pp too")
-    add("--output", type=Path, metavar="FILE", help="write the recommended config")
-    add("--script", help="the script that the launch command names (default: train.py, or ringspan pretrain)")
-    add("--json", action="store_true", help="print JSON")
-    add("--plot", type=Path, metavar="FILE", help="draw the attention matrix and the work per rank")
-
-    add = parser.add_argument_group("hardware", "Figures replace those of the named GPU or link.").add_argument
-    add("--gpu", type=str.lower, choices=GPUS, help="default: the card of --measured, or h100")
-    add("--link", type=str.lower, choices=LINKS, help="between any two GPUs (default: the GPU's own, or --network)")
-    add("--network", type=str.lower, choices=LINKS, default="ib400", help="between machines (default: ib400)")
-    add("--memory", type=float, metavar="GIB", help="one GPU's memory")
-    add("--tflops", type=float, help="one GPU's dense bf16 peak")
-    add("--bandwidth", type=float, metavar="GB_PER_S", help="the link's, in one direction")
-    add("--host-memory", type=float, metavar="GIB", default=192, help="what one GPU may offload (default: 192)")
-    add("--measured", type=Path, metavar="REPORT", help="take the rates from a report of `ringspan check`")
-    return parser
 
 
 def kind_of(args: argparse.Namespace) -> Kind:
