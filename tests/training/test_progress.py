@@ -29,3 +29,12 @@ def test_flops_are_those_that_torch_counts(kind, changes):
 def test_a_window_caps_the_keys():
     windowed, full = (flops_per_token(tiny_model("mistral", sliding_window=size)) for size in (5, None))
     assert windowed(torch.tensor([2, 30])) == full(torch.tensor([2, 4]))
+
+
+@pytest.mark.parametrize("key", ["num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k"])
+def test_the_meter_and_the_planner_read_the_same_keys_for_active_experts(key):
+    model = tiny_model("mixtral", num_local_experts=4, num_experts_per_tok=2, sliding_window=None)
+    position = torch.zeros(1)
+    expected = flops_per_token(model)(position), read_shape(model.config).flops
+    model.config.update({"num_experts_per_tok": 0, key: 2})
+    assert (flops_per_token(model)(position), read_shape(model.config).flops) == expected

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ringspan.costs.config import active_experts, config_value, head_dims, layer_types
+
 BACKWARD_COST = 2  # in forwards: a product has one gradient for each of its two operands
 RESCORING_COST = 0.5  # in forwards: attention's backward computes the scores again, which is one product of two
 
@@ -35,14 +37,11 @@ class FlopModel:
     @classmethod
     def of_text(cls, model: Any, decoder: Any) -> "FlopModel":
         """The decoder's weights and the head's, which every token passes. `per_pair` is left at 0."""
-        names = "num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k"
-        visited = next(filter(None, (getattr(decoder.config, name, None) for name in names)), None)
-        visited = max(visited) if isinstance(visited, list) else visited
         # Another pipeline stage's head has a stand-in here, which may hold a tied weight.
         head = model.get_output_embeddings()
         has_head = head is not None and any(isinstance(module, nn.Linear) for module in head.modules())
         parts = nn.ModuleList([decoder, head] if has_head else [decoder])
-        return cls._summing(_products(parts, decoder.get_input_embeddings(), visited), 0)
+        return cls._summing(_products(parts, decoder.get_input_embeddings(), active_experts(decoder.config)), 0)
 
     @classmethod
     def _summing(cls, products: Iterable[tuple[float, bool]], per_pair: int) -> "FlopModel":
@@ -92,13 +91,10 @@ def flops_per_token(model: Any) -> Callable[[Tensor], float]:
         forward and backward. Pass its result to `Progress.step`.
     """
     config = model.config.get_text_config()
-    heads, window = config.num_attention_heads, getattr(config, "sliding_window", None)
-    key_dim = getattr(config, "qk_head_dim", None) or getattr(config, "head_dim", None) or config.hidden_size // heads
-    per_pair = flops_per_pair(heads, key_dim, getattr(config, "v_head_dim", None) or key_dim)
+    per_pair = flops_per_pair(config_value(config, "num_attention_heads"), *head_dims(config))
     per_token = FlopModel.of_text(model, model.get_decoder()).per_trained_token
-    chunk, selected = getattr(config, "attention_chunk_size", None), getattr(config, "index_topk", None)
-    kinds = getattr(config, "layer_types", None)
-    layers = Counter(kinds or ["sliding_attention" if window else "full_attention"] * config.num_hidden_layers)
+    window, chunk = config_value(config, "sliding_window"), config_value(config, "attention_chunk_size")
+    selected, layers = config_value(config, "index_topk"), Counter(layer_types(config))
 
     def keys_seen(kind: str, positions: Tensor) -> Tensor:
         if kind == "chunked_attention" and chunk:

@@ -10,6 +10,7 @@ from torch import nn
 from transformers import AutoModelForCausalLM
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from ringspan.costs.config import active_experts, config_value, expert_count, head_dims, layer_types
 from ringspan.costs.flops import FlopModel
 from ringspan.costs.hardware import GPUS_PER_MACHINE
 from ringspan.errors import UnsupportedError
@@ -23,7 +24,6 @@ from ringspan_patches.parallel.stage import StageLayers
 from ringspan_patches.parallel.tensor_parallel import read_plan
 from ringspan_patches.verify.models import auto_class
 
-_EXPERTS = ("num_local_experts", "num_experts", "n_routed_experts")
 _INDEXED = ("indexed_attention", "compressed_sparse_attention", "heavily_compressed_attention")
 _QUERY_PROJECTIONS = ("q_proj", "q_b_proj", "qkv_proj", "query_key_value")
 # The tensors that an MLP without a gate holds, by its activation. One that takes several steps keeps their results.
@@ -43,22 +43,21 @@ def read_shape(config: Any, longest_document: int = 1) -> Shape:
     decoder = path_to_decoder(model)[-1]  # a vision encoder has weights to store, but the row does not pass through it
     _check_learned_positions(decoder, longest_document)
     text, layers = decoder.config.get_text_config(), _layers(decoder)
-    if not layers or not (heads := _first(text, "num_attention_heads")) or not (masks := _masks(text)):
+    if not layers or not (heads := config_value(text, "num_attention_heads")) or not (masks := _masks(text)):
         raise ValueError(f"{config.model_type} has no attention layers that the planner could count.")
     width, layer = text.hidden_size, max(layers, key=_count)
-    head_dim = _first(text, "qk_head_dim", "head_dim") or width // heads
-    value_dim = _first(text, "v_head_dim") or head_dim
+    head_dim, value_dim = head_dims(text)
     norms = [module for module in layer.children() if type(module).__name__.endswith("Norm")]
     named = [(name.rpartition(".")[2], module) for name, module in decoder.named_modules()]
 
     splits = _Splits(model, decoder, heads)
     experts = _experts(text, splits.stacks, layers)
     recurrence, caveats = read_recurrence(layers)
-    layer_types = set(getattr(text, "layer_types", None) or ())
-    is_indexed = not layer_types.isdisjoint(_INDEXED)
+    kinds = set(layer_types(text))
+    is_indexed = not kinds.isdisjoint(_INDEXED)
     if is_indexed:
         caveats.append("Layers with an indexer are counted as full attention, so both time and memory are rough.")
-    if not recurrence and "linear_attention" in layer_types:
+    if not recurrence and "linear_attention" in kinds:
         caveats.append("Layers with linear attention are counted as full attention, so their memory is rough.")
     if experts and not splits.stacks:
         caveats.append("These experts are not stacked as most models' are, so their memory is a rough estimate.")
@@ -84,7 +83,7 @@ def read_shape(config: Any, longest_document: int = 1) -> Shape:
         fused_norms=bool(norms) and all(type(norm) in (nn.LayerNorm, nn.RMSNorm) for norm in norms),
         gated_attention=any(name == "q_proj" and _outputs(each) == 2 * heads * head_dim for name, each in named),
         masks=masks,
-        positions=_first(text, "max_position_embeddings"),
+        positions=config_value(text, "max_position_embeddings"),
         flops=replace(flops, per_token=flops.per_token + 2 * text.vocab_size * width),  # with the head
         caveats=caveats,
         latent=next((latent_shape(each) for each in model.modules() if hasattr(each, "expand_kv")), None),
@@ -157,11 +156,11 @@ def _unless_refused(function: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def _experts(config: Any, stacks: list[Stack], layers: list[Any]) -> Experts | None:
-    if not (per_token := _first(config, "num_experts_per_tok", "top_k_experts", "moe_topk")):
+    if not (per_token := active_experts(config)):
         return None
     if not stacks:
-        width = _first(config, "moe_intermediate_size", "intermediate_size")
-        return Experts(len(layers), per_token, width, 0, kept=4) if width and _first(config, *_EXPERTS) else None
+        width = config_value(config, "moe_intermediate_size", "intermediate_size")
+        return Experts(len(layers), per_token, width, 0, kept=4) if width and expert_count(config) else None
     stack, hidden = stacks[0], config.hidden_size
     width = _count(stack.experts) // (3 * stack.count * hidden)
     shared = sum(_count(each) for name, each in stack.block.named_children() if name.startswith("shared"))
@@ -174,13 +173,17 @@ def _kv_heads(config: Any) -> int | None:
     """Falcon's newer layers repeat K and V for each head before attention."""
     if getattr(config, "multi_query", False) and not getattr(config, "new_decoder_architecture", False):
         return 1
-    return _first(config, "num_key_value_heads")
+    return config_value(config, "num_key_value_heads")
 
 
 def _mlp_width(config: Any, named: list[tuple[str, nn.Module]]) -> int:
     """Some families work it out from their config's, so the layers themselves come first."""
     built = [_outputs(module) for name, module in named if name in ("up_proj", "w3")]
-    return max(built, default=0) or _first(config, "intermediate_size", "ffn_dim", "n_inner") or 4 * config.hidden_size
+    return (
+        max(built, default=0)
+        or config_value(config, "intermediate_size", "ffn_dim", "n_inner")
+        or 4 * config.hidden_size
+    )
 
 
 def _mlp(config: Any, layers: list[nn.Module], inner: int) -> Mlp:
@@ -188,7 +191,7 @@ def _mlp(config: Any, layers: list[nn.Module], inner: int) -> Mlp:
     shapes = (Counter(tuple(weight.shape) for weight in layer.parameters()) for layer in layers)
     if not any(each[inner, config.hidden_size] == each[config.hidden_size, inner] == 1 for each in shapes):
         return Mlp()
-    activation = _first(config, "hidden_act", "activation_function", "activation")
+    activation = config_value(config, "hidden_act", "activation_function", "activation")
     return Mlp(matrices=2, tensors=_PLAIN_MLP_TENSORS.get(activation, 5))
 
 
@@ -204,22 +207,9 @@ def _count(module: nn.Module) -> int:
     return sum(weight.numel() for weight in module.parameters())
 
 
-def _first(config: Any, *names: str) -> Any:
-    """The first of these settings that the config has. Of one that is given per layer, the largest."""
-    for name in names:
-        if name in (getattr(config, "per_layer_attributes", None) or ()):
-            value: Any = [getattr(layer, name) or 0 for layer in config.per_layer_config]
-        else:
-            value = getattr(config, name, None)
-        if largest := max(value, default=0) if isinstance(value, list) else value:
-            return largest
-    return None
-
-
 def _masks(config: Any) -> dict[tuple[str, int], int]:
-    window, chunk = _first(config, "sliding_window"), _first(config, "attention_chunk_size")
+    window, chunk = config_value(config, "sliding_window"), config_value(config, "attention_chunk_size")
     kinds = dict.fromkeys(("full_attention", "attention", "hybrid", *_INDEXED), ("full", 0))
     kinds |= dict.fromkeys(("sliding_attention", "hybrid_sliding"), ("sliding", window or 0))
     kinds["chunked_attention"] = ("chunked", chunk or 0)
-    default = ["sliding_attention" if window else "full_attention"] * config.num_hidden_layers
-    return Counter(kinds[kind] for kind in getattr(config, "layer_types", None) or default if kind in kinds)
+    return Counter(kinds[kind] for kind in layer_types(config) if kind in kinds)

@@ -1,6 +1,7 @@
 """Stopping a run that has diverged, before it saves anything."""
 
 import math
+from collections.abc import Container, Mapping
 
 import torch
 from torch import Tensor, nn
@@ -28,7 +29,9 @@ def require_finite(model: nn.Module, step: int, **numbers: Tensor | float) -> No
         for name, number in numbers.items()
         if not math.isfinite(value := local_part(number).item() if isinstance(number, Tensor) else number)
     ]
-    found += [f"{name} is not finite" for name in _weights_not_finite(model)]
+    # ZeRO-3 keeps a rank's shard in `ds_tensor`, and leaves the weight itself empty.
+    weights = {name: getattr(x, "ds_tensor", x) for name, x in model.named_parameters() if x.requires_grad}
+    found += [f"{name} is not finite" for name in find_non_finite(weights)]
     for finding in gather_objects(found[0] if found else None, prompt_group()):
         if finding:
             raise ValueError(
@@ -37,14 +40,20 @@ def require_finite(model: nn.Module, step: int, **numbers: Tensor | float) -> No
             )
 
 
-def _weights_not_finite(model: nn.Module) -> list[str]:
-    trainable = ((name, weight) for name, weight in model.named_parameters() if weight.requires_grad)
-    # ZeRO-3 keeps a rank's shard in `ds_tensor`, and leaves the weight itself empty.
-    shards = {name: local_part(getattr(weight, "ds_tensor", weight)) for name, weight in trainable}
-    # A NaN spreads to both extremes. They take no memory, and the host waits for the device only once.
-    extremes = {name: torch.stack(shard.aminmax()) for name, shard in shards.items() if shard.numel()}
-    if not extremes:
-        return []
-    device = next(iter(extremes.values())).device
-    are_finite = torch.stack([pair.to(device) for pair in extremes.values()]).isfinite().all(1).tolist()
-    return [name for name, is_finite in zip(extremes, are_finite, strict=True) if not is_finite]
+def find_non_finite(tensors: Mapping[str, Tensor], may_be_infinite: Container[str] = ()) -> list[str]:
+    """Return the names of the tensors whose local shard has a NaN, or an infinity unless that is allowed for them.
+
+    A NaN spreads to both the minimum and the maximum. Those take no memory, and one wait for each device.
+    """
+    by_device: dict[torch.device, dict[str, Tensor]] = {}
+    for name, tensor in tensors.items():
+        shard = local_part(tensor).detach()
+        if shard.is_floating_point() and shard.numel():
+            readable = shard if shard.itemsize > 1 else shard.half()  # aminmax has no fp8 kernel
+            by_device.setdefault(shard.device, {})[name] = torch.stack(readable.aminmax())
+    return [
+        name
+        for extremes in by_device.values()
+        for name, pair in zip(extremes, torch.stack(list(extremes.values())).tolist(), strict=True)
+        if any(math.isnan(end) or (math.isinf(end) and name not in may_be_infinite) for end in pair)
+    ]

@@ -1,7 +1,6 @@
 """A run's state under names that do not depend on the mesh."""
 
 import hashlib
-import math
 import random
 from typing import Any
 
@@ -14,7 +13,8 @@ from torch.optim import Optimizer
 from ringspan.comm.failures import gather_objects, rank_and_world
 from ringspan.comm.mesh import MESH_SHAPE, REPLICA
 from ringspan.comm.timeouts import prompt_group
-from ringspan.nn.weights import ModelPart, local_part
+from ringspan.nn.weights import ModelPart
+from ringspan.training.divergence import find_non_finite
 
 Stored = dict[str, TensorStorageMetadata]
 
@@ -46,17 +46,9 @@ class TrainingState:
     def require_finite(self) -> None:
         """Weights must be finite. Buffers and moments may hold an infinity, as a mask does, but no NaN."""
         weights = {f"model/{name}" for tensor, name in self._names.items() if isinstance(tensor, nn.Parameter)}
-        by_device: dict[torch.device, dict[str, Tensor]] = {}
-        for name, tensor in (self.weights | self.moments()).items():
-            values = local_part(tensor)
-            if values.is_floating_point() and values.numel():
-                # One pass that needs no memory, and a NaN anywhere comes out as both ends. It cannot read fp8.
-                ends = torch.aminmax(values if values.itemsize > 1 else values.half())
-                by_device.setdefault(values.device, {})[name] = torch.stack(ends)
-        for found in by_device.values():
-            for name, both in zip(found, torch.stack(list(found.values())).tolist(), strict=True):
-                if any(math.isnan(end) or (math.isinf(end) and name in weights) for end in both):
-                    raise ValueError(f"{name} is not finite: the run has diverged. Resume with a lower learning rate.")
+        tensors = self.weights | self.moments()
+        if names := find_non_finite(tensors, may_be_infinite=tensors.keys() - weights):
+            raise ValueError(f"{names[0]} is not finite: the run has diverged. Resume with a lower learning rate.")
 
     def hyperparameters(self) -> list[dict[str, Any]]:
         groups = self._optimizer.param_groups if self._optimizer else []
