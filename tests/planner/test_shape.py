@@ -52,3 +52,9 @@ def test_adapters_are_counted_as_peft_makes_them(kind):
 
 def test_a_recurrence_without_a_formula_gets_a_note():
     assert "rough" in shape_of("minimax", num_hidden_layers=2).caveats[0]
+
+
+@pytest.mark.parametrize(("kind", "is_wide"), [("llama", False), ("gpt_neox", False), ("gemma", True), ("olmo2", True)])
+def test_a_norm_that_scales_in_fp32_saves_a_second_copy(kind, is_wide):
+    with torch.no_grad():
+        assert shape_of(kind, num_hidden_layers=2).wide_norms == is_wide

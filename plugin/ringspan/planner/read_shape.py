@@ -30,7 +30,6 @@ _QUERY_PROJECTIONS = ("q_proj", "q_b_proj", "qkv_proj", "query_key_value")
 _PLAIN_MLP_TENSORS = {"gelu": 3, "gelu_pytorch_tanh": 3, "relu": 3, "silu": 3, "gelu_new": 7}
 # PEFT's "all-linear" adapts experts that were once linear layers, and gives two fused ones twice the rank.
 _EXPERT_RANKS = {"gate_up_proj": 2, "down_proj": 1}
-_WIDE_NORMS = ("Gemma", "GptOss", "Qwen3Next", "Qwen3_5", "Olmo")
 
 
 def read_shape(config: Any, longest_document: int = 1) -> Shape:
@@ -79,7 +78,7 @@ def read_shape(config: Any, longest_document: int = 1) -> Shape:
         value_dim=value_dim,
         norms=max(2, len(norms)),
         head_norms=any(name == "q_norm" for name, _ in named),
-        wide_norms=any(type(norm).__name__.startswith(_WIDE_NORMS) for norm in norms),
+        wide_norms=any(_saved_fp32_copies(norm, width) > 1 for norm in norms),
         fused_norms=bool(norms) and all(type(norm) in (nn.LayerNorm, nn.RMSNorm) for norm in norms),
         gated_attention=any(name == "q_proj" and _outputs(each) == 2 * heads * head_dim for name, each in named),
         masks=masks,
@@ -164,13 +163,25 @@ def _experts(config: Any, stacks: list[Stack], layers: list[Any]) -> Experts | N
     stack, hidden = stacks[0], config.hidden_size
     width = _count(stack.experts) // (3 * stack.count * hidden)
     shared = sum(_count(each) for name, each in stack.block.named_children() if name.startswith("shared"))
-    clamps = hasattr(stack.experts, "limit")  # as in gpt-oss, whose activation takes several steps
+    clamps = hasattr(stack.experts, "limit")  # a clamped activation takes several steps, and saves each result
     idle = (stack.count - per_token) * stack.goes_by_place
     return Experts(len(stacks), per_token, width, shared // (3 * hidden), 8 if clamps else 4, idle)
 
 
+@torch.enable_grad()
+def _saved_fp32_copies(norm: nn.Module, width: int) -> int:
+    """Count the fp32 tensors of its input's size that a norm in bf16 saves for the backward, on the meta device."""
+    weights = {name: weight.bfloat16() for name, weight in norm.named_parameters()}
+    width = next((weight.shape[-1] for weight in weights.values() if weight.ndim), width)
+    x = torch.empty(1, 2, width, dtype=torch.bfloat16, device="meta", requires_grad=True)
+    saved: list[torch.Tensor] = []
+    with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: x):
+        torch.func.functional_call(norm, weights, x)
+    return len({each for each in saved if each.dtype == torch.float32 and each.numel() == x.numel()})
+
+
 def _kv_heads(config: Any) -> int | None:
-    """Falcon's newer layers repeat K and V for each head before attention."""
+    """Return the K/V heads that attention gets. `new_decoder_architecture` repeats K and V for each query head."""
     if getattr(config, "multi_query", False) and not getattr(config, "new_decoder_architecture", False):
         return 1
     return config_value(config, "num_key_value_heads")

@@ -36,7 +36,7 @@ class Experts(NamedTuple):
     width: int  # of one expert's MLP
     shared_width: int  # of the MLP that all tokens visit besides
     kept: int  # tensors of `width` that an expert's activation keeps for the backward
-    idle: int = 0  # Llama 4 runs the experts that a token did not choose as well, on zeros, and never in tiles
+    idle: int = 0  # experts that a token did not choose, but that a dense dispatch runs on zeros, and never in tiles
 
     def run_per_token(self, expert_parallel: int) -> int:
         return self.per_token + self.idle * (expert_parallel == 1)

@@ -32,7 +32,7 @@ class Case:
     window: int | None = None
     softcap: float | None = None
     budget: int | None = None  # each query selects this many of the keys that the mask leaves it
-    latent: bool = False  # all heads share one V, and a key is that V followed by a narrow K, as in DeepSeek-V3.2
+    latent: bool = False  # all heads share one V, and a key is that V followed by a narrow K (absorbed MLA)
     heads: int = 4
     options: Options = Options()  # noqa: RUF009 (it is frozen)
 

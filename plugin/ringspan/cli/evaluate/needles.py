@@ -26,7 +26,7 @@ _FILLER = (
 )
 _FILLER_SENTENCES = 512
 _LOOK_BACK = 48  # tokens in which to find the end of a sentence
-_DATE = "26 Jul 2024"  # Llama's chat templates would write today's, and so change the prompt each day
+_DATE = "26 Jul 2024"  # some chat templates would write today's, and so change the prompt each day
 
 
 @dataclass(frozen=True, eq=False)

@@ -3,10 +3,10 @@
     <|im_start|>user \\n Hi <|im_end|> \\n <|im_start|>assistant \\n Hello <|im_end|> \\n
                                         |------- header -------|------ targets -----|
 
-A template with `{% generation %}` marks the targets itself, and transformers finds them. It finds none in any other,
-as in SmolLM2's, Llama 3's and Qwen3's. There they are what a turn adds to the prompt that asks for it. That fails if
-the template rewrites a turn once others follow, as Qwen3's drops the reasoning. The turns are then found by their
-headers and end tokens, if those are unambiguous.
+A template with `{% generation %}` marks the targets itself, and transformers finds them. Most templates have no such
+tag. There the targets are what a turn adds to the prompt that asks for it. That fails if the template rewrites a turn
+once others follow, for example by dropping its reasoning. The turns are then found by their headers and end tokens,
+if those are unambiguous.
 """
 
 import json
@@ -149,7 +149,7 @@ class ChatEncoder:
 
     @cached_property
     def _stops(self) -> list[str]:
-        """Where nothing closes a turn, as with GLM, the model stops by writing the added token that opens the next."""
+        """Find the stop tokens. If nothing closes a turn, they are the added tokens that open the next one."""
         try:
             is_open = self._render([_QUESTION, _ANSWER]).endswith(_ANSWER["content"])
         except Exception:

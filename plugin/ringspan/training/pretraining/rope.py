@@ -3,7 +3,7 @@
 As in transformers, a factor counts from the length that the model had before any scaling. So a new factor, or a new
 type, replaces the old one and does not multiply it:
 
-    SmolLM2      default                 |--8K--|
+    an 8K model  default                 |--8K--|
                  yarn, factor 2          |--8K--|------|
                  then yarn, factor 4     |--8K--|------|------|------|
 """
@@ -19,7 +19,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 Parameters = dict[str, Any]
 
 _ORIGINAL = "original_max_position_embeddings"
-_WINDOWED = "sliding_attention", "main"  # the second is DeepSeek-V4's name for those layers
+_WINDOWED = "sliding_attention", "main"  # the keys of `rope_parameters` for sliding-window layers
 # For each rope_type, the keys that it needs and those that it may have.
 _KEYS = {
     "default": ("", ""),
@@ -206,7 +206,7 @@ class Rope:
         return values.get("head_dim") or self._config.hidden_size // self._config.num_attention_heads
 
     def _check_with_transformers(self, seq_len: int) -> None:
-        """The export must load with these very parameters. Phi-3, for one, takes "yarn" to mean longrope."""
+        """Check that the export loads with these parameters: some config classes read "yarn" as longrope."""
         # With the length of the stage before, transformers would warn that YaRN's factor does not fit it.
         length = {"max_position_embeddings": max(seq_len, self._config.max_position_embeddings)}
         try:
