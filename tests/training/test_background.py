@@ -21,8 +21,7 @@ from torch import nn
 import ringspan
 from ringspan.nn.weights import local_part
 from ringspan.training import CheckpointError, Checkpoints
-from ringspan.training.checkpoints import drafts, snapshot
-from ringspan.training.checkpoints.store import newest_record
+from ringspan.training.checkpoints import drafts, newest_record, snapshot
 from tests.parallel.training import assert_part_of, on_mesh, weights_of
 from tests.support.breadth import slow
 from tests.support.files import run_python

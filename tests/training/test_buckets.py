@@ -13,8 +13,7 @@ from torch import nn
 
 from ringspan.files import storage
 from ringspan.training import CheckpointError, Checkpoints
-from ringspan.training.checkpoints import drafts
-from ringspan.training.checkpoints.store import set_aside_damaged
+from ringspan.training.checkpoints import drafts, set_aside_damaged
 from tests.support.breadth import slow
 from tests.support.s3 import connect
 from tests.training.test_background import odd_buffers

@@ -16,7 +16,7 @@ import pytest
 import torch.distributed as dist
 
 from ringspan.training import Preemption
-from ringspan.training.checkpoints.store import newest_record
+from ringspan.training.checkpoints import newest_record
 from tests.parallel.training import on_mesh
 from tests.support.files import ROOT, free_port, run_python
 from tests.support.models import tiny_model

@@ -176,12 +176,12 @@ def run_on_own_ranks(work: Callable[[], int], ranks: int, device: str) -> int:
 
 
 def result_of_rank_0(work: Callable[[], Any]) -> list[Any]:
-    """For `Ranks.run`."""
+    """Call `work`, and return a list of its result on rank 0 and an empty one elsewhere, for `Ranks.run`."""
     return [work()] * (dist.get_rank() == 0)
 
 
 def quiet_transformers() -> None:
-    """Every rank would repeat its advice and draw its progress bars."""
+    """Turn off transformers' warnings and progress bars, which every rank would repeat."""
     import transformers  # it takes seconds, which a command that only starts ranks need not spend
 
     transformers.logging.set_verbosity_error()

@@ -16,7 +16,7 @@ RESCORING_COST = 0.5  # in forwards: attention's backward computes the scores ag
 
 
 def flops_per_pair(heads: int, key_dim: int, value_dim: int) -> int:
-    """In one attention layer's forward, for a query and a key that it sees."""
+    """Count the FLOPs in one attention layer's forward for a query and a key that it attends to."""
     return 2 * heads * (key_dim + value_dim)
 
 
@@ -30,7 +30,7 @@ class FlopModel:
 
     @classmethod
     def of(cls, model: Any, experts_per_token: int | None, heads: int, key_dim: int, value_dim: int) -> "FlopModel":
-        """Only the weights' shapes are read, so `model` may be on the meta device, or sharded."""
+        """Count a model's FLOPs. Only shapes are read, so `model` may be on the meta device, or sharded."""
         products = _products(model, model.get_input_embeddings(), experts_per_token)
         return cls._summing(products, flops_per_pair(heads, key_dim, value_dim))
 
@@ -51,7 +51,7 @@ class FlopModel:
 
     @property
     def per_trained_token(self) -> int:
-        """Forward and backward. Of a frozen weight's two gradients, only that of its input is computed."""
+        """FLOPs in the forward and backward. For a frozen weight, only the input's gradient is computed."""
         return (1 + BACKWARD_COST) * self.per_token - self.frozen_per_token
 
 

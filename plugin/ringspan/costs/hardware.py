@@ -101,7 +101,7 @@ class Hardware:
 
     @property
     def flops_per_second(self) -> float:
-        """In a layer's weights."""
+        """The FLOP/s achieved in a layer's matrix products."""
         return 1e12 * (self.measured.layer_tflops or ACHIEVED * self.gpu.tflops)
 
     def attention_flops_per_second(self, packed: bool = False) -> float:
@@ -119,13 +119,13 @@ class Hardware:
         return self.gpu.bandwidth if span <= GPUS_PER_MACHINE else min(self.gpu.bandwidth, self.network)
 
     def bytes_per_second(self, span: int) -> float:
-        """For messages among `span` neighbouring ranks."""
+        """Return the achieved rate of messages among `span` neighbouring ranks."""
         if self.link:
             return 1e9 * ACHIEVED * self.link
         inside = self.measured.link_gb_per_second or ACHIEVED * self.gpu.bandwidth
         return 1e9 * (inside if span <= GPUS_PER_MACHINE else min(inside, ACHIEVED * self.network))
 
     def collective_bytes_per_second(self, ranks: int, stride: int = 1) -> float:
-        """For every `stride`-th rank. A gather or a sum enters a machine once, by the ports of all its ranks there."""
+        """Return the rate of a collective over every `stride`-th rank. It enters a machine once, by all ports."""
         ports = max(1, GPUS_PER_MACHINE // stride) if ranks * stride > GPUS_PER_MACHINE else 1
         return min(self.bytes_per_second(1), ports * self.bytes_per_second(ranks * stride))

@@ -31,14 +31,14 @@ class LatentLayer(NamedTuple):
     value_dim: int
 
     def numbers_sent(self, options: Options, latent: bool) -> int:
-        """For one token. Each pass over the heads, and each ring of `head_parallel`, needs the whole latent."""
+        """Count the numbers sent per token. Each pass over the heads, and each head-parallel ring, needs the latent."""
         if not latent:
             return self.heads * (self.key_dim + self.value_dim)
         heads_at_once = options.tile_kv_heads or self.heads // options.head_parallel
         return math.ceil(self.heads / max(1, heads_at_once)) * (self.latent_dim + self.rotary_dim)
 
     def expansion_flops(self, load: RankLoad, forwards: int) -> float:
-        """The backward expands again. Reading the weight off its module costs as much as `latent_dim` tokens."""
+        """Count the FLOPs of expanding latents, in the backward too. Reading the weight costs `latent_dim` tokens."""
         expansions = load.tokens + (forwards + 1 + BACKWARD_COST) * (load.fetched + self.latent_dim)
         return expansions * 2 * self.latent_dim * self.heads * (self.key_dim - self.rotary_dim + self.value_dim)
 

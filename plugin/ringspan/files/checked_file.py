@@ -58,7 +58,7 @@ def update_checksums(file: Path) -> int:
 
 
 class CheckedFile:
-    """It holds no descriptor between reads, so it can be pickled. A file without checksums is read unchecked.
+    """Reads a file and verifies its checksums, if it has any. It keeps no descriptor, so it can be pickled.
 
     Attributes:
         count: How many numbers it holds.

@@ -25,7 +25,7 @@ Versions = dict[str, str]  # by the files' names
 
 
 def versions(url: Any, names: Iterable[str]) -> Versions:
-    """Of those files that exist."""
+    """Return the version of each named file that exists at `url`."""
     found = {}
     for name in names:
         with suppress(FileNotFoundError):
@@ -42,7 +42,7 @@ class Remote:
     versions: Versions
 
     def fetch(self, again: bool = False) -> Path:
-        """The folder with these versions of the files, and no others. `again` trusts none that is there."""
+        """Return a local folder with exactly these versions of the files. `again` downloads all of them anew."""
         url, wanted = self.url, self.versions
         with _locked(url) as copy:
             noted = {} if again else _receipt(copy)

@@ -71,7 +71,7 @@ def _compare(name: str, found: dict[str, Any], listed: dict[str, Any]) -> None:
 
 
 def _listed_files(folder: Path, step: int) -> tuple[dict[str, Any], set[str]]:
-    """And the names of those that are there."""
+    """Return the manifest's entries, and the names of the files that are in the folder."""
     try:
         manifest = json.loads(storage.read(folder / NAME))
         version = manifest["format"]

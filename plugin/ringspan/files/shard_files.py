@@ -108,7 +108,7 @@ class _BucketReader(dcp.FileSystemReader):
 
 
 def _slices_in(file: Path) -> list[tuple[str, list[int], _Stored]]:
-    """Each one's name, and where it begins along each axis of the whole tensor."""
+    """List a file's slices, each with its name and its offset along each axis of the full tensor."""
     from safetensors.torch import load
 
     length = int.from_bytes(storage.read_range(file, 0, 8), "little")

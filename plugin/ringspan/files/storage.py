@@ -91,7 +91,7 @@ def retried(path: Path, transfer: Callable[[], Result]) -> Result:
 
 @contextmanager
 def impatience() -> Iterator[None]:
-    """Inside, this thread tries no transfer again: it is on its way out, or will come back by itself."""
+    """Turn off this thread's retries in the block, for a caller that is exiting or will try again itself."""
     token = _is_patient.set(False)
     try:
         yield
@@ -100,7 +100,7 @@ def impatience() -> Iterator[None]:
 
 
 def exists(path: Path) -> bool:
-    """Unlike fsspec's own, it does not take a failed request for a missing file."""
+    """Whether a path exists. Unlike fsspec, it does not take a failed request for a missing file."""
     try:
         return bool(retried(path, path.stat))
     except (FileNotFoundError, NotADirectoryError):
@@ -130,13 +130,13 @@ def files_under(folder: Path) -> dict[str, int]:
 
 
 def make_folder(folder: Path) -> None:
-    """Object storage needs none, and its client would make a bucket of a misspelt name."""
+    """Make a local folder. Object storage needs none, and its client would make a bucket of a misspelt name."""
     if not is_remote(folder):
         folder.mkdir(parents=True, exist_ok=True)
 
 
 def delete(path: Path) -> None:
-    """A file, or a folder with all that it holds. It may be gone already."""
+    """Delete a file, or a folder with all that it holds. It may be gone already."""
     if not is_remote(path):
         with suppress(FileNotFoundError):
             shutil.rmtree(path) if path.is_dir() else path.unlink()
@@ -148,7 +148,7 @@ def delete(path: Path) -> None:
 
 
 def move(source: Any, target: Any) -> None:
-    """A folder, within one storage. For a URL, the server copies its files, which are then removed."""
+    """Move a folder within one storage. For a URL, the server copies its files, which are then removed."""
     if not is_remote(source):
         source.rename(target)
         return

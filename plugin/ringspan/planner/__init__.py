@@ -1,9 +1,11 @@
-"""What a job needs and how long it takes, computed from a model's shape. Each line uses only those above it.
+"""A job's memory and step time, computed from a model's shape. Each line uses only those above it, and `costs`.
 
-shape, hardware, latent    the model's sizes, and the machine's rates
-job                        what is trained, and a setup: one way to spread it over the GPUs
-weights, activations       the bytes of each
-memory                     their sum at a step's fullest moment
-work, timing               the ring's work and traffic, and the seconds of a step
-search                     the fastest setups that fit
+shape                   the model's sizes
+job                     what is trained, and a setup: one way to spread it over the GPUs
+recurrences             the sizes of a hybrid model's recurrent layers
+read_shape, trial       reading a shape from a transformers config, and finding out whether ringspan refuses the model
+weights, work           the bytes of weights and optimizer state; the ring's work and traffic
+activations, memory     the bytes of a layer's activations, and a step's peak
+timing                  the seconds of a step
+search                  the fastest setups that fit
 """

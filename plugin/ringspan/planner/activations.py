@@ -23,7 +23,7 @@ class MixerMemory(NamedTuple):
 
 
 class Layer:
-    """Sizes are bytes in bf16, for this rank's tokens and heads."""
+    """One layer's activation memory. Sizes are bytes in bf16, for this rank's tokens and heads."""
 
     def __init__(self, job: Job, setup: Setup, tokens: int, sends_latent: bool) -> None:
         self.shape, self.setup, self.options, self.tokens = job.shape, setup, setup.options, tokens
@@ -72,7 +72,7 @@ class Layer:
         return MixerMemory(kept + out * (passes > 1), max(in_rope, in_attention))
 
     def _latent_attention(self) -> MixerMemory:
-        """K and V exist only inside attention, for one block at a time."""
+        """Estimate latent attention's memory. K and V exist only inside it, for one block at a time."""
         q, out, passes = self.q, self.out, self.passes
         assert self.shape.latent
         latents = 4 * self._size(3 * self.shape.latent.latent_dim)  # the queries' is about twice the keys'
@@ -101,7 +101,7 @@ class Layer:
         return tensors * self._size(split) * self.tile_share + self._around_tiles(matrices * self.shape.width * split)
 
     def _experts(self, experts: Experts | None) -> float:
-        """Each of a token's experts gets a copy of it, and makes one."""
+        """Estimate the experts' memory. Each of a token's experts gets a copy of it, and returns one."""
         if experts is None:
             return 0
         size = self.options.expert_parallel

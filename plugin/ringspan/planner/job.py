@@ -18,7 +18,7 @@ OPTIMIZERS = {"adamw": (2, 0), "adamw-8bit": (0, 2), "adafactor": (0, 0), "sgd":
 
 @dataclass(frozen=True)
 class Training:
-    """The choices that are the user's. Every job computes in bf16, with gradient checkpointing."""
+    """The choices that are the user's. Every job computes in bf16, with activation checkpointing."""
 
     lora: int = 0  # the adapters' rank; 0 trains all weights
     dtype: Literal["fp32", "bf16"] = "fp32"  # of the stored weights under FSDP2; adapters are in fp32
@@ -64,7 +64,7 @@ class Setup:
 
     @property
     def ring(self) -> int:
-        """Under head parallelism, the ring runs between groups of ranks."""
+        """The ring's size. Under head parallelism, it runs between groups of ranks."""
         return self.cp // self.options.head_parallel
 
     @property

@@ -26,7 +26,7 @@ class Memory:
 
     @property
     def total(self) -> int:
-        """What torch allocates."""
+        """The bytes that torch allocates."""
         return sum(self.kinds.values())
 
 

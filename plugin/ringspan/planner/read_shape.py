@@ -33,7 +33,7 @@ _EXPERT_RANKS = {"gate_up_proj": 2, "down_proj": 1}
 
 
 def read_shape(config: Any, longest_document: int = 1) -> Shape:
-    """Weights are counted on the meta device, so nothing is downloaded or allocated."""
+    """Read a model's shape. It is built on the meta device, so nothing is downloaded or allocated."""
     families.check_type(config.model_type)
     families.check_config(config)
     with torch.device("meta"):
@@ -142,7 +142,7 @@ class _Splits:
 
 
 def _shares_out_heads(plan: dict[nn.Module, str], decoder: nn.Module) -> bool:
-    """Some plans gather the queries again, so that every rank does all of attention. The figures assume none does."""
+    """Whether a tp plan splits attention by heads, as the estimates assume. Some all-gather the queries."""
     styles = {plan.get(module) for name, module in decoder.named_modules() if name.endswith(_QUERY_PROJECTIONS)}
     return "colwise" in styles
 
@@ -188,7 +188,7 @@ def _kv_heads(config: Any) -> int | None:
 
 
 def _mlp_width(config: Any, named: list[tuple[str, nn.Module]]) -> int:
-    """Some families work it out from their config's, so the layers themselves come first."""
+    """Return the MLP's width, from the layers if possible: some models derive it from the config's value."""
     built = [_outputs(module) for name, module in named if name in ("up_proj", "w3")]
     return (
         max(built, default=0)
@@ -198,7 +198,7 @@ def _mlp_width(config: Any, named: list[tuple[str, nn.Module]]) -> int:
 
 
 def _mlp(config: Any, layers: list[nn.Module], inner: int) -> Mlp:
-    """A plain one has one matrix up and one down. A gate is a second one up, or doubles the first."""
+    """Tell a plain MLP, with one matrix up and one down, from a gated one, with a second or a doubled one up."""
     shapes = (Counter(tuple(weight.shape) for weight in layer.parameters()) for layer in layers)
     if not any(each[inner, config.hidden_size] == each[config.hidden_size, inner] == 1 for each in shapes):
         return Mlp()

@@ -16,7 +16,7 @@ _ROUGH = "The memory of the {} layers is a rough estimate."
 
 
 def read_recurrence(layers: list[Any]) -> tuple[RecurrentLayer | None, list[str]]:
-    """That of the first layer that has one, and what a reader of its figures should know."""
+    """Return the first recurrent layer's memory, and any caveats about that estimate."""
     for layer in layers:
         for mixer in layer.children():
             if any(isinstance(part, nn.Conv1d) for part in mixer.children()):
@@ -43,7 +43,7 @@ def _of_mixer(mixer: Any) -> tuple[RecurrentLayer, list[str]]:
 
 
 def _delta_rule(heads: int, key_dim: int, value_dim: int, channels: int) -> RecurrentLayer:
-    """On a ring the values get `key_dim` more columns, which carry the transition."""
+    """Estimate a delta rule's memory. On a ring the values get `key_dim` more columns for the transition."""
     keys, values, pairs_in_chunk = (FP32 * heads * size for size in (key_dim, value_dim, _DELTA_CHUNK))
     states = keys * value_dim // _DELTA_CHUNK
     kept = 8 * keys + 6 * values + 5 * pairs_in_chunk + states + 3 * channels

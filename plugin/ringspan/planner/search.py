@@ -37,7 +37,7 @@ class Search:
     cp: int | None = None  # None: any that divides the GPUs
 
     def ranking(self, docs: list[int]) -> list[Candidate]:
-        """Each mesh on which the row fits, with the simplest of its fastest options. Of equals, short steps lead."""
+        """Rank the meshes that fit, each with the simplest of its fastest options. Of equals, short steps lead."""
         length, work = sum(docs), cache(partial(self._work, docs))
         packed = is_packed(self.job.shape, docs)
         best: dict[tuple[int, ...], Candidate] = {}
@@ -50,7 +50,7 @@ class Search:
         return sorted(best.values(), key=lambda each: (-each.timing.tokens_per_second, each.timing.seconds))
 
     def leanest(self, length: int) -> Setup:
-        """For a row that does not fit: what comes nearest."""
+        """Return the setup that comes nearest to fitting, for a sequence that does not fit."""
 
         def sizes(setup: Setup) -> tuple[int, int]:
             memory = estimate_memory(self.job, setup, length)
@@ -63,7 +63,7 @@ class Search:
         return memory.total + memory.nccl <= hardware.budget and memory.host <= hardware.host_memory * GIB
 
     def longest(self, offload: bool) -> tuple[int, Setup | None]:
-        """The longest row that fits, in steps of 1024 tokens, and the simplest setup that takes it."""
+        """Return the longest sequence that fits, in steps of 1024 tokens, and the simplest setup for it."""
         longest, best = 0, None
         for setup in sorted(self.setups(), key=lambda setup: -setup.cp):  # large rings soon rule the others out
             is_too_long = partial(self._is_too_long, setup)
@@ -73,13 +73,13 @@ class Search:
         return longest, best
 
     def fewest_gpus(self, length: int) -> int | None:
-        """With any size of ring; past one machine, in whole machines."""
+        """Return the fewest GPUs that fit this sequence length at any cp; past one machine, in full machines."""
         counts = [*range(1, GPUS_PER_MACHINE), *range(GPUS_PER_MACHINE, LARGEST_RING, GPUS_PER_MACHINE)]
         counts += range(LARGEST_RING, MOST_GPUS + 1, LARGEST_RING)
         return next((gpus for gpus in counts if replace(self, gpus=gpus, cp=None)._takes(length)), None)
 
     def setups(self) -> Iterator[Setup]:
-        """The simplest first."""
+        """List the setups to try, the simplest first."""
         return (setup for mesh in self.meshes() for setup in self._with_options(mesh))
 
     def meshes(self) -> Iterator[Setup]:
@@ -125,18 +125,18 @@ class Search:
         return not self.fits(estimate_memory(self.job, setup, length))
 
     def _takes(self, length: int) -> bool:
-        """Whether any setup does. More replicas never need less than a larger ring."""
+        """Whether any setup fits this sequence length. More replicas never need less memory than a larger ring."""
         meshes = [mesh for mesh in self.meshes() if mesh.dp == 1 or mesh.cp == LARGEST_RING]
         roomy = [mesh for mesh in meshes if sum(stored(self.job, mesh)[:3]) < self.job.hardware.budget]
         return not all(self._is_too_long(setup, length) for mesh in roomy for setup in self._with_options(mesh))
 
     def _work(self, docs: list[int], ring: int) -> Work:
-        """Zigzag gives all ranks nearly the same, so those at the ends and in the middle stand for the others."""
+        """Count the work of the first, middle and last rank. Under zigzag they stand for the others."""
         return count_work(Layout.zigzag(docs, ring), masks_of(self.job.shape, docs), {0, ring // 2, ring - 1})
 
 
 def is_packed(shape: Shape, docs: list[int]) -> bool:
-    """Windows and chunks need the same kernels as several documents do."""
+    """Whether attention needs a variable-length kernel: for several documents, windows or chunks."""
     return len(docs) > 1 or any(size for _, size in shape.masks)
 
 

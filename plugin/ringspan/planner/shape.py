@@ -17,12 +17,12 @@ class Weights(NamedTuple):
     adapted_experts: int = 0  # the same on the experts
 
     def on_a_rank(self, tp: int = 1, expert_parallel: int = 1) -> float:
-        """Once FSDP has gathered them."""
+        """Count the parameters on one rank after FSDP's all-gather."""
         return self.split / tp + self.experts / expert_parallel + self.whole
 
 
 class Mlp(NamedTuple):
-    """By default it is gated, and holds both projections, the activation, the product and two gradients."""
+    """An MLP's tensor counts. A gated one holds both projections, the activation, the product and two gradients."""
 
     matrices: int = 3
     tensors: int = 6  # of its inner width, at the fullest moment of its backward
@@ -53,7 +53,7 @@ class RecurrentLayer(NamedTuple):
 
 
 class Limits(NamedTuple):
-    """The sizes that ringspan takes for this model."""
+    """The tp, pp, expert and head parallelism that ringspan supports for this model."""
 
     tp: tuple[int, ...] = (1,)
     expert_parallel: tuple[int, ...] = (1,)

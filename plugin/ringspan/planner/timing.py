@@ -30,7 +30,7 @@ class Timing:
 
 
 def estimate_time(job: Job, setup: Setup, work: Work, length: int, packed: bool = False) -> Timing:
-    """`work` is that of a ring of `setup.ring`. `packed` rows may get another kernel than a single document."""
+    """Estimate a step's time. `work` is that of a ring of `setup.ring`. `packed` may mean another kernel."""
     row, hardware, microbatches = _Row(job, setup, work, length, packed), job.hardware, setup.microbatches
     in_weights, in_attention, on_the_ring = row.in_weights(), row.in_attention(), row.on_the_ring()
     sent, rate = weights.traffic(job, setup), hardware.collective_bytes_per_second(setup.shards, stride=setup.tp)
@@ -76,7 +76,7 @@ class _Row:
         self.ring_forwards = self.forwards - self.options.keep_attention
 
     def needed_flops(self) -> float:
-        """On all ranks, without any recompute: what MFU counts."""
+        """The FLOPs that MFU counts: those of all ranks, without any recompute."""
         pairs = sum(self.work.pairs) / len(self.work.pairs) * self.setup.ring
         flops = self.shape.flops
         return (1 + self.backward) * flops.per_token * self.length + (1 + BACKWARD_COST) * flops.per_pair * pairs
@@ -98,7 +98,7 @@ class _Row:
         return self.tokens * flops / self.hardware.flops_per_second + self._in_tiles()
 
     def _in_tiles(self) -> float:
-        """Each tile adds its weights' gradients to a sum in fp32, and has calls of its own."""
+        """Time the overhead of tiles: each adds its weights' gradients to a sum in fp32, and launches kernels."""
         if not self.options.tile_tokens:
             return 0
         tiles = -(-self.tokens // self.options.tile_tokens)
@@ -126,7 +126,7 @@ class _Row:
         )
 
     def trading_heads(self) -> float:
-        """q, k, v and the output, in each forward and in the backward."""
+        """Time the Ulysses all-to-alls of q, k, v and the output, in each forward and in the backward."""
         shape, size = self.shape, self.options.head_parallel
         token = BF16 * shape.heads * (shape.head_dim + shape.value_dim) / self.setup.tp
         token += kv_bytes(shape, self.setup, self.latent)
@@ -142,7 +142,7 @@ class _Row:
         return BF16 * self.tokens * numbers * (1 - 1 / tp) / self.hardware.collective_bytes_per_second(tp)
 
     def visiting_experts(self) -> float:
-        """A token travels once to each other rank that has one of its experts, and back."""
+        """Time the experts' all-to-alls. A token goes once to each other rank with one of its experts, and back."""
         experts, size = self.shape.experts, self.options.expert_parallel
         if experts is None or size == 1:
             return 0

@@ -18,7 +18,7 @@ _RANKS, _TOKENS = 2, 16
 
 
 def try_on_a_ring(config: Any) -> list[str]:
-    """Raises `UnsupportedError` for a model that is refused. Returns a note if the trial could not be made."""
+    """Train a tiny model for a step. Raises `UnsupportedError` if refused; returns a note if it cannot run."""
 
     def train(transport: Transport) -> None:
         model, ids = models[transport.rank], torch.arange(4, 4 + _TOKENS)[None]

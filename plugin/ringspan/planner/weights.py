@@ -29,7 +29,7 @@ class Stored(NamedTuple):
 
 
 def count(weights: Weights, job: Job, setup: Setup, gathered: bool = False) -> Counts:
-    """`gathered` leaves out the experts of other ranks, which a rank never holds, though it stores as many."""
+    """Count a rank's frozen and trained parameters. `gathered` leaves out the experts of other ranks."""
     expert_parallel = setup.options.expert_parallel if gathered else 1
     held = weights.on_a_rank(setup.tp, expert_parallel)
     adapters = job.training.lora * (weights.adapted + weights.adapted_experts / expert_parallel)
@@ -37,7 +37,7 @@ def count(weights: Weights, job: Job, setup: Setup, gathered: bool = False) -> C
 
 
 def of_a_stage(job: Job, setup: Setup, gathered: bool = False) -> Counts:
-    """The fullest stage has the embeddings or the head, and any spare layer."""
+    """Count the parameters of the fullest pipeline stage, with the embeddings or the head and any spare layer."""
     shape = job.shape
     layers, outer = (count(weights, job, setup, gathered) for weights in (shape.all_layers, outer_weights(job, setup)))
     share = layers_per_stage(job, setup) / shape.layers

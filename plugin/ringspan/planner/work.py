@@ -14,7 +14,7 @@ from ringspan.schedule.plan import make_plan
 
 @dataclass(frozen=True)
 class Work:
-    """For each place in a ring, summed over the attention layers."""
+    """The work and traffic of each rank of a ring, summed over the attention layers."""
 
     pairs: list[int]  # of a query and a key that it sees
     fetched: list[int]  # tokens whose K/V arrive in the forward, and again in the backward
@@ -37,7 +37,7 @@ def masks_of(shape: Shape, docs: list[int]) -> list[tuple[Mask, int]]:
 
 
 def count_work(layout: Layout, masks: list[tuple[Mask, int]], ranks: Iterable[int] | None = None) -> Work:
-    """For all ranks, or only for some."""
+    """Count work and traffic from the ring's plans, for all ranks or only for some."""
     work = Work([], [], [])
     for rank in range(layout.cp) if ranks is None else ranks:
         plans = [(make_plan(layout, mask, rank), layers) for mask, layers in masks]
@@ -49,13 +49,13 @@ def count_work(layout: Layout, masks: list[tuple[Mask, int]], ranks: Iterable[in
 
 
 def load_of(work: Work, shape: Shape, setup: Setup, length: int) -> RankLoad:
-    """The busiest rank's, in a mean attention layer. It does its share of the heads for its whole group."""
+    """Return the busiest rank's load in a mean attention layer. It does its heads for all of its group."""
     shares = shape.attention_layers * setup.options.head_parallel
     return RankLoad(length / setup.cp, max(work.pairs) / shares, max(work.fetched) / shares)
 
 
 def load_of_one_document(setup: Setup, length: int) -> RankLoad:
-    """The same with no plan, for full causal attention."""
+    """Estimate the busiest rank's load without a plan, for full causal attention over one document."""
     return RankLoad(length / setup.cp, length**2 / 2 / setup.cp, length * (setup.ring - 1) / setup.cp)
 
 

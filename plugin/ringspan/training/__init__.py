@@ -1,4 +1,12 @@
-"""What a training loop needs besides the model."""
+"""What a training loop needs besides the model.
+
+corpora -> tokens -> packing    a user's files, their tokens on disk, and batches of packed sequences
+checkpoints, preemption         saving and resuming on any mesh, and stopping on a signal
+clipping, divergence            the gradient's norm, and the test for NaN and infinity
+monitoring                      throughput, MFU and trackers
+settings, launcher              a YAML file of settings, and ending with the launcher
+pretraining                     a complete run, built from all of these
+"""
 
 from typing import TYPE_CHECKING
 

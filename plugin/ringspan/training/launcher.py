@@ -11,7 +11,7 @@ _POLL = 0.25  # seconds
 
 
 def end_with_parent(is_alive: Callable[[], bool]) -> None:
-    """The rank ends at once. A save survives that."""
+    """Exit this process at once when `is_alive` turns false. Checkpoints survive that."""
 
     def watch() -> None:
         while is_alive():
@@ -25,7 +25,7 @@ def end_with_parent(is_alive: Callable[[], bool]) -> None:
 
 @cache
 def end_with_torchrun() -> None:
-    """Any other parent may leave on purpose, as the shell does after `nohup`."""
+    """Exit when torchrun dies, if it is the parent. Any other may leave on purpose, as a shell after `nohup`."""
     if "TORCHELASTIC_RUN_ID" in os.environ:
         launcher = os.getppid()
         end_with_parent(lambda: os.getppid() == launcher)

@@ -76,7 +76,7 @@ class Preemption:
         return bool(votes)
 
     def _join_the_job(self) -> None:
-        """Forget an earlier failure: a launcher that restarts the job keeps its store."""
+        """Clear an earlier failure from the store, which a launcher keeps when it restarts the job."""
         if dist.is_initialized() and not self._has_joined:
             _note_failure(False)
             self._has_joined = True

@@ -96,14 +96,14 @@ def _typed(value: str, where: str, folder: Path | None = None) -> _Text:
 
 
 def _parse(source: str, origin: str, folder: Path | None = None) -> Any:
-    """Lists and mappings of `_Text`. No tag can run code."""
+    """Parse YAML into lists and mappings of `_Text`. No tag can run code."""
 
     class Loader(yaml.BaseLoader):
         def construct_scalar(self, node: Any) -> _Text:
             return _typed(node.value, f"{origin}, line {node.start_mark.line + 1}" if folder else origin, folder)
 
         def construct_mapping(self, node: Any, deep: bool = False) -> Any:
-            """PyYAML would keep the last of two values for a name without a word."""
+            """Refuse a repeated key, of which PyYAML would silently keep the last value."""
             mapping, seen = super().construct_mapping(node, deep), set()
             for key, _ in node.value:
                 if key.value in seen:
@@ -181,7 +181,7 @@ def _as_it_looks(value: Any) -> Any:
 
 
 def _find_path(text: _Text) -> str:
-    """What is found neither here nor beside its file stays as it is: it may be a name on the Hub, or be new."""
+    """Look for a relative path here and beside its file. If absent, it stays: it may be a Hub name, or new."""
 
     def matches(folder: Path) -> set[Path]:
         names = [text] if (folder / text).exists() else glob.glob(text, root_dir=folder, recursive=True)

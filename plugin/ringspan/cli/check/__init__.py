@@ -6,7 +6,8 @@ A *check* is a function that every rank runs, and that yields results. A *part* 
     job, results                what a check is given, and what it gives back
     launch, rank                starting ranks, and outliving their crashes and hangs
     attention                   the ring against dense float64 attention
-    models, trainer, resume     a small Llama against the untouched one, which is in `reference`
+    models, resume              a small Llama against the untouched one, which is in `reference`
+    trainer, zero               the same under Trainer and DeepSpeed
     recurrent                   the same for layers with the kernels of fla, mamba_ssm and causal_conv1d
-    speed, step, torch_ring     time and memory, taken with `clock`
+    speed, rates, step          time and memory, taken with `clock`, beside those of `torch_ring`
 """

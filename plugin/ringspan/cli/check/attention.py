@@ -128,12 +128,12 @@ class Problem:
 
 
 def packed_documents(tokens: int) -> list[int]:
-    """Long ones that the ring cuts, and some too short to cut."""
+    """Return document lengths: long ones that the ring shards, and some too short to shard."""
     return [tokens // 2, 1, 7, tokens - tokens // 2 - 8]
 
 
 def check_kernel(kernel_name: str, name: str, job: CheckJob) -> Iterator[Result]:
-    """Every case that the kernel takes."""
+    """Check one kernel on every case that it supports."""
     cases = _SPARSE_CASES if any(kernel.name == kernel_name for kernel in SPARSE_KERNELS) else _KERNEL_CASES
     problems = {label: Problem(case, job) for label, case in cases.items()}
     taken = {label: problem for label, problem in problems.items() if problem.is_taken_by(kernel_name)}
@@ -154,7 +154,7 @@ def _judge_kernel(name: str, problem: Problem, kernel_name: str) -> Result:
 
 
 def _refused(name: str, warned: list[warnings.WarningMessage]) -> Result:
-    """A self-check gives its reason in a warning, and only the first time."""
+    """Report a kernel that failed its self-check. The reason is in a warning, which is given only once."""
     return Result(name, "failed", " ".join(["its self-check refused it.", *(str(each.message) for each in warned)]))
 
 
@@ -174,7 +174,7 @@ def check_options(options: Options, name: str, job: CheckJob) -> Iterator[Result
 
 
 def check_merge(name: str, job: CheckJob) -> Iterator[Result]:
-    """A fused merge that fails its self-check gives way to the plain one, so no other check would notice."""
+    """Check the fused merge. If it fails its self-check, the plain one runs, so no other check notices."""
     if not job.gpus:
         yield Result(name, "skipped", "it does not run on this device")
         return

@@ -28,7 +28,7 @@ def in_turns(works: Mapping[str, Work], rounds: int, barrier: Work = dist.barrie
 
 
 def warm_seconds(works: Mapping[str, Work], transport: Transport, job: CheckJob) -> dict[str, float]:
-    """The same on the job's devices, after a round that compiles, connects NCCL and builds cuDNN's graphs."""
+    """Time work on the job's devices, after a warm-up that compiles, connects NCCL and builds cuDNN's graphs."""
     token = torch.zeros(1, device=job.device)
 
     def barrier() -> None:

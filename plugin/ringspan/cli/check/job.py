@@ -41,7 +41,7 @@ class CheckJob:
 
     @property
     def device(self) -> torch.device:
-        """The calling rank's own."""
+        """The calling rank's device."""
         return torch.device("cuda", torch.cuda.current_device()) if self.gpus else torch.device("cpu")
 
     @property
@@ -55,7 +55,7 @@ class CheckJob:
 
     @property
     def caveat(self) -> str | None:
-        """What a reader of the figures must know."""
+        """A warning about the figures if the ranks share GPUs or run on the CPU."""
         if self.shares_gpus:
             return f"{self.ranks} ranks share {self.gpus} GPU(s), which shows ordering and results, not speed."
         return None if self.gpus else "This ran on the CPU at small sizes, which says nothing about GPUs or speed."

@@ -12,7 +12,7 @@ from ringspan.cli.check.results import Check, Result
 
 
 def prepare(job: CheckJob, rank: int) -> None:
-    """Before the rank joins the others."""
+    """Set a rank's environment and threads, before it joins the process group."""
     warnings.simplefilter("ignore", FutureWarning)  # every rank would repeat the libraries' plans between results
     os.environ.update(environment(rank, job), OMP_NUM_THREADS="1")  # as torchrun does
     torch.set_num_threads(1)

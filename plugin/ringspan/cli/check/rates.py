@@ -38,7 +38,7 @@ def measure_layers(name: str, job: CheckJob) -> Iterator[Result]:
 
 
 def measure_host_copies(name: str, job: CheckJob) -> Iterator[Result]:
-    """To pinned memory and back, as `offload` copies."""
+    """Measure copies to pinned host memory and back, as `offload` makes them."""
     values = 8 * job.sizes.timed_tokens * job.sizes.timed_heads * job.sizes.head_dim
     on_device = torch.ones(values, dtype=torch.bfloat16, device=job.device)
     on_host = torch.empty(values, dtype=torch.bfloat16, pin_memory=bool(job.gpus))

@@ -77,14 +77,14 @@ class RecurrenceCheck:
 
 
 def _apart(packed: Batch, docs: list[int]) -> Batch:
-    """Each document as a sequence of its own. Padding on the right changes no causal model's loss."""
+    """Unpack a packed sequence into a right-padded batch, which gives a causal model the same loss."""
     fillers = {"input_ids": 0, "labels": -100}
     return {name: pad_sequence([*packed[name][0].split(docs)], True, filler) for name, filler in fillers.items()}
 
 
 @contextmanager
 def _in_torch_code(model: Any) -> Iterator[None]:
-    """Inside, its modelling file has no kernel of any package."""
+    """Make the model's modelling file use its torch fallbacks, and no package's kernels, in the block."""
     file = vars(sys.modules[type(model).__module__])
     with ExitStack() as stack:
         for name in STAND_INS.keys() & file.keys():
@@ -94,7 +94,7 @@ def _in_torch_code(model: Any) -> Iterator[None]:
 
 
 def torch_code(kernel: Any) -> Callable[..., Any]:
-    """What is inside the wrappers of ringspan, the `kernels` package and transformers."""
+    """Unwrap a function from the wrappers of ringspan, the `kernels` package and transformers."""
     kernel = inspect.unwrap(kernel)
     if isinstance(kernel, torch.nn.Module):
         kernel = inspect.getclosurevars(type(kernel).forward).nonlocals["func"]

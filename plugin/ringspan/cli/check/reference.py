@@ -27,7 +27,7 @@ _HEADS, VOCABULARY = 4, 256
 
 
 def small_llama(job: CheckJob, seed: int = 0) -> Any:
-    """In fp32, and the same on every rank."""
+    """Build the test model in fp32, with the same weights on every rank."""
     width = _HEADS * job.sizes.head_dim
     config = LlamaConfig(
         vocab_size=VOCABULARY,
@@ -51,7 +51,7 @@ def with_bf16_values(model: Any) -> Any:
 
 
 def make_batch(job: CheckJob, packed: bool) -> Batch:
-    """One row. The packed one has a length that the ranks cannot share evenly."""
+    """Make a batch of one sequence. The packed one has a length that the ranks cannot share evenly."""
     tokens = job.ranks * job.sizes.checked_tokens
     return batch_of(packed_documents(tokens + 3) if packed else [tokens], job)
 
@@ -72,12 +72,12 @@ def forward_and_backward(model: nn.Module, batch: Batch, autocast: bool = False)
 
 
 def gradients(model: nn.Module) -> Outcome:
-    """Every rank must call it. A weight that got no gradient has zeros, which then count as wrong."""
+    """Gather each weight's gradient, on every rank. A missing one is zeros, which then count as wrong."""
     return {name: whole(torch.zeros_like(x) if x.grad is None else x.grad) for name, x in model.named_parameters()}
 
 
 def whole(tensor: Tensor) -> Tensor:
-    """A copy, gathered from all ranks if FSDP has sharded it."""
+    """Copy a tensor, with an all-gather if FSDP has sharded it."""
     tensor = tensor.detach()
     return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).clone()
 
@@ -85,7 +85,7 @@ def whole(tensor: Tensor) -> Tensor:
 def judge(
     name: str, outcome: Outcome, untouched: nn.Module, batch: Batch, autocast: bool, least_error: float = 0.0
 ) -> Result:
-    """`autocast` says how the ring's run got its bf16: by autocast, or else by casting the weights, as FSDP does.
+    """Compare a run with the reference. `autocast` is False if its weights were cast to bf16, as FSDP does.
 
     Each gradient of the untouched model in bf16 counts as off by at least `least_error`.
     """
@@ -103,7 +103,7 @@ def judge(
 
 
 def _with_weights_in(dtype: torch.dtype, model: nn.Module) -> nn.Module:
-    """A copy. `model.to` would also round RoPE's frequencies, and so excuse a far larger error."""
+    """Copy a model with cast weights. `model.to` would round RoPE's frequencies too, and excuse a larger error."""
     model = copy.deepcopy(model)
     for weight in model.parameters():
         weight.data = weight.data.to(dtype)

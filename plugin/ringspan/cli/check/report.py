@@ -39,7 +39,7 @@ def describe_machine(gpus: int) -> dict[str, Any]:
 
 
 class Report:
-    """It keeps the parts that earlier runs wrote, as long as they are from the same cards and versions."""
+    """The report file. It keeps the parts of earlier runs if they are from the same cards and versions."""
 
     def __init__(self, path: Path, machine: dict[str, Any], replaces_all: bool) -> None:
         """Raise ValueError or OSError now, and not after minutes of work, if `path` cannot take the results."""
@@ -69,7 +69,7 @@ class Report:
         return [name for name, part in self.parts.items() if any(r["status"] == "failed" for r in part["results"])]
 
     def _rates(self) -> dict[str, float | None]:
-        """Only what holds for a real job: a planner must not take loopback's rate for the link's."""
+        """Collect the rates that hold for a real job: the planner must not take loopback's for the link's."""
         rates: dict[str, float | None] = dict.fromkeys(RATES)
         for part in self.parts.values():
             for result in part["results"] if part["shows_speed"] else ():
@@ -94,5 +94,5 @@ def _read(path: Path) -> dict[str, Any]:
 
 
 def _finite(figures: dict[str, Any]) -> dict[str, Any]:
-    """JSON has no NaN, which a wrong kernel may well produce."""
+    """Replace NaN and infinity, which a wrong kernel may produce and JSON lacks, by None."""
     return {name: None if isinstance(x, float) and not math.isfinite(x) else x for name, x in figures.items()}

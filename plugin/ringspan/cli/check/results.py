@@ -24,7 +24,7 @@ class Result:
 
 @dataclass(frozen=True)
 class Check:
-    """Every rank calls `run`, which must be picklable. A result that fails on any rank has failed."""
+    """A test that every rank runs. `run` must be picklable. A result that fails on any rank has failed."""
 
     name: str
     run: Callable[[str, CheckJob], Iterator[Result]]  # it is given the check's name

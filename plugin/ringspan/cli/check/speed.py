@@ -52,7 +52,7 @@ class WholeRow:
 
 
 def measure_kernel(name: str, job: CheckJob) -> Iterator[Result]:
-    """The one that ringspan takes by itself."""
+    """Time the attention kernel that ringspan chooses by default."""
     row = WholeRow(2 * job.sizes.timed_tokens, job)
     kernel = row.default_kernel()
     tflops = _tflops(row, kernel, job)
@@ -61,7 +61,7 @@ def measure_kernel(name: str, job: CheckJob) -> Iterator[Result]:
 
 
 def measure_packed_kernel(name: str, job: CheckJob) -> Iterator[Result]:
-    """The fastest kernel may not take packed rows."""
+    """Time the default kernel for packed sequences, which the fastest kernel may not support."""
     row = WholeRow(4 * job.sizes.timed_tokens, job, documents=2)
     kernel = row.default_kernel()
     tflops = _tflops(row, kernel, job)
@@ -70,7 +70,7 @@ def measure_packed_kernel(name: str, job: CheckJob) -> Iterator[Result]:
 
 
 def measure_other_kernels(name: str, job: CheckJob) -> Iterator[Result]:
-    """They show whether the default is the fastest on this card. The tiled one is known to be slow."""
+    """Time the other kernels, to show whether the default is the fastest. The tiled one is known to be slow."""
     row = WholeRow(2 * job.sizes.timed_tokens, job)
     for kernel in able_kernels(row.q, row.v, row.scoring, [row.tiles]):
         if kernel is not row.default_kernel() and kernel.name != "tiled":
@@ -96,7 +96,7 @@ def measure_ring(name: str, job: CheckJob) -> Iterator[Result]:
 
 
 def efficiency(name: str, seconds: dict[str, float], devices: int, least: float | None) -> Result:
-    """The whole row's best time on one device, over the device time that the ring takes."""
+    """Divide the full sequence's best time on one device by the device time that the ring takes."""
     value = min(seconds["sdpa"], seconds["kernel"]) / (devices * seconds["ring"])
     figures: Figures = {"efficiency": value, "least": least}
     figures |= {f"{key}_seconds": time for key, time in seconds.items()}
@@ -146,7 +146,7 @@ def measure_link(name: str, job: CheckJob) -> Iterator[Result]:
 
 
 def _ring_group(job: CheckJob) -> dist.ProcessGroup:
-    """Not the default group: a job's ring has one of its own, with the settings that `init_mesh` gives it."""
+    """Make a process group as `init_mesh` does for a job's ring, whose settings differ from the default's."""
     return ringspan.init_mesh(cp=job.ranks).get_group("cp")
 
 

@@ -98,7 +98,7 @@ def _forecast(job: CheckJob) -> Result:
 
 
 def _length(job: CheckJob) -> int:
-    """Ranks that share a GPU also share its memory, so they get half the tokens."""
+    """Return the sequence length. Ranks that share a GPU share its memory, so they get half the tokens."""
     return job.ranks * job.sizes.timed_tokens // (2 if job.shares_gpus else 1)
 
 

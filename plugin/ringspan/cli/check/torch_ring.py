@@ -19,7 +19,7 @@ _KERNELS = {"flash": SDPBackend.FLASH_ATTENTION, "cudnn": SDPBackend.CUDNN_ATTEN
 
 @contextmanager
 def torch_ring(mesh: DeviceMesh, kernel: str, rows: list[Tensor]) -> Iterator[None]:
-    """Inside, `F.scaled_dot_product_attention` is a ring. `rows`, each [1, tokens], are cut in place to the shard."""
+    """Run SDPA as torch's ring in the block. `rows`, each [1, tokens], are sharded in place."""
     from torch.distributed.tensor.experimental import context_parallel  # if it moves, only the peer is lost
 
     shard = context_parallel(mesh, buffers=rows, buffer_seq_dims=[1] * len(rows), no_restore_buffers=set(rows))

@@ -17,7 +17,7 @@ from ringspan_patches.model.on_ring import ring_of
 
 
 class _KeepOutcome(TrainerCallback):
-    """It keeps the last step's loss and gradients."""
+    """A callback that records the last step's loss and gradients."""
 
     def __init__(self, model: Any, device: torch.device) -> None:
         self.model, self.device = model, device

@@ -1,10 +1,10 @@
 """`ringspan eval`: it measures how well a model uses a long context.
 
-A *subject* is a model with its tokenized inputs. A *row* is a document or a needle's prompt, and takes one forward.
+A *subject* is a model with its tokenized inputs. Each document and each needle's prompt takes one forward.
 
     command                 starting the ranks
     job                     all that is read and checked before any weights are
-    documents, needles      the rows
+    documents, needles      the sequences
     models                  a model's config and tokenizer, and its weights on the mesh
     measure                 what every rank runs
     report                  the figures and their caveats, as JSON

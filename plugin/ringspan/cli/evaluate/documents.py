@@ -47,7 +47,7 @@ class LongestDocuments:
         return documents
 
     def _first_tokens(self, text: str, tokenizer: TextTokenizer, length: int) -> list[int]:
-        """Without tokenizing all of a text that may be a whole library."""
+        """Return a text's first `length` tokens, without tokenizing all of a text that may be huge."""
         characters = _CHARACTERS_PER_TOKEN * (length + _SPARE_TOKENS)
         while True:
             (ids,), _ = tokenizer.encode_texts([text[:characters]])
@@ -57,7 +57,7 @@ class LongestDocuments:
 
 
 def _longest(documents: Documents, count: int) -> list[tuple[int, int]]:
-    """Each one's start and length. Of equal ones, the first."""
+    """Return the start and length of the longest documents. Of equal ones, the first wins."""
     found: list[tuple[int, int]] = []
     for first in range(0, documents.count, _AT_A_TIME):
         edges = documents.spans(first, _AT_A_TIME)

@@ -47,7 +47,7 @@ class EvalJob:
 
 
 def prepare(args: argparse.Namespace, device: str) -> EvalJob:
-    """Raises ValueError for bad input, and UnsupportedError for a model whose config rules it out."""
+    """Read and check the inputs. Raises ValueError for bad ones, and UnsupportedError for a refused config."""
     try:
         options = {"format": args.format, "split": args.split, "subset": args.subset}
         corpus = args.data and LongestDocuments(args.data, args.field, args.documents, args.control_tokens, **options)
@@ -103,7 +103,7 @@ def _needles(
 
 
 def _check_rows(blank: Any, documents: list[Tensor], needles: list[Needle]) -> None:
-    """Under FSDP, a row that one replica rejected would leave the others waiting."""
+    """Check all sequences up front. Under FSDP, one that a replica rejected would leave the others waiting."""
     if not has_positions_for(blank, longest := max([*map(len, documents), *map(len, needles)])):
         raise ValueError(
             f"It has learned only {trained_context(blank)} positions, but the longest row takes {longest}"

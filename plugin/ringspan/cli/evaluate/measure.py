@@ -107,7 +107,7 @@ def _score_needle(model: Any, needle: Needle, device: torch.device) -> NeedleSco
 
 @contextmanager
 def _explaining_failure(job: EvalJob, subject: Subject, length: int) -> Iterator[None]:
-    """The other ranks are in the middle of a forward, and cannot be told. They are ended when this one exits."""
+    """Say where a measurement failed. The other ranks are in a forward, and are ended when this one exits."""
     saved = f"Whatever was measured is in {job.output}."
     try:
         yield
@@ -123,5 +123,5 @@ def _explaining_failure(job: EvalJob, subject: Subject, length: int) -> Iterator
 
 
 def _is_out_of_memory(error: Exception) -> bool:
-    """On a CPU, torch raises a plain RuntimeError."""
+    """Whether an error is for lack of memory. On a CPU, torch raises a plain RuntimeError."""
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)

@@ -50,7 +50,7 @@ class ModelSource:
             raise self._unreadable("tokenizer", error) from error
 
     def load(self, mesh: DeviceMesh) -> Any:
-        """Each rank reads only its own shard of the weights, and only from safetensors."""
+        """Load the model onto the mesh. Each rank reads only its shard of the weights, and only safetensors."""
         return parallelize(self.blank(), mesh, weights=self.name, outputs="sharded", tile_tokens=_TILE_TOKENS)
 
     def _unreadable(self, part: str, error: Exception) -> ValueError:
@@ -64,12 +64,12 @@ class ModelSource:
 
 
 def trained_context(model: Any) -> int | None:
-    """What the config claims. Nothing else in a model's files tells."""
+    """Return the context length that the config claims. Nothing else in a model's files tells it."""
     return getattr(model.config.get_text_config(), "max_position_embeddings", None)
 
 
 def has_positions_for(model: Any, tokens: int) -> bool:
-    """False only past the end of a learned table."""
+    """Whether the model takes this many tokens. Only a learned position table sets a limit."""
     layer_names = {layer: name for name, layer in path_to_decoder(model)[-1].named_modules()}
     try:
         families.check_positions(layer_names, torch.tensor(tokens - 1))

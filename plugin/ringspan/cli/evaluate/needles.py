@@ -31,7 +31,7 @@ _DATE = "26 Jul 2024"  # some chat templates would write today's, and so change 
 
 @dataclass(frozen=True, eq=False)
 class Needle:
-    """It keeps only its own few tokens, and shares the haystack with the others."""
+    """One needle prompt. It stores only its few tokens, and shares the haystack with the others."""
 
     length: int
     depth: int  # in percent of the haystack
@@ -45,7 +45,7 @@ class Needle:
 
     @property
     def position(self) -> int:
-        """Of the sentence's first token in the prompt."""
+        """The index of the needle's first token in the prompt."""
         return len(self.opening) + self.edges[1] - self.edges[0]
 
     def __len__(self) -> int:
@@ -60,7 +60,7 @@ class Needle:
 
 
 class NeedleMaker:
-    """For one tokenizer. A needle's code depends only on the seed and its own place in the grid, not on the model."""
+    """Makes needles for one tokenizer. A code depends on the seed and its place in the grid, not on the model."""
 
     def __init__(self, tokenizer: Any, documents: list[Tensor], seed: int, chat: bool) -> None:
         self._tokenizer, self._seed, self._chat = tokenizer, seed, chat

@@ -19,7 +19,7 @@ _JSON, _TEXT, _PICTURE = _FILES = "eval.json", "eval.txt", "eval.png"
 
 
 def check_folder(folder: Path) -> None:
-    """Make it, and find out now whether the results can be written to it."""
+    """Make the output folder, and fail now if the results cannot be written to it."""
     remedy = "Name another folder with --output."
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -32,7 +32,7 @@ def check_folder(folder: Path) -> None:
 
 
 class EvalOutput:
-    """An earlier run's files are left alone until this one has a result."""
+    """Prints and writes the results. An earlier run's files stay until this one has a result."""
 
     def __init__(self, job: EvalJob, mesh: DeviceMesh) -> None:
         self._job, self._can_draw = job, find_spec("matplotlib") is not None
@@ -78,7 +78,7 @@ class EvalOutput:
 
     @contextmanager
     def _replacing(self, name: str) -> Iterator[Path]:
-        """A rank that is ended while it writes leaves the last whole file."""
+        """Write a file atomically, so that a rank that is killed leaves the last complete version."""
         file = self._job.output / name
         try:
             with atomic.replacing(file) as draft:

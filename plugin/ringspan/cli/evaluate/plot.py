@@ -92,6 +92,6 @@ def _draw_needles(axes: Any, model: Report, report: Report) -> None:
 
 
 def _name(model: Report) -> str:
-    """A long path keeps its end, where checkpoints differ."""
+    """Label a model. A long path keeps its end, where checkpoints differ."""
     name = printable(model["name"])
     return f"{model['label']}: {name if len(name) <= _LONGEST_NAME else '...' + name[3 - _LONGEST_NAME :]}"

@@ -101,7 +101,7 @@ class Tally:
 
 
 def make_report(job: EvalJob, tallies: list[Tally], setup: Report) -> Report:
-    """`setup` says what the job runs on."""
+    """Put all results into the report. `setup` says what the job runs on."""
     models, complete = [tally.as_json() for tally in tallies], all(tally.is_complete for tally in tallies)
     notes = [] if complete else ["The run did not finish, so some figures are missing or rest on fewer rows."]
     for model in models:
@@ -185,5 +185,5 @@ def _cell(scores: list[NeedleScore]) -> Report:
 
 
 def _finite(value: float) -> float | None:
-    """JSON has no NaN and no infinity."""
+    """Replace NaN and infinity, which JSON lacks, by None."""
     return value if math.isfinite(value) else None

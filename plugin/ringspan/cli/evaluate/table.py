@@ -25,7 +25,7 @@ def as_note(note: str) -> str:
 
 
 def printable(text: object) -> str:
-    """A name may hold line ends, a terminal's escape codes, or bytes that are not text."""
+    """Make a name safe to print. It may hold line ends, escape codes, or bytes that are not text."""
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in str(text))
 
 
@@ -71,6 +71,6 @@ def _figure(value: float | None, decimals: int) -> str:
 
 
 def _aligned(rows: list[list[str]]) -> str:
-    """Figures are set to the right. The last column is a remark."""
+    """Align a table's columns. Figures are set to the right, and the last column is a remark."""
     widths = [*(max(map(len, column)) for column in list(zip(*rows, strict=True))[:-1]), 0]
     return "\n".join("   ".join(map(str.rjust, row, widths)).rstrip() for row in rows)

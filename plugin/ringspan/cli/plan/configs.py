@@ -17,7 +17,7 @@ _PORT = 29500
 
 @dataclass(frozen=True)
 class Names:
-    """What the user's things are called."""
+    """The user's model, files and data fields, as the config and the launch command name them."""
 
     model: str
     config_file: str
@@ -32,7 +32,7 @@ def machines_for(gpus: int) -> int:
 
 
 def accelerate_config(setup: Setup, training: Training) -> str:
-    """accelerate has no place for ringspan's options. The command sets them, and the first line says so."""
+    """Write accelerate's config. It has no place for options: the command sets them, as its first line says."""
     options = ", ".join(f"{name}={value!r}" for name, value in setup.changes.items())
     tp = f"\n  parallelism_config_tp_size: {setup.tp}" * (setup.tp > 1)
     # Mixed precision would turn trained weights into fp32.
@@ -83,7 +83,7 @@ def pretrain_config(setup: Setup, length: int, names: Names) -> str:
 
 
 def launch_command(kind: Kind, setup: Setup, names: Names) -> str:
-    """For a shell. Each of several machines runs it, with its number in MACHINE and the first's address in HEAD."""
+    """Write the shell command. On several machines, MACHINE is each one's number and HEAD the first's address."""
     machines, config, script = machines_for(setup.gpus), shlex.quote(names.config_file), shlex.quote(names.script)
     if kind == "pretrain":
         if machines == 1 and not names.script:

@@ -43,7 +43,7 @@ def training_of(args: argparse.Namespace) -> Training:
 
 
 def _zero_stage(args: argparse.Namespace) -> int | None:
-    """Without a ring, the answer is a call of `parallelize`, which shards with FSDP2."""
+    """Return the ZeRO stage, or None at cp 1, where the plan is a call of `parallelize` with FSDP2."""
     if args.cp != 1 and len(_ring_sizes(args)) > 1:
         return 3 if args.zero is None else args.zero
     if args.zero is not None or args.zero_offload:

@@ -32,7 +32,7 @@ def format_length(tokens: int) -> str:
 
 
 def names_a_corpus(word: str) -> bool:
-    """A file that is plain text by its name, or that begins with a length, is a list of lengths."""
+    """Whether a --docs word is a corpus. A plain text file, or one that begins with a number, lists lengths."""
     path = Path(word)
     if not path.is_file():
         return path.is_dir() or any(sign in word for sign in ("*", "?", "://"))
@@ -62,7 +62,7 @@ def pack_row(words: list[str], tokens: int) -> list[int]:
 
 
 def _read_file(path: Path) -> list[int]:
-    """One length a line, or a JSON list."""
+    """Read a file with one length a line, or a JSON list of them."""
     try:
         with path.open("rb") as file:
             data = file.read(_LARGEST_FILE + 1)

@@ -75,7 +75,7 @@ def _summary(candidate: Candidate) -> dict[str, Any]:
 
 
 def _on_layout(layout: Layout, job: Job, setup: Setup) -> dict[str, Any]:
-    """The ranks of a head-parallel group share its work and its bytes evenly."""
+    """Count each rank's work and traffic under a layout. A head-parallel group shares both evenly."""
     shape, docs, group_size = job.shape, list(layout.doc_lengths), setup.options.head_parallel
     work = count_work(layout.merged(group_size), masks_of(shape, docs))
     forward, backward = max(work.fetched), max(map(sum, zip(work.fetched, work.returned, strict=True)))
@@ -93,7 +93,7 @@ def _on_layout(layout: Layout, job: Job, setup: Setup) -> dict[str, Any]:
 
 
 def _configs(search: Search, docs: list[int], setup: Setup, kind: Kind, names: Names) -> dict[str, Any]:
-    """The kind that was asked for has `setup`. Another framework gets its own best, or None."""
+    """Write each framework's config: the requested one for `setup`, the others for their best setup or None."""
     training = search.job.training
     alternatives = {
         "accelerate": (accelerate_config, Training(training.lora, "bf16" if training.lora else "fp32")),

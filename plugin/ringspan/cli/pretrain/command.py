@@ -77,7 +77,7 @@ def _start(args: argparse.Namespace, is_launched: bool) -> int:
 
 
 def _read(config: Path, changes: list[str]) -> PretrainSettings:
-    """A new output that the file names goes beside the file, so that the run is found again from any folder."""
+    """Read the settings. A new output goes beside the config file, so that a resume finds it from any folder."""
     settings = read_settings(PretrainSettings, config, changes)
     if any(change.startswith("output=") for change in changes) or storage.is_remote(settings.output):
         return settings
@@ -137,7 +137,7 @@ def _train_on_own_ranks(settings: PretrainSettings, count: int) -> int:
 
 
 def _leave_the_process_group(rank: int) -> None:
-    """Or Ctrl-C would reach a rank twice, from the terminal and from the command, and twice means "at once"."""
+    """Detach a rank from the terminal's Ctrl-C. The command passes it on, and a second one would stop at once."""
     os.setpgid(0, 0)
 
 

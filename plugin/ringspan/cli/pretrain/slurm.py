@@ -5,12 +5,12 @@ import subprocess
 
 
 def is_task_of_several() -> bool:
-    """A batch script itself, or a single task, has the machine to itself and starts its own ranks."""
+    """Whether srun started several tasks. A batch script or a single task starts its ranks itself."""
     return int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1
 
 
 def become_a_rank() -> None:
-    """Set what torchrun would. An address or a port that is set already stays."""
+    """Set torchrun's environment variables from Slurm's. An address or a port that is set already stays."""
     slurm = os.environ
     slurm.update(RANK=slurm["SLURM_PROCID"], WORLD_SIZE=slurm["SLURM_STEP_NUM_TASKS"])
     sees_one_gpu = len(slurm.get("CUDA_VISIBLE_DEVICES", ",").split(",")) == 1  # as with --gpus-per-task=1

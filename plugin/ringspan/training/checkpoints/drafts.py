@@ -24,7 +24,7 @@ _FAILED = "failed"  # a file that tells the other ranks not to expect this one's
 
 
 class Draft(ABC):
-    """Each rank has its own object for the one draft. `attempt` tells it from that of a killed job."""
+    """A checkpoint that is being written. Each rank has an object for it. `attempt` tells it from a killed job's."""
 
     def __init__(self, path: Path, step: int, attempt: str) -> None:
         self.path, self._step, self._attempt = path, step, attempt
@@ -52,11 +52,11 @@ class Draft(ABC):
 
     @abstractmethod
     def remove(self, older: Path) -> None:
-        """It first stops counting, so that a part of it is never taken for a checkpoint."""
+        """Delete an older checkpoint. It is unpublished first, so that a remnant is never taken for a checkpoint."""
 
     @abstractmethod
     def discard(self) -> None:
-        """After a failure on any rank."""
+        """Delete the draft, after a failure on any rank."""
 
     @abstractmethod
     def is_pending(self) -> bool:
@@ -64,17 +64,17 @@ class Draft(ABC):
 
     @abstractmethod
     def note_failure(self) -> None:
-        """For ranks that would wait for this one at their exit."""
+        """Mark the draft as failed, so that other ranks do not wait for this one at their exit."""
 
     @abstractmethod
     def _take_the_turn(self) -> None:
-        """Several ranks may find all receipts. It raises FileExistsError for one that need not publish."""
+        """Claim the right to publish. It raises FileExistsError if another rank with all receipts was first."""
 
     def leave_receipt(self, files: dict[str, Any]) -> None:
         atomic.write(self._receipt_of(self._rank), json.dumps(files).encode())
 
     def files_if_last(self) -> dict[str, Any] | None:
-        """Those of all ranks, if it falls to this one to publish them."""
+        """Return the files of all ranks if this rank is the one to publish them, or else None."""
         receipts = list(map(self._receipt_of, range(self._world)))
         with suppress(FileNotFoundError, FileExistsError):  # another rank has been quicker
             if storage.files_under(self.folder).keys() >= {each.name for each in receipts}:
@@ -96,7 +96,7 @@ class DiskDraft(Draft):
         return [path.name for path in root.iterdir()] if root.exists() else []
 
     def make_folder(self) -> None:
-        """On one rank, before any writes."""
+        """Make the draft's folder, on one rank and before any writes."""
         for leftover in self.path.parent.glob(f"step-*{atomic.PARTIAL}"):
             shutil.rmtree(leftover)
         self.folder.mkdir(parents=True)
@@ -173,16 +173,16 @@ class BucketDraft(Draft):
         storage.delete(older)
 
     def discard(self) -> None:
-        """The next save does it. Another rank may have published this one, and removed those before it."""
+        """Leave the draft to the next save: another rank may have published it, and removed the older ones."""
 
     def is_pending(self) -> bool:
         return not storage.exists(self.folder / manifest.NAME)
 
     def note_failure(self) -> None:
-        """The bucket is what has failed."""
+        """Do nothing: the bucket has failed, so a marker could not be written to it."""
 
     def _take_the_turn(self) -> None:
-        """Not every storage can create a file exclusively. So two ranks may both publish, and they write the same."""
+        """Do nothing: not every storage creates files exclusively. Two ranks may publish, and write the same."""
 
 
 def kind_of_draft(root: Path) -> type[DiskDraft | BucketDraft]:

@@ -20,7 +20,7 @@ class CheckpointError(OSError):
 
 
 class Folder:
-    """Every rank makes every call. A `group` spans all ranks, and says how long they wait for a late one."""
+    """A folder of checkpoints. Every rank makes every call. A `group` spans all ranks, and sets the timeout."""
 
     def __init__(self, root: Path) -> None:
         self._root, self._leads = root.absolute(), rank_and_world()[0] == 0
@@ -37,7 +37,7 @@ class Folder:
         return sorted(int(step[1]) for name in gather_objects(names, group)[0] if (step := STEP_NAME.fullmatch(name)))
 
     def start_writing(self, step: int, files: Files, outdated: list[int]) -> None:
-        """`files` are this rank's. The checkpoints of the `outdated` steps go once this one is whole."""
+        """Start to write this rank's `files`. The `outdated` steps are deleted once this checkpoint is complete."""
         path = self.path(step)
         draft = kind_of_draft(path)(path, step, attempt=gather_objects(uuid.uuid4().hex[:8])[0])
         if isinstance(draft, DiskDraft):
@@ -64,7 +64,7 @@ class Folder:
             write.finish_alone()
 
     def wait(self, group: dist.ProcessGroup | None) -> None:
-        """The ranks meet again and again while they write, so a slow disk does not look like a stalled rank."""
+        """Wait for the save in flight. The ranks poll together, so a slow disk does not look like a stalled rank."""
         write, began = _in_flight.get(self._root), time.monotonic()
         if not all(gather_objects(write is not None, group)) or write is None:
             return

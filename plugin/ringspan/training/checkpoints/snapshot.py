@@ -33,7 +33,7 @@ class Slice:
 
 
 def local_slices(tensors: dict[str, Tensor]) -> list[Slice]:
-    """They share the tensors' memory."""
+    """Return this rank's slices of the tensors, as views of their memory."""
     planner: Any = DefaultSavePlanner(flatten_state_dict=False)
     planner.set_up_planner(tensors)
     slices = []
@@ -45,7 +45,7 @@ def local_slices(tensors: dict[str, Tensor]) -> list[Slice]:
 
 
 class Snapshot:
-    """It keeps its memory, and the division of the work between the ranks, from one save to the next."""
+    """A host copy of this rank's slices. Its buffers and the ranks' shares are reused from save to save."""
 
     def __init__(self, pinned: bool) -> None:
         self._pinned = pinned
@@ -72,7 +72,7 @@ class Snapshot:
         return [each for each in slices if each.name in self._mine]
 
     def take(self, slices: list[Slice]) -> None:
-        """Copy them to the host, over the previous copy, and wait for that."""
+        """Copy the slices to the host, over the previous copy, and wait for that."""
         self._header, places = _header(slices)
         slices = sorted(slices, key=lambda each: places[each.name])
         gpus = {each.values.device for each in slices if each.values.is_cuda}
@@ -100,7 +100,7 @@ class Snapshot:
 
 
 def _header(slices: list[Slice]) -> tuple[bytes, dict[str, int]]:
-    """As torch's `HuggingFaceStorageWriter` has it. That writer takes twice the memory: see docs/checkpoints.md."""
+    """Build the header as torch's `HuggingFaceStorageWriter` does. That writer would take twice the memory."""
     if not slices:
         return b"", {}
     offsets = json.dumps({each.name: {"saved_offsets": each.offsets} for each in slices})

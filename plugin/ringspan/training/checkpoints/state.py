@@ -55,7 +55,7 @@ class TrainingState:
         return [{key: group[key] for key in group if key not in ("params", "param_names")} for group in groups]
 
     def empty_moments(self, stored: Stored) -> dict[str, Tensor]:
-        """Room for what is stored. An optimizer has none of its own until it has taken a step."""
+        """Allocate tensors to load the optimizer's state into. An optimizer has none until its first step."""
         weights, room = {f"optimizer/{self._names[weight]}": weight for weight in self._optimized}, {}
         for name, entry in stored.items():
             if (weight := weights.get(name.rpartition("/")[0])) is not None:
@@ -76,7 +76,7 @@ class TrainingState:
 
 
 def random_states(model: nn.Module) -> list[dict[str, Any]]:
-    """Those of all ranks."""
+    """Gather the random generators' states from all ranks."""
     place = {"replica": _replica(model), "mesh": getattr(model, MESH_SHAPE, None)}
     state = place | {"python": random.getstate(), "cpu": torch.get_rng_state()}
     on_gpu = {"cuda": torch.cuda.get_rng_state()} if torch.cuda.is_initialized() else {}
@@ -84,7 +84,7 @@ def random_states(model: nn.Module) -> list[dict[str, Any]]:
 
 
 def restore_random_state(model: nn.Module, states: list[dict[str, Any]]) -> None:
-    """Each rank's own. On another mesh, one for each replica, whose ranks must draw the same batches."""
+    """Restore each rank's generators. On another mesh, a replica's ranks share one, to draw the same batches."""
     saved, replica = [state["replica"] for state in states], _replica(model)
     shape = getattr(model, MESH_SHAPE, None)  # which version 0.1.0 did not store
     same_mesh = gather_objects(replica) == saved and states[0].get("mesh", shape) == shape

@@ -168,7 +168,7 @@ class Checkpoints:
         return step
 
     def _small_files(self, state: TrainingState, randomness: list[Any], record: Any) -> dict[str, Any]:
-        """As bytes, so that nothing which training does from now on can change them."""
+        """Serialize all but the weights and moments now, so that further training cannot change it."""
         small = {
             "random": randomness,
             "optimizer": state.hyperparameters(),

@@ -54,7 +54,7 @@ class Write:
         threading.Thread(target=self._hold_the_exit, name="ringspan checkpoint guard", daemon=False).start()
 
     def wait_a_little(self, waiting_since: float) -> None:
-        """A disk may be as slow as it likes. Give up only once it has taken nothing for the whole timeout."""
+        """Wait briefly for the write. It fails only once the disk has taken nothing for the full timeout."""
         self._thread.join(0.2)
         # Syncing a folder of many files, or removing one, gives no sign of progress.
         patience = max(self._timeout, timeouts.PATIENCE) if self._is_publishing else self._timeout
@@ -64,24 +64,24 @@ class Write:
             self.is_done = True
 
     def publish_late(self, files: dict[str, Any]) -> None:
-        """For when all ranks are done, but none has seen all receipts. `files` are those of all ranks."""
+        """Publish the `files` of all ranks, for when all are done but none has seen every receipt."""
         try:
             self._publish(files)
         except OSError as error:
             raise OSError(self._explain(error)) from error
 
     def discard(self) -> None:
-        """On a thread, because the disk may be what hangs."""
+        """Delete the draft on a thread, because the disk may be what hangs."""
         remover = threading.Thread(target=self._draft.discard, daemon=True)
         remover.start()
         remover.join(self._timeout / 4)
 
     def collected(self) -> None:
-        """The program has been told the outcome, so its exit need not wait."""
+        """Note that the caller has the save's outcome, so the process need not wait for it at exit."""
         self._collected.set()
 
     def finish_alone(self) -> None:
-        """For a rank that is about to end, and can count on no collective. A failure is printed."""
+        """Finish the save without a collective, on a rank that is about to exit. A failure is printed."""
         began = time.monotonic()
         while not (self.is_done or self._collected.is_set()):
             self.wait_a_little(began)
@@ -116,7 +116,7 @@ class Write:
             return {"sha256": checksum.hexdigest(), "bytes": file.tell()}
 
     def _publish(self, files: dict[str, Any]) -> None:
-        """The old checkpoints go only once the new one counts."""
+        """Publish the checkpoint, and only then delete the outdated ones."""
         self._last_progress, self._is_publishing = time.monotonic(), True
         self._draft.publish(files)
         self.published = True
@@ -132,14 +132,14 @@ class Write:
         self.failure = self.failure or self._explain(cause)
 
     def _hold_the_exit(self) -> None:
-        """Python waits for this thread when the program ends, whether by a return or by an exception."""
+        """Keep the process alive until the save is done. Python joins this thread at exit, also after an error."""
         while threading.main_thread().is_alive():
             if self._collected.wait(0.1):
                 return
         self.finish_alone()
 
     def _linger(self) -> str | None:
-        """When one rank exits with an error, its launcher ends the others, which may still be writing."""
+        """Wait for the other ranks' writes: once one rank exits with an error, its launcher ends the others."""
         deadline = time.monotonic() + min(self._timeout, _LINGER)
         with suppress(OSError):
             while self._draft.is_pending():

@@ -1,4 +1,4 @@
-"""Reading users' files: corpora and settings.
+"""Reading and tokenizing users' corpora.
 
 A corpus goes through one pipeline, a little at a time:
 

@@ -51,7 +51,7 @@ def check_unambiguous(source: str, files: list[DataFile]) -> None:
 
 
 def check_one_format(folder: str, files: list[DataFile]) -> None:
-    """Those of another format are often an export of the same documents, or notes on them."""
+    """Refuse files of several formats, which are often an export of the same documents, or notes on them."""
     by_format = _groups(files, lambda file: file.format.replace("jsonl", "json"), least=1)
     if len(by_format) > 1:
         remedy = "Choose one with the `format` option. To read them all, give a glob, which has no splits."
@@ -66,7 +66,7 @@ def _groups(files: list[DataFile], key: Callable[[DataFile], Hashable], least: i
 
 
 def _is_left_over(name: str) -> bool:
-    """Only what follows the format's suffix counts, so my.old.book.txt is not."""
+    """Whether a name is a backup's or a copy's. Only what follows the format counts: my.old.book.txt is not."""
     return bool(_LEFT_OVER.fullmatch(parsed.shard if (parsed := parse_name(name)).format else name))
 
 

@@ -66,7 +66,7 @@ class ChatEncoder:
         return encoded.ids, _overlapping(encoded, spans)
 
     def _prepared(self, message: dict[str, Any], where: str) -> dict[str, Any]:
-        """With its role as templates spell it, and its control tokens hidden."""
+        """Return a message with its role as templates spell it, and its control tokens hidden."""
         if (role := message["role"].strip().lower()) not in _ROLES:
             is_named = re.search(f"['\"]{re.escape(message['role'])}['\"]", str(self._tokenizer.chat_template))
             if role in _LIKE_ASSISTANT or not (is_named and role.isidentifier()):
@@ -95,7 +95,7 @@ class ChatEncoder:
         return rendered[0][0], rendered[1][0]
 
     def _added_by_turns(self, chat: Conversation, turns: list[int], text: str) -> list[Span] | None:
-        """None unless each turn only appends to its prompt, and is left as it is by those that follow.
+        """Find what each answer adds to its prompt. None unless all turns only append, and none is rewritten.
 
         To keep the time linear, a turn is rendered without the messages from the first answer up to the previous one.
         Only if that gives other text, as where a template numbers the turns, is it rendered after all of them.
@@ -141,7 +141,7 @@ class ChatEncoder:
 
     @cached_property
     def _drops_strings(self) -> bool:
-        """As the templates of some vision models do, which expect a list of parts."""
+        """Whether the template drops string content, as those do that expect a list of multimodal parts."""
         try:
             return _ANSWER["content"] not in self._render([_QUESTION, _ANSWER])
         except Exception:

@@ -17,7 +17,7 @@ _NOT_SPACE = re.compile(r"\S")
 
 
 def json_lines(path: Path, blocks: Iterator[str]) -> Iterator[tuple[str, Any]]:
-    """Where each value is, and the value."""
+    """Yield each value of a JSON Lines file, after its location."""
     for number, line in enumerate(split_lines(blocks), 1):
         if not line.isspace():
             yield f"line {number}", _parse_line(line, f"{path}, line {number}")

@@ -96,6 +96,6 @@ def _remote(url: Path, info: dict[str, Any]) -> FolderEntry:
 
 
 def _in_number_order(entry: FolderEntry) -> tuple[list[int | str], str]:
-    """shard-2 comes before shard-10."""
+    """Return a sort key under which shard-2 comes before shard-10."""
     runs = re.split("([0-9]+)", str(entry.path))
     return [int(run) if index % 2 else run for index, run in enumerate(runs)], str(entry.path)

@@ -44,7 +44,7 @@ class DataFile:
     read: int = 0
 
     def records(self, field: str) -> Iterator[Record]:
-        """In the file's order, without the blank ones."""
+        """Yield the file's documents in order, without the blank ones."""
         if self.format == "text":
             if not all(block.isspace() for block in read_blocks(self.path)):
                 yield Text(str(self.path), read_blocks(self.path, self._note))
@@ -75,7 +75,7 @@ class HubDataset:
     _dataset: Any = None
 
     def records(self, field: str) -> Iterator[Record]:
-        """As they are downloaded, without the blank ones."""
+        """Yield the documents as they are downloaded, without the blank ones."""
         import datasets  # which takes seconds
 
         try:
@@ -119,7 +119,7 @@ def checked_text(text: str, where: str) -> str:
 
 
 def _message(stored: dict[str, Any], where: str) -> dict[str, Any]:
-    """A null counts as a missing key, as it must in Parquet."""
+    """Check a stored chat message. A null counts as a missing key, as it must in Parquet."""
     message = {key: value for key, value in stored.items() if value is not None}
     if "tool_calls" in message:
         message.setdefault("content", "")
@@ -132,7 +132,7 @@ def _message(stored: dict[str, Any], where: str) -> dict[str, Any]:
 
 
 def _tools(stored: Any, where: str) -> list[Any] | None:
-    """They are often stored as JSON text, because their schemas differ."""
+    """Read a conversation's tools. They are often stored as JSON text, because their schemas differ."""
     try:
         return (json.loads(stored) if stored and isinstance(stored, str) else stored) or None
     except json.JSONDecodeError as error:

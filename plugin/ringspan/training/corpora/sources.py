@@ -48,7 +48,7 @@ def holds_tokens(path: str | Path) -> bool:
 def find_source(
     path: str | Path, format: str = "auto", split: str = "train", subset: str | None = None
 ) -> CorpusSource:
-    """The arguments are those of `tokenize`. What exists on this machine comes before a glob, and that before the Hub.
+    """Resolve the arguments of `tokenize` to a corpus: first as a local path, then as a glob, then on the Hub.
 
     Raises:
         ValueError: There is no such data, or its format is not clear.
@@ -97,7 +97,7 @@ def find_source(
 
 
 def _data_file(entry: FolderEntry, format: str) -> DataFile:
-    """Unless it is stated, the format is what the name tells, which may be none. The name in a zip comes first."""
+    """Give a file its format: the stated one, or any that its name tells. The name inside a zip comes first."""
     if format == "auto":
         name = parse_name(entry.path.name)
         format = (name.compression == "zip" and parse_name(name_in_zip(entry.path)).format) or name.format
@@ -105,7 +105,7 @@ def _data_file(entry: FolderEntry, format: str) -> DataFile:
 
 
 def _of_format(files: list[DataFile], folder: str, format: str) -> list[DataFile]:
-    """A stated format leaves out the files that are named for another. If none is named for it, it is that of all."""
+    """Keep the files that are named for `format`. If none is, a stated format applies to all of them."""
     kinds = {"auto": FORMATS, "json": ("json", "jsonl")}.get(format, (format,))  # `datasets` calls both json
     if not files:
         raise ValueError(f"{folder} has no stored tokens, and no file that ends in .txt, .jsonl, .parquet or the like.")
@@ -119,7 +119,7 @@ def _of_format(files: list[DataFile], folder: str, format: str) -> list[DataFile
 
 
 def _of_split(files: list[DataFile], folder: Path, split: str) -> list[DataFile]:
-    """By the names of files and subfolders, as on the Hub. A file that is named for no split is for training."""
+    """Keep a split's files, by their names and subfolders as on the Hub. Those of no split are for training."""
     paths = [Path(*file.path.parts[len(folder.parts) :]) for file in files]
     if storage.exists(folder / "dataset_dict.json"):
         splits = [path.parts[0] for path in paths]

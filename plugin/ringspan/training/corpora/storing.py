@@ -79,14 +79,14 @@ def _load(progress: Path) -> tuple[int, int, EncodingCursor]:
 
 
 def _save(progress: Path, writer: TokenWriter, state: tuple[int, int, EncodingCursor]) -> None:
-    """The tokens reach the disk first, so the record never counts more than is there."""
+    """Record the progress. The tokens reach the disk first, so the record never counts more than is there."""
     writer.sync()
     atomic.write(progress, json.dumps(state).encode())
 
 
 @contextmanager
 def _only_writer(folder: Path, stop: Event) -> Iterator[None]:
-    """Two runs may share a cache. The system releases the lock when a process dies."""
+    """Lock a token folder, since two runs may share a cache. The system releases a dead process's lock."""
     folder.parent.mkdir(parents=True, exist_ok=True)
     lock = filelock.FileLock(path := folder.with_name(f".{folder.name}.lock"))
     for attempt in count():

@@ -37,7 +37,7 @@ def rows_of(dataset: Any, field: str) -> Iterator[Row]:
 
 
 def _needed(columns: list[str], field: str) -> list[str]:
-    """No image or audio is decoded. Without the field all columns are, so that the error can name them."""
+    """Choose the columns to decode, so no image or audio is. Without `field`, all are, for the error to name."""
     return [name for name in columns if name in (field, "tools") or field not in columns]
 
 
@@ -46,7 +46,7 @@ def _rows(batch: dict[str, list[Any]]) -> Iterator[Row]:
 
 
 def _without_nulls(value: Any) -> Any:
-    """Arrow gives every message the keys of all the others, with nulls, and a chat template would see those keys."""
+    """Drop the null keys that Arrow gives every message from the others, which a chat template would see."""
     if isinstance(value, dict):
         return {key: _without_nulls(item) for key, item in value.items() if item is not None}
     return list(map(_without_nulls, value)) if isinstance(value, list) else value
@@ -162,5 +162,5 @@ def _could_head(title: list[str], cells: list[str]) -> bool:
 
 
 def _is_spaced(cells: list[str]) -> bool:
-    """As in "id, text"."""
+    """Whether a space follows each delimiter, as in "id, text"."""
     return len(cells) > 1 and all(cell.startswith(" ") for cell in cells[1:])

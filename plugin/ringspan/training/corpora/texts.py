@@ -133,7 +133,7 @@ def _stored(documents: Documents) -> tuple[Tensor, Tensor, Tensor | None]:
 
 
 def _encoded(source: CorpusSource, tokenizer: TextTokenizer, field: str) -> tuple[Tensor, Tensor, Tensor | None]:
-    """The same as `_stored`."""
+    """Tokenize a corpus in memory. Returns all tokens end to end, the documents' edges, and any mask."""
     tokens, edges, mask, chat = array("i"), [0], array("B"), is_chat(source, field)
     for piece in encode(source, tokenizer, field, chat):
         tokens.extend(piece.ids)

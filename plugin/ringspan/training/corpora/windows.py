@@ -42,7 +42,7 @@ class TextWindow:
 
 
 def windows(blocks: Iterable[str], start: int = 0) -> Iterator[TextWindow]:
-    """From character `start` on. They end at the same places whatever `start` is, so that a job can resume."""
+    """Yield a text's windows from character `start` on. Their ends do not depend on it, so a job can resume."""
     end = ((start + MARGIN) // STRIDE + 1) * STRIDE + MARGIN
     text, offset = "", 0  # `text` begins at `offset`
     for block in blocks:
@@ -143,7 +143,7 @@ class Joiner:
 
 
 def whole(blocks: Iterable[str], where: str) -> TextWindow:
-    """For a tokenizer that does not say which characters a token stands for."""
+    """Encode a text in one piece, for a tokenizer that gives no character offsets."""
     if len(text := "".join(blocks)) > _WARN_AT:
         warn_of_memory(where, "only a tokenizer of the `tokenizers` library can be cut with certainty")
     return TextWindow(0, text, is_last=True)

@@ -16,7 +16,7 @@ from ringspan.training.monitoring.trackers import PATIENCE_AT_THE_END
 
 
 class _PlainLogger(logging.LoggerAdapter):
-    """accelerate's own refuses to work without a `PartialState`.
+    """Stands in for accelerate's logger, which refuses to work without a `PartialState`.
 
     Making that state on rank 0 would set its device and its threads, and fix the settings of any later `Accelerator`.
     """
@@ -44,7 +44,7 @@ class TensorBoard(tracking.TensorBoardTracker):
 
 
 def _quieten_writer_threads() -> None:
-    """A writer's thread prints a traceback when it dies, although the writer's next call raises the same error."""
+    """Silence the traceback of a writer's dying thread. The writer's next call raises the same error."""
 
     def report(failure: Any) -> None:
         if not type(failure.thread).__module__.startswith("tensorboard."):

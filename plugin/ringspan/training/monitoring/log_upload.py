@@ -13,7 +13,7 @@ _PERIOD, _PATIENCE_AT_THE_END = 10.0, 60.0  # seconds
 
 
 class LogUpload:
-    """To `Progress` it is one more tracker. `folder` is where the others write."""
+    """Uploads the `folder` that the trackers write to. To `Progress` it is one more tracker."""
 
     def __init__(self, url: Path) -> None:
         storage.make_folder(cache := storage.cache_of(url))

@@ -47,7 +47,7 @@ class Costs:
     slowdown: float
 
     def as_dict(self) -> dict[str, float]:
-        """For a tracker. An unknown MFU is left out."""
+        """Return the figures by name, for a tracker. An unknown MFU is left out."""
         return {name: value for name, value in asdict(self).items() if value is not None}
 
     def __str__(self) -> str:
@@ -137,7 +137,7 @@ def count_forward(tokens: float, flops: float) -> None:
 
 
 def compare_ranks(table: Tensor) -> Costs:
-    """From a row for each rank, as `Meter.read` makes it."""
+    """Work out the job's figures from a table with a row for each rank, as `Meter.read` makes it."""
     seconds, wait_shares, tokens, memory, peaks = table[:, :5].T.tolist()
     flops = table[:, 5:]  # [ranks, forwards]
     work, busy = flops.sum(1).tolist(), [total * (1 - share) for total, share in zip(seconds, wait_shares, strict=True)]

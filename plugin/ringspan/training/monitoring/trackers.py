@@ -41,7 +41,7 @@ class Tracker:
         self._report_failure()
 
     def _call(self, method: str, *args: Any) -> None:
-        """It waits, since the next step may be the one that is killed. A tracker that is behind catches up alone."""
+        """Call the tracker and wait, since the next step may be killed. One that is behind catches up alone."""
         is_behind = self._last is not None and not self._last.done()
         wait([self._enqueue(method, args)], 0 if is_behind else PATIENCE)
         self._report_failure()
@@ -80,7 +80,7 @@ def check_names(names: Sequence[str]) -> None:
 def start_trackers(
     names: Sequence[str], logs: Path | None, done: int, project: str | None, config: Mapping[str, Any] | None
 ) -> list[Tracker | LogUpload]:
-    """Every rank calls it, and only rank 0 gets any."""
+    """Start the trackers. Every rank calls it, and only rank 0 gets any."""
     check_names(names)
     if not (wanted := [name for name in EXTRAS if name in names and (logs is not None or name != "tensorboard")]):
         return []
@@ -102,7 +102,7 @@ def start_trackers(
 
 
 def print_line(line: str) -> None:
-    """Standard output may be a file on a full disk, or a pipe that nobody reads any more."""
+    """Print a line, and survive a standard output on a full disk or a closed pipe."""
     try:
         print(line, flush=True)
     except OSError as error:
@@ -119,6 +119,6 @@ def _warn(message: str) -> None:
 
 
 def _discard(stream: TextIO) -> None:
-    """Or the script's own next `print` would raise, and Python would exit with 120 for what is left in the buffer."""
+    """Discard a broken stream's output, or the script's next `print` would raise and Python exit with 120."""
     with suppress(OSError), open(os.devnull, "w") as nowhere:  # a stream may have no descriptor
         os.dup2(nowhere.fileno(), stream.fileno())

@@ -22,7 +22,7 @@ _LONGEST_PADDING = 256  # a plain model attends within each stretch of it, as wi
 
 
 def make_batch(sources: Sequence[ShuffledSource], rows: Sequence[Row], length: int, padded: bool) -> dict[str, Any]:
-    """On the host. Unless it is `padded`, the rows must be full."""
+    """Read packed sequences into a batch on the host. Unless it is `padded`, they must be full."""
     pieces = [piece for row in rows for piece in (*row, *_padding(length - sum(piece.size for piece in row)))]
     owners, sizes = np.array([piece.source for piece in pieces]), np.array([piece.size for piece in pieces], np.int64)
     edges = np.concatenate([[0], sizes.cumsum()])
@@ -50,7 +50,7 @@ def make_batch(sources: Sequence[ShuffledSource], rows: Sequence[Row], length: i
 
 
 def count_targets(sources: Sequence[ShuffledSource], rows: Sequence[Row]) -> int:
-    """No piece's first token is one, because nothing comes before it. No token is read, only stored masks."""
+    """Count the tokens that the loss predicts, from stored masks alone. A piece's first token is never one."""
     pieces, count = [piece for row in rows for piece in row], 0
     for number, source in enumerate(sources):
         later = [(start + 1, size - 1) for start, size in _stretches(pieces, number)]

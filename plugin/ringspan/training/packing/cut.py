@@ -89,7 +89,7 @@ class CutRows:
         return rows
 
     def one_epoch(self) -> Iterator[Row]:
-        """From a new stream without upsampling. Each source's last row may be short."""
+        """Yield one epoch of a new stream without upsampling. Each source's last sequence may be short."""
         for tape in self._tapes:
             while left := tape.source.documents.tokens - tape.cursor.drawn:
                 yield tape.take(min(left, self._length))

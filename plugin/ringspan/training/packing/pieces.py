@@ -30,7 +30,7 @@ class PieceTable:
         return replace(self[index], start=self.start[index] + skipped, size=size)
 
     def cut(self, length: int) -> "PieceTable":
-        """What is longer than a row becomes full rows and a remainder."""
+        """Cut each piece that exceeds the sequence length into full sequences and a remainder."""
         counts = -(-self.size // length)
         index = torch.repeat_interleave(counts)
         skipped = (torch.arange(len(index)) - (counts.cumsum(0) - counts)[index]) * length

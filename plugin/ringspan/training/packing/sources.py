@@ -31,7 +31,7 @@ Row = list[DocumentPiece]
 
 
 def seed_of(*parts: object) -> int:
-    """The same number in every process, which Python's `hash` would not be."""
+    """Derive a seed that is the same in every process, which Python's `hash` would not be."""
     return zlib.crc32(" ".join(map(str, parts)).encode())
 
 
@@ -59,7 +59,7 @@ class ShuffledSource:
 
     @cached_property
     def epoch_tokens(self) -> float:
-        """On average, because a factor that is not whole picks other documents in each epoch."""
+        """The mean tokens in an epoch. A fractional factor picks other documents in each one."""
         if not self.upsample:
             return self.documents.tokens
         return sum(tier.tokens * tier.entries / tier.members for tier in self._tiers)
@@ -99,7 +99,7 @@ class ShuffledSource:
 def make_sources(
     documents: Documents | Sequence[Documents], upsample: Upsample | Sequence[Upsample | None] | None
 ) -> list[ShuffledSource]:
-    """From the arguments of `PackedStream`, which are checked here."""
+    """Check the arguments of `PackedStream`, and make its sources from them."""
     corpora = list(documents) if isinstance(documents, Sequence) else [documents]
     if not corpora or not all(isinstance(each, Documents) for each in corpora):
         raise ValueError(f"documents must be a `Documents` or a list of them, as from `tokenize`, not {documents!r}.")
@@ -110,7 +110,7 @@ def make_sources(
 
 
 def token_shares(sources: Sequence[ShuffledSource], weights: Sequence[float] | None) -> list[float]:
-    """They add up to 1. Without weights, all sources go through an epoch in the same time."""
+    """Return each source's fraction of the tokens. Without weights, all finish an epoch at the same time."""
     if weights is None:
         weights = [source.epoch_tokens for source in sources]
     elif not isinstance(weights, Sequence) or len(weights) != len(sources):
@@ -126,7 +126,7 @@ def _is_number(value: Any, kind: type = Real) -> bool:
 
 
 def _checked_upsample(upsample: Any) -> dict[int, float]:
-    """In order of length, and empty if it changes nothing."""
+    """Check `upsample`, and return it in order of length. It is empty if it changes nothing."""
     if upsample is None:
         return {}
     if not isinstance(upsample, Mapping) or not all(

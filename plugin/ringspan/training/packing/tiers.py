@@ -34,7 +34,7 @@ class Tier:
 
     @property
     def entries(self) -> int:
-        """In an epoch."""
+        """How many documents of this tier an epoch has, with repeats."""
         return max(1, round(self.factor * self.members))
 
     def locate(self, members: np.ndarray) -> np.ndarray:

@@ -64,7 +64,7 @@ class WholeDocumentRows:
         return [window.row(index) for index in range(len(window.rows))]
 
     def one_epoch(self) -> Iterator[Row]:
-        """From a new stream without weights or upsampling, whose sources all end their epochs with the same window."""
+        """Yield one epoch of a new stream without weights or upsampling, whose sources all end in one window."""
         while any(cursor.entry < source.entries for cursor, source in zip(self._cursors, self._sources, strict=True)):
             yield next(self)
 

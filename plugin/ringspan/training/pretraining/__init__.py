@@ -1,1 +1,1 @@
-"""The parts of `ringspan pretrain`: its settings, a curriculum of stages, RoPE, resuming, validation and its guards."""
+"""The parts of `training.pretrain`: its settings, a curriculum of stages, RoPE, resuming, validation and its guards."""

@@ -52,7 +52,7 @@ class Architecture:
                 self._rope.merge(run.rope_scaling, run.seq_len)
             elif run.rope_scaling:
                 self._rope.scale(run.rope_scaling, run.seq_len)
-            if run.rope_scaling and self._rotating_channels() != self._channels:  # YaRN on a partial RoPE, say
+            if run.rope_scaling and self._rotating_channels() != self._channels:  # as YaRN on proportional RoPE
                 raise ValueError(
                     "it would change how many of a head's channels rotate. Set factor or rope_theta alone."
                 )

@@ -87,7 +87,7 @@ class Corpus:
         return part
 
     def _refuse_a_changed_source(self, run: PretrainSettings, source: SourceSettings) -> None:
-        """Its end would be other documents, and those that were held out would be trained on."""
+        """Refuse a source that has changed since its end was held out, or validation data would be trained on."""
         for earlier, fingerprint in self._record.sources_read():
             if earlier.key == source.key and self._record.held_out.get(fingerprint) and not run.validation_data:
                 raise ValueError(
@@ -125,13 +125,13 @@ def trained_on(validation: list[Documents], parts: list[SplitSource]) -> list[st
 
 
 def mix_of(parts: list[SplitSource], run: PretrainSettings) -> list[Any]:
-    """Stages with the same mix read on in one stream."""
+    """Identify a stage's data mix. Stages with the same mix continue one stream."""
     sources = [(part.fingerprint, part.source.weight, part.source.upsample) for part in parts]
     return as_json([run.packing, run.seed, *sources])
 
 
 def has_read(mix: list[Any] | None, part: SplitSource) -> bool:
-    """Whether a stage with this mix had the source. Of a stage of the first release, nobody knows."""
+    """Whether a stage with this mix had the source. A stage with no recorded mix may have had any."""
     return mix is None or part.fingerprint in (fingerprint for fingerprint, *_ in mix[2:])
 
 

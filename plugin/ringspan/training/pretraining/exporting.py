@@ -36,7 +36,7 @@ def is_exported(output: RunOutput, step: int, dtype: torch.dtype) -> bool:
 
 
 def export(pipe: Pipeline, tokenizer: Any, output: RunOutput, step: int, dtype: torch.dtype) -> None:
-    """Every rank must call it, once the checkpoint of `step` is stored."""
+    """Export the model. Every rank must call it, once the checkpoint of `step` is stored."""
     folder, leads = output.path / "model", rank_and_world()[0] == 0
     draft = atomic.partial(storage.cache_of(folder) if storage.is_remote(folder) else folder)
     failed = f"Could not export to {folder}; the same command tries again. "
@@ -77,6 +77,6 @@ def _publish(draft: Path, folder: Path) -> None:
 
 
 def _origin(output: RunOutput, step: int, dtype: torch.dtype) -> bytes:
-    """A checkpoint's manifest has the checksums of all its files."""
+    """Identify an export by its step, its dtype and the checkpoint's manifest, which has all checksums."""
     listing = storage.read(Folder(output.checkpoints).path(step) / manifest.NAME)
     return f"step {step}, {dtype}, manifest {hashlib.sha256(listing).hexdigest()}\n".encode()

@@ -25,7 +25,7 @@ Spans = list[list[int]]  # each one's start in the file, and its length
 
 
 def fingerprint(documents: Documents) -> str:
-    """It stays the same when the files are moved. Stored runs rely on it."""
+    """Identify tokenized documents by their content, wherever the files are. Stored runs rely on it."""
     sample = documents.read([(documents.index.start, min(_SAMPLE, documents.tokens))])
     checksum = zlib.crc32(sample.numpy().data, documents.edges_checksum)
     return f"{documents.tokens}-{checksum:08x}{'-masked' * documents.has_mask}"

@@ -30,7 +30,7 @@ class OutputInUse(OSError):
 
 
 class Lease:
-    """For one process of a job."""
+    """A job's claim on its output folder, held by one of its processes."""
 
     def __init__(self, output: Path) -> None:
         self._output, self._folder = output, output / "lease"
@@ -39,7 +39,7 @@ class Lease:
         self._released, self._writing = threading.Event(), threading.Lock()
 
     def acquire(self) -> None:
-        """Raises OutputInUse as soon as another job shows that it lives."""
+        """Take the lease. Raises OutputInUse as soon as another job shows that it lives."""
         storage.make_folder(self._folder)
         while True:
             for other in self._other_claims():
@@ -52,7 +52,7 @@ class Lease:
         threading.Thread(target=self._keep_renewing, name="ringspan lease", daemon=True).start()
 
     def require(self) -> None:
-        """Before the output is changed. It asks the storage only if the lease may have expired."""
+        """Raise OutputInUse if the lease is lost. It asks the storage only if the lease may have expired."""
         if time.monotonic() - self._renewed > EXPIRY / 2:
             self._renew()
         if self._is_lost:
@@ -62,7 +62,7 @@ class Lease:
             )
 
     def release(self) -> None:
-        """If that fails, the lease expires."""
+        """Give up the lease. If that fails, it expires."""
         if not self._released.is_set():
             self._released.set()
             if self._writing.acquire(timeout=RENEWAL):
@@ -124,7 +124,7 @@ def _read(file: Path) -> dict[str, Any] | None:
 
 
 def _has_ended(claim: dict[str, Any]) -> bool:
-    """Only a process of this machine can be looked at. An earlier run in this very process has ended too."""
+    """Whether a claim's process is known to be dead: on this machine, or an earlier run in this very process."""
     if claim["machine"] != _machine():
         return False
     try:
@@ -134,7 +134,7 @@ def _has_ended(claim: dict[str, Any]) -> bool:
 
 
 def _machine() -> str:
-    """What process IDs are counted in. Containers may share a host's name, and machines may too."""
+    """Identify the namespace of process IDs. Containers may share a host's name, and machines may too."""
     with suppress(OSError):
         return f"{Path('/proc/sys/kernel/random/boot_id').read_text().strip()} {os.readlink('/proc/self/ns/pid')}"
     return socket.gethostname()

@@ -80,7 +80,7 @@ def pretrain(settings: PretrainSettings, loop: Loop = train) -> bool:
 
 @contextmanager
 def _interruptible() -> Iterator[None]:
-    """Before the first step there is nothing to save, so any signal to stop does what Ctrl-C does."""
+    """Make every stop signal act as Ctrl-C in the block. Before the first step there is nothing to save."""
     earlier = {number: signal.signal(number, signal.default_int_handler) for number in SIGNALS}
     try:
         yield

@@ -40,7 +40,7 @@ def read_record(output: Path) -> tuple[int, Record]:
 
 
 def _from_no_record(output: Path, done: int) -> Record:
-    """Its optimizer and its stream tell some settings, and its export tells RoPE."""
+    """Rebuild a record for a checkpoint without one, from its optimizer, its stream and its export's RoPE."""
     path = Folder(output / "checkpoints").path(done)
     with fail_on_all_ranks(CheckpointError, f"Cannot load {path} (move it away to resume from an older one). "):
         state = read_small_state(path)
@@ -58,7 +58,7 @@ def _from_no_record(output: Path, done: int) -> Record:
 
 
 def _from_format_1(record: Record, output: Path) -> None:
-    """Files were read by other rules then, so the run keeps the token folders that it made."""
+    """Upgrade a record of format 1. Files were read by other rules then, so the run keeps its token folders."""
     record.is_migrated = True
     for stage in record.stages:
         stage.settings["control_tokens"] = True
@@ -77,14 +77,14 @@ def _from_format_1(record: Record, output: Path) -> None:
 
 
 def in_its_order(record: Record, stream: PackedStream) -> PackedStream:
-    """A migrated run's new streams, such as those of its later stages, read in the order that they would have had."""
+    """Make a migrated run's new stream, as for a later stage, read in the order of the version that began it."""
     if record.is_migrated:
         stream.load_state_dict(in_released_order(stream.state_dict()))
     return stream
 
 
 def tokens_held_out(record: Record, documents: Documents) -> int | None:
-    """Of a run that began with no record: all that its stream did not have, if these are its documents."""
+    """Infer the held-out tokens of a run without a record: all that its stream lacked, if the data matches."""
     stream: Any = record.first_release
     if stream and (rest := documents.tokens - stream["tokens"]) > 0:
         return rest if documents.hold_out(rest)[0].edges_checksum == stream["checksum"] else None
@@ -92,7 +92,7 @@ def tokens_held_out(record: Record, documents: Documents) -> int | None:
 
 
 def damage_in_export(folder: Path) -> str | None:
-    """An export without a manifest has no checksums. Its headers still tell a file that was cut short."""
+    """Find a truncated file in an export without a manifest, by the safetensors headers."""
     for file in sorted(folder.glob("*.safetensors")) or [folder / "model.safetensors"]:
         try:
             safe_open(file, "pt")

@@ -13,7 +13,7 @@ from ringspan.training.pretraining.status import report_early_end, write_status
 
 
 class RunOutput:
-    """Rank 0 holds the lease. Every rank makes every call.
+    """A run's output folder. Rank 0 holds its lease, and every rank makes every call.
 
     Attributes:
         path: The folder or URL.
@@ -69,7 +69,7 @@ class RunOutput:
 
 
 class OwnedCheckpoints(Checkpoints):
-    """A save removes older checkpoints, which only the output's owner may do."""
+    """Checkpoints that require the output's lease, because a save removes the older ones."""
 
     def __init__(self, output: RunOutput, *args: Any, **kwargs: Any) -> None:
         super().__init__(output.checkpoints, *args, **kwargs)

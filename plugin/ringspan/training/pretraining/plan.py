@@ -38,7 +38,7 @@ class StagePlan:
 
 
 def plan_stages(asked: list[PretrainSettings], done: int, record: Record) -> list[StagePlan]:
-    """It raises a ValueError for a RoPE that cannot be, and for a change that would spoil the checkpoint's model."""
+    """Plan all stages. Raises ValueError for an invalid RoPE, or a change that would spoil the checkpoint."""
     if len(asked) < len(record.stages):
         raise ValueError(
             f"The checkpoint is in stage {len(record.stages)}, but these settings have only {len(asked)}. "
@@ -85,7 +85,7 @@ def _plan(run: PretrainSettings, previous: StagePlan | None, done: int, record: 
 def _resumed(
     asked: PretrainSettings, stored: StageRecord, done: int, is_newest: bool
 ) -> tuple[PretrainSettings, list[str]]:
-    """`done` counts from this stage's start."""
+    """Return the settings of a stage that has begun, and lines to print. `done` counts from its start."""
     lines = []
     if is_newest and asked.steps < done:
         lines.append(f"steps={asked.steps} is fewer than the {done} that are done, so steps={done} holds.")

@@ -37,7 +37,7 @@ class StageRecord:
 
 @dataclass
 class Record:
-    """A source goes by the fingerprint of its tokens."""
+    """What a checkpoint stores about its run. A source is identified by the fingerprint of its tokens."""
 
     stages: list[StageRecord] = field(default_factory=list)  # up to the one that the checkpoint is in
     held_out: dict[str, int] = field(default_factory=dict)  # how many tokens, at the end of each source
@@ -52,14 +52,14 @@ class Record:
         return as_json({"format": FORMAT, **asdict(self)})
 
     def sources_read(self) -> Iterator[tuple[SourceSettings, str]]:
-        """Those of the stages that have begun, each with the fingerprint that it had."""
+        """Yield the sources of the stages that have begun, each with the fingerprint that it had."""
         for stage in (stage for stage in self.stages if stage.mix):
             fingerprints = [fingerprint for fingerprint, *_ in stage.mix[2:]]  # type: ignore[index]
             yield from zip(trained_sources(PretrainSettings(**stage.settings)), fingerprints, strict=False)
 
 
 def as_json(value: Any) -> Any:
-    """As it would come back from a file."""
+    """Return a value as it would come back from a JSON file."""
     return json.loads(json.dumps(value, default=str))
 
 
@@ -82,7 +82,7 @@ def reconcile(asked: PretrainSettings, stored: dict[str, Any], is_finished: bool
 
 
 def _left_out(asked: PretrainSettings, stored: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
-    """Changes to the model stay when a resume does not repeat them."""
+    """Return the stored changes to the model that a resume does not repeat, which stay, and lines to print."""
     holding, lines = {}, []
     if not asked.rope_scaling and stored.get("rope_scaling"):
         holding["rope_scaling"] = stored["rope_scaling"]
@@ -129,7 +129,7 @@ def compare_configs(stored: dict[str, Any], config: dict[str, Any]) -> list[str]
 
 
 def _differences(stored: dict[str, Any], config: dict[str, Any]) -> Iterator[tuple[str, Any, Any]]:
-    """Only in names that both have, because new versions of transformers add some."""
+    """Yield the values that differ under keys that both configs have. New versions of transformers add keys."""
     for name in sorted((stored.keys() & config.keys()) - _NO_PART_OF_THE_MODEL):
         old, new = stored[name], config[name]
         if name.endswith("_config") and isinstance(old, dict) and isinstance(new, dict):
@@ -139,5 +139,5 @@ def _differences(stored: dict[str, Any], config: dict[str, Any]) -> Iterator[tup
 
 
 def _shown(value: Any) -> str:
-    """As one would type it."""
+    """Format a setting's value as one would type it."""
     return json.dumps(value, ensure_ascii=False).replace('"', "")

@@ -46,7 +46,7 @@ class Reach:
         return round(self.length * self.factor * self.gain)
 
     def factor_for(self, tokens: int) -> float:
-        """The least that reaches so far, rounded up to two decimals."""
+        """Return the least scaling factor that covers this sequence length, rounded up to two decimals."""
         return math.ceil(round(100 * tokens / (self.length * self.gain), 6)) / 100
 
 
@@ -59,7 +59,7 @@ class Rope:
 
     @property
     def reach(self) -> int:
-        """In tokens, for the layers that see the whole row."""
+        """The context length in tokens, of the layers that attend to the full sequence."""
         return self._reaches[self._shortest()].tokens
 
     def describe(self) -> str:
@@ -70,7 +70,7 @@ class Rope:
         return f"RoPE{where} ({settings}) reaches {'about ' * (reach.gain != 1)}{reach.tokens:,} tokens."
 
     def remedy_for(self, tokens: int) -> str:
-        """The setting with which the model would reach so far."""
+        """Name the setting with which the model would cover this sequence length."""
         kind, reach = self._parameters(layers := self._shortest())["rope_type"], self._reaches[layers]
         if kind == "longrope":
             return f"It needs a long_factor that rises to {reach.factor_for(tokens):g}."
@@ -90,7 +90,7 @@ class Rope:
         self._check_with_transformers(seq_len)
 
     def merge(self, scaling: Parameters, seq_len: int) -> None:
-        """As the first release applied both. A run that it began must keep the frequencies that it got."""
+        """Apply `scaling` and `seq_len` as the first release did, so that a run it began keeps its frequencies."""
         if scaling:
             self._config.rope_parameters |= scaling
             self._config.standardize_rope_params()
@@ -110,7 +110,7 @@ class Rope:
             self._config.max_position_embeddings = seq_len
 
     def note_training(self, seq_len: int) -> None:
-        """After a stage on such rows, the model reaches at least that far."""
+        """Record that a stage trained on this sequence length, so the model reaches at least that far."""
         for layers, reach in self._reaches.items():
             if seq_len > reach.tokens:
                 self._reaches[layers] = replace(reach, length=seq_len / (reach.factor * reach.gain))
@@ -122,7 +122,7 @@ class Rope:
         return [*(used or named)] or [None]
 
     def _long_layers(self) -> list[str | None]:
-        """A sliding window meets no longer distances in a longer row."""
+        """The layer types without a sliding window. A window meets no longer distances in a longer sequence."""
         return [layers for layers in self._reaches if layers not in _WINDOWED] or list(self._reaches)
 
     def _shortest(self) -> str | None:

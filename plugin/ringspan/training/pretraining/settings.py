@@ -110,7 +110,7 @@ def stage_settings(run: PretrainSettings) -> list[PretrainSettings]:
 
 
 def _check(run: PretrainSettings) -> None:
-    """All that needs no model, no data and no rank."""
+    """Check the settings as far as that needs no model, no data and no rank."""
     Options.parse(run.options)
     for name, choices in _CHOICES.items():
         if (value := getattr(run, name)) not in choices:
@@ -166,7 +166,7 @@ def sources_of(data: Any, run: PretrainSettings) -> list[SourceSettings]:
 
 
 def _by_length(upsample: dict) -> dict[int, float]:
-    """The keys of YAML and JSON mappings arrive as text."""
+    """Convert the keys of `upsample` to integers. YAML and JSON mappings give them as text."""
     try:
         return {int(length): factor for length, factor in upsample.items()}
     except ValueError:
@@ -175,7 +175,7 @@ def _by_length(upsample: dict) -> dict[int, float]:
 
 @contextmanager
 def naming_the_stage(index: int, stages: int) -> Iterator[None]:
-    """An error in a stage's settings says which stage it is, if there are several."""
+    """Add the stage to an error in its settings, if there are several stages."""
     try:
         yield
     except ValueError as error:

@@ -165,7 +165,7 @@ class Stage:
 
 
 def _set_rates(schedule: LambdaLR, settings: list[dict[str, float]]) -> None:
-    """Loading has brought back the stored run's rates. The next step's follows from these and the schedule's place."""
+    """Replace the learning rates that a checkpoint restored by those of `settings`, at the schedule's step."""
     schedule.base_lrs = [own["initial_lr"] for own in settings]
     for group, own, share in zip(schedule.optimizer.param_groups, settings, schedule.lr_lambdas, strict=True):
         group.update(own, lr=own["initial_lr"] * share(schedule.last_epoch))

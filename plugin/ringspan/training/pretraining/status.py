@@ -22,14 +22,14 @@ def write_status(output: Path, state: State, message: str = "") -> None:
 
 
 def read_status(output: Path) -> dict[str, Any]:
-    """Empty if it cannot be read."""
+    """Read status.json. It is empty if it cannot be read."""
     with suppress(OSError, ValueError), storage.impatience():
         return json.loads(storage.read(output / _NAME))
     return {}
 
 
 def report_early_end(output: Path, state: State, message: str) -> None:
-    """From any rank. The first report stands: it has the cause, and the other ranks then fail for want of an answer."""
+    """Record why a run ended, from any rank. The first report stands: the others fail only as a result."""
     with suppress(OSError), storage.impatience():  # the storage may be what has failed
         if read_status(output).get("state") == "running":
             write_status(output, state, message)

@@ -108,7 +108,7 @@ class Edges:
         return found
 
     def split(self, cut: int) -> tuple["Edges", "Edges"]:
-        """Those before the token `cut`, and those from it on."""
+        """Split these documents into those before the token `cut`, and those from it on."""
         begun = bisect_left(range(self.documents), cut, key=lambda document: self.read([(document, 0)])[0])
         ended = begun - int(self.read([(begun, 0)])[0] > cut)
         after = replace(self, first=self.first + ended, documents=self.documents - ended, start=cut)
