@@ -11,12 +11,13 @@ from transformers import AutoConfig
 
 from ringspan.cli import launcher
 from ringspan.cli.evaluate import command, measure
-from ringspan.cli.launcher import FAILED, REFUSED
 from ringspan.training import Documents
 from tests.cli import eval_common
 from tests.cli.eval_common import ONE_NEEDLE, report_in, run_command, save_model, sentencepiece
 from tests.support.breadth import slow
 from tests.support.files import save_tiny_model
+
+FAILED, REFUSED = 2, 3  # the documented exit codes
 
 model, data = eval_common.model, eval_common.data  # fixtures
 

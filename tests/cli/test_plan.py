@@ -23,8 +23,13 @@ from tests.support.files import save_tiny_model
 def plan(tmp_path, capsys):
     def run(arguments, *more, config=None):
         (config or llama_3_8b()).save_pretrained(folder := tmp_path / "my model")
-        code = main(["plan", str(folder), *arguments.split(), *map(str, more)])
-        printed = capsys.readouterr().out
+        try:
+            code = main(["plan", str(folder), *arguments.split(), *map(str, more)])
+        except SystemExit as usage_error:
+            code = usage_error.code
+        printed, errors = capsys.readouterr()
+        if code == 2:
+            return code, errors
         return code, json.loads(printed) if "--json" in arguments else printed
 
     return run
@@ -127,16 +132,14 @@ def test_what_does_not_fit_gets_the_nearest_that_does(plan):
         ("--seq-len 1k --gpus 8 --docs docs 5", "one corpus alone"),
     ],
 )
-def test_bad_arguments(plan, capsys, arguments, message):
-    with pytest.raises(SystemExit, match="2"):
-        plan(arguments)
-    assert message in capsys.readouterr().err
+def test_bad_arguments(plan, arguments, message):
+    code, text = plan(arguments)
+    assert code == 2 and message in text
 
 
-def test_a_model_without_attention_cannot_be_planned(plan, capsys):
-    with pytest.raises(SystemExit, match="2"):
-        plan("--seq-len 1k --gpus 8", config=AutoConfig.for_model("mamba"))
-    assert "no attention layers" in capsys.readouterr().err
+def test_a_model_without_attention_cannot_be_planned(plan):
+    code, text = plan("--seq-len 1k --gpus 8", config=AutoConfig.for_model("mamba"))
+    assert code == 2 and "no attention layers" in text
 
 
 @pytest.mark.parametrize("kind", ["t5", "bloom", *map(slow, ["xglm", "mpt", "reformer", "rwkv", "paligemma", "xlm"])])
@@ -147,13 +150,12 @@ def test_a_refused_model_gets_that_answer_and_no_config(plan, tmp_path, kind):
 
 
 @pytest.mark.slow
-def test_a_vision_language_model_is_planned_but_not_for_pretraining(plan, capsys):
+def test_a_vision_language_model_is_planned_but_not_for_pretraining(plan):
     config = AutoConfig.for_model("qwen3_vl")
     code, report = plan("--seq-len 64k --gpus 8 --json", config=config)
     assert code == 0 and report["command"]
-    with pytest.raises(SystemExit, match="2"):
-        plan("--seq-len 64k --gpus 8 --pretrain", config=config)
-    assert "only causal language models" in capsys.readouterr().err
+    code, text = plan("--seq-len 64k --gpus 8 --pretrain", config=config)
+    assert code == 2 and "only causal language models" in text
 
 
 @pytest.mark.slow

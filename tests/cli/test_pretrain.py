@@ -18,15 +18,14 @@ import torch
 from examples import pretrain
 from ringspan.__main__ import main as ringspan_main
 from ringspan.cli import launcher
-from ringspan.cli.launcher import FAILED, REFUSED
 from ringspan.cli.pretrain import command
-from ringspan.cli.pretrain.command import FINISHED, STOPPED
 from ringspan.files import storage
 from ringspan.training.pretraining import loop
 from tests.pretraining.runs import CONFIG, SMALL, exported, logged, run, small_run, status
 from tests.support.files import free_port
 from tests.support.models import assert_same
 
+FINISHED, FAILED, REFUSED, STOPPED = 0, 2, 3, 75  # the documented exit codes
 RINGSPAN = sys.executable, "-m", "ringspan"
 TORCHRUN = sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"
 
