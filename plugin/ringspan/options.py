@@ -67,7 +67,7 @@ class Options:
 
     def __post_init__(self) -> None:
         for option in fields(self):
-            name, value, kind = option.name, getattr(self, option.name), type(option.default)
+            name, value, kind = option.name, getattr(self, option.name), type(getattr(Options, option.name))
             if type(value) is not kind:
                 raise ValueError(f"{name} must be of type {kind.__name__}, not {value!r}.")
             if kind is int and value < (least := min(1, getattr(Options, name))):
