@@ -1,6 +1,5 @@
 """`ringspan eval`: its figures are those of the plain model in one process."""
 
-import json
 import re
 import weakref
 from unittest.mock import patch
@@ -191,7 +190,7 @@ def test_the_longest_documents_of_a_token_folder(ranks, model, tmp_path):
 
 def test_a_folder_of_texts_gives_the_documents_of_one_file(model, data, tmp_path):
     files = {"a.txt": DOCUMENTS[0], "more/b.MD": DOCUMENTS[1], "._a.txt": "\0", "cover.png": "\0"}
-    files["c.jsonl"] = "\n".join(json.dumps({"text": text}) for text in DOCUMENTS[2:])
+    files |= {"c.txt": DOCUMENTS[2], "d.txt": DOCUMENTS[3]}
     (tmp_path / "more").mkdir()
     for name, text in files.items():
         (tmp_path / name).write_text(text, encoding="utf-8")
