@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from ringspan.errors import UnsupportedError as UnsupportedError
     from ringspan_patches.features.generation.function import generate as generate
     from ringspan_patches.integrations.enable import enable as enable
+    from ringspan_patches.model.family import Family as Family
+    from ringspan_patches.model.family import register_family as register_family
     from ringspan_patches.model.head.logprobs import token_logprobs as token_logprobs
     from ringspan_patches.model.registry import declare as declare
     from ringspan_patches.parallel.parallelize import parallelize as parallelize
@@ -26,6 +28,7 @@ else:
     __getattr__, __dir__, __all__ = lazy_exports(
         __name__,
         {
+            "Family": "ringspan_patches.model.family",
             "Layout": "ringspan.comm.layout",
             "PerformanceWarning": "ringspan.errors",
             "RingError": "ringspan.errors",
@@ -36,6 +39,7 @@ else:
             "init_mesh": "ringspan.comm.mesh",
             "parallelize": "ringspan_patches.parallel.parallelize",
             "pipeline": "ringspan_patches.parallel.pipeline",
+            "register_family": "ringspan_patches.model.family",
             "ring_attention": "ringspan.attention.standalone",
             "token_logprobs": "ringspan_patches.model.head.logprobs",
             "verify": "ringspan_patches.verify.function",
