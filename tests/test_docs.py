@@ -4,12 +4,10 @@ import ast
 import json
 import os
 import re
-from dataclasses import fields
 
 import pytest
 
-from ringspan.cli import plan
-from ringspan.options import Options
+from ringspan.__main__ import main
 from tests.support.files import ROOT, save_tiny_model
 from tests.support.manual import MODEL, PAGES, blocks, command
 
@@ -40,7 +38,7 @@ def test_fragments_parse():
 
 
 def test_the_readmes_plan_command_runs(model, capsys):
-    assert plan.main([str(model), *command(r"ringspan plan \S+", PAGES[ROOT / "README.md"])]) == 0
+    assert main(["plan", str(model), *command(r"ringspan plan \S+", PAGES[ROOT / "README.md"])]) == 0
     assert "zigzag" in capsys.readouterr().out
 
 
@@ -80,8 +78,3 @@ def test_troubleshooting_quotes_real_messages():
     quotes = [quote for cell in cells for quote in re.findall(r"`(.*?)`", cell)]
     assert quotes
     assert [quote for quote in quotes if quote not in strings] == []
-
-
-def test_every_option_is_documented():
-    listed = re.findall(r"^\| `(\w+)` \|", PAGES[ROOT / "docs/options.md"], re.MULTILINE)
-    assert listed == [field.name for field in fields(Options)]

@@ -17,8 +17,10 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 
+import ringspan
+from ringspan.__main__ import main
 from ringspan.cli import launcher
-from ringspan.cli.check import attention, launch, main, models, rank, recurrent, resume, speed, step
+from ringspan.cli.check import attention, launch, models, rank, recurrent, resume, speed, step
 from ringspan.cli.check.job import CPU_SIZES, CheckJob, Sizes
 from ringspan.cli.check.parts import PARTS, CheckPart
 from ringspan.cli.check.report import RATES, Report, describe_machine
@@ -48,7 +50,7 @@ def command(tmp_path):
     """`command(*arguments)` gives the exit code and the report."""
 
     def run(*arguments):
-        code = main([*arguments, "--device", "cpu", "--report", str(tmp_path / "report.json")])
+        code = main(["check", *arguments, "--device", "cpu", "--report", str(tmp_path / "report.json")])
         return code, json.loads((tmp_path / "report.json").read_text())
 
     return run
@@ -71,7 +73,7 @@ def statuses(report, part):
 
 def test_it_fails_without_a_gpu(monkeypatch, capsys):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    assert main([]) == 2
+    assert main(["check"]) == 2
     assert "no GPU" in capsys.readouterr().err
 
 
@@ -82,7 +84,7 @@ def test_it_fails_without_a_gpu(monkeypatch, capsys):
 def test_bad_calls(arguments, ranks_from_launcher, message, monkeypatch, capsys):
     monkeypatch.setenv("LOCAL_WORLD_SIZE", ranks_from_launcher)
     with pytest.raises(SystemExit, match="2"):
-        main(arguments)
+        main(["check", *arguments])
     assert message in capsys.readouterr().err
 
 
@@ -98,6 +100,7 @@ def test_separate_runs_add_to_one_report(command, monkeypatch):
     assert list(report["parts"]) == ["trainer", "broken", "kernel-speed"]
     assert set(statuses(report, "kernel-speed").values()) == {"measured"}
     assert report["machine"]["card"] == "CPU" and report["machine"]["versions"]["torch"] == torch.__version__
+    assert report["machine"]["versions"]["ringspan"] == ringspan.__version__
 
 
 @pytest.mark.slow

@@ -9,7 +9,8 @@ import torch
 from torch.nn.functional import cross_entropy
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from ringspan.cli.evaluate import command, models
+from ringspan.cli.arguments import evaluate
+from ringspan.cli.evaluate import models
 from ringspan.cli.evaluate.job import prepare
 from ringspan.cli.evaluate.needles import NeedleMaker
 from ringspan.training import Documents
@@ -31,7 +32,7 @@ LAUNCHERS = {
 
 
 def job_of(*arguments):
-    return prepare(command._arguments(list(map(str, arguments))), "cpu")
+    return prepare(evaluate(list(map(str, arguments))), "cpu")
 
 
 @torch.no_grad()
@@ -189,7 +190,7 @@ def test_the_longest_documents_of_a_token_folder(ranks, model, tmp_path):
 
 def test_a_folder_of_texts_gives_the_documents_of_one_file(model, data, tmp_path):
     files = {"a.txt": DOCUMENTS[0], "more/b.MD": DOCUMENTS[1], "._a.txt": "\0", "cover.png": "\0"}
-    files |= {f"more/c{number}.txt": text for number, text in enumerate(DOCUMENTS[2:])}
+    files |= {"c.txt": DOCUMENTS[2], "d.txt": DOCUMENTS[3]}
     (tmp_path / "more").mkdir()
     for name, text in files.items():
         (tmp_path / name).write_text(text, encoding="utf-8")

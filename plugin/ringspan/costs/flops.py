@@ -1,4 +1,4 @@
-"""How much arithmetic a model does, and how much a GPU can do. The meter and the planner both count here."""
+"""How much arithmetic a model does. The meter and the planner both count here."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
@@ -9,41 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ringspan.costs.config import active_experts, config_value, head_dims, layer_types
+
 BACKWARD_COST = 2  # in forwards: a product has one gradient for each of its two operands
 RESCORING_COST = 0.5  # in forwards: attention's backward computes the scores again, which is one product of two
 
-# Dense bf16 TFLOP/s. The first name that a device's name contains counts. docs/monitoring.md has the sources.
-PEAK_TFLOPS = {
-    "GB300": 2500,
-    "GB200": 2500,
-    "B300": 2250,
-    "NVIDIA B200": 2250,
-    "H100 PCIe": 756,
-    "H100 NVL": 835,
-    "H200 NVL": 835,
-    "H100": 989,
-    "H200": 989,
-    "H20": 148,
-    "A100": 312,
-    "L40S": 362,
-    "RTX PRO 6000 Blackwell Max-Q": 439,
-    "RTX PRO 6000 Blackwell Workstation": 504,
-    "RTX PRO 6000": 500,
-    "RTX 4090": 165,
-    "MI355X": 2500,
-    "MI325X": 1300,
-    "MI300X": 1300,
-}
-
-
-def peak_flops(device: torch.device) -> float | None:
-    """FLOP/s, or None for a device that the table does not have."""
-    name = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
-    return next((1e12 * peak for known, peak in PEAK_TFLOPS.items() if known in name), None)
-
 
 def flops_per_pair(heads: int, key_dim: int, value_dim: int) -> int:
-    """In one attention layer's forward, for a query and a key that it sees."""
+    """Count the FLOPs in one attention layer's forward for a query and a key that it attends to."""
     return 2 * heads * (key_dim + value_dim)
 
 
@@ -57,21 +30,18 @@ class FlopModel:
 
     @classmethod
     def of(cls, model: Any, experts_per_token: int | None, heads: int, key_dim: int, value_dim: int) -> "FlopModel":
-        """Only the weights' shapes are read, so `model` may be on the meta device, or sharded."""
+        """Count a model's FLOPs. Only shapes are read, so `model` may be on the meta device, or sharded."""
         products = _products(model, model.get_input_embeddings(), experts_per_token)
         return cls._summing(products, flops_per_pair(heads, key_dim, value_dim))
 
     @classmethod
     def of_text(cls, model: Any, decoder: Any) -> "FlopModel":
         """The decoder's weights and the head's, which every token passes. `per_pair` is left at 0."""
-        names = "num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k"
-        visited = next(filter(None, (getattr(decoder.config, name, None) for name in names)), None)
-        visited = max(visited) if isinstance(visited, list) else visited
         # Another pipeline stage's head has a stand-in here, which may hold a tied weight.
         head = model.get_output_embeddings()
         has_head = head is not None and any(isinstance(module, nn.Linear) for module in head.modules())
         parts = nn.ModuleList([decoder, head] if has_head else [decoder])
-        return cls._summing(_products(parts, decoder.get_input_embeddings(), visited), 0)
+        return cls._summing(_products(parts, decoder.get_input_embeddings(), active_experts(decoder.config)), 0)
 
     @classmethod
     def _summing(cls, products: Iterable[tuple[float, bool]], per_pair: int) -> "FlopModel":
@@ -81,7 +51,7 @@ class FlopModel:
 
     @property
     def per_trained_token(self) -> int:
-        """Forward and backward. Of a frozen weight's two gradients, only that of its input is computed."""
+        """FLOPs in the forward and backward. For a frozen weight, only the input's gradient is computed."""
         return (1 + BACKWARD_COST) * self.per_token - self.frozen_per_token
 
 
@@ -121,13 +91,10 @@ def flops_per_token(model: Any) -> Callable[[Tensor], float]:
         forward and backward. Pass its result to `Progress.step`.
     """
     config = model.config.get_text_config()
-    heads, window = config.num_attention_heads, getattr(config, "sliding_window", None)
-    key_dim = getattr(config, "qk_head_dim", None) or getattr(config, "head_dim", None) or config.hidden_size // heads
-    per_pair = flops_per_pair(heads, key_dim, getattr(config, "v_head_dim", None) or key_dim)
+    per_pair = flops_per_pair(config_value(config, "num_attention_heads"), *head_dims(config))
     per_token = FlopModel.of_text(model, model.get_decoder()).per_trained_token
-    chunk, selected = getattr(config, "attention_chunk_size", None), getattr(config, "index_topk", None)
-    kinds = getattr(config, "layer_types", None)
-    layers = Counter(kinds or ["sliding_attention" if window else "full_attention"] * config.num_hidden_layers)
+    window, chunk = config_value(config, "sliding_window"), config_value(config, "attention_chunk_size")
+    selected, layers = config_value(config, "index_topk"), Counter(layer_types(config))
 
     def keys_seen(kind: str, positions: Tensor) -> Tensor:
         if kind == "chunked_attention" and chunk:

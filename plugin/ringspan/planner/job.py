@@ -2,11 +2,13 @@
 
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from ringspan.costs.hardware import Hardware
 from ringspan.options import Options
-from ringspan.planner.shape import Shape
+
+if TYPE_CHECKING:  # `ringspan plan --help` lists the optimizers, and must not wait for torch
+    from ringspan.planner.shape import Shape
 
 BF16, FP32 = 2, 4  # bytes
 
@@ -16,7 +18,7 @@ OPTIMIZERS = {"adamw": (2, 0), "adamw-8bit": (0, 2), "adafactor": (0, 0), "sgd":
 
 @dataclass(frozen=True)
 class Training:
-    """The choices that are the user's. Every job computes in bf16, with gradient checkpointing."""
+    """The choices that are the user's. Every job computes in bf16, with activation checkpointing."""
 
     lora: int = 0  # the adapters' rank; 0 trains all weights
     dtype: Literal["fp32", "bf16"] = "fp32"  # of the stored weights under FSDP2; adapters are in fp32
@@ -29,7 +31,7 @@ class Training:
 
 @dataclass(frozen=True)
 class Job:
-    shape: Shape
+    shape: "Shape"
     hardware: Hardware
     training: Training = field(default_factory=Training)
 
@@ -62,7 +64,7 @@ class Setup:
 
     @property
     def ring(self) -> int:
-        """Under head parallelism, the ring runs between groups of ranks."""
+        """The ring's size. Under head parallelism, it runs between groups of ranks."""
         return self.cp // self.options.head_parallel
 
     @property

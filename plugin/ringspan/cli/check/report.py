@@ -13,17 +13,18 @@ from typing import Any
 import torch
 import torch.cuda.nccl
 
+from ringspan import __version__
 from ringspan.cli.check.job import CheckJob
 from ringspan.cli.check.results import Result
 
 FORMAT = 1
 # The figures that describe the machine, and not one check.
 RATES = "kernel_tflops", "packed_kernel_tflops", "layer_tflops", "link_gb_per_second", "host_gb_per_second"
-_PACKAGES = "ringspan", "transformers", "accelerate", "triton", "flash-attn", "flash-attn-3", "flash-attn-4"
+_PACKAGES = "transformers", "accelerate", "triton", "flash-attn", "flash-attn-3", "flash-attn-4"
 
 
 def describe_machine(gpus: int) -> dict[str, Any]:
-    versions = {"python": platform.python_version(), "torch": str(torch.__version__)}
+    versions = {"ringspan": __version__, "python": platform.python_version(), "torch": str(torch.__version__)}
     if gpus:
         versions["cuda"] = str(torch.version.cuda or torch.version.hip)
         with suppress(RuntimeError):  # a cuDNN that does not fit torch; the checks that use it will say so
@@ -38,7 +39,7 @@ def describe_machine(gpus: int) -> dict[str, Any]:
 
 
 class Report:
-    """It keeps the parts that earlier runs wrote, as long as they are from the same cards and versions."""
+    """The report file. It keeps the parts of earlier runs if they are from the same cards and versions."""
 
     def __init__(self, path: Path, machine: dict[str, Any], replaces_all: bool) -> None:
         """Raise ValueError or OSError now, and not after minutes of work, if `path` cannot take the results."""
@@ -68,7 +69,7 @@ class Report:
         return [name for name, part in self.parts.items() if any(r["status"] == "failed" for r in part["results"])]
 
     def _rates(self) -> dict[str, float | None]:
-        """Only what holds for a real job: a planner must not take loopback's rate for the link's."""
+        """Collect the rates that hold for a real job: the planner must not take loopback's for the link's."""
         rates: dict[str, float | None] = dict.fromkeys(RATES)
         for part in self.parts.values():
             for result in part["results"] if part["shows_speed"] else ():
@@ -93,5 +94,5 @@ def _read(path: Path) -> dict[str, Any]:
 
 
 def _finite(figures: dict[str, Any]) -> dict[str, Any]:
-    """JSON has no NaN, which a wrong kernel may well produce."""
+    """Replace NaN and infinity, which a wrong kernel may produce and JSON lacks, by None."""
     return {name: None if isinstance(x, float) and not math.isfinite(x) else x for name, x in figures.items()}

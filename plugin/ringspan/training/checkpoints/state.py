@@ -1,7 +1,6 @@
 """A run's state under names that do not depend on the mesh."""
 
 import hashlib
-import math
 import random
 from typing import Any
 
@@ -14,7 +13,8 @@ from torch.optim import Optimizer
 from ringspan.comm.failures import gather_objects, rank_and_world
 from ringspan.comm.mesh import MESH_SHAPE, REPLICA
 from ringspan.comm.timeouts import prompt_group
-from ringspan.nn.weights import ModelPart, local_part
+from ringspan.nn.weights import ModelPart
+from ringspan.training.divergence import find_non_finite
 
 Stored = dict[str, TensorStorageMetadata]
 
@@ -46,24 +46,16 @@ class TrainingState:
     def require_finite(self) -> None:
         """Weights must be finite. Buffers and moments may hold an infinity, as a mask does, but no NaN."""
         weights = {f"model/{name}" for tensor, name in self._names.items() if isinstance(tensor, nn.Parameter)}
-        by_device: dict[torch.device, dict[str, Tensor]] = {}
-        for name, tensor in (self.weights | self.moments()).items():
-            values = local_part(tensor)
-            if values.is_floating_point() and values.numel():
-                # One pass that needs no memory, and a NaN anywhere comes out as both ends. It cannot read fp8.
-                ends = torch.aminmax(values if values.itemsize > 1 else values.half())
-                by_device.setdefault(values.device, {})[name] = torch.stack(ends)
-        for found in by_device.values():
-            for name, both in zip(found, torch.stack(list(found.values())).tolist(), strict=True):
-                if any(math.isnan(end) or (math.isinf(end) and name in weights) for end in both):
-                    raise ValueError(f"{name} is not finite: the run has diverged. Resume with a lower learning rate.")
+        tensors = self.weights | self.moments()
+        if names := find_non_finite(tensors, may_be_infinite=tensors.keys() - weights):
+            raise ValueError(f"{names[0]} is not finite: the run has diverged. Resume with a lower learning rate.")
 
     def hyperparameters(self) -> list[dict[str, Any]]:
         groups = self._optimizer.param_groups if self._optimizer else []
         return [{key: group[key] for key in group if key not in ("params", "param_names")} for group in groups]
 
     def empty_moments(self, stored: Stored) -> dict[str, Tensor]:
-        """Room for what is stored. An optimizer has none of its own until it has taken a step."""
+        """Allocate tensors to load the optimizer's state into. An optimizer has none until its first step."""
         weights, room = {f"optimizer/{self._names[weight]}": weight for weight in self._optimized}, {}
         for name, entry in stored.items():
             if (weight := weights.get(name.rpartition("/")[0])) is not None:
@@ -84,7 +76,7 @@ class TrainingState:
 
 
 def random_states(model: nn.Module) -> list[dict[str, Any]]:
-    """Those of all ranks."""
+    """Gather the random generators' states from all ranks."""
     place = {"replica": _replica(model), "mesh": getattr(model, MESH_SHAPE, None)}
     state = place | {"python": random.getstate(), "cpu": torch.get_rng_state()}
     on_gpu = {"cuda": torch.cuda.get_rng_state()} if torch.cuda.is_initialized() else {}
@@ -92,7 +84,7 @@ def random_states(model: nn.Module) -> list[dict[str, Any]]:
 
 
 def restore_random_state(model: nn.Module, states: list[dict[str, Any]]) -> None:
-    """Each rank's own. On another mesh, one for each replica, whose ranks must draw the same batches."""
+    """Restore each rank's generators. On another mesh, a replica's ranks share one, to draw the same batches."""
     saved, replica = [state["replica"] for state in states], _replica(model)
     shape = getattr(model, MESH_SHAPE, None)  # which version 0.1.0 did not store
     same_mesh = gather_objects(replica) == saved and states[0].get("mesh", shape) == shape
