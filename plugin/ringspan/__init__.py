@@ -7,6 +7,8 @@ from ringspan.lazy import lazy_exports
 __version__ = "0.2.0"  # setup.py reads this line
 
 if TYPE_CHECKING:
+    from ringspan import families as families
+    from ringspan import kernels as kernels
     from ringspan import options as options
     from ringspan import training as training
     from ringspan.attention.standalone import ring_attention as ring_attention
@@ -17,7 +19,6 @@ if TYPE_CHECKING:
     from ringspan.errors import UnsupportedError as UnsupportedError
     from ringspan_patches.features.generation.function import generate as generate
     from ringspan_patches.integrations.enable import enable as enable
-    from ringspan_patches.model.family import Family as Family
     from ringspan_patches.model.family import register_family as register_family
     from ringspan_patches.model.head.logprobs import token_logprobs as token_logprobs
     from ringspan_patches.model.registry import declare as declare
@@ -28,7 +29,6 @@ else:
     __getattr__, __dir__, __all__ = lazy_exports(
         __name__,
         {
-            "Family": "ringspan_patches.model.family",
             "Layout": "ringspan.comm.layout",
             "PerformanceWarning": "ringspan.errors",
             "RingError": "ringspan.errors",
@@ -44,5 +44,5 @@ else:
             "token_logprobs": "ringspan_patches.model.head.logprobs",
             "verify": "ringspan_patches.verify.function",
         },
-        submodules=["options", "training"],
+        submodules=["families", "kernels", "options", "training"],
     )

@@ -20,6 +20,7 @@ from transformers.models.auto.modeling_auto import (
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
 )
 
+from ringspan_patches.model.family import families
 from tests.support.ranks import Ranks
 from tests.sweep import checks
 from tests.sweep.checks import CP, LENGTH, TOLERANCE
@@ -27,11 +28,15 @@ from tests.sweep.checks import CP, LENGTH, TOLERANCE
 MOST_BYTES = 6 * 2**30  # for each worker: a size that was not shrunk must fail its type, and not the machine
 BESIDE_THE_RING = {
     "tiles": "`tile_tokens`",
+    "shared prefixes": "Shared prefixes",
+    "padding": "Labels on padding",
+    "decoding": "`ringspan.generate`",
     "tp": "tp 2",
     "pp": "pp 2",
     "ddp": "Text alone, DDP",
     "fsdp": "Text alone, FSDP",
 }
+DECLARED = {kind for family in families() if family.layers for kind in family.model_types}
 
 
 def check_all_ways(kind, ranks):
@@ -46,6 +51,8 @@ def check_all_ways(kind, ranks):
     results = {"ring": on_ranks(1, checks.check)}
     if results["ring"][0] == "exact":
         results["tiles"] = on_ranks(1, checks.check, tile_tokens=4)
+        if kind in DECLARED:
+            results |= {name: on_ranks(1, checks.check_capability, name) for name in checks.CAPABILITIES}
         results |= {axis: on_ranks(2, checks.check_on_mesh, axis) for axis in ("tp", "pp")}
         if kind in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES:
             results |= {way: on_ranks(2, checks.check_text_beside_images, way) for way in ("ddp", "fsdp")}
@@ -73,7 +80,8 @@ def page(results):
         f"| The ring | {counted('ring')} |",
         *(f"| {title} | {counted(way)} |" for way, title in BESIDE_THE_RING.items()),
         f"\nThe ring has {CP} ranks, and gets plain, packed and padded rows of {LENGTH} tokens, and one with an image.",
-        "The other checks cover the types that are exact on the ring: tp and pp those that have a plan, and",
+        "The other checks cover the types that are exact on the ring: shared prefixes, padding and generation those",
+        "whose family declares layers, tp and pp those that have a plan, and",
         '"text alone" the image-text types, on two replicas of which first none and then one has an image.\n',
         "## Exact on the ring\n",
         "| Types | Remark |\n|---|---|",
@@ -99,7 +107,7 @@ def main(target, *kinds):
         with Ranks() as ranks:
             results[kind] = check_all_ways(kind, ranks)
         for way, (verdict, remark) in results[kind].items():
-            print(f"{kind:28} {way:6} {verdict:10} {' '.join(remark.split())[:170]}", flush=True)
+            print(f"{kind:28} {way:15} {verdict:10} {' '.join(remark.split())[:170]}", flush=True)
     if not kinds:
         Path(target).write_text(page(results))
     return Counter(verdict for ways in results.values() for verdict, _ in ways.values())["WRONG"] > 0

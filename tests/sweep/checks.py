@@ -11,12 +11,14 @@ import ringspan
 from ringspan import UnsupportedError
 from ringspan.comm.in_process import play_ring
 from ringspan.options import Options
+from ringspan_patches.model.layers import kind_of
 from ringspan_patches.verify.batches import make_batches
 from ringspan_patches.verify.compare import NEAR_MISS, TOLERANCE, NoFloat32, compare, relative_errors, to_float64
 from ringspan_patches.verify.images import has_vision
 from ringspan_patches.verify.models import build_model
 from tests.parallel.training import backward, on_mesh
-from tests.support.models import gradients, mean, saved_and_loaded, step, switch_modes
+from tests.support.generation import assert_generates
+from tests.support.models import gradients, mean, on_ring, saved_and_loaded, step, switch_modes
 from tests.sweep.exceptions import COMPLETIONS, LEFT_OUT, fitted
 
 CP, LENGTH = 3, 45
@@ -80,6 +82,47 @@ def check(kind, **options):
     messages = " ".join(str(warning.message) for warning in caught)
     remarks += [remark for clue, remark in CAVEATS.items() if clue in messages]
     return "exact", "; ".join(remarks)
+
+
+def check_capability(kind, capability):
+    """On a ring in this process. A capability that some layer lacks need not work, but must not be wrong."""
+    plain, batches = family_model(kind)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            (is_declared,) = on_ring(
+                plain, 1, lambda own: all(capability in kind_of(x).supports for x in own.modules())
+            )
+            verdict, remark = _judge(plain, lambda: CAPABILITIES[capability](plain, batches))
+    except Exception as error:
+        return "WRONG", f"{type(error).__name__}: {error}"
+    return verdict, remark or ("" if is_declared else "not declared")
+
+
+def _error_in(plain, batch):
+    return relative_errors(mean(on_ring(plain, CP, lambda own: step(own, batch))), step(plain, batch))[0]
+
+
+def _with_shared_prefixes(plain, batches):
+    batch = {name: x.repeat(3, 1) if torch.is_tensor(x) else x for name, x in batches["plain"].items()}
+    for ids in batch["input_ids"], batch["labels"]:
+        ids[1:, -9:] = ids[:1, -9:] + torch.tensor([[1], [2]])
+    return _error_in(plain, batch)
+
+
+def _with_padding_computed(plain, batches):
+    """On the right. A query in padding on the left sees no key, and what it then gets depends on the kernel."""
+    batch = {name: x[1:] if torch.is_tensor(x) else x for name, x in batches["padded"].items()}
+    return _error_in(plain, batch | {"labels": batch["input_ids"]})
+
+
+def _with_decoding(plain, batches):
+    prompts = {name: batches["padded"][name][:2] for name in ("input_ids", "attention_mask")}
+    assert_generates(plain.eval(), CP, **prompts, max_new_tokens=3, do_sample=False)
+    return 0.0, ""
+
+
+CAPABILITIES = {"shared prefixes": _with_shared_prefixes, "padding": _with_padding_computed, "decoding": _with_decoding}
 
 
 def check_on_mesh(kind, axis):

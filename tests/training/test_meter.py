@@ -16,6 +16,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import ringspan
 from ringspan.comm import timeline
+from ringspan.costs.counting import count_forward
 from ringspan.costs.hardware import peak_flops
 from ringspan.training import Meter, Progress, flops_per_token
 from ringspan.training.monitoring import meter
@@ -149,9 +150,9 @@ def test_a_pause_outlasts_a_restart_and_one_plain_process_can_read(monkeypatch):
     clock.now += 1
     with reader.paused():
         reader.restart()
-        meter.count_forward(1000, 1)
+        count_forward(1000, 1)
         clock.now += 10
-    meter.count_forward(8, 1)
+    count_forward(8, 1)
     clock.now += 2
     costs = reader.read()
     assert (costs.seconds, costs.tokens_per_second, costs.wait_share, costs.slowdown) == (2, 4, 0, 1)

@@ -93,7 +93,7 @@ def _has_sparse_activations(module: nn.Module) -> bool:
 
 register_family(
     Family(
-        model_types=["gemma3n_text"],
+        model_types=["gemma3", "gemma3n", "gemma3n_text", "gemma4"],
         layers={
             "Gemma3Model": Multimodal(image=Pieces),
             "Gemma3nModel": _WithFurtherTables(["input_features_mask"], image=Pieces, audio=Clips),

@@ -163,7 +163,7 @@ class _EagerConfig(RingConfig):
 
 register_family(
     Family(
-        model_types=["inkling_text", "inkling2_text", "inkling2_loop_text"],
+        model_types=["inkling_mm_model", "inkling_text", "inkling2_text", "inkling2_loop_text"],
         layers={
             _position_bias_of: _BiasedAttention("adds a position bias to its scores"),
             ".*AttentionResidual": _DepthAttention(EVERYTHING),

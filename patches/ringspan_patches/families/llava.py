@@ -114,6 +114,15 @@ _model = partial(
 )
 register_family(
     Family(
+        model_types=[
+            "llava",
+            "llava_next",
+            "llava_next_video",
+            "llava_onevision",
+            "video_llava",
+            "mistral3",
+            "internvl",
+        ],
         layers={
             "LlavaModel": _model(image=_plain_images),
             "LlavaNextModel": _model(image=CroppedImages),
@@ -122,6 +131,6 @@ register_family(
             "VideoLlavaModel": _model(image=Pieces, video=Frames),
             "Mistral3Model": _model(image=PixtralImages),
             "InternVLModel": _model(image=InternImages),
-        }
+        },
     )
 )

@@ -36,7 +36,7 @@ class QwenVideos(QwenImages):
 _MODELS = ["qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"]
 register_family(
     Family(
-        model_types=[f"{name}_text" for name in _MODELS],
+        model_types=[*_MODELS, *(f"{name}_text" for name in _MODELS)],
         layers={
             "Qwen(2VL|2_5_VL|3VL|3VLMoe|3_5|3_5Moe)Model": Multimodal(
                 ["image_grid_thw", "video_grid_thw", "second_per_grid_ts"], image=QwenImages, video=QwenVideos

@@ -6,8 +6,8 @@ import torch
 import torch.distributed as dist
 
 from ringspan.comm.topology import Topology
+from ringspan.costs.counting import count_forward, is_counting
 from ringspan.costs.flops import BACKWARD_COST, FlopModel, flops_per_pair
-from ringspan.training.monitoring.meter import count_forward, running_meters
 from ringspan_patches.model.call import Step
 from ringspan_patches.model.feature import Feature
 from ringspan_patches.model.on_ring import ModelOnRing
@@ -44,7 +44,7 @@ class WorkCounter(Feature):
         self._weights: dict[tuple[int, int], FlopModel] = {}  # by the numbers of modules and of trainable weights
 
     def after_layers(self, step: Step, shard: Shard) -> None:
-        if not (self._ring.caller.is_counted and running_meters()):
+        if not (self._ring.caller.is_counted and is_counting()):
             return
         weights, trains = self._flops_in_weights(step.survey), torch.is_grad_enabled()
         tp = self._ring.tensor_parallel.size if self._ring.tensor_parallel else 1  # split weights have their full shape

@@ -27,7 +27,8 @@ class Family:
     """What ringspan cannot find out by itself about some models. A model with only stock layers needs none.
 
     Attributes:
-        model_types: The values of `config.model_type` that `positions`, `refusal` and `tiny_config` are for.
+        model_types: The values of `config.model_type` that `positions`, `refusal` and `tiny_config` are for, and on
+            which the sweep proves the layers' capabilities.
         classes: The family's module classes, if they are not in transformers. List all of them, the decoder and the
             model with its head too. They are then trusted like transformers' own code, so each must treat every token
             by itself, but for calls of the attention interface and for what `layers` says.

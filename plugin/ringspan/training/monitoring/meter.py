@@ -3,7 +3,6 @@
 import resource
 import sys
 import time
-import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
@@ -17,6 +16,7 @@ from ringspan.comm import timeouts
 from ringspan.comm.host_link import gather_on_host
 from ringspan.comm.timeline import Timeline, job_device
 from ringspan.comm.transport import as_transport
+from ringspan.costs import counting
 from ringspan.costs.hardware import peak_flops
 
 
@@ -69,7 +69,7 @@ class Meter:
     def __init__(self, group: dist.ProcessGroup | None = None) -> None:
         self._group, self._timeline = group, Timeline()
         self.restart()
-        _meters.add(self)
+        counting.listeners.add(self)
 
     def restart(self) -> None:
         """Forget what was measured since the last reading."""
@@ -114,26 +114,19 @@ class Meter:
         self._since, self._tokens, self._flops = now, 0.0, []
         return compare_ranks(self._of_each_rank(mine))
 
+    def _is_listening(self) -> bool:
+        return not self._timeline.is_paused
+
+    def _count_forward(self, tokens: float, flops: float) -> None:
+        self._tokens += tokens
+        self._flops.append(flops)
+
     def _of_each_rank(self, numbers: list[float]) -> Tensor:
         mine = torch.tensor(numbers, dtype=torch.float64, device="cpu")
         if not dist.is_initialized():  # a script for a ring, started as one plain process
             return mine[None]
         transport = as_transport(timeouts.prompt_group() if self._group is None else self._group)
         return gather_on_host(mine, transport, job_device(), "to report a step")
-
-
-_meters: weakref.WeakSet[Meter] = weakref.WeakSet()
-
-
-def running_meters() -> list[Meter]:
-    return [meter for meter in _meters if not meter._timeline.is_paused]
-
-
-def count_forward(tokens: float, flops: float) -> None:
-    """This rank's share of a forward's tokens, and its own arithmetic with that of the backward to come."""
-    for meter in running_meters():
-        meter._tokens += tokens
-        meter._flops.append(flops)
 
 
 def compare_ranks(table: Tensor) -> Costs:
