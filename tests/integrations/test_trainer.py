@@ -2,7 +2,7 @@
 
 import multiprocessing
 import warnings
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 
 import deepspeed
 import numpy as np
@@ -58,7 +58,7 @@ def with_a_penalty(outputs, labels, num_items_in_batch):
 
 
 def logging_on_one_rank(outputs, labels, num_items_in_batch):
-    outputs.logits /= 2  # a second try must not do this twice
+    outputs.logits /= 2
     if torch.distributed.get_rank() == 0:
         print(outputs.logits.argmax(-1).tolist())
     return with_a_penalty(outputs, labels, num_items_in_batch)
@@ -69,7 +69,31 @@ def with_a_kernel(outputs, labels, num_items_in_batch):
     return with_a_penalty(outputs, labels, num_items_in_batch)
 
 
+class InNumpy(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.cosine = torch.from_numpy(np.cos(x.detach().cpu().numpy()))
+        return torch.tensor(np.sin(x.tolist()), dtype=x.dtype)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * ctx.cosine
+
+
+def beyond_torch_operators(outputs, labels, num_items_in_batch):
+    outputs.logits /= 2  # a second run would do this twice
+    total = with_a_penalty(outputs, labels, num_items_in_batch) + InNumpy.apply(outputs.logits).mean()
+    traced = torch.jit.trace(lambda x: x.tanh().mean(), torch.zeros(1, 1, 1))
+    return total + traced(outputs.logits) + torch.compile(lambda x: x.exp().mean(), backend="aot_eager")(outputs.logits)
+
+
 LOSSES = {"loss": with_a_penalty, "one rank": logging_on_one_rank, "kernel": with_a_kernel}
+LOSSES["beyond torch"] = beyond_torch_operators
+
+
+def counted(function, calls):
+    """Each call adds its first argument to `calls`."""
+    return function and (lambda first, *args, **kwargs: calls.append(first) or function(first, *args, **kwargs))
 
 
 class OwnScale(Trainer):
@@ -91,12 +115,13 @@ def train(folder, backend="ddp", cp=1, variant="", **changes):
         args,
         crop_at_random if variant == "crop" else collate,
         Stream() if variant == "stream" else samples(22 if variant == "short" else 24),
-        compute_loss_func=LOSSES.get(variant),
+        compute_loss_func=counted(LOSSES.get(variant), calls := []),
         model_init=(lambda: load_model(folder)) if variant == "init" else None,
     )
     seen = [] if variant == "moe" else watch_tokens(model)
     with tokens_in_linear_layers() if variant in ("loss", "init") else nullcontext([]) as in_the_head:
         trainer.train()
+    assert len(calls) == (2 * trainer.state.global_step if variant in LOSSES else 0), "once for each micro-batch"
     return outcome(trainer) | {"tokens": seen, "in the head": max(in_the_head, default=0)}
 
 
@@ -133,9 +158,60 @@ def test_training_equals_the_same_dp_without_cp(job, reference, backend, variant
     assert result["in the head"] <= 0.55 * expected["in the head"]
 
 
+def test_a_loss_function_may_use_numpy_custom_functions_and_compilers(job, reference):
+    assert_same_outcome(job(2, train, "ddp", 2, "beyond torch"), reference(1, train, variant="beyond torch"), FLOPS)
+
+
+def train_on_whole_outputs(folder, variant):
+    ringspan.enable(outputs="whole")
+    return train(folder, "ddp", 2, variant)
+
+
 @pytest.mark.parametrize("variant", ["one rank", slow("kernel")])
-def test_a_loss_function_that_needs_plain_logits_gets_them(job, reference, variant):
-    assert_same_outcome(job(2, train, "ddp", 2, variant), reference(1, train, variant=variant), FLOPS)
+def test_a_loss_function_that_needs_plain_logits_can_ask_for_them(job, reference, variant):
+    assert_same_outcome(job(2, train_on_whole_outputs, variant), reference(1, train, variant=variant), FLOPS)
+
+
+def check_failing_functions(folder):
+    args = TrainingArguments(**trainer_arguments(folder, "ddp", 2))
+    trainer, is_first = Trainer(load_model(folder), args, collate), torch.distributed.get_rank() == 0
+
+    def failure(name, function):
+        with pytest.MonkeyPatch.context() as patch, pytest.raises(Exception) as caught:
+            patch.setattr(trainer, name, counted(function, calls := []))
+            patch.setattr(trainer, "compute_metrics", accuracy if "logits" in name else None)
+            trainer.evaluate(samples(2))
+        assert len(calls) == 1
+        assert caught.match(f'{name} was given sharded tensors.*outputs="whole"')  # in the message or in a note
+        return caught.value
+
+    def swallowing_errors(logits):
+        for _ in range(2 * is_first):
+            with suppress(Exception):  # as the logging module does
+                print(logits)
+
+    for name, logits_of in (
+        ("compute_loss_func", lambda outputs: outputs.logits),
+        ("preprocess_logits_for_metrics", lambda logits: logits),
+    ):
+
+        def failure_of(read, name=name, logits_of=logits_of):
+            return failure(name, lambda first, *_, **__: read(logits_of(first)))
+
+        error = failure_of(lambda logits: logits.data_ptr())
+        assert type(error) is type(error.__cause__) is ringspan.UnsupportedError
+        error = failure_of(lambda logits: (is_first and logits.tolist(), logits.sum()))
+        assert type(error) is type(error.__cause__) is ringspan.RingError
+        assert type(failure_of(lambda logits: is_first and logits.tolist())) is ringspan.RingError
+        assert type(failure_of(swallowing_errors)) is ringspan.RingError
+        assert failure_of(lambda logits: {}["typo"]).args == ("typo",)
+        error = failure_of(lambda logits: {}["typo"] if is_first else logits.sum())
+        assert type(error) is (KeyError if is_first else ringspan.RingError)
+    assert trainer.evaluate(samples(2))["eval_loss"] > 0, "the ranks are still in step"
+
+
+def test_a_function_that_fails_runs_once_and_raises_on_every_rank(job):
+    job(2, check_failing_functions)
 
 
 @pytest.mark.parametrize("backend", [slow("zero2"), slow("zero3")])

@@ -259,7 +259,7 @@ PATCHES = [
     Patch(
         "transformers.trainer:Trainer.evaluation_loop",
         outputs.preprocess_sharded_logits,
-        "A preprocess_logits_for_metrics that cannot take sharded logits must get whole ones.",
+        "If preprocess_logits_for_metrics fails on sharded logits, all ranks of the ring must raise.",
     ),
     *(
         Patch(

@@ -20,10 +20,6 @@ _ROWS, _SAMPLES = 15, 32  # values in one message, and numbers from each
 _FLOAT_TOLERANCE = 0.05  # relative: floats may come from a device's own arithmetic, so they need only be close
 
 
-class RanksDiverged(RingError):
-    """The ranks have come to one exchange for different purposes. All of them raise it, so the ring can go on."""
-
-
 def require_agreement(
     values: Mapping[str, object],
     transport: Transport,
@@ -42,6 +38,7 @@ def require_agreement(
     names, fingerprints = list(values), _fingerprints(list(values.values()), copies or HostCopies())
     for first in range(0, len(names), _ROWS):
         table = _exchange("start a step", transport, device, fingerprints[first : first + _ROWS], flags)
+        _require_one_purpose(table, transport)
         hashes, samples = table[:, 1:, 0], table[:, 1:, 1:].nan_to_num()  # [ranks, values, ...]
         samples_differ = (samples - samples[0]).norm(dim=-1) > _FLOAT_TOLERANCE * samples[0].norm(dim=-1)
         if differences := ((hashes != hashes[0]) | samples_differ).nonzero().tolist():
@@ -58,11 +55,35 @@ def meet(purpose: object, transport: Transport, device: torch.device) -> None:
     if transport.size == 1 or device.type == "meta":
         return
     try:
-        _exchange(purpose, transport, device)
-    except RanksDiverged:
-        raise
+        tables = _exchange(purpose, transport, device)
     except RingError as error:  # the others may be waiting somewhere else
         raise RingError(f"{_only_some()} {error}") from error.__cause__
+    _require_one_purpose(tables, transport)
+
+
+def finish_together(block: str, has_failed: bool, transport: Transport, device: torch.device) -> bool:
+    """A barrier after a block of user code. Returns whether the block failed, or fell out of step, on any rank.
+
+    A rank that is still inside the block may call `meet` meanwhile. That call is answered, and raises there.
+    """
+    if transport.size == 1 or device.type == "meta":
+        return has_failed
+    while True:
+        tables = _exchange(("the end of", block), transport, device, flags=[has_failed])
+        if not _out_of_step(tables):
+            return bool(tables[:, 0, 1].any())
+        has_failed = True
+
+
+def _out_of_step(tables: Tensor) -> list[int]:
+    """The ranks that came to an exchange for another purpose than the first rank."""
+    purposes = tables[:, 0, 0].tolist()
+    return [rank for rank, purpose in enumerate(purposes) if purpose != purposes[0]]
+
+
+def _require_one_purpose(tables: Tensor, transport: Transport) -> None:
+    if ranks := _out_of_step(tables):
+        raise RingError(f"Ranks {transport.names[0]} and {transport.names[ranks[0]]} are out of step. {_only_some()}")
 
 
 def _only_some() -> str:
@@ -88,13 +109,7 @@ def _exchange(
     table[0, : 1 + len(flags)] = table.new_tensor([_hash_outline(purpose), *flags])
     if fingerprints is not None:
         table[1 : 1 + len(fingerprints)] = fingerprints
-    everyone = gather_on_host(table, transport, device)
-    purposes = everyone[:, 0, 0].tolist()
-    if elsewhere := [rank for rank, theirs in enumerate(purposes) if theirs != purposes[0]]:
-        raise RanksDiverged(
-            f"Ranks {transport.names[0]} and {transport.names[elsewhere[0]]} are out of step. {_only_some()}"
-        )
-    return everyone
+    return gather_on_host(table, transport, device)
 
 
 def outline(value: object) -> object:

@@ -1,22 +1,21 @@
 """Telling the model when only Trainer will read its outputs, so that they may stay sharded.
 
-Trainer hands them to two functions of the user's, which may have been written for plain tensors. One that turns out
-to need those runs again on whole outputs, and gets whole ones from then on.
+Trainer hands them to two functions of the user's, `compute_loss_func` and `preprocess_logits_for_metrics`. Each call
+runs once. If it fails on any rank of the ring, all ranks raise.
 """
 
-import warnings
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves
 
 from ringspan import remedies
-from ringspan.comm.agreement import RanksDiverged
-from ringspan.errors import PerformanceWarning, RingError
+from ringspan.comm.agreement import finish_together
+from ringspan.errors import RingError, UnsupportedError
 from ringspan.nn.intercept import swapped
-from ringspan.sharded import ShardedTensor, all_plain, unwrap, wrap
+from ringspan.sharded import ShardedTensor
 from ringspan_patches.integrations.accelerate.replicas import current_ring
 from ringspan_patches.integrations.patching import Function
 
@@ -24,9 +23,9 @@ from ringspan_patches.integrations.patching import Function
 def compute_loss_on_sharded_outputs(
     plain: Function, trainer: Any, model: Any, inputs: Any, return_outputs: bool = False, *args: Any, **kwargs: Any
 ) -> Any:
-    """Outputs that are returned may reach a subclass, which may read them on one rank alone."""
+    """Wraps `Trainer.compute_loss`. Outputs that it returns are not sharded: a subclass may read them on one rank."""
     reading = nullcontext() if return_outputs else _read_by_the_trainer(trainer)
-    with reading, _with_a_second_try(trainer, "compute_loss_func"):
+    with reading, _failing_on_all_ranks(trainer, "compute_loss_func"):
         return plain(trainer, model, inputs, return_outputs, *args, **kwargs)
 
 
@@ -50,16 +49,14 @@ def evaluate_without_whole_logits(
 
 
 def preprocess_sharded_logits(plain: Function, trainer: Any, *args: Any, **kwargs: Any) -> Any:
-    with _with_a_second_try(trainer, "preprocess_logits_for_metrics"):
+    with _failing_on_all_ranks(trainer, "preprocess_logits_for_metrics"):
         return plain(trainer, *args, **kwargs)
 
 
 def _model_on_ring(trainer: Any) -> Any:
-    """If it is left to ringspan whether its outputs are sharded."""
+    """The model's ring state if `outputs` is "auto", and None otherwise."""
     on_ring = getattr(trainer.model, "_ringspan", None) if current_ring() else None
-    return (
-        on_ring if on_ring and on_ring.options.outputs == "auto" and not on_ring.trainer_needs_whole_outputs else None
-    )
+    return on_ring if on_ring and on_ring.options.outputs == "auto" else None
 
 
 def _read_by_the_trainer(trainer: Any) -> AbstractContextManager[None]:
@@ -67,42 +64,30 @@ def _read_by_the_trainer(trainer: Any) -> AbstractContextManager[None]:
     return swapped(on_ring, "only_a_trainer_reads", True) if on_ring else nullcontext()
 
 
-def _with_a_second_try(trainer: Any, name: str) -> AbstractContextManager[None]:
-    on_ring, function = _model_on_ring(trainer), getattr(trainer, name)
-    return (
-        swapped(trainer, name, partial(_try_sharded, on_ring, name, function))
-        if on_ring and function
-        else nullcontext()
-    )
+def _failing_on_all_ranks(trainer: Any, name: str) -> AbstractContextManager[None]:
+    if _model_on_ring(trainer) and (function := getattr(trainer, name)):
+        return swapped(trainer, name, partial(_call_on_sharded_outputs, name, function))
+    return nullcontext()
 
 
-def _try_sharded(on_ring: Any, name: str, function: Function, *args: Any, **kwargs: Any) -> Any:
+def _call_on_sharded_outputs(name: str, function: Function, *args: Any, **kwargs: Any) -> Any:
     ring = next((x.form.spread.ring for x in tree_leaves(args) if isinstance(x, ShardedTensor)), None)
     if ring is None:
         return function(*args, **kwargs)
-    try:
-        result = function(*tree_map_only(torch.Tensor, _copy, args), **kwargs)
-        ring.meet("the end of", name)
-        return result
-    except RanksDiverged:
-        cause = "reads them on some ranks only"
-    except (RingError, torch.OutOfMemoryError):
-        raise
-    except Exception as error:  # such as a kernel's. If the function itself is at fault, it raises again below.
-        cause = f"raised {type(error).__name__} on them"
-        with suppress(RanksDiverged):  # which takes along the ranks that did not fail
-            ring.meet("a failure in", name)
-    result = function(*all_plain(args), **kwargs)
-    on_ring.trainer_needs_whole_outputs = True
-    warnings.warn(
-        f"{name} was given sharded outputs, but {cause}. It has run again on whole ones, which every rank builds from "
-        f"now on. {remedies.option('outputs', 'whole')} avoids the first try.",
-        PerformanceWarning,
-        stacklevel=1,
+    remedy = (
+        f"{name} was given sharded tensors. If it hands them to a kernel that reads raw memory, or reads them on "
+        f"some ranks only, set {remedies.option('outputs', 'whole')}."
     )
+    try:
+        result = function(*args, **kwargs)
+    except Exception as error:
+        with suppress(RingError):  # a rank that has stopped answering must not hide this error
+            finish_together(name, True, ring.transport, ring.device)
+        if type(error) in (RingError, UnsupportedError):
+            raise type(error)(f"{remedy} {error}") from error
+        if not isinstance(error, torch.OutOfMemoryError):  # gathered outputs would take more memory
+            error.add_note(remedy)
+        raise
+    if finish_together(name, False, ring.transport, ring.device):
+        raise RingError(f"{name} failed on another rank of the ring, whose traceback has the cause. {remedy}")
     return result
-
-
-def _copy(x: torch.Tensor) -> torch.Tensor:
-    """The first try may edit its arguments in place. A sharded copy takes no memory until it is edited."""
-    return wrap(unwrap(x), x.form, x.stride()) if isinstance(x, ShardedTensor) else x.clone()
