@@ -7,11 +7,9 @@ from functools import wraps
 
 import pytest
 import torch
-from transformers.integrations import hub_kernels
 
 import ringspan
 from ringspan_patches.features.recurrent import mixers, spans
-from ringspan_patches.features.recurrent.dispatch import honours
 from ringspan_patches.features.recurrent.spans import Spans
 from tests.model.test_batches import each_alone
 from tests.model.test_hybrids import HYBRIDS, hybrid
@@ -19,7 +17,7 @@ from tests.model.test_state_passing import marked, take_only
 from tests.support.breadth import cases, slow
 from tests.support.generation import WITH_SCORES, assert_same_generation, prompts
 from tests.support.models import assert_same, mean, on_ring, packed_batch, step
-from tests.support.recurrent_stand_in import KERNELS, stand_in, torch_code, with_package
+from tests.support.recurrent_stand_in import KERNELS, stand_in, with_package
 
 DOCS, CP = [9, 1, 2, 14], 3
 PACKED = packed_batch(DOCS) | {"cu_seq_lens_q": torch.tensor([0, *DOCS]).cumsum(0)}
@@ -45,6 +43,14 @@ def assert_ring_gives(expected, model, batch=PACKED):
     assert_same(mean(on_ring(model, CP, lambda model: step(model, batch))), expected)
 
 
+def count_a_later_step(expected, model, calls, batch=PACKED):
+    """Afterwards, `calls` has only those of the second step. The first one also checks the kernels."""
+    assert_ring_gives(expected, model, batch)
+    for each in calls.values():
+        each.clear()
+    assert_ring_gives(expected, model, batch)
+
+
 @pytest.mark.parametrize(
     ("kind", "recomputes"), cases(PACKABLE, [False, True], quick=[("qwen3_5_text", False), ("bamba", True)])
 )
@@ -55,7 +61,7 @@ def test_a_package_gets_all_documents_in_one_call(kind, recomputes, monkeypatch)
     take_only("heads", monkeypatch)
     if recomputes:
         model.gradient_checkpointing_enable()
-    assert_ring_gives(expected, model)
+    count_a_later_step(expected, model, calls)
     forwards = CP * (2 if kind == "falcon_h1" else 1) * (1 + recomputes)
     assert calls.pop(CONVOLUTION) == [None] * forwards, "the halos keep the documents apart"
     for name, boundaries in calls.items():
@@ -73,7 +79,7 @@ def test_a_package_passes_states_on(kind, monkeypatch):
     expected = step(model, reference)
     calls = install_packages(model, monkeypatch)
     take_only("states", monkeypatch)
-    assert_ring_gives(expected, model, batch)
+    count_a_later_step(expected, model, calls, batch)
     del calls[CONVOLUTION]
     (boundaries,) = calls.values()
     assert any(each is not None for each in boundaries)
@@ -108,7 +114,7 @@ def test_a_call_that_would_be_too_large_is_cut_between_documents(way, monkeypatc
     calls = install_packages(model, monkeypatch)
     take_only(way, monkeypatch)
     monkeypatch.setattr(spans, "MAX_TOKENS", 5)
-    assert_ring_gives(expected, model)
+    count_a_later_step(expected, model, calls)
     assert all(len(each) > CP for each in calls.values())
 
 
@@ -131,24 +137,67 @@ def test_no_boundary_is_read_back_from_the_device():
     assert pack.seq_idx.is_meta and (pack.seq_idx.shape, pack.seq_idx.dtype) == ((1, sum(DOCS)), torch.int32)
 
 
-def test_only_a_package_that_will_run_and_names_the_keyword_is_trusted(monkeypatch):
-    kernel = inspect.unwrap(getattr(home_of(hybrid("bamba")), MAMBA2))
-    function = stand_in(MAMBA2, kernel, [])
-    installed = with_package(MAMBA2, kernel, function, monkeypatch)
-    assert honours(installed, "seq_idx", CPU, {"dt_softplus": True})
-    assert not honours(kernel, "seq_idx", CPU, {}), "the fallback"
-    assert not honours(torch_code(kernel), "seq_idx", CPU, {})
+def ignoring(function, keywords):
+    return lambda *args, **kwargs: function(*args, **{name: x for name, x in kwargs.items() if name not in keywords})
 
-    def mamba_chunk_scan_combined(x, dt, A, B, C, **ignored):
-        """From a version without seq_idx."""
 
-    assert not honours(with_package(MAMBA2, kernel, mamba_chunk_scan_combined, monkeypatch), "seq_idx", CPU, {})
-    users_wrapper = wraps(installed, updated=())(lambda *args, **ignored: installed(*args))
-    assert not honours(users_wrapper, "seq_idx", CPU, {})
-    if hasattr(hub_kernels, "_PACKAGE_SUPPORTED_DEVICES"):  # older versions run a package on any device
-        assert not honours(with_package(MAMBA2, kernel, function, monkeypatch, "cuda"), "seq_idx", CPU, {})
-    monkeypatch.setattr(hub_kernels, "use_kernel_forward_from_hub", lambda name: lambda switch: switch)
-    assert honours(with_package(MAMBA2, kernel, function, monkeypatch), "seq_idx", CPU, {}), "without `kernels`"
+def raising(function, keywords):
+    def kernel(*args, **kwargs):
+        assert all(kwargs.get(name) is None for name in keywords)
+        return function(*args, **kwargs)
+
+    return kernel
+
+
+def ignoring_in_the_backward(function, keywords):
+    def kernel(*args, **kwargs):
+        right, leaky = function(*args, **kwargs), ignoring(function, keywords)(*args, **kwargs)
+        return leaky + (right - leaky).detach()
+
+    return kernel
+
+
+@pytest.mark.parametrize(
+    ("kind", "fault"),
+    [
+        ("qwen3_5_text", ignoring),
+        ("bamba", ignoring_in_the_backward),
+        *(slow("bamba", fault) for fault in (ignoring, raising)),
+        slow("qwen3_5_text", raising),
+    ],
+)
+def test_a_kernel_that_mixes_documents_gets_them_one_by_one(kind, fault, monkeypatch):
+    model = hybrid(kind)
+    expected = step(model, each_alone(PACKED, DOCS))
+    home, calls = home_of(model), []
+    name = MAMBA2 if kind == "bamba" else "torch_chunk_gated_delta_rule"
+    function = stand_in(name, kernel := getattr(home, name), [])
+    faulty = fault(function, ("cu_seqlens", "seq_idx"))
+
+    @wraps(function)  # its signature has the keyword
+    def in_the_package(*args, **kwargs):
+        calls.append(kwargs)
+        return faulty(*args, **kwargs)
+
+    monkeypatch.setattr(home, name, with_package(name, kernel, in_the_package, monkeypatch))
+    take_only("heads", monkeypatch)
+    count_a_later_step(expected, model, {name: calls})
+    assert len(calls) == CP * len(DOCS)
+
+
+def test_the_check_leaves_no_trace_and_ignores_the_callers_modes(monkeypatch):
+    model = hybrid("bamba")
+    calls = install_packages(model, monkeypatch)[MAMBA2]
+    take_only("heads", monkeypatch)
+
+    def play(model):
+        state = torch.get_rng_state()
+        with torch.inference_mode():
+            model(**PACKED)
+        assert torch.equal(torch.get_rng_state(), state)
+
+    on_ring(model, CP, play)
+    assert [each is not None for each in calls] == [True, False, False] + [True] * CP, "the check, and then each rank"
 
 
 def hub_layer(kernel, calls, passes_seq_idx):
@@ -165,33 +214,33 @@ def hub_layer(kernel, calls, passes_seq_idx):
     return type(function.__name__, (torch.nn.Module,), {"forward": forward})
 
 
-@pytest.mark.parametrize(
-    ("repository", "passes_seq_idx", "calls_per_rank"),
-    [
-        ("kernels-community/mamba-ssm", True, 1),
-        slow("kernels-community/mamba-ssm", False, len(DOCS)),
-        slow("someone/recurrences", True, len(DOCS)),
-    ],
-)
-def test_only_a_known_hub_layer_gets_all_documents(repository, passes_seq_idx, calls_per_rank, monkeypatch):
-    kernels = pytest.importorskip("kernels", "0.19")  # older versions do not say where a layer came from
+def test_the_verdict_follows_hub_kernels_that_are_swapped_in_and_out(monkeypatch):
+    kernels = pytest.importorskip("kernels", "0.19")
     model, calls = hybrid("bamba"), []
     expected = step(model, each_alone(PACKED, DOCS))
-    layer = hub_layer(inspect.unwrap(getattr(home_of(model), MAMBA2)), calls, passes_seq_idx)
-
     take_only("heads", monkeypatch)
 
     class NoDownload(kernels.LayerRepository):
         __eq__, __hash__ = object.__eq__, object.__hash__  # `kernels` keeps what equal repositories have loaded
 
-        def load(self):
-            return layer
+        def __init__(self, passes_seq_idx):
+            self.layer = hub_layer(inspect.unwrap(getattr(home_of(model), MAMBA2)), calls, passes_seq_idx)
+            super().__init__("someone/recurrences", layer_name=self.layer.__name__, version=1)
 
-    mapping = {layer.__name__: {"cpu": NoDownload(repository, layer_name=layer.__name__, version=1)}}
+        def load(self):
+            return self.layer
+
+    passing, dropping = NoDownload(True), NoDownload(False)
 
     def play(model):
-        with kernels.use_kernel_mapping(mapping, inherit_mapping=False):
-            return step(kernels.kernelize(model, mode=kernels.Mode.TRAINING), PACKED)
+        results = []
+        for repository in passing, None, dropping, passing:
+            mapping = {repository.layer.__name__: {"cpu": repository}} if repository else {}
+            with kernels.use_kernel_mapping(mapping, inherit_mapping=False):
+                results.append(step(kernels.kernelize(model, mode=kernels.Mode.TRAINING), PACKED))
+        return results
 
-    assert_same(mean(on_ring(model, CP, play)), expected)
-    assert len(calls) == CP * calls_per_rank
+    for results in zip(*on_ring(model, CP, play), strict=True):
+        assert_same(mean(results), expected)
+    checks = 2 * 3
+    assert len(calls) == checks + CP * (1 + len(DOCS) + 1)

@@ -45,11 +45,7 @@ def passes(subject: str, device: torch.device, trial: Callable[[], None]) -> boo
     subject = f"{subject} on {device}"
     with _lock:
         if subject not in _verdicts:
-            # A new thread has none of the caller's autocast, grad mode, saved-tensor hooks or dispatch modes.
-            with ThreadPoolExecutor(1) as thread:
-                error = thread.submit(_run_on, device, trial).exception()
-            if isinstance(error, torch.OutOfMemoryError):  # no verdict on the subject
-                raise error
+            error = error_in_isolation(device, trial)
             _verdicts[subject] = error is None
             if error:
                 warnings.warn(
@@ -60,9 +56,25 @@ def passes(subject: str, device: torch.device, trial: Callable[[], None]) -> boo
         return _verdicts[subject]
 
 
-def _run_on(device: torch.device, trial: Callable[[], None]) -> None:
-    with torch.cuda.device(device if device.type == "cuda" else -1):
-        trial()
+def error_in_isolation(device: torch.device, trial: Callable[[], None]) -> BaseException | None:
+    """Run `trial` without the caller's autocast, grad mode, saved-tensor hooks or dispatch modes, and return its error.
+
+    Running out of memory says nothing about the code under trial, so that is raised.
+    """
+
+    def run() -> None:
+        # The caller may be autograd's own thread for this device, in a recompute. A backward must not wait for that.
+        with (
+            torch.cuda.device(device if device.type == "cuda" else -1),
+            torch.autograd.set_multithreading_enabled(False),
+        ):
+            trial()
+
+    with ThreadPoolExecutor(1) as thread:  # all of those settings are local to a thread
+        error = thread.submit(run).exception()
+    if isinstance(error, torch.OutOfMemoryError):
+        raise error
+    return error
 
 
 def require_close(results: Iterable[Tensor], expected: dict[str, Tensor], tolerance: float) -> None:

@@ -73,7 +73,7 @@ class Relay:
             in_order = (_Reordered.apply(x, *self._by_kind) for x in streams)
             relayed, whole = zip(*(x.split(sizes, dim=1) for x in in_order), strict=True)
 
-        packs = self._whole.packs(whole, rule.takes_boundaries(streams[0].device))
+        packs = self._whole.packs(whole, rule.takes_boundaries(streams))
         outputs = [rule.run(pack, *part, *weights)[0] for pack, part in split_into(packs, whole)]
         if not self.count:
             return joined(outputs), None

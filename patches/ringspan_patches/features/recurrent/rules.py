@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.nn.functional import pad, softplus
 
 from ringspan.kernels.base import at_least_fp32
-from ringspan_patches.features.recurrent.dispatch import honours
+from ringspan_patches.features.recurrent.packing_check import delta_rule_trial, keeps_documents_apart, state_space_trial
 from ringspan_patches.features.recurrent.spans import Pack, Spans, joined, split_into
 
 
@@ -39,8 +39,8 @@ class Rule(ABC):
     keywords: Mapping[str, Any]  # as the layer gave them
 
     @abstractmethod
-    def takes_boundaries(self, device: torch.device) -> bool:
-        """Whether the kernel is sure to keep the spans of a pack apart."""
+    def takes_boundaries(self, streams: Sequence[Tensor]) -> bool:
+        """Whether the kernel keeps the spans of a pack apart, for inputs with these dtypes and head sizes."""
 
     @abstractmethod
     def run(self, pack: Pack, *operands: Any) -> tuple[Tensor, Tensor | None]:
@@ -65,8 +65,8 @@ class DeltaRule(Rule):
     as the identity and get values of zero. They end as the transition, and their outputs are the reach.
     """
 
-    def takes_boundaries(self, device: torch.device) -> bool:
-        return honours(self.kernel, "cu_seqlens", device, self.keywords)
+    def takes_boundaries(self, streams: Sequence[Tensor]) -> bool:
+        return keeps_documents_apart(self, delta_rule_trial, streams)
 
     def run(self, pack: Pack, *operands: Any, **changes: Any) -> tuple[Tensor, Tensor | None]:
         v, q, k, g, beta = operands
@@ -87,7 +87,7 @@ class DeltaRule(Rule):
         v, *others = operands
         streams = pad(v, (0, key_dim)), *others
         state = heads, key_dim, value_dim, at_least_fp32(v.dtype)
-        packs = segments.packs(streams, self.takes_boundaries(v.device))
+        packs = segments.packs(streams, self.takes_boundaries(streams))
         results: list[Any] = [
             self.run(pack, *part, initial_state=pack.once(_identities, *state), output_final_state=True)
             for pack, part in split_into(packs, streams)
@@ -113,8 +113,8 @@ class Mamba2(Rule):
     A head's state only decays, by exp(A dt) at each token. That gives the transition, and with C the reach.
     """
 
-    def takes_boundaries(self, device: torch.device) -> bool:
-        return honours(self.kernel, "seq_idx", device, self.keywords)
+    def takes_boundaries(self, streams: Sequence[Tensor]) -> bool:
+        return keeps_documents_apart(self, state_space_trial, streams)
 
     def run(self, pack: Pack, *operands: Any, **changes: Any) -> tuple[Tensor, Tensor | None]:
         x, dt, B, C, A, D, dt_bias = operands

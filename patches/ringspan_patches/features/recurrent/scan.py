@@ -46,5 +46,5 @@ class Scan:
         summary_and_state = heads * rows * (2 * columns + width) * at_least_fp32(streams[0].dtype).itemsize
         if relay.count * summary_and_state <= self.trade.bytes_for(streams):
             return relay(rule, streams, weights)
-        together = rule.takes_boundaries(self._device)
+        together = rule.takes_boundaries(streams)
         return self.trade(rule.run, streams, weights, together=together, final_states=final_states)
