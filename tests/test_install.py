@@ -79,11 +79,11 @@ import json, pkgutil, sys
 from importlib import import_module, util
 
 import ringspan
-from ringspan_patches.integrations import patch_list, patching
+from ringspan_patches.integrations import enable, patching
 
 assert not [name for name in sys.argv[1:] if util.find_spec(name)]
 ringspan.enable()
-for patch in patch_list.PATCHES:
+for patch in enable.PATCHES:
     if util.find_spec(patch.library):
         import_module(patch.module)
         patching.require(patch.library)

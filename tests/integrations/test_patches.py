@@ -10,8 +10,7 @@ import pytest
 
 import ringspan
 from ringspan_patches import integrations
-from ringspan_patches.integrations.enable import undo
-from ringspan_patches.integrations.patch_list import PATCHES
+from ringspan_patches.integrations.enable import PATCHES, undo
 from ringspan_patches.integrations.patching import Patch, require
 from tests.support.files import ROOT
 

@@ -5,11 +5,16 @@ from typing import Unpack
 from ringspan.comm.nccl import add_network_channels
 from ringspan.options import OptionArguments
 from ringspan_patches.integrations import children, request, ring
+from ringspan_patches.integrations.accelerate.patches import PATCHES as ACCELERATE_PATCHES
 from ringspan_patches.integrations.accelerate.rank_counts import end_set_up
 from ringspan_patches.integrations.accelerate.replicas import shared_state
 from ringspan_patches.integrations.deepspeed.flag import read_flag
-from ringspan_patches.integrations.patch_list import PATCHES
+from ringspan_patches.integrations.deepspeed.patches import PATCHES as DEEPSPEED_PATCHES
+from ringspan_patches.integrations.trainer.patches import PATCHES as TRAINER_PATCHES
+from ringspan_patches.integrations.trl.patches import PATCHES as TRL_PATCHES
 
+# The wrappers import their libraries only inside functions, so reading these lists loads none of them.
+PATCHES = [*ACCELERATE_PATCHES, *DEEPSPEED_PATCHES, *TRAINER_PATCHES, *TRL_PATCHES]
 _enabled = False
 
 
