@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Sequence
 from functools import cache
+from importlib.metadata import entry_points
 from typing import Any
 
 import torch
@@ -20,7 +21,7 @@ from ringspan.kernels.flash_mla import FLASH_MLA
 from ringspan.kernels.flash_packages import FLASH_2, FLASH_4
 from ringspan.kernels.listed import LISTED
 from ringspan.kernels.self_check import agrees_with_gathered, agrees_with_tiled
-from ringspan.kernels.sparse import GatheredKernel
+from ringspan.kernels.sparse import GatheredKernel, SparseKernel
 from ringspan.kernels.tiled import TiledKernel
 from ringspan.schedule.tiles import Tiles
 
@@ -37,23 +38,64 @@ KERNELS: list[Kernel[Any]] = [
 ]
 # For queries that have selected their keys.
 SPARSE_KERNELS: list[Kernel[Any]] = [FLASH_MLA, LISTED, GatheredKernel()]
+_registered: list[Kernel[Any]] = []  # from other packages
+
+
+def register(kernel: Kernel[Any]) -> None:
+    """Add an attention kernel. A package can also name one in the entry point group "ringspan.kernels".
+
+    The `kernel` option then takes its name, and "auto" prefers it to the built-in kernels wherever it supports the
+    call. Before its first use on any device, it is compared numerically with a kernel in plain torch.
+
+    Raises:
+        TypeError: It is not an instance of `ringspan.kernels.base.Kernel`, or has no `name`.
+        ValueError: Another kernel has its name.
+    """
+    if not isinstance(kernel, Kernel) or not isinstance(getattr(kernel, "name", None), str):
+        raise TypeError(f"Expected an instance of ringspan.kernels.base.Kernel with a `name`, but got {kernel!r}.")
+    if kernel in _registered:  # a package may both call this and have an entry point
+        return
+    if kernel.name in ("auto", *(each.name for each in (*_registered, *KERNELS, *SPARSE_KERNELS))):
+        raise ValueError(f"The kernel name {kernel.name!r} is taken. Give {type(kernel).__name__} another `name`.")
+    _registered.append(kernel)
+
+
+def all_kernels() -> list[Kernel[Any]]:
+    """The registered and the built-in kernels, dense and sparse, in order of preference."""
+    _load_entry_points()
+    return [*_registered, *KERNELS, *SPARSE_KERNELS]
+
+
+@cache
+def _load_entry_points() -> None:
+    for entry in sorted(entry_points(group="ringspan.kernels"), key=lambda entry: entry.name):  # alike on all ranks
+        source = f'"{entry.name} = {entry.value}" in the entry point group "ringspan.kernels"'
+        try:
+            try:
+                kernel = entry.load()
+            except (ImportError, OSError) as error:  # such as a build for another machine
+                warnings.warn(f"ringspan skips {source}: {error!r}", PerformanceWarning, stacklevel=1)
+            else:
+                register(kernel)
+        except Exception as error:
+            error.add_note(f"The kernel comes from {source}.")
+            raise
 
 
 def choose_kernel(
     q: Tensor, v: Tensor, scoring: Scoring, name: str = "auto", tiles: Sequence[Tiles] = ()
 ) -> Kernel[Any]:
-    """The fastest kernel, or the named one, that is right on q's device. `tiles` are all of a plan's."""
-    other_kind = SPARSE_KERNELS if scoring.selected is None else KERNELS
-    if any(kernel.name == name for kernel in other_kind):  # a model may have layers of both kinds
-        name = "auto"
+    """The preferred kernel, or the named one, that is right on q's device. `tiles` are all of a plan's."""
+    if name != "auto" and any(each.name == name and not _is_of_the_kind(each, scoring) for each in all_kernels()):
+        name = "auto"  # a model may have both dense and sparse layers
     if name == FLASH_3.name and generation(q.device) in FLASH_3.generations:
         FLASH_3.fetch_if_needed(q, v, scoring)
     able = able_kernels(q, v, scoring, tiles)
     for kernel in able:
         if name not in ("auto", kernel.name):
             continue
-        # Only a GPU's kernels need it, because the tests run those against stand-ins.
-        needs_self_check = kernel.generations is not None
+        # ringspan's tests cover its portable kernels, but run the GPU kernels only against stand-ins.
+        needs_self_check = kernel.generations is not None or kernel in _registered
         agrees = agrees_with_tiled if scoring.selected is None else agrees_with_gathered
         if needs_self_check and not agrees(kernel, q, v, scoring):
             continue
@@ -69,14 +111,20 @@ def choose_kernel(
 
 
 def able_kernels(q: Tensor, v: Tensor, scoring: Scoring, tiles: Sequence[Tiles]) -> list[Kernel[Any]]:
-    """Those that claim to run this call, fastest first. They have not been checked yet."""
+    """The kernels that claim to run this call, in order of preference. They have not been checked yet."""
     return [
         kernel
-        for kernel in (KERNELS if scoring.selected is None else SPARSE_KERNELS)
-        if (kernel.generations is None or generation(q.device) in kernel.generations)
+        for kernel in all_kernels()
+        if _is_of_the_kind(kernel, scoring)
+        and (kernel.generations is None or generation(q.device) in kernel.generations)
         and kernel.supports(q, v, scoring)
         and kernel.covers(tiles)
     ]
+
+
+def _is_of_the_kind(kernel: Kernel[Any], scoring: Scoring) -> bool:
+    """Whether the kernel and the call are both sparse or both dense."""
+    return isinstance(kernel, SparseKernel) == (scoring.selected is not None)
 
 
 @cache

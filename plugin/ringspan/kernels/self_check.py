@@ -1,6 +1,6 @@
-"""GPU code proves itself on the device before its first use.
+"""GPU kernels, and kernels from other packages, are checked numerically on the device before their first use.
 
-It calls private functions of libraries that change often, and a changed convention can be silently wrong.
+They call functions of libraries that change often, and a changed convention can be silently wrong.
 """
 
 import warnings
@@ -100,15 +100,17 @@ def _compare(
     def random(tokens: int, heads: int, dim: int) -> Tensor:
         return torch.randn(2, tokens, heads, dim, generator=generator, device="cpu").to(device, dtype)
 
-    for tiles in map(_lay_out, _PROBES):
-        if kernel.covers([tiles]):
-            *_, last = tiles
-            queries, keys = last.q_stop, last.k_stop
-            grad, q = random(queries, 2 * group, dims[1]), random(queries, 2 * group, dims[0])
-            k, v = random(keys, 2, sum(dims)).split(list(dims), dim=-1)  # side by side, as they arrive
-            exact = _attend(TiledKernel(), tiles, scoring, *(x.double() for x in (grad, q, k, v)))
-            results = _attend(kernel, tiles, scoring, grad, q, k, v)
-            require_close(results.values(), exact, tolerance=max(4 * torch.finfo(dtype).eps, 1e-4))
+    covered = [tiles for tiles in map(_lay_out, _PROBES) if kernel.covers([tiles])]
+    if not covered:
+        raise ValueError("it covers none of the check's tiles")
+    for tiles in covered:
+        *_, last = tiles
+        queries, keys = last.q_stop, last.k_stop
+        grad, q = random(queries, 2 * group, dims[1]), random(queries, 2 * group, dims[0])
+        k, v = random(keys, 2, sum(dims)).split(list(dims), dim=-1)  # side by side, as they arrive
+        exact = _attend(TiledKernel(), tiles, scoring, *(x.double() for x in (grad, q, k, v)))
+        results = _attend(kernel, tiles, scoring, grad, q, k, v)
+        require_close(results.values(), exact, tolerance=max(4 * torch.finfo(dtype).eps, 1e-4))
 
 
 def agrees_with_gathered(kernel: Kernel[Any], q: Tensor, v: Tensor, scoring: Scoring) -> bool:
