@@ -20,7 +20,7 @@ def pass_on(flags: Mapping[str, Any]) -> None:
 
 
 def inherited() -> dict[str, Any]:
-    """What a parent has passed on, if anything."""
+    """The settings that a parent process has passed on through the environment, if any."""
     return json.loads(os.environ.get(_INHERITED, "{}"))
 
 

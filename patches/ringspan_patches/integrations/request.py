@@ -42,7 +42,7 @@ def from_the_launch() -> str | None:
 
 
 def _size_in(file: Path) -> int:
-    """Whoever reads a bad config reports it."""
+    """The cp size in a DeepSpeed config file, or 1. A bad file is reported later, by whoever loads it."""
     with suppress(OSError, ValueError, LookupError, TypeError):
         if file.suffix == ".json" and file.is_file() and file.stat().st_size <= _LARGEST_CONFIG:
             return read_flag({KEY: json.loads(file.read_bytes())[KEY]}).size
@@ -50,7 +50,7 @@ def _size_in(file: Path) -> int:
 
 
 def expect_a_ring(source: str) -> None:
-    """`source` names the setting that asks for it."""
+    """Make an optimizer step raise until a ring has started. `source` names the setting that asks for one."""
     global _source, _hook
     if _hook is None and _CHECKED not in os.environ:
         _source, _hook = source, register_optimizer_step_pre_hook(_require_a_ring)
@@ -100,7 +100,7 @@ def _is_a_helper_process(optimizer: torch.optim.Optimizer) -> bool:
 
 
 def live_instances(module: str, class_name: str) -> list[Any]:
-    """There are none if the class's module has not been imported."""
+    """All existing instances of a class, without importing its module."""
     if (kind := getattr(sys.modules.get(module), class_name, None)) is None:
         return []
     return [each for each in gc.get_objects() if issubclass(type(each), kind)]

@@ -37,7 +37,7 @@ _by_ringspan_run = _checkpointing = False
 
 
 def obey_the_command_line(options: Mapping[str, Any], checkpointing: bool) -> None:
-    """With `checkpointing`, every model that goes on a ring gets gradient checkpointing."""
+    """Apply the flags of `ringspan run`. `checkpointing` turns on gradient checkpointing for every model."""
     global _by_ringspan_run, _checkpointing
     add_options(options)
     _command_line.update(options)
@@ -64,7 +64,7 @@ def start_ring(
     device: torch.device,
     framework: remedies.Framework | None = "accelerate",
 ) -> "Ring":
-    """Every rank must call it. `options` are those in the DeepSpeed config. Equal calls share one ring."""
+    """Start the ring, on every rank. `options` are those in the DeepSpeed config. Equal calls share one ring."""
     for name in options.keys() & _options.keys():
         if options[name] != _options[name]:
             raise ValueError(
@@ -117,7 +117,7 @@ class Ring:
         self.expert_mesh: DeviceMesh | None = None  # it is made with the first model that FSDP2 shards
 
     def limit_wait(self, *groups: Any) -> None:
-        """The libraries' own groups keep their own timeouts, unless the user has chosen one."""
+        """Give these process groups of other libraries the `timeout` option, if the user has set it."""
         for group in groups if self._timeout_given else ():
             group.set_timeout(timedelta(seconds=self.options.timeout))
 
@@ -160,7 +160,7 @@ class Ring:
         return on_ring
 
     def first_ranks(self, value: Value) -> Value:
-        """The value that the ring's first rank has, on all of its ranks."""
+        """Broadcast `value` from the ring's first rank."""
         first, buffer = self.transport.rank == 0, io.BytesIO()
         torch.save(tree_map_only(torch.Tensor, _without_its_base, value), buffer)
         summary = torch.tensor([buffer.tell(), *hashlib.sha256(buffer.getbuffer()).digest()], device="cpu")
@@ -181,7 +181,7 @@ class Ring:
         return torch.load(io.BytesIO(data.cpu().numpy().data), map_location=place, weights_only=False)
 
     def same_batches(self, batches: Iterator[Value]) -> Iterator[Value]:
-        """The first rank's batches, however random. The others load too, to keep their generators in step."""
+        """Broadcast the first rank's batches. The other ranks load too, to keep their generators in step."""
         while (batch := self.first_ranks(next(batches, StopIteration))) is not StopIteration:
             yield batch  # type: ignore[misc]
 
@@ -196,5 +196,5 @@ class Ring:
 
 
 def _without_its_base(x: torch.Tensor) -> torch.Tensor:
-    """torch saves all the storage behind a view, which may be a whole corpus."""
+    """Copy a view, because `torch.save` writes all the storage behind it, which may be an entire corpus."""
     return x.clone() if x.layout == torch.strided and x.untyped_storage().nbytes() > x.nbytes else x

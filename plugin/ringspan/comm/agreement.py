@@ -51,7 +51,7 @@ def require_agreement(
 
 
 def meet(purpose: object, transport: Transport, device: torch.device) -> None:
-    """Raise on every rank unless all have come for the same purpose. For collectives that users set off."""
+    """Raise on every rank unless all call this with the same purpose. It guards collectives in user code."""
     if transport.size == 1 or device.type == "meta":
         return
     try:
@@ -113,7 +113,7 @@ def _exchange(
 
 
 def outline(value: object) -> object:
-    """What the host knows of a value without asking the device."""
+    """A tensor's shape and dtype, which need no device sync. Any other value is returned as it is."""
     return (tuple(value.shape), value.dtype) if isinstance(value, Tensor) else value
 
 

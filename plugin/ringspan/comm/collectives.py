@@ -39,12 +39,12 @@ def gather_tokens(local: Tensor, places: Sequence[Tensor], total: int, transport
 
 
 def leaving_the_shard(local: Tensor, transport: Transport) -> Tensor:
-    """`local` unchanged, for tokens that go on without `unshard`, and will bring back one process's gradient."""
+    """The identity, with its gradient times cp: for tokens that leave the layers without `unshard`."""
     return _ScaledGradient.apply(local, transport.size)
 
 
 def entering_the_shard(local: Tensor, transport: Transport) -> Tensor:
-    """The opposite, for tokens that go back into a layer whose weights' gradients will be averaged."""
+    """The identity, with its gradient over cp: for tokens that enter a layer whose gradients will be averaged."""
     return _ScaledGradient.apply(local, 1 / transport.size)
 
 
@@ -143,7 +143,7 @@ class HeadExchange:
 
     @classmethod
     def among(cls, transport: Transport, runs: Sequence[Ranges], device: torch.device) -> "HeadExchange":
-        """`runs[r]` are the ranges of the row that rank r holds."""
+        """The exchange for a layout in which rank r holds the token ranges `runs[r]`."""
         starts, sizes = torch.cat([held.starts for held in runs]), torch.cat([held.sizes for held in runs])
         in_order = starts.argsort()
         order = Ranges((sizes.cumsum(0) - sizes)[in_order], sizes[in_order]).expanded(device)
@@ -159,7 +159,7 @@ class HeadExchange:
         return self._collect(x.tensor_split(self.transport.size, dim=2))
 
     def to_tokens(self, x: Tensor, heads: int) -> Tensor:
-        """The way back, for `heads` heads in all."""
+        """[batch, all tokens, local heads, ...] to [batch, local tokens, `heads`, ...]."""
         ranks, mine = self.transport.size, self.counts[self.transport.rank]
         parts = x.index_select(1, self.inverse).split(self.counts, dim=1)
         heads_by_rank = [heads // ranks + (rank < heads % ranks) for rank in range(ranks)]  # as `tensor_split` deals
@@ -167,7 +167,7 @@ class HeadExchange:
         return torch.cat(_AllToAll.apply(self.transport, shapes, *parts), dim=2)
 
     def _collect(self, parts: Sequence[Tensor]) -> Tensor:
-        """Send `parts[r]` to rank r, and put the tokens that arrive in the row's order."""
+        """Send `parts[r]` to rank r, and put the tokens that arrive in sequence order."""
         batch, _, *rest = parts[self.transport.rank].shape
         shapes = [(batch, count, *rest) for count in self.counts]
         return torch.cat(_AllToAll.apply(self.transport, shapes, *parts), dim=1).index_select(1, self.order)

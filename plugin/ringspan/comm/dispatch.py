@@ -35,7 +35,7 @@ class Dispatch:
         return _Exchange.apply(self._transport, self._outgoing, self._incoming, *(x[self._tokens] for x in values))
 
     def combine(self, terms: Tensor) -> Tensor:
-        """The way back. Each token gets the sum of its ranks' terms."""
+        """Send the experts' results back to their tokens' ranks, and sum them for each token."""
         (returned,) = _Exchange.apply(self._transport, self._incoming, self._outgoing, terms)
         return sum_by_token(returned, self._tokens, self._total)
 

@@ -16,7 +16,7 @@ _UPLOADED_FROM = "_ringspan_on_host"
 
 
 def read_back(tensors: Sequence[Tensor]) -> list[Tensor]:
-    """Their values on the host, for one wait."""
+    """Copy tensors to the host, with one device sync for all."""
     copies = [x.detach().to("cpu", non_blocking=True) if x.is_cuda else x for x in tensors]
     for device in {x.device for x in tensors if x.is_cuda}:
         torch.cuda.current_stream(device).synchronize()
@@ -47,7 +47,7 @@ class _Copy(NamedTuple):
 
 
 class HostCopies:
-    """One step's. Tensors that are not on a GPU stand for themselves."""
+    """A cache of one step's host copies of GPU tensors. Any other tensor is its own copy."""
 
     def __init__(self, expected: Iterable[Tensor] = ()) -> None:
         self._copies: dict[Tensor, _Copy] = {}
@@ -58,7 +58,7 @@ class HostCopies:
 
     @torch.compiler.disable
     def of(self, *tensors: Tensor) -> list[Tensor]:
-        """If the host must wait for any of them, it also reads all that are expected."""
+        """Host copies of the tensors. If that takes a device sync, it also reads all expected tensors."""
         known = {x: copy for x in tensors if (copy := self._known(x)) is not None}
         if any(x not in known for x in tensors):
             missing = [x for x in dict.fromkeys([*tensors, *self._expected]) if self._known(x) is None]
@@ -75,7 +75,7 @@ class HostCopies:
 
 
 def late_check(value: Tensor, check: Callable[[Tensor], None]) -> Callable[..., None]:
-    """For a value from after the first layer, which the host could read only by stalling the GPU. Returns a hook.
+    """Check a GPU value on the host without stalling the GPU. Returns a hook.
 
     The value travels to the host in the background. Call the hook during a backward, and `check` runs when that ends:
     long after the value has arrived, and before an optimizer can use the gradients. Off a GPU, it runs right now.

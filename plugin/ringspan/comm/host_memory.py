@@ -77,7 +77,7 @@ def arena_of(device: torch.device) -> Arena:
 
 
 def axes_in_memory(tensor: Tensor) -> list[int]:
-    """From the outermost to the innermost."""
+    """A tensor's axes in memory order, from the largest stride to the smallest."""
     return sorted(range(tensor.ndim), key=tensor.stride().__getitem__, reverse=True)
 
 
@@ -129,7 +129,7 @@ class Parked:
 
 
 class Offloader:
-    """What one forward parks, layer by layer. The backward asks for the layers in reverse."""
+    """Offloads one forward's saved tensors to the host, layer by layer. The backward fetches them in reverse."""
 
     def __init__(self) -> None:
         self.is_finished = False
@@ -137,7 +137,7 @@ class Offloader:
         self._layers: list[list[weakref.ref[Parked]]] = [[]]
 
     def begin_layer(self) -> int:
-        """The copies of the layer before have had that layer's time. This returns the new one's number."""
+        """Free the device memory of the previous layer's offloaded tensors, and return the new layer's number."""
         self._let_go()
         self._layers.append([])
         return len(self._layers) - 1
@@ -148,13 +148,13 @@ class Offloader:
         return parked
 
     def park_now(self, tensor: Tensor) -> Parked:
-        """For a tensor whose memory is needed more than the time that its copy takes."""
+        """Offload a tensor and free its device memory at once, without overlapping the copy."""
         parked = Parked(tensor)
         parked.let_go()
         return parked
 
     def finish(self) -> None:
-        """The forward is over."""
+        """End the forward, and free the device memory of the last layer's offloaded tensors."""
         self._let_go()
         self.is_finished = True
 

@@ -9,7 +9,7 @@ from ringspan.schedule import layout
 
 
 class Layout(layout.Layout):
-    """Which tokens of a row each rank of a ring holds. Make one with `Layout.zigzag` or `Layout.contiguous`.
+    """Which tokens of a sequence each rank of a ring holds. Make one with `Layout.zigzag` or `Layout.contiguous`.
 
     A row is one sequence, which may be packed with several documents. It is cut into runs of
     consecutive tokens, and a rank holds its runs in the row's order:
@@ -26,7 +26,7 @@ class Layout(layout.Layout):
     """
 
     def unshard(self, local: Tensor, group: ProcessGroup | Transport | None, dim: int) -> Tensor:
-        """Gather the whole row from the ranks' shards. Every rank of the ring must call it.
+        """Gather the full sequence from the ranks' shards. Every rank of the ring must call it.
 
         Every rank must also go on to compute the same loss from the result. The backward multiplies by
         cp, so that weight gradients, once DDP, FSDP or ZeRO have averaged them, are those of one process.
@@ -37,7 +37,7 @@ class Layout(layout.Layout):
             dim: The axis of the tokens.
 
         Returns:
-            The same tensor on every rank, in which axis `dim` has all the row's tokens in order.
+            The same tensor on every rank, in which axis `dim` has all tokens in order.
 
         Raises:
             ValueError: `group` is not a process group that this rank is in.

@@ -94,7 +94,7 @@ def device_of(mesh: DeviceMesh) -> torch.device:
 
 
 def _mesh_with_own_groups(device: str, ranks: torch.Tensor, axes: tuple[str, ...]) -> DeviceMesh:
-    """torch gives the default group to an axis that spans the world, unless that axis names a backend."""
+    """A mesh that never uses the default group, which torch gives to a world-sized axis with no backend."""
     # Ending a group that was made as "cpu:gloo,cuda:gloo" prints a warning, so plain gloo keeps its short name.
     backend = "gloo" if dist.get_backend() == "gloo" else str(dist.get_backend_config())
     world = dist.get_world_size()

@@ -19,7 +19,7 @@ _SIOCGIFADDR = 0x8915  # Linux's request for an interface's IPv4 address
 
 
 def ring_group_options(timeout: timedelta | None = None) -> Any:
-    """For a new group that will carry a ring, or None where it has no NCCL. Its transfers must run beside attention."""
+    """NCCL options with which a ring's transfers overlap attention, or None without NCCL."""
     if "nccl" not in dist.get_backend_config():
         return None
     # Attention fills the GPU, so only a stream of high priority gets the SMs that fall free.
@@ -35,7 +35,7 @@ def ring_group_options(timeout: timedelta | None = None) -> Any:
 
 
 def add_network_channels() -> None:
-    """NCCL gives a peer on another machine about two channels, which suits an all-to-all. A ring has one busy peer.
+    """Give each remote peer more NCCL channels. The default of about two suits an all-to-all, not a ring.
 
     NCCL reads this once, and all ranks need the same value. So it is only for a job that has not connected yet.
     """
@@ -48,7 +48,7 @@ def add_network_channels() -> None:
 
 
 def give_gloo_nccls_interface(world: int) -> None:
-    """Before gloo connects beside NCCL. By itself it takes the address of the host's name, which is often loopback."""
+    """Point gloo at NCCL's network interface. By itself it takes the host name's address, often loopback."""
     if "GLOO_SOCKET_IFNAME" in os.environ or world <= int(os.environ.get("LOCAL_WORLD_SIZE", 1)):
         return
     named = _users_settings().get("NCCL_SOCKET_IFNAME")
@@ -68,7 +68,7 @@ def _matches(interface: str, pattern: str) -> bool:
 
 
 def _interfaces() -> list[str]:
-    """Those that have an IPv4 address and are not down."""
+    """The network interfaces that have an IPv4 address and are not down."""
     import fcntl  # Windows lacks it, and NCCL too
 
     found = []
@@ -82,7 +82,7 @@ def _interfaces() -> list[str]:
 
 
 def _users_settings() -> dict[str, str]:
-    """As NCCL reads them: the environment goes before the user's file, and that before the system's."""
+    """NCCL's settings: the environment overrides the user's file, which overrides the system's."""
     settings: dict[str, str] = {}
     for file in _SYSTEM_FILE, Path(os.environ.get("NCCL_CONF_FILE") or os.path.expanduser("~/.nccl.conf")):
         with suppress(OSError):

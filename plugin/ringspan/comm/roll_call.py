@@ -16,7 +16,7 @@ _PROMPT = 1.0  # seconds
 
 
 def all_have_come(transport: Transport, device: torch.device, patience: float) -> bool:
-    """It waits for `patience` seconds, which begin when the device has done its queued work."""
+    """Whether all ranks arrive within `patience` seconds after the device has done its queued work."""
     if transport.size == 1 or not isinstance(transport, GroupTransport):  # threads notice each other's next exchange
         return True
     store: dist.Store = transport.group.get_group_store()

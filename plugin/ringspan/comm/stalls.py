@@ -40,7 +40,7 @@ here = _ThisRank()
 
 
 def count_messages(messages: Iterable[dist.P2POp]) -> None:
-    """Before they are posted. A channel is one direction between two ranks, and both of them count it."""
+    """Count messages before they are posted. Both ends count each direction between two ranks."""
     rank = dist.get_rank()
     for message in messages:
         ends = (rank, message.peer) if message.op is dist.isend else (message.peer, rank)
@@ -48,7 +48,7 @@ def count_messages(messages: Iterable[dist.P2POp]) -> None:
 
 
 def count_collective(group: dist.ProcessGroup) -> None:
-    """For a group that may carry messages too, which torch's own count then includes."""
+    """Count a collective on a group that also carries messages, which torch's own count would include."""
     here.posted[group.group_name] += 1
 
 
@@ -63,7 +63,7 @@ class RankProgress:
 
 
 def late_ranks(reports: Mapping[int, RankProgress]) -> list[int]:
-    """Those that have not posted an operation that another rank has, and wait for nobody themselves."""
+    """The ranks that have not posted an operation that another rank has, and wait for nobody themselves."""
     waits = _who_waits_for_whom(reports)
     free = {rank for rank, report in reports.items() if not report.is_waiting} - {waiter for waiter, _ in waits}
     return sorted(free & {late for _, late in waits})
@@ -89,7 +89,7 @@ def _who_waits_for_whom(reports: Mapping[int, RankProgress]) -> set[tuple[int, i
 
 
 def verdict(reports: Mapping[int, RankProgress], world: int) -> str:
-    """Empty if all ranks are merely idle."""
+    """A message that names the ranks which stall the job. It is empty if all ranks are merely idle."""
     late, silent = late_ranks(reports), sorted(set(range(world)) - set(reports))
     if not late and silent:
         return f"{_listed(silent)} did not arrive, and sent no word: the process has ended, or is frozen."
@@ -129,7 +129,7 @@ class _Watcher(threading.Thread):
                 self._ending.wait(1)
 
     def _follow_one_silence(self) -> None:
-        """From the last new operation up to the next."""
+        """Watch one period without a new operation, and report a stall if it lasts too long."""
         counts, since = _counts(), time.monotonic()
 
         def lasts(share: float) -> bool:
@@ -156,13 +156,13 @@ class _Watcher(threading.Thread):
             sys.stderr.flush()
 
     def _tell(self, report: RankProgress | None) -> None:
-        """None takes the last report back."""
+        """Publish this rank's progress in the store. None withdraws the last report."""
         if self._store is None:  # a connection of its own, because a stalled rank may be blocked on torch's
             self._store = dist.distributed_c10d._get_default_store().clone()  # type: ignore[attr-defined]
         self._store.append(self._key, json.dumps([self._rank, report and asdict(report)]) + "\n")
 
     def _place(self) -> str:
-        """Without Python's own modules: every wait for a worker, a queue or a socket ends in the same few of those."""
+        """Where the training thread is. It omits the standard library's frames, in which all waits look alike."""
         places = [
             f"{frame.f_code.co_name} ({frame.f_code.co_filename}:{line})"
             for frame, line in traceback.walk_stack(sys._current_frames()[self._trainer])
@@ -171,7 +171,7 @@ class _Watcher(threading.Thread):
         return ", called from ".join(places[:_FRAMES])
 
     def _timeout(self) -> float:
-        """A default group that the user started may give up sooner than ringspan's groups."""
+        """The shorter of the job's timeout and the default group's, which the user may have set."""
         options = filter(None, (getattr(backend, "options", None) for backend in _backends(dist.group.WORLD)))
         return min([self._job_timeout(), *(each._timeout.total_seconds() for each in options)])
 
@@ -179,7 +179,7 @@ class _Watcher(threading.Thread):
         return not self._ending.is_set() and dist.is_initialized() and self._world() is dist.group.WORLD
 
     def _end(self) -> None:
-        """A thread that is inside torch while Python shuts down would abort the process."""
+        """Stop the thread at exit. Inside torch during Python's shutdown, it would abort the process."""
         self._ending.set()
         self.join(1)
 
@@ -195,6 +195,6 @@ def _counts() -> tuple[bool, dict[str, int], dict[str, tuple[int, int]]]:
 
 
 def _backends(group: Any) -> list[Any]:
-    """Those that count their collectives."""
+    """The group's backends that count their collectives."""
     backends = map(group._get_backend, group._device_types) if group else ()
     return [backend for backend in backends if backend.name() in ("gloo", "nccl")]

@@ -36,12 +36,12 @@ def waiting(purpose: str) -> AbstractContextManager[None]:
 
 
 def working(name: str, throughout: bool = False) -> AbstractContextManager[None]:
-    """Around this rank's own work. With `throughout`, the waits inside are too many and too short to be timed."""
+    """Time a block as work. `throughout` includes its waits, where they are too many and too short to time."""
     return _Span(name, is_wait=False, hides_waits=throughout)
 
 
 class _Span:
-    """The innermost open one says whether this rank waits."""
+    """A timed block of work or of waiting. The innermost open span decides which the rank is doing."""
 
     def __init__(self, name: str, is_wait: bool, hides_waits: bool = False) -> None:
         self.is_wait, self.hides_waits, self._range = is_wait, hides_waits, named(name)

@@ -45,7 +45,7 @@ def _job() -> _Job:
 
 
 def make_job_groups(owns_default_group: bool) -> None:
-    """Every rank must call it. Only the first call of a job does anything."""
+    """Create the job's process groups, on every rank. Only the first call of a job does anything."""
     job = _job()
     if job.prompt is None:
         patience = timedelta(seconds=PATIENCE)
@@ -83,7 +83,7 @@ def limit(groups: Iterable[Any]) -> None:
 
 
 def limit_of(group: dist.ProcessGroup) -> timedelta | None:
-    """What `limit` has set. gloo's messages ignore that, so whoever waits for one must pass it on."""
+    """A group's timeout from `limit`. gloo's messages ignore it, so whoever waits for one must pass it on."""
     return _job().limits.get(group)
 
 
@@ -110,7 +110,7 @@ def host_group() -> dist.ProcessGroup | None:
 
 
 def all_reduce(tensor: torch.Tensor, moment: str, op: Any = dist.ReduceOp.SUM) -> None:
-    """Over all ranks and in place, under the job's timeout. `moment` is for the error if a rank does not answer."""
+    """All-reduce in place, under the job's timeout. `moment` is for the error if a rank does not answer."""
     with explaining_silence("another rank", moment):
         dist.all_reduce(tensor, op, prompt_group())
 

@@ -45,7 +45,7 @@ class Transport(ABC):
         return everyone
 
     def all_reduce(self, share: Tensor) -> Tensor:
-        """The sum over the ranks, which is the same on all. It may write over `share`."""
+        """All-reduce: the sum over the ranks, which is the same on all. It may write over `share`."""
         return self.all_gather(share, "to sum a result").sum(0, dtype=share.dtype)
 
     @abstractmethod
@@ -70,7 +70,7 @@ class GroupTransport(Transport):
         _pause_at_exit()
 
     def all_gather(self, tensor: Tensor, moment: str = "to start a step") -> Tensor:
-        """A collective, because NCCL sets buffers aside for each peer that ever gets a message of its own."""
+        """All-gather as one collective, because NCCL allocates buffers for each peer that ever gets a message."""
         everyone = tensor.new_empty(self.size, *tensor.shape)
         stalls.count_collective(self.group)
         with self.naming_silent_peers(range(self.size), moment):
@@ -137,7 +137,7 @@ class SubTransport(Transport):
 
 
 def as_transport(group: dist.ProcessGroup | Transport | None) -> Transport:
-    """None stands for the default group, as in torch.distributed."""
+    """The transport for a process group. None stands for the default group, as in torch.distributed."""
     if isinstance(group, Transport):
         return group
     group = dist.group.WORLD if group is None else group

@@ -26,7 +26,7 @@ class PositionBias:
 
     table: Tensor  # [extent + 1, features]: the last row is zero, and serves all greater distances
     gradient: Tensor  # the backward adds the table's to this
-    places: Tensor  # [tokens] on the host: rising along the row, and apart by the distances
+    places: Tensor  # [tokens] on the host: rising along the sequence, and apart by the distances
     has_sinks: bool = False
 
     @classmethod
@@ -39,7 +39,7 @@ class PositionBias:
         return len(self.table) - 1
 
     def split(self, q: Tensor) -> tuple[Tensor, ...]:
-        """Into the queries themselves, their features and their sinks."""
+        """Split q into the queries themselves, their bias features and their sinks."""
         extras = self.table.shape[1], int(self.has_sinks)
         return q.split([q.shape[3] - sum(extras), *extras], dim=3)
 
@@ -102,10 +102,10 @@ class Kernel(ABC, Generic[CallType]):
 
     @abstractmethod
     def supports(self, q: Tensor, v: Tensor, scoring: Scoring) -> bool:
-        """Whether it takes this device, dtype, head dim and scoring."""
+        """Whether the kernel takes this device, dtype, head dim and scoring."""
 
     def covers(self, all_tiles: Sequence[Tiles]) -> bool:
-        """Whether it takes all the tiles of a plan."""
+        """Whether the kernel takes all the tiles of a plan."""
         return True
 
     def for_plan(self, length: int) -> "Kernel[CallType]":
@@ -142,7 +142,7 @@ def select(x: Tensor, tokens: Selection) -> Tensor:
 
 
 def no_autocast(like: Tensor) -> torch.autocast:
-    """Autocast would narrow the products that a kernel computes in fp32."""
+    """Turn autocast off: it would narrow the products that a kernel computes in fp32."""
     return torch.autocast("cpu" if like.is_meta else like.device.type, enabled=False)
 
 
@@ -157,5 +157,5 @@ def widen(*tensors: Tensor, multiple: int = 1) -> list[Tensor]:
 
 
 def narrow(result: Tensor, operand: Tensor) -> Tensor:
-    """Without the padding that `widen` gave the operand."""
+    """Remove from a result the head-dim padding that `widen` gave the operand."""
     return result if result.shape[-1] == operand.shape[-1] else result[..., : operand.shape[-1]]

@@ -63,7 +63,7 @@ class BiasedKernel(Kernel[Any]):
             yield _NearCall(call.queries, call.keys, call.tile, *(to_device(x, device) for x in places))
 
     def _sort_out(self, tile: Tile, near: list[Tile], far: list[Tile]) -> None:
-        """From one query or key to the next, the place rises by at least one. So near pairs hug a tile's edge."""
+        """Cut a tile into `near` and `far` parts. Positions rise strictly, so near pairs lie along its edge."""
         extent, (q_start, q_stop, k_start, k_stop, low, high) = self.bias.extent, tile
         key_places = self.key_places[k_start:k_stop]
         if self.query_places[q_start] - key_places.max() >= extent:

@@ -39,7 +39,7 @@ class CpuKernel(DenseKernel):
 
 
 def _strips(tile: Tile) -> Iterator[Tile]:
-    """The op computes each block of 512 keys that the diagonal touches in full. Strips save most of that waste."""
+    """Cut a causal tile into strips, because the op computes in full each block of 512 keys on the diagonal."""
     if not tile.cuts_high or tile.key_count <= 2 * _STRIP_KEYS or needs_mask(tile):
         yield tile
         return

@@ -64,7 +64,7 @@ class CudnnKernel(Kernel[TileCall | VarlenCall]):
         )
 
     def covers(self, all_tiles: Sequence[Tiles]) -> bool:
-        """Rows of one document with no window. The shapes of packed rows are too many."""
+        """Only sequences of one document, with no window. Packed sequences have too many shapes."""
         if not all(len(tiles.table) <= 1 for tiles in all_tiles):
             return False
         found = [tile for tiles in all_tiles for tile in tiles]
@@ -78,7 +78,7 @@ class CudnnKernel(Kernel[TileCall | VarlenCall]):
             yield from [TileCall.of(part)] if is_core else _FOR_EDGES.calls(Tiles.of([part]), batch, device)
 
     def _parts(self, tile: Tile) -> Iterator[tuple[Tile, bool]]:
-        """They cover the tile. Each comes with whether cuDNN gets it."""
+        """Parts that cover the tile, each with whether cuDNN gets it."""
         for piece in pieces(tile):
             cores, edges = _cut(piece, *map(_core_side, _sides(piece)))
             yield from ((core, True) for core in cores)

@@ -48,7 +48,7 @@ class EfficientKernel(DenseKernel):
 
 
 def _expanded(x: Tensor, q: Tensor) -> Tensor:
-    """The op has no grouped queries."""
+    """Repeat K or V for each query head, because the op has no grouped-query attention."""
     return x if x.shape[2] == q.shape[2] else x.repeat_interleave(q.shape[2] // x.shape[2], dim=2)
 
 

@@ -40,7 +40,7 @@ class Flash3(FlashPackage):
         return self.installed or self.hub_build is not None
 
     def fetch_if_needed(self, q: Tensor, v: Tensor, scoring: Scoring) -> None:
-        """For a user who has named this kernel. Nothing is fetched for a call that no build could run."""
+        """Download the hub's build for a user who has named this kernel, if it could run the call."""
         if self.is_available() or not VarlenKernel.supports(self, q, v, scoring):
             return
         try:

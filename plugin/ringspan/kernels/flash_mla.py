@@ -1,4 +1,4 @@
-"""DeepSeek's sparse attention on one latent for all heads: FlashMLA's forward, and the backward from cuDNN's frontend.
+"""Sparse attention on one latent for all heads: FlashMLA's forward, and the backward from cuDNN's frontend.
 
 FlashMLA has no sparse backward, and the frontend's is written for FlashMLA's results.
 """

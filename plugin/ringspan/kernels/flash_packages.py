@@ -33,7 +33,7 @@ class FlashPackage(VarlenKernel):
 
     @cached_property
     def installed(self) -> bool:
-        """Without importing it: that is slow, and the self-check reports a build that fails to load."""
+        """Whether the package is installed. Importing it is slow, and the self-check reports a broken build."""
         return any(metadata.distributions(name=self.distribution))
 
     def is_available(self) -> bool:

@@ -99,7 +99,7 @@ def merge_kernel(
     LINES: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    # A line is one head of one token. Offsets are int64, because a long row has over 2^31 values.
+    # A line is one head of one token. Offsets are int64, because a long sequence has over 2^31 values.
     line = tl.program_id(0).to(tl.int64) * LINES + tl.arange(0, LINES)
     b, token, head = line // HEADS // count, first + line // HEADS % count, line % HEADS
     place = token if places is None else tl.load(places + token)  # the token's place in the total

@@ -14,14 +14,14 @@ import torch
 
 
 def loaded_builds() -> dict[str, ModuleType]:
-    """By the name that a build gives itself, so that one from a mirror or a local folder counts too."""
+    """The loaded hub kernels by their own names, so that one from a mirror or a local folder counts too."""
     # The list is missing from old versions, and from a module of the user's own that is also named "kernels".
     list_loaded = getattr(sys.modules.get("kernels"), "get_loaded_kernels", list)
     return {each.metadata.name.python_name: each.module for each in list_loaded() if hasattr(each, "metadata")}
 
 
 def fetch_build(repository: str, version: int) -> ModuleType:
-    """Download and load it. Call this only for what the user has named."""
+    """Download and load a hub kernel. That is remote code, so call this only for one that the user has named."""
     return import_module("kernels").get_kernel(repository, version=version)
 
 

@@ -39,7 +39,7 @@ def _load(
 
 @triton.jit
 def _own_heads(GROUP: tl.constexpr, KV_HEADS: tl.constexpr, HEADS_AT_ONCE: tl.constexpr) -> tl.tuple:
-    """Their rows in a tensor [queries x heads, ...]."""
+    """The rows of this program's heads in a tensor [queries x heads, ...], and which of them exist."""
     in_group = tl.program_id(2) * HEADS_AT_ONCE + tl.arange(0, HEADS_AT_ONCE)
     return (tl.program_id(0).to(tl.int64) * KV_HEADS + tl.program_id(1)) * GROUP + in_group, in_group < GROUP
 
@@ -49,7 +49,7 @@ def _next_keys(
     selected: tl.tensor, width: tl.tensor, start: tl.tensor, length: tl.tensor,
     KV_HEADS: tl.constexpr, KEYS_AT_ONCE: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
-    """Their rows in a tensor [keys x K/V heads, ...]."""
+    """The rows of the next selected keys in a tensor [keys x K/V heads, ...], and which of them exist."""
     places = start + tl.arange(0, KEYS_AT_ONCE)
     keys = tl.load(selected + tl.program_id(0).to(tl.int64) * width + places, places < length, other=0)
     return keys.to(tl.int64) * KV_HEADS + tl.program_id(1), places < length

@@ -85,7 +85,7 @@ def require_close(results: Iterable[Tensor], expected: dict[str, Tensor], tolera
 
 
 def agrees_with_tiled(kernel: Kernel[Any], q: Tensor, v: Tensor, scoring: Scoring) -> bool:
-    """Forward and backward, for this dtype and these heads: libraries have separate code for each."""
+    """Whether a dense kernel's results and gradients match the tiled kernel's, for this dtype and these heads."""
     group, dims, softcap = q.shape[2] // v.shape[2], (q.shape[3], v.shape[3]), bool(scoring.softcap)
     subject = f"the {kernel.name} kernel for {q.dtype} ({dims=}, {group=}, {softcap=})"
     return q.is_meta or passes(subject, q.device, partial(_compare, kernel, q.device, q.dtype, group, dims, softcap))
@@ -114,7 +114,7 @@ def _compare(
 
 
 def agrees_with_gathered(kernel: Kernel[Any], q: Tensor, v: Tensor, scoring: Scoring) -> bool:
-    """The same for a sparse kernel, with lists of every length from none on."""
+    """Whether a sparse kernel matches the gathered one, with key lists of every length from zero on."""
     heads, dims, joined = (q.shape[2], v.shape[2]), (q.shape[3], v.shape[3]), scoring.keys_begin_with_values
     subject = f"the {kernel.name} kernel for {q.dtype} ({dims=}, {heads=}, {joined=})"
     return q.is_meta or passes(

@@ -22,7 +22,7 @@ class SparseKernel(Kernel[Call]):
     """
 
     def calls(self, tiles: Tiles, batch: int, device: torch.device) -> Iterator[Call]:
-        """One for all tiles, because no query has selected a key outside them."""
+        """One call for all tiles, because no query has selected a key outside them."""
         (q_start, _, k_start, *_), (_, q_stop, _, k_stop, *_) = (x.tolist() for x in tiles.table.aminmax(dim=0))
         yield Call(slice(q_start, q_stop), slice(k_start, k_stop))
 
@@ -110,7 +110,7 @@ class _Piece:
 
 
 def _pieces(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Iterator[_Piece]:
-    """Each is only as wide as its longest list, so that all blocks of a ring together cost about one budget."""
+    """Chunks of queries, each as wide as its longest key list, so that a ring's blocks cost about one budget."""
     selected = scoring.selected
     assert selected is not None
     k = whole_keys(k, v, scoring)

@@ -77,7 +77,7 @@ def _flat(*tensors: Tensor) -> list[Tensor]:
 
 
 def _is_aligned(x: Tensor) -> bool:
-    """The kernels load 16 bytes at a time, and do not check. K beside an odd-sized V is not aligned."""
+    """Whether x is aligned for 16-byte loads, which the kernels assume. K beside an odd-sized V is not."""
     return not any(offset % 8 for offset in (x.storage_offset(), *x.stride()[:-1]))
 
 
@@ -101,7 +101,7 @@ def _side(ranges: list[tuple[int, int]], batch: int, device: torch.device) -> tu
 
 
 def _joined(tiles: Tiles) -> list[Tile]:
-    """A document's first queries see all its keys so far, and later ones a window. FlashAttention takes both as one.
+    """Join a document's causal tile with the windowed one after it, which FlashAttention takes as one.
 
     As two tiles they would share keys, which a call would have to gather.
     """
@@ -115,7 +115,7 @@ def _joined(tiles: Tiles) -> list[Tile]:
 
 
 def _as_one(first: Tile, second: Tile) -> Tile | None:
-    """If `second` goes on where a window makes the queries of `first` begin to lose its keys."""
+    """Both tiles as one, if `second` continues `first` where its sliding window begins to drop keys."""
     loses_one_key = second.k_start == second.q_start + second.low == first.k_start + 1
     if first.q_stop != second.q_start or not loses_one_key:
         return None
@@ -148,14 +148,14 @@ def _window_of(tile: Tile) -> Window:
 
 
 def _fits(tile: Tile, window: Window) -> bool:
-    """Besides its own window, a causal tile takes any causal one that reaches all its keys. So does a lone query."""
+    """Whether `window` gives this tile. A causal tile or a lone query takes any that reaches all its keys."""
     own, (left, right) = _window_of(tile), window
     is_causal = own == CAUSAL or tile.query_count == 1
     return own == window or (is_causal and right == 0 and (left == NO_LIMIT or left >= tile.key_count - 1))
 
 
 def _groups_that_copy_little(stretches: list[_Group]) -> Iterator[_Group]:
-    """A long stretch makes a call. Many short ones are gathered into one, which costs less than a launch for each."""
+    """Group tiles into calls. Many short runs are gathered into one, which is cheaper than a launch each."""
     short: dict[Window, list[list[Tile]]] = defaultdict(list)
     for window, tiles in stretches:
         if tiles[-1].q_stop - tiles[0].q_start >= _ENOUGH_QUERIES:
@@ -168,7 +168,7 @@ def _groups_that_copy_little(stretches: list[_Group]) -> Iterator[_Group]:
 
 
 def _with_few_repeated_keys(tiles: list[Tile]) -> Iterator[list[Tile]]:
-    """A call copies each tile's keys. Many tiles may see one shared prefix, so it copies at most the block twice."""
+    """Group tiles so that a call copies at most twice the block's keys, even if many tiles share a prefix."""
     room = 2 * max((tile.k_stop for tile in tiles), default=0)
     group: list[Tile] = []
     copied = 0

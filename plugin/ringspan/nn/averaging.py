@@ -24,7 +24,7 @@ CallArguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 class Averaging:
-    """For gradients that someone else averages: the caller, or ZeRO. All that ringspan can do is bring the zeros."""
+    """Supplies zero gradients for unused weights, where the caller or ZeRO averages the gradients."""
 
     brings_zeros_in_the_graph = True
 
@@ -51,7 +51,7 @@ class Averaging:
         self.watch(outputs)
 
     def weight_at(self, module: nn.Module, name: str) -> Tensor:
-        """As the optimizer holds it."""
+        """A module's weight, as the optimizer holds it."""
         return module._parameters[name]  # type: ignore[return-value]
 
     def zeros_for(self, weight: Tensor) -> Tensor:
@@ -133,7 +133,7 @@ class OptionalCall(OneCall):
 
 
 def call_after_gradient(leaf: Tensor, method: Callable[[Tensor], None]) -> None:
-    """Python's collector cannot see through this kind of hook. A strong one would keep the model for ever."""
+    """Hook a leaf's gradient weakly. The garbage collector cannot see through this hook to free the model."""
     weak = weakref.WeakMethod(method)
 
     def hook(leaf: Tensor) -> None:
@@ -196,7 +196,7 @@ class WatchedAveraging(Averaging, ABC):
 
     @abstractmethod
     def _settle(self) -> None:
-        """torch has finished. Do what it left undone."""
+        """Finish the gradients that DDP or FSDP has left unaveraged at the end of the backward."""
 
     def _track(self, tensor: Tensor, weight: Tensor) -> None:
         """A gradient for `tensor` counts as one for `weight`."""

@@ -13,7 +13,7 @@ from torch.distributed._functional_collectives import AsyncCollectiveTensor
 
 
 def await_transfers(layer: nn.Module, in_backward: bool) -> None:
-    """For its output. With `in_backward`, also for its input's gradient, if a collective makes that."""
+    """Make a layer await its output's collective, and with `in_backward` that of its input's gradient."""
     layer.register_forward_hook(_await_output)
     if in_backward:
         layer.register_forward_pre_hook(_await_gradient, prepend=True)

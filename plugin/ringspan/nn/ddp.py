@@ -113,7 +113,7 @@ class Replication(WatchedAveraging):
         self._in_use.clear()
 
     def _average(self, weights: Sequence[Tensor]) -> None:
-        """Earlier gradients that were averaged already are equal on all ranks, so this leaves them as they are."""
+        """All-reduce these gradients to their mean. Any part that was averaged earlier stays as it is."""
         works = []
         for weight in weights:
             weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad

@@ -43,7 +43,7 @@ def shard_weights(
 
 
 def mixed_precision(compute_dtype: torch.dtype | None) -> MixedPrecisionPolicy:
-    """Inputs stay as they are: casting them would also round a count of targets."""
+    """FSDP2's mixed-precision policy. Inputs are not cast, because that would round a count of targets."""
     return MixedPrecisionPolicy(compute_dtype, compute_dtype and torch.float32, cast_forward_inputs=False)
 
 
@@ -131,7 +131,7 @@ class Sharding(WatchedAveraging):
 
     @contextmanager
     def watching_inside(self, modules: Sequence[nn.Module]) -> Iterator[None]:
-        """FSDP gathers a unit for the backward only when that reaches the unit's outputs."""
+        """Let a backward start inside these modules. By itself, FSDP gathers a unit only from the unit's outputs."""
 
         def note(unit: Any, module: nn.Module, args: object, outputs: Any) -> None:
             self.watch(outputs)
@@ -184,7 +184,7 @@ class Sharding(WatchedAveraging):
             inputs[0].register_hook(lambda _: self._fill(unit))
 
     def _note_direct_use(self, shard: DTensor, grad: DTensor | None) -> Tensor | None:
-        """Not `_track`, whose kind of hook FSDP calls for every shard that it has reduced."""
+        """Note a gradient that reaches a shard directly. `_track` cannot: FSDP calls its hook for all shards."""
         self._arrived.add(shard)
         if shard.grad is not None and shard.is_cuda:  # FSDP may still be writing it, on streams of its own
             streams = self._root._get_fsdp_state()._comm_ctx
@@ -215,7 +215,7 @@ class Sharding(WatchedAveraging):
 
 
 def _run_hooks_of(shard: Tensor, grad: Tensor) -> Tensor | None:
-    """The user's hooks are on the shard, but the gradient comes to its gathered copy."""
+    """Run the user's hooks on a weight's shard for the gradient of its gathered copy."""
     hook = FullGradient.of(shard)
     return hook(grad) if hook else None
 
@@ -235,7 +235,7 @@ def _wait_in(purpose: str, method: Callable[..., Any], *args: Any, **kwargs: Any
 
 
 def _own_slots(module: nn.Module) -> Iterator[_Slot]:
-    """Those of a unit, without those of the units inside it."""
+    """The weight slots of an FSDP unit, without those of the units nested in it."""
     for name, weight in module.named_parameters(recurse=False, remove_duplicate=False):
         if isinstance(weight, DTensor):
             yield _Slot(module, name, weight)
@@ -246,7 +246,7 @@ def _own_slots(module: nn.Module) -> Iterator[_Slot]:
 
 @contextmanager
 def replacing_weights(model: nn.Module) -> Iterator[None]:
-    """Sharding makes new parameters. An optimizer that has the old ones would silently train nothing."""
+    """Mark the parameters that sharding replaces, so that an optimizer which still has them raises."""
     for weight in model.parameters():
         vars(weight)[NO_LONGER_TRAINED] = weight.requires_grad
     with keeping_hooks([model]):

@@ -76,7 +76,7 @@ def _leaves_no_value(function: Any, name: str, args: Sequence[Any]) -> bool:
 
 
 def _cannot_meet_one(x: Tensor) -> bool:
-    """torch takes a plain scalar beside a DTensor, but would then give it a DTensor for a gradient."""
+    """Whether x cannot be an operand beside a DTensor. A scalar can, unless it would get a DTensor gradient."""
     return not isinstance(x, DTensor) and (x.numel() != 1 or (x.requires_grad and torch.is_grad_enabled()))
 
 
@@ -106,7 +106,7 @@ def _prepare_torch() -> None:
 
 
 def _refusing_shards(run_backward: Callable[..., Any]) -> Callable[..., Any]:
-    """The forward uses FSDP's gathered copies, so torch would find that a shard is unused, and give it nothing."""
+    """Refuse `inputs=` that are FSDP shards: the forward uses gathered copies, so they would get no gradient."""
 
     @wraps(run_backward)
     def checked(outputs: Any, grads: Any, retain: bool, create: bool, inputs: Any, *args: Any, **kwargs: Any) -> Any:

@@ -54,7 +54,7 @@ def any_gathers(modules: Iterable[nn.Module]) -> bool:
 
 
 def without_gathering(modules: Sequence[nn.Module]) -> AbstractContextManager[None]:
-    """All other hooks, such as tensor parallelism's, still run."""
+    """Suspend the hooks with which FSDP2 and ZeRO-3 gather weights. All other hooks still run."""
     return without_hooks(modules, gathers)
 
 

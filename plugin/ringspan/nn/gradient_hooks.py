@@ -27,7 +27,7 @@ _USED_DIRECTLY = "it is used outside its module as well, and FSDP averages those
 
 
 def is_bookkeeping(hook: Any) -> bool:
-    """Such a hook only notes that a gradient has come."""
+    """Whether a hook is a library's, which only notes that a gradient has arrived."""
     return str(getattr(getattr(hook, "func", hook), "__module__", "")).startswith(_BOOKKEEPERS)
 
 
@@ -61,7 +61,7 @@ class FullGradient:
         return None
 
     def take_over_hooks(self) -> bool:
-        """At each forward. Returns whether the weight has any."""
+        """Defer any new hooks on the weight, at each forward. Returns whether the weight has any."""
         if self._keys != tuple(self._table):
             self._table.update({key: _Deferred(hook) for key, hook in self._table.items() if not is_bookkeeping(hook)})
             self._keys, self._has_hooks = tuple(self._table), bool(self._hooks())
@@ -120,7 +120,7 @@ def _is_asked_for() -> bool:
 
 @contextmanager
 def keeping_hooks(models: Sequence[nn.Module]) -> Iterator[None]:
-    """Around FSDP, whose new weights would lack the old ones' hooks. The old handles still remove them."""
+    """Carry tensor hooks over to the new weights that FSDP makes. The old handles still remove them."""
     held = [(weight._backward_hooks, places[0]) for model in models for weight, places in holders(model).items()]
     yield
     for table, (module, name) in held:

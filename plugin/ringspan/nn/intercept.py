@@ -172,13 +172,13 @@ class Arguments:
         self.named: dict[str, Any] = dict(zip(self._positional, args, strict=True)) | kwargs
 
     def call(self, forward: Method, **changes: Any) -> Any:
-        """Pass them on in the way that they came."""
+        """Call `forward` with these arguments, by position or by keyword as they were given."""
         named = self.named | changes
         return forward(*[named.pop(name) for name in self._positional], **named)
 
 
 def _positional_names(module: nn.Module, count: int) -> list[str]:
-    """A forward that takes `*args` leaves the names to the class that it passes them to."""
+    """The names of a forward's positional parameters. For `*args`, those of a base class's forward."""
     inherited = (MethodType(cls.forward, module) for cls in type(module).__mro__ if issubclass(cls, nn.Module))
     forwards: list[Method] = [plain_method(module), *inherited]
     for forward in forwards:

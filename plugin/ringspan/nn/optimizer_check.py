@@ -25,7 +25,7 @@ _checkers: weakref.WeakSet[Checker] = weakref.WeakSet()
 
 
 def check_each_step(checker: Checker) -> None:
-    """Of any optimizer, for as long as the checker lives."""
+    """Run a check at each step of any optimizer, for as long as the checker lives."""
     _checkers.add(checker)
     watch_optimizers()
 

@@ -50,7 +50,7 @@ def undoing_draws(device: torch.device) -> AbstractContextManager[None]:
 
 @contextmanager
 def drawing_again_after_an_error(device: torch.device) -> Iterator[None]:
-    """An attempt that fails has made no draw."""
+    """Restore the random generators if the block raises."""
     before = [(generator, generator.get_state()) for generator in _generators(device)]
     try:
         yield
@@ -61,7 +61,7 @@ def drawing_again_after_an_error(device: torch.device) -> Iterator[None]:
 
 
 def random_state(device: torch.device) -> Tensor:
-    """That of torch's generators, and of Python's and NumPy's global ones, as one vector of integers."""
+    """The state of torch's generators, and of Python's and NumPy's global ones, as one vector of integers."""
     _, python_words, _ = random.getstate()
     _, numpy_words, place, *_ = np.random.get_state()
     words = np.concatenate([python_words, numpy_words, [place]]).astype(np.int64)
@@ -78,7 +78,7 @@ def adopt_random_state(state: Tensor, device: torch.device) -> None:
 
 
 def has_dropout(module: nn.Module) -> bool:
-    """By the look of its attributes. A caller that relies on a no must still watch for draws."""
+    """Whether the module's attributes suggest active dropout. A caller that relies on a no must watch for draws."""
     return module.training and has_dropout_in_training(module)
 
 

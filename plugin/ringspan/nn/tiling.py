@@ -151,7 +151,7 @@ def _leaves(result: Tensor) -> list[Tensor]:
 
 @contextmanager
 def without_tensor_hooks(weights: Sequence[Tensor]) -> Iterator[None]:
-    """A hook from `register_hook` must see the whole gradient, once, and not each tile's share as well."""
+    """Suspend `register_hook` hooks, which must see the full gradient once, and not each tile's share too."""
     hooks = [(live, live.copy()) for weight in weights if (live := weight._backward_hooks)]
     for live, _ in hooks:
         live.clear()

@@ -29,7 +29,7 @@ def local_part(tensor: Tensor) -> Tensor:
 
 
 def whole_tensor(tensor: Tensor) -> Tensor:
-    """All ranks that share it must ask."""
+    """The full, detached value of a tensor that may be a DTensor. All ranks that share it must call this."""
     tensor = tensor.detach()
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 

@@ -58,7 +58,7 @@ def _along_features(run: OnAxes, operands: Any, form: Form, axes: list[int]) -> 
 
 
 def _one_dummy_token(part: Tensor) -> Tensor:
-    """Some kernels refuse to run on none. It is a valid probability, or a valid index."""
+    """Append a token that is a valid probability or index, because some kernels refuse empty inputs."""
     return torch.cat([part, part.new_full((1, *part.shape[1:]), part.is_floating_point())]) if part.ndim else part
 
 
@@ -94,6 +94,6 @@ _register("topk kthvalue fft_fft fft_ifft fft_rfft fft_irfft", 2, default=-1)
 
 @rule_for("cosine_similarity")
 def _cosine(function: Function, x1: Tensor, x2: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    """It broadcasts, as when hidden states are compared with one direction."""
+    """Cosine similarity, whose operands broadcast, as when hidden states are compared with one direction."""
     x1, x2 = (x[(None,) * (max(x1.ndim, x2.ndim) - x.ndim)] for x in (x1, x2))
     return along_axis(2, default=1)(function, x1, x2, *args, **kwargs)

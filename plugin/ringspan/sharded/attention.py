@@ -107,7 +107,7 @@ def _local_queries(
 def _within_each_token(
     attend: Function, query: ShardedTensor, key: Tensor, value: Tensor, mask: Tensor | None, is_causal: bool
 ) -> Tensor:
-    """The tokens are along the batch's axes, as when each token attends to its own earlier layers."""
+    """Attention whose batch axes are the tokens, as when each token attends to its earlier layers."""
     form = query.form
     if form.token_axes[-1] > query.ndim - 3:
         raise NotLocal

@@ -93,7 +93,7 @@ def call_below_autograd(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any
 
 @rule_for("backward grad", edits=True)
 def _differentiate(function: Function, outputs: Any, *args: Any, **kwargs: Any) -> Any:
-    """torch would hand the call back here, unless it names sharded tensors by their places in the graph."""
+    """`backward` and `grad` on sharded tensors. They go in as gradient edges, or torch would dispatch here again."""
 
     def edges(tensors: Any) -> Any:
         with torch._C.DisableTorchFunctionSubclass():
@@ -191,7 +191,7 @@ class _Copying:
 
 
 def _plain_if_small(result: Tensor, args: Any) -> Tensor:
-    """A view of an operand stays sharded, because an edit of it must reach its base."""
+    """Gather a small result, unless it is a view of an operand: an edit of that must reach its base."""
     if not isinstance(result, ShardedTensor) or not result.is_small:
         return result
     is_a_view = any(isinstance(x, ShardedTensor) and x.root() is result.root() for x in tensors_in(args))

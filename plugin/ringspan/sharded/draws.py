@@ -18,7 +18,7 @@ from ringspan.sharded.tensor import ShardedTensor
 
 
 def with_own_draws(function: Function, x: ShardedTensor) -> Function:
-    """It takes one draw from the common generator, even on a rank that has no tokens and so draws nothing itself."""
+    """`function` with a random stream for each rank. Every rank seeds it by one draw from the shared generator."""
 
     def draw(*args: Any, **kwargs: Any) -> Any:
         with seeded(int(torch.randint(2**62, (), device="cpu")) + x.form.spread.ring.transport.rank, x.device):

@@ -47,7 +47,7 @@ class TokenGroups:
         return joined if self._order is None else pick(joined, self._order.argsort())
 
     def entries(self, plain: Tensor) -> Iterator[Tensor]:
-        """Of a tensor whose first axes broadcast to the groups' shape."""
+        """Each local group's entry in a tensor whose first axes broadcast to the groups' shape."""
         rest = plain.shape[len(self.shape) :]
         each = plain.expand([*self.shape, *rest]).reshape([math.prod(self.shape), *rest]).unbind()
         return (each[group] for group in self.present)
@@ -66,7 +66,7 @@ def _einsum(function: Function, equation: Any, *given: Any) -> Tensor:
         raise NotLocal
 
     def is_per_token(term: str, x: Tensor) -> bool:
-        """Or small enough for each token to get a copy."""
+        """Whether x has an entry for each token, or is small enough for each token to get a copy."""
         own = [size for letter, size in zip(term, x.shape, strict=True) if letter in letters and size > 1]
         if isinstance(x, ShardedTensor) and not set(_token_letters(x, term)) <= set(letters):
             return False
@@ -125,7 +125,7 @@ def _for_each_group(
 
 
 def _lead(terms: list[str], operands: Sequence[Tensor], output: str) -> tuple[ShardedTensor, str]:
-    """If it can be, one whose tokens the result keeps. Of queries and keys, the one that comes first in the result."""
+    """The operand that decides the sharding: preferably the one whose tokens come first in the result."""
 
     def claim(candidate: tuple[ShardedTensor, str]) -> tuple[int, ...]:
         places = [output.find(letter) for letter in _token_letters(*candidate)]
@@ -140,7 +140,7 @@ def _token_letters(x: ShardedTensor, term: str) -> str:
 
 
 def _varying(term: str, x: Tensor, letters: str) -> str:
-    """Those of the letters along which it has different values. A weight may have been expanded."""
+    """Those of `letters` along which x varies. An expanded weight is constant along some."""
     return "".join(each for axis, each in enumerate(term) if each in letters and x.shape[axis] > 1 and x.stride(axis))
 
 
@@ -159,7 +159,7 @@ def _read_equation(equation: str, operands: Sequence[Tensor]) -> tuple[list[str]
 
 
 def _sizes(terms: list[str], operands: Sequence[Tensor], output: str) -> dict[str, int]:
-    """Of each letter. A diagonal, or what plain torch would refuse, goes the general way."""
+    """The size of each letter. A diagonal, or what plain torch would refuse, falls back to a gather."""
     sizes: dict[str, int] = {}
     for term, x in zip(terms, operands, strict=True):
         if not len(set(term)) == len(term) == x.ndim:

@@ -16,7 +16,7 @@ from ringspan.sharded.tensor import ShardedTensor, wrap
 
 
 def gathered(x: Tensor, name: str) -> Tensor:
-    """A plain tensor, for the function `name`, and with a warning if it is large."""
+    """All-gather x for the function `name`, with a warning if it is large."""
     if not isinstance(x, ShardedTensor):
         return x
     if not (x.is_small or x.form.is_cheap_to_gather):
@@ -99,7 +99,7 @@ def _share_memory(a: Tensor, b: Tensor) -> bool:
 
 
 def caller() -> tuple[str, int]:
-    """The file and line that asked for the operation, and the `stacklevel` of a warning about it."""
+    """The caller's file and line, and its `stacklevel`, for messages only. `skip_file_prefixes` needs Python 3.12."""
     frame, depth = inspect.currentframe(), 0
     while frame and frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in ("torch", "ringspan"):
         frame, depth = frame.f_back, depth + 1

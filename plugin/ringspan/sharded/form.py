@@ -23,7 +23,7 @@ _HOST = torch.device("cpu")
 
 
 class Form:
-    """It is never changed. `token_axes` rise, and tokens are numbered along them, the last one fastest."""
+    """An immutable shape with its sharding. Tokens are numbered along the rising `token_axes`, the last fastest."""
 
     def __init__(self, shape: tuple[int, ...], token_axes: tuple[int, ...], spread: Spread) -> None:
         self.shape, self.token_axes, self.spread = shape, token_axes, spread
@@ -100,7 +100,7 @@ class Form:
         return plain[tuple(0 if size == 1 else at for size, at in places)]
 
     def _cut_expanded(self, plain: Tensor) -> Tensor:
-        """Such as a bias that was expanded to the logits' shape. Its gradient must not take that shape's memory."""
+        """`cut` for an expanded tensor, such as a bias, whose gradient must not take the full shape's memory."""
         sizes = (1,) * (len(self.shape) - plain.ndim) + plain.shape
         return self.cut(_Unexpand.apply(plain)).expand(-1, *(sizes[axis] for axis in self.feature_axes))
 

@@ -22,7 +22,7 @@ NEW_AXIS = -1
 
 
 def read_index(index: Any, shape: Sequence[int]) -> list[IndexEntry]:
-    """An entry for every axis. What plain torch would refuse goes the general way, so that all ranks raise."""
+    """Normalise an index to one entry per axis. An invalid one falls back to a gather, so all ranks raise."""
     given = [_as_torch_reads_it(each) for each in (index if isinstance(index, tuple) else (index,))]
     dots, unnamed = sum(each is ... for each in given), len(shape) - sum(map(_axes_named_by, given))
     if unnamed < 0 or dots > 1:

@@ -112,7 +112,7 @@ def _selection(old: Form, entries: list[IndexEntry], shape: torch.Size) -> tuple
 
 
 def _for_the_numbers(entry: IndexEntry, form: Form, paired: list[int]) -> Any:
-    """The tokens' numbers have feature axes of size 1. There, an entry need only leave as many axes as it would."""
+    """An index entry adapted to `Form.numbered()`, whose feature axes have size 1. It leaves as many axes."""
     if entry.axis not in form.feature_axes or entry.axis in paired:
         return entry.value
     if isinstance(entry.value, Tensor):
@@ -136,7 +136,7 @@ def along(x: Tensor, axis: int, value: Any) -> Tensor:
 
 @rule_for("narrow select index_select repeat_interleave")
 def _select(function: Function, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    """Along a single axis. The function itself is run on that axis's indices."""
+    """Select along a single axis, by running the function itself on that axis's indices."""
     name = function.__name__
     place = int(name == "repeat_interleave")  # of the argument `dim`
     (axis,) = axes_of(args[place] if len(args) > place else kwargs.get("dim"), x.ndim)

@@ -54,7 +54,7 @@ def _cat(function: Function, tensors: Sequence[Tensor], dim: int = 0, axis: int 
 
 
 def _form_beside(x: Tensor, lead: Form) -> Form:
-    """With the token axes of `lead`. A plain tensor's tokens are dealt out evenly."""
+    """The form of x with the token axes of `lead`. A plain tensor's tokens are spread evenly."""
     form = Form.of(x.shape, lead.token_axes, lead.spread)
     if isinstance(x, ShardedTensor) and x.form.token_axes == form.token_axes:
         return x.form

@@ -15,7 +15,7 @@ from ringspan.sharded.tensor import ShardedTensor, unwrap, wrap
 
 
 def _for_each_index(index: Any, lowest: int, stop: int, entries_of: Callable[[Tensor], Tensor]) -> Tensor:
-    """The axes of an entry come after those of the index."""
+    """Look up a table's entries for a sharded index. An entry's axes come after the index's."""
     if not isinstance(index, ShardedTensor) or index.dtype not in (torch.int64, torch.int32) or not index.ndim:
         raise NotLocal
     require_within(index, lowest, stop)

@@ -11,7 +11,7 @@ from ringspan.sharded import Form, ShardedTensor, unwrap
 
 
 def offloading(offloader: Offloader, tokens: int) -> AbstractContextManager[None]:
-    """Whatever does the checkpointing, it keeps each layer's input, [1, tokens, width], as a saved tensor."""
+    """Offload the saved tensors of shape [1, tokens, width]: any checkpointing keeps each layer's input so."""
 
     def pack(saved: Tensor) -> Any:
         if isinstance(saved, ShardedTensor):

@@ -39,7 +39,7 @@ def lead_of(*values: Any) -> ShardedTensor:
 
 
 def claim_to_lead(x: ShardedTensor) -> tuple[int, ...]:
-    """A tensor that was kept from an earlier forward, or a shifted one, joins the layout of the model's batch."""
+    """The sort key of `lead_of`. The model's current layout beats an earlier forward's, or a shifted one."""
     form = x.form
     return form.tokens, form.numbers_per_token > FEW_NUMBERS, form.spread.ring.serial, not form.spread.is_derived
 
@@ -67,7 +67,7 @@ def axes_of(dim: Any, ndim: int) -> list[int]:
 
 
 def require_within(index: Tensor, lowest: int, stop: int) -> None:
-    """An index out of bounds must fail on every rank, not only on that of its token. So it goes the general way."""
+    """Fall back to a gather if an index is out of bounds on any rank, so that all ranks raise."""
     part = unwrap(index) if isinstance(index, ShardedTensor) else index
     outside = ((part < lowest) | (part >= stop)).sum()
     if index.form.spread.ring.sum(outside) if isinstance(index, ShardedTensor) else outside:

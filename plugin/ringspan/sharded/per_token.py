@@ -46,7 +46,7 @@ def elementwise(function: Function, *args: Any, **kwargs: Any) -> Tensor:
 
 
 def _strides_of_result(operands: list[Tensor], kwargs: dict[str, Any]) -> tuple[int, ...] | None:
-    """It has its axes in memory as its operands do. That decides whether a later `contiguous` or `reshape` copies."""
+    """The strides of an elementwise result, which decide whether a later `contiguous` or `reshape` copies."""
     with torch._C.DisableTorchFunctionSubclass():
         are_contiguous = all([x.is_contiguous() for x in operands])  # noqa: C419
     if are_contiguous or kwargs.get("memory_format") == torch.contiguous_format:

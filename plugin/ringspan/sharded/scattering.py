@@ -116,7 +116,7 @@ def _write_slices(function: Function, x: Tensor, dim: int, index: Tensor, *args:
 
 @rule_for("index_add_", edits=True)
 def _add_up(function: Function, totals: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
-    """Into a small plain table, as a codebook sums the vectors of each code."""
+    """`index_add` into a small plain table, as a codebook sums the vectors of each code."""
     if isinstance(totals, ShardedTensor) or not isinstance(source, ShardedTensor) or totals.numel() > source.numel():
         raise NotLocal
     if dim != 0 or source.form.token_axes != (0,) or index.shape != source.shape[:1]:

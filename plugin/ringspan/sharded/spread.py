@@ -38,7 +38,7 @@ class ShardGroup:
 
     transport: Transport
     device: torch.device  # the one that messages travel on
-    rows: int  # of the batch. A result with no more tokens than this becomes plain,
+    rows: int  # the batch size. A result with no more tokens than this becomes plain,
     few: int  # and so does one with no more numbers than this for each token
     run: Any = None  # inside a decoder: what knows the batch. Its `attend` runs attention on the ring.
     serial: int = field(default_factory=itertools.count().__next__)  # higher for a later forward
@@ -47,12 +47,12 @@ class ShardGroup:
         return list(self.transport.names) == list(other.transport.names)
 
     def sum(self, share: Tensor) -> Tensor:
-        """The sum of all ranks' shares, as a plain tensor."""
+        """All-reduce: the sum of all ranks' shares, as a plain tensor."""
         self.meet("a sum", share.shape)
         return _Linear.apply(share, self, self._sum, _unchanged)
 
     def use(self, plain: Tensor) -> Tensor:
-        """A tensor that all ranks have, for work on this rank's tokens."""
+        """Mark a replicated tensor for use on this rank's tokens. Its gradient is all-reduced."""
         return _Linear.apply(plain, self, _unchanged, self._sum) if plain.requires_grad else plain
 
     def meet(self, *purpose: object) -> None:
@@ -80,13 +80,13 @@ class Spread:
 
     @property
     def owners(self) -> Tensor:
-        """[tokens], on the host."""
+        """The rank that holds each token: [tokens], on the host."""
         return self._owners
 
     @cached_property
     @torch.inference_mode(False)  # a later operation may save it for its backward
     def mine(self) -> Tensor:
-        """[local tokens], on the host."""
+        """The numbers of this rank's tokens: [local tokens], on the host."""
         return (self.owners == self.ring.transport.rank).nonzero()[:, 0]
 
     @cached_property
@@ -146,7 +146,7 @@ class Spread:
         return self.owners.bincount(minlength=self.ring.transport.size)
 
     def gather(self, part: Tensor) -> Tensor:
-        """From [local tokens, ...] to [tokens, ...]."""
+        """All-gather from [local tokens, ...] to [tokens, ...]."""
         self.ring.meet("a gather", len(self.owners), part.shape[1:], part.dtype)
         return _Linear.apply(part, self.ring, self._gather, self.keep_mine)
 
@@ -176,7 +176,7 @@ class Spread:
         return _Linear.apply(part, self.ring, self._split_by_features, self._split_by_tokens)
 
     def split_by_tokens(self, columns: Tensor) -> Tensor:
-        """The way back."""
+        """The all-to-all from [tokens, width] back to [local tokens, ranks * width]."""
         return _Linear.apply(columns, self.ring, self._split_by_tokens, self._split_by_features)
 
     def _split_by_features(self, part: Tensor) -> Tensor:

@@ -142,7 +142,7 @@ def _softmax(name: str, x: Tensor, axes: list[int], *args: Any, **kwargs: Any) -
 
 
 def _root(x: Tensor, degree: float) -> Tensor:
-    """With a gradient of 0 at 0, as torch's norms have."""
+    """`x ** (1 / degree)`, with a gradient of 0 at 0, as torch's norms have."""
     return (x.where(x != 0, 1) ** (1 / degree)).where(x != 0, 0)
 
 
@@ -174,7 +174,7 @@ def _normalize(
 
 
 def _affine(x: Tensor, mean: Tensor, variance: Tensor, weight: Any, bias: Any, eps: float) -> Tensor:
-    """Channels are along axis 1, and the other tensors are vectors of them."""
+    """Normalise x, then scale and shift its channels, which lie along axis 1."""
     shape = -1, *[1] * (x.ndim - 2)
     y = (widened(x) - mean) * (variance + eps).rsqrt()
     y = y if weight is None else y * weight.view(shape)

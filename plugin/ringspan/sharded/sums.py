@@ -51,7 +51,7 @@ def _sum(
 
 
 def _arguments(function: Function, args: Any, kwargs: Any) -> dict[str, Any]:
-    """Those of a loss in `torch.nn.functional`, by name."""
+    """The arguments of a loss in `torch.nn.functional`, by name."""
     if not inspect.isfunction(function):  # `torch.kl_div` and its like, which take other arguments
         raise NotLocal
     bound = inspect.signature(function).bind(*args, **kwargs)
@@ -99,7 +99,7 @@ def _class_loss(function: Function, *args: Any, **kwargs: Any) -> Tensor:
 
 
 def _checked(losses: Tensor, targets: Tensor, classes: int) -> Tensor:
-    """A target that is no class raises on every rank. On a GPU that may wait for the backward, and the loss is NaN."""
+    """`losses`, or an error on all ranks for a bad target. On a GPU the loss is NaN until the backward raises."""
 
     def check(extremes: Tensor) -> None:
         if outside := [target for target in extremes.tolist() if not 0 <= target < classes]:
@@ -162,7 +162,7 @@ def _count(function: Function, x: ShardedTensor, weights: Tensor | None = None, 
 
 @rule_for("scatter_add_", edits=True)
 def _add_up(function: Function, totals: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
-    """Into a plain vector, as a router's loss counts each expert's tokens."""
+    """`scatter_add` into a plain vector, as a router's loss counts each expert's tokens."""
     if (
         isinstance(totals, ShardedTensor)
         or totals.ndim != 1

@@ -205,12 +205,12 @@ def strides_of(x: Tensor) -> tuple[int, ...]:
 
 
 def twin_of(x: Tensor) -> Tensor:
-    """A meta tensor with its shape and strides."""
+    """A meta tensor with the shape and strides of x."""
     return torch.empty_strided(x.shape, strides_of(x), dtype=x.dtype, device="meta")
 
 
 def wrap(part: Tensor, form: Form, strides: Sequence[int] | None = None) -> ShardedTensor:
-    """`part` is [local tokens, features...]. `strides` are those that the plain tensor would have."""
+    """A sharded tensor from `part` [local tokens, features...]. `strides` are those of the full tensor."""
     if part.shape[1:] != form.feature_shape:
         part = part.reshape(len(part), *form.feature_shape)
     if part.requires_grad and torch.is_grad_enabled():

@@ -42,7 +42,7 @@ def as_features(form: Form) -> Callable[[Tensor], Tensor]:
 
 
 def with_more_token_axes(x: ShardedTensor, axes: Sequence[int]) -> ShardedTensor:
-    """A view in which some short feature axes count as tokens, such as the first of two stacked rows."""
+    """A view in which some short feature axes count as tokens, such as the first of two stacked sequences."""
     old, axes = x.form, [axis for axis in axes if x.shape[axis] != 1]
     if math.prod(x.shape[axis] for axis in axes) > MOST_PIECES:
         raise NotLocal

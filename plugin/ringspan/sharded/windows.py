@@ -89,7 +89,7 @@ def _one(size: Any) -> int:
 
 @rule_for("conv2d conv3d conv_transpose1d conv_transpose2d max_pool2d avg_pool2d")
 def _within_each_token(function: Function, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    """The tokens are the batch, and the windows slide along features."""
+    """A convolution or pooling whose batch axis is the tokens, so that its windows slide along features."""
     batched_ndim = 2 + next(int(each) for each in function.__name__ if each.isdigit())
     if not isinstance(x, ShardedTensor) or x.form.token_axes != (0,) or x.ndim != batched_ndim:
         raise NotLocal

@@ -13,7 +13,7 @@ from ringspan_patches.integrations.ring import Ring
 
 
 def shard_experts_first(plain: Function, accelerator: Any, model: nn.Module) -> nn.Module:
-    """accelerate casts the weights, or moves them to meta, just before its first `fully_shard`. So that is awaited."""
+    """Shard the experts at accelerate's first `fully_shard`, after it has cast the weights or moved them to meta."""
     if (ring := current_ring()) is None or ring.options.expert_parallel == 1:
         return plain(accelerator, model)
     from torch.distributed import fsdp

@@ -34,7 +34,7 @@ class _WorkableUnits:
         if isinstance(unit, list) and torch.__version__ < "2.13":
             return unit
         inside = {module for each in (unit if isinstance(unit, list) else [unit]) for module in each.modules()}
-        # BERT's wrap policy names a module around the embedding, which the head shares and accelerate shards again.
+        # A wrap policy may name a module around the embedding, which the head shares and accelerate shards again.
         if inside <= self._sharded or self._shares_a_weight(inside):
             return unit
         self._sharded |= inside

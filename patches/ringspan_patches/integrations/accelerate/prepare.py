@@ -75,7 +75,7 @@ def _watch_averaging(accelerator: Any, prepared: nn.Module) -> None:
 
 
 def _attach(models: Sequence[nn.Module]) -> None:
-    """Small modules of the user's own may go with a transformers model. Alone, they are refused."""
+    """Put models on the ring. Other modules may be prepared beside a transformers model, but not alone."""
     if (ring := current_ring()) is None:
         return
     from transformers import PreTrainedModel
@@ -86,7 +86,7 @@ def _attach(models: Sequence[nn.Module]) -> None:
 
 
 def keep_weights_tied(plain: Function, accelerator: Any, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    """Around `get_state_dict`. Only rank 0 gets any tensors."""
+    """Make tied weights one tensor again in the state dict that FSDP2 has gathered on rank 0."""
     state = plain(accelerator, model, *args, **kwargs)
     if current_ring() and accelerator.is_fsdp2:
         gathered: dict[nn.Parameter, Any] = {}
@@ -101,7 +101,7 @@ def leave_inputs_whole(plain: Function, *args: Any, **kwargs: Any) -> AbstractCo
 
 
 def mesh_without_cp(plain: Function, accelerator: Any) -> Any:
-    """The loader needs a mesh only to give tp ranks the same batch."""
+    """The data loader's mesh without its cp axis. The loader needs it only to give tp ranks the same batch."""
     mesh = plain(accelerator)
     if (ring := current_ring()) is None:
         return mesh
@@ -118,7 +118,7 @@ def state_without_cp(plain: Function, *args: Any, **kwargs: Any) -> Any:
 
 
 def share_batches(plain: Function, loader: Any, *args: Any, **kwargs: Any) -> None:
-    """Below accelerate's own iteration, so that its look-ahead and end-of-data flags follow the first rank."""
+    """Give a ring its first rank's batches, below accelerate's iterator, so that the end-of-data flags agree."""
     plain(loader, *args, **kwargs)
     if current_ring():
         loader.base_dataloader.__iter__ = partial(_batches, loader.base_dataloader)

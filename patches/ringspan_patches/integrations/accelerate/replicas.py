@@ -23,7 +23,7 @@ _hidden = False
 
 
 def current_ring() -> Ring | None:
-    """It lives in accelerate's shared state, so that it ends when that is reset."""
+    """The running ring, or None. It is kept in accelerate's shared state, so a reset of that ends it."""
     return shared_state().get("ring")
 
 
@@ -87,7 +87,7 @@ def num_processes(plain: Function, accelerator: Any) -> int:
 
 
 def process_index(plain: Function, accelerator: Any) -> int:
-    """`is_main_process` does not come from this, so it stays true on one rank only."""
+    """The data-parallel rank inside `without_cp()`. `is_main_process` still holds on one rank only."""
     return ring.peers.rank if (ring := _hidden_ring()) else plain(accelerator)
 
 

@@ -26,7 +26,7 @@ _LENGTH = re.compile("steps|iters|T_max")
 
 
 def count_steps_by_replica(plain: Function, scheduler: Any, *args: Any, **kwargs: Any) -> None:
-    """Around a scheduler's `__init__`. A subclass may have stored its counts before it calls its base's."""
+    """Correct a new scheduler's step counts for cp, also those that a subclass has stored already."""
     if current_ring() is None or id(scheduler) in set_up().corrected:
         return plain(scheduler, *args, **kwargs)
     call = inspect.signature(plain).bind(scheduler, *args, **kwargs)
@@ -45,7 +45,7 @@ def count_steps_by_replica(plain: Function, scheduler: Any, *args: Any, **kwargs
 
 
 def _counts_to_correct(settings: list[tuple[str, Any]]) -> list[RankCount]:
-    """It raises if correcting them might not give the whole schedule of the job without cp."""
+    """The step counts that need correcting for cp. Raises if the result might differ from the job without cp."""
     values = [value for _, value in settings]
     counts = [value for value in values if isinstance(value, RankCount)]
     too_large = list(filter(_is_too_large, counts))
@@ -98,7 +98,7 @@ def _leaves(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def _with_plain_counts(value: Any) -> Any:
-    """A copy, with the counts put right. What holds none stays the same object."""
+    """A copy with its step counts corrected for cp. A value that holds none is returned as it is."""
     if isinstance(value, RankCount):
         return value.without_cp if _is_too_large(value) else value.real
     if not any(isinstance(leaf, RankCount) for _, leaf in _leaves(value)):
@@ -127,7 +127,7 @@ def _read_by_functions(values: list[Any]) -> Iterator[RankCount]:
 
 
 def warn_about_step_counts(plain: Function, prepared: Any, *args: Any, **kwargs: Any) -> None:
-    """A count from elsewhere, such as `torch.distributed.get_world_size()`, looks like any other number."""
+    """Warn that step counts from `torch.distributed.get_world_size()` cannot be recognised and corrected."""
     plain(prepared, *args, **kwargs)
     per_process = prepared.step_with_optimizer and not prepared.split_batches
     if (ring := current_ring()) and per_process and not set_up().corrected:

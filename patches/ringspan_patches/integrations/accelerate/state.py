@@ -18,7 +18,7 @@ from ringspan_patches.integrations.ring import start_ring, stay_off
 
 
 def asked_cp_size(parallelism: Any) -> int:
-    """accelerate's own switch: in this ParallelismConfig, or else in what its launcher has set."""
+    """accelerate's cp_size: from this ParallelismConfig, or else from its launcher's environment."""
     from accelerate import ParallelismConfig
     from accelerate.utils import parse_flag_from_env
 
@@ -28,7 +28,7 @@ def asked_cp_size(parallelism: Any) -> int:
 
 
 def allow_ddp(plain: Function, config: Any) -> None:
-    """accelerate checks the other sizes as if cp were 1."""
+    """Let accelerate validate a ParallelismConfig as if cp were 1, so that it accepts cp beside DDP."""
     from accelerate.utils import TorchContextParallelConfig
 
     cp = int(os.environ.get("PARALLELISM_CONFIG_CP_SIZE", 1)) if config.cp_size is None else config.cp_size
@@ -77,7 +77,7 @@ def start_if_asked(plain: Function, state: Any, *args: Any, **kwargs: Any) -> No
 
 
 def _set_up_with_a_ring(plain: Function, call: inspect.BoundArguments, flag: Flag, plugins: list[Any]) -> None:
-    """`call` is that of the process's first AcceleratorState, and `plugins` are its DeepSpeed plugins."""
+    """Run `call`, the first AcceleratorState's `__init__`, and start the ring. `plugins` are DeepSpeed's."""
     from accelerate import ParallelismConfig
     from accelerate.state import AcceleratorState, PartialState
     from accelerate.utils import parse_flag_from_env, patch_environment

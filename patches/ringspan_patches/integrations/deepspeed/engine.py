@@ -88,7 +88,7 @@ def load_by_replica(plain: Function, engine: Any, *args: Any, **kwargs: Any) -> 
 
 
 def share_batches(plain: Function, loader: Any) -> Any:
-    """The loader is its own iterator, and takes each batch from `data`."""
+    """Give a ring its first rank's batches. DeepSpeed's loader takes each batch from its `data`."""
     iterator = plain(loader)
     if ring := getattr(loader, "_ring", None):
         loader.data = ring.same_batches(loader.data)
@@ -114,7 +114,7 @@ def _counting_replicas(engine: Any) -> Iterator[None]:
 
 
 def _device() -> torch.device:
-    """The engine selects it only later."""
+    """This rank's device, which DeepSpeed's engine has not selected yet."""
     from deepspeed import comm, get_accelerator
 
     accelerator = get_accelerator()

@@ -41,7 +41,7 @@ def read_flag(config: Mapping[str, Any]) -> Flag:
 
 
 def join_switches(config: dict[str, Any], cp_size: int) -> Flag:
-    """The flag, given accelerate's `cp_size` too. If only that is set, it is written into the config."""
+    """Reconcile DeepSpeed's config with accelerate's `cp_size`. If only that is set, write it into the config."""
     if cp_size > 1:
         config.setdefault(KEY, {"size": cp_size})
     flag = read_flag(config)

@@ -49,7 +49,7 @@ class IdleEncoders:
             self._last_used[weight] = self._engine.global_steps
 
     def _idle_weights(self) -> list[Tensor]:
-        """ZeRO steps its optimizer once for each buffer. The replicas are asked only the first time."""
+        """The weights that no replica used in this step. ZeRO steps once for each buffer, so it is cached."""
         step = self._engine.global_steps
         if self._idle[0] != step:
             here = [self._last_used.get(weight) == step for weight in self._weights]
@@ -72,7 +72,7 @@ class IdleEncoders:
                 view.copy_(before[name]) if name in before else view.zero_()  # the first step makes the states
 
     def _slice_of(self, weight: Any, stepping: set[Tensor]) -> _Slice | None:
-        """None if no part of the weight is in the buffers that are being stepped."""
+        """This rank's slice of a weight, or None if no part of it is in the buffers that are being stepped."""
         zero = self._engine.optimizer
         if self._engine.zero_optimization_stage() == 3:
             if (place := zero.grad_position.get(zero.get_param_id(weight))) is None:

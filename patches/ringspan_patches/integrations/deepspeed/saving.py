@@ -31,6 +31,6 @@ class _SaveGathered:
 
 
 def _lacks_weights(model: nn.Module) -> bool:
-    """Not so if the script has gathered them itself, or if only adapters are saved."""
+    """Whether saving would write ZeRO-3's partitioned weights. Gathered weights and PEFT adapters are fine."""
     is_partitioned = any(weight.numel() < getattr(weight, "ds_numel", 0) for weight in model.parameters())
     return is_partitioned and not getattr(model, "_hf_peft_config_loaded", False)

@@ -47,7 +47,7 @@ class _ImportWatcher:
             self._busy.discard(get_ident())
 
     def _watch_optimizers(self, optimizer_class: Any) -> None:
-        """A loop that uses neither library gets no ring, and must be told so if one was asked for."""
+        """Enable ringspan when an optimizer is made, so that a plain torch loop fails if a ring was asked for."""
         plain = optimizer_class.__init__
 
         @functools.wraps(plain)

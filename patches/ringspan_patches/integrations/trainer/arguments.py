@@ -27,7 +27,7 @@ def world_size(plain: Function, args: Any) -> int:
 
 
 def read_the_size(plain: Function, args: Any) -> None:
-    """`cp_size` writes the size into the plugin's config, which is then copied again for `zero.Init`."""
+    """Read the cp size into the DeepSpeed plugin's config, and renew the copy that `zero.Init` reads."""
     if args.deepspeed and not find_spec("deepspeed"):
         raise ModuleNotFoundError('A DeepSpeed config needs: pip install "ringspan[deepspeed]"')
     plain(args)

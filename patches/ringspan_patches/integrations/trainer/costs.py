@@ -11,7 +11,7 @@ PREFIX = "ringspan/"
 
 
 class CostLog:
-    """It wraps the trainer object's methods, because TRL's trainers and the user's own override them."""
+    """Adds the ring's costs to a trainer's logs. It wraps the instance's methods, which subclasses override."""
 
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer

@@ -39,7 +39,7 @@ def put_on_the_ring(plain: Function, trainer: Any, *args: Any, **kwargs: Any) ->
 
 
 def _check_counting(trainer: Any, ring: Ring) -> None:
-    """A version that learnt of the ring's ranks in some new way would scale the loss wrongly, with no error."""
+    """Refuse a Trainer that counts targets in an unknown way under cp: it would scale the loss wrongly."""
     from transformers import Trainer
 
     with without_cp():
@@ -59,7 +59,7 @@ def seed_and_sample_by_replica(plain: Function, trainer: Any, *args: Any, **kwar
 
 
 def count_evaluation_steps(plain: Function, trainer: Any, *args: Any, **kwargs: Any) -> Any:
-    """Around `evaluate` and `predict`. Their callbacks need the true ranks, which rules out `without_cp()`."""
+    """Count steps per second by replica. `without_cp()` cannot do that here: callbacks need the true ranks."""
     if (ring := current_ring()) is None:
         return plain(trainer, *args, **kwargs)
     module: Any = sys.modules["transformers.trainer"]

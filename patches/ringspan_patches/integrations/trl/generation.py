@@ -99,7 +99,7 @@ def unwrap_for_the_ring(plain: Function, wrapped: Any, *args: Any, **kwargs: Any
 
 
 def _sample(rollout: _Rollout, on_ring: Any, model: Any, whole: Function, /, *args: Any, **kwargs: Any) -> Any:
-    """What the ring refuses is no reason to end the training: each rank can still generate by itself."""
+    """Generate on the ring. If that is refused, warn and let each rank generate by itself."""
     from ringspan_patches.features.generation.function import GenerateOnRing
 
     if rollout.own_code:
@@ -115,7 +115,7 @@ def _sample(rollout: _Rollout, on_ring: Any, model: Any, whole: Function, /, *ar
 
 
 def _forget_the_order_of_modules(engine: Any) -> None:
-    """From decode steps, ZeRO-3 learns to prefetch the head. It would free it again before TRL's loss has its gradient.
+    """Reset ZeRO-3's prefetch order. After decoding, it would free the head before the loss has its gradient.
 
     TRL sees to this itself, unless `ds3_gather_for_generation` is off.
     """
@@ -126,7 +126,7 @@ def _forget_the_order_of_modules(engine: Any) -> None:
 
 
 def _warn_of_whole_rows(trainer: Any, reason: str) -> None:
-    """Python's own filter would repeat it, because it forgets whenever a library changes the filters."""
+    """Warn once that each rank generates alone. Python's filter forgets whenever a library changes the filters."""
     if trainer.accelerator.is_main_process and reason not in (given := vars(trainer).setdefault("_warned_of", set())):
         given.add(reason)
         warnings.warn(

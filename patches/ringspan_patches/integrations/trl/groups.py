@@ -92,7 +92,7 @@ class Regrouper:
 
 
 class AccumulationWindow:
-    """Consecutive micro-batches of one generation and one optimizer step, and the same rows in order of prompt."""
+    """Consecutive micro-batches of one generation and optimizer step, and their sequences sorted by prompt."""
 
     def __init__(self, originals: list[Batch]) -> None:
         self.originals, self._rows = originals, len(originals[0]["prompt_ids"])
@@ -135,7 +135,7 @@ class AccumulationWindow:
 
 
 def _joined(batches: Iterable[Tensor], padding: int | None) -> Tensor:
-    """All rows in one tensor. With `padding`, the batches may differ along their second axis."""
+    """Concatenate batches. With `padding`, they may differ in sequence length."""
     parts = list(batches)
     if padding is not None:
         width = max(x.shape[1] for x in parts)
@@ -144,18 +144,18 @@ def _joined(batches: Iterable[Tensor], padding: int | None) -> Tensor:
 
 
 def order_is_free(trainer: Any) -> bool:
-    """Whether a row's share of the gradient is the same, whichever rows share its micro-batch."""
+    """Whether a sequence's share of the gradient is independent of the others in its micro-batch."""
     from ringspan_patches.model.families import needs_highest_position
     from ringspan_patches.model.provenance import written_by
 
     return (
         all(written_by(getattr(trainer, name), *_AUTHORS) for name in LOSS_METHODS)
-        and getattr(trainer, "loss_type", "grpo") in _SUMS_OVER_ROWS  # RLOO has only a mean over rows
+        and getattr(trainer, "loss_type", "grpo") in _SUMS_OVER_ROWS  # RLOO has only a mean over sequences
         # Each of these takes a quantile or a mean over the tokens of a micro-batch.
         and getattr(trainer, "top_entropy_quantile", 1.0) >= 1.0
         and not (getattr(trainer, "entropy_coef", 0.0) or getattr(trainer, "use_adaptive_entropy", False))
         and not trainer.aux_loss_enabled
-        # Dynamic RoPE goes by the width of a micro-batch, and random draws by a row's place in it.
+        # Dynamic RoPE goes by the width of a micro-batch, and random draws by a sequence's place in it.
         and not needs_highest_position(trainer.model.config.get_text_config())
         and not any(map(has_dropout_in_training, trainer.model.modules()))
     )

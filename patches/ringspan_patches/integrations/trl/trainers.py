@@ -25,7 +25,7 @@ _ASYNCHRONOUS = {
 
 
 def set_up_by_replica(plain: Function, trainer: Any, *args: Any, **kwargs: Any) -> None:
-    """Around the `__init__` of each of a trainer's classes."""
+    """Run a TRL trainer's `__init__` with each ring counted as one process, or refuse its settings."""
     from transformers import TrainingArguments
 
     for given in (*args, *kwargs.values()):
@@ -50,7 +50,7 @@ def _load_by_replica(trainer: Any, method: Function, *args: Any, **kwargs: Any) 
 
 
 def add_local_head(plain: Function, model: nn.Module, *args: Any, **kwargs: Any) -> None:
-    """Reference models come through here too, before their first forward."""
+    """Put a policy or reference model on the ring, with a fused head that runs on each rank's tokens."""
     if (ring := current_ring()) is None:
         return plain(model, *args, **kwargs)
     from ringspan_patches.integrations.trl.fused_head import add_head_for_local_tokens
