@@ -23,6 +23,7 @@ from ringspan import RingError, UnsupportedError
 from ringspan.comm import collectives
 from ringspan.sharded import ShardedTensor, all_plain, spread
 from ringspan_patches.model import decide
+from ringspan_patches.model.head import alone
 from tests.model.test_own_code import Distilled, WithLaterTerms, WithValueHead, subclassed
 from tests.support.breadth import slow
 from tests.support.models import (
@@ -191,7 +192,7 @@ def kind_of_logits(model):
 
 def test_the_default_is_whole_unless_that_cannot_fit(monkeypatch):
     assert on_ring(tiny_model(), 2, kind_of_logits) == [torch.Tensor] * 2
-    monkeypatch.setattr(decide, "LARGE_LOGITS", 0)
+    monkeypatch.setattr(alone, "LARGE_LOGITS", 0)
     assert on_ring(tiny_model(), 2, kind_of_logits, outputs="whole") == [torch.Tensor] * 2
     with pytest.warns(UserWarning, match='With outputs="sharded"'):
         assert on_ring(tiny_model(), 2, kind_of_logits) == [torch.Tensor] * 2

@@ -12,7 +12,7 @@ import pytest
 
 from tests.support.files import ROOT
 
-OUR_OWN = {"ringspan", "ringspan_patches", "examples", "benchmarks", "tests"}
+OUR_OWN = {"ringspan", "ringspan_patches", "examples", "benchmarks", "tests", "gated_average"}
 # Where a package need not be in install_requires, because these modules are loaded only on demand. The FlashAttention
 # packages are in no import statement: plugin/ringspan/kernels looks for them by name.
 ON_DEMAND = {

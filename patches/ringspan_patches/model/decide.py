@@ -26,7 +26,7 @@ from ringspan.nn.intercept import plain_method
 from ringspan_patches.model.agreement import agree
 from ringspan_patches.model.batch import tokens_of
 from ringspan_patches.model.call import Call, Decision, HeadChoice, OutputChoice, Step
-from ringspan_patches.model.head.alone import Head
+from ringspan_patches.model.head.alone import Head, are_large_logits
 from ringspan_patches.model.head.rehearsal import Rehearsals
 from ringspan_patches.model.keywords import ROLES
 from ringspan_patches.model.on_ring import ModelOnRing
@@ -40,7 +40,6 @@ from ringspan_patches.model.registry import (
 )
 from ringspan_patches.model.targets import check_labels, keeps_some, kept_columns, labels_need_padding
 
-LARGE_LOGITS = 2**30  # bytes
 _CUSTOM_LOSS = "computes its loss in a way of its own"
 
 
@@ -239,7 +238,7 @@ def _full_logits_cannot_fit(ring: ModelOnRing, call: Call, head: Head) -> bool:
     kept = len(keep) if isinstance(keep, Tensor) else min(keep or length, length)
     # At least the logits in 16 bits, and for a loss their fp32 copy or log-softmax.
     size = rows * kept * ring.decoder.config.vocab_size * (2 if inputs.get("labels") is None else 6)
-    if size < LARGE_LOGITS:
+    if not are_large_logits(size):
         return False
     may_be_gathered = size <= _memory_of(call.device) or not _only_libraries_see_the_outputs(ring, call, head)
     if not ring.on_any_rank(may_be_gathered, call.device):

@@ -1,6 +1,6 @@
-"""GPU code proves itself on the device before its first use.
+"""GPU kernels, and kernels from other packages, are checked numerically on the device before their first use.
 
-It calls private functions of libraries that change often, and a changed convention can be silently wrong.
+They call functions of libraries that change often, and a changed convention can be silently wrong.
 """
 
 import warnings
@@ -45,11 +45,7 @@ def passes(subject: str, device: torch.device, trial: Callable[[], None]) -> boo
     subject = f"{subject} on {device}"
     with _lock:
         if subject not in _verdicts:
-            # A new thread has none of the caller's autocast, grad mode, saved-tensor hooks or dispatch modes.
-            with ThreadPoolExecutor(1) as thread:
-                error = thread.submit(_run_on, device, trial).exception()
-            if isinstance(error, torch.OutOfMemoryError):  # no verdict on the subject
-                raise error
+            error = error_in_isolation(device, trial)
             _verdicts[subject] = error is None
             if error:
                 warnings.warn(
@@ -60,9 +56,25 @@ def passes(subject: str, device: torch.device, trial: Callable[[], None]) -> boo
         return _verdicts[subject]
 
 
-def _run_on(device: torch.device, trial: Callable[[], None]) -> None:
-    with torch.cuda.device(device if device.type == "cuda" else -1):
-        trial()
+def error_in_isolation(device: torch.device, trial: Callable[[], None]) -> BaseException | None:
+    """Run `trial` without the caller's autocast, grad mode, saved-tensor hooks or dispatch modes, and return its error.
+
+    Running out of memory says nothing about the code under trial, so that is raised.
+    """
+
+    def run() -> None:
+        # The caller may be autograd's own thread for this device, in a recompute. A backward must not wait for that.
+        with (
+            torch.cuda.device(device if device.type == "cuda" else -1),
+            torch.autograd.set_multithreading_enabled(False),
+        ):
+            trial()
+
+    with ThreadPoolExecutor(1) as thread:  # all of those settings are local to a thread
+        error = thread.submit(run).exception()
+    if isinstance(error, torch.OutOfMemoryError):
+        raise error
+    return error
 
 
 def require_close(results: Iterable[Tensor], expected: dict[str, Tensor], tolerance: float) -> None:
@@ -73,7 +85,7 @@ def require_close(results: Iterable[Tensor], expected: dict[str, Tensor], tolera
 
 
 def agrees_with_tiled(kernel: Kernel[Any], q: Tensor, v: Tensor, scoring: Scoring) -> bool:
-    """Forward and backward, for this dtype and these heads: libraries have separate code for each."""
+    """Whether a dense kernel's results and gradients match the tiled kernel's, for this dtype and these heads."""
     group, dims, softcap = q.shape[2] // v.shape[2], (q.shape[3], v.shape[3]), bool(scoring.softcap)
     subject = f"the {kernel.name} kernel for {q.dtype} ({dims=}, {group=}, {softcap=})"
     return q.is_meta or passes(subject, q.device, partial(_compare, kernel, q.device, q.dtype, group, dims, softcap))
@@ -88,19 +100,21 @@ def _compare(
     def random(tokens: int, heads: int, dim: int) -> Tensor:
         return torch.randn(2, tokens, heads, dim, generator=generator, device="cpu").to(device, dtype)
 
-    for tiles in map(_lay_out, _PROBES):
-        if kernel.covers([tiles]):
-            *_, last = tiles
-            queries, keys = last.q_stop, last.k_stop
-            grad, q = random(queries, 2 * group, dims[1]), random(queries, 2 * group, dims[0])
-            k, v = random(keys, 2, sum(dims)).split(list(dims), dim=-1)  # side by side, as they arrive
-            exact = _attend(TiledKernel(), tiles, scoring, *(x.double() for x in (grad, q, k, v)))
-            results = _attend(kernel, tiles, scoring, grad, q, k, v)
-            require_close(results.values(), exact, tolerance=max(4 * torch.finfo(dtype).eps, 1e-4))
+    covered = [tiles for tiles in map(_lay_out, _PROBES) if kernel.covers([tiles])]
+    if not covered:
+        raise ValueError("it covers none of the check's tiles")
+    for tiles in covered:
+        *_, last = tiles
+        queries, keys = last.q_stop, last.k_stop
+        grad, q = random(queries, 2 * group, dims[1]), random(queries, 2 * group, dims[0])
+        k, v = random(keys, 2, sum(dims)).split(list(dims), dim=-1)  # side by side, as they arrive
+        exact = _attend(TiledKernel(), tiles, scoring, *(x.double() for x in (grad, q, k, v)))
+        results = _attend(kernel, tiles, scoring, grad, q, k, v)
+        require_close(results.values(), exact, tolerance=max(4 * torch.finfo(dtype).eps, 1e-4))
 
 
 def agrees_with_gathered(kernel: Kernel[Any], q: Tensor, v: Tensor, scoring: Scoring) -> bool:
-    """The same for a sparse kernel, with lists of every length from none on."""
+    """Whether a sparse kernel matches the gathered one, with key lists of every length from zero on."""
     heads, dims, joined = (q.shape[2], v.shape[2]), (q.shape[3], v.shape[3]), scoring.keys_begin_with_values
     subject = f"the {kernel.name} kernel for {q.dtype} ({dims=}, {heads=}, {joined=})"
     return q.is_meta or passes(

@@ -12,6 +12,12 @@ from ringspan.nn.state import Settings
 from ringspan_patches.model.on_ring import HeadAlone, ModelOnRing
 from ringspan_patches.model.registry import names_in_forward
 
+LARGE_LOGITS = 2**30  # bytes
+
+
+def are_large_logits(size: int) -> bool:
+    return size >= LARGE_LOGITS
+
 
 class _HiddenOnly(BaseModelOutput):
     """Passes for any decoder's output: whatever else a model asks of it is None."""

@@ -26,8 +26,8 @@ from ringspan.nn.intercept import swapped
 from ringspan.nn.randomness import has_dropout, own_random_stream, undoing_draws
 from ringspan.nn.state import Settings
 from ringspan.sharded import FEW_NUMBERS, all_plain
-from ringspan_patches.model import decide
 from ringspan_patches.model.call import Step
+from ringspan_patches.model.head.alone import are_large_logits
 from ringspan_patches.model.head.lazy import LazyTensor, copy_hooks
 from ringspan_patches.model.head.local import LocalHead
 from ringspan_patches.model.outputs import refuse_a_gradient_at_padding
@@ -91,7 +91,7 @@ class DeferredOutputs:
             refuse_a_gradient_at_padding(logits, shard)
         if self._columns is not None:
             logits = logits[:, self._columns].contiguous()
-        is_large = logits.numel() * logits.element_size() >= decide.LARGE_LOGITS
+        is_large = are_large_logits(logits.numel() * logits.element_size())
         stays_sharded = self._options.outputs == "sharded" or (self._options.outputs == "auto" and is_large)
         return logits if stays_sharded and shard.transport.size > 1 else all_plain(logits)
 
