@@ -46,7 +46,8 @@ def check_training(installed):
     model = average_model(installed)
     warnings.simplefilter("error", ringspan.PerformanceWarning)  # so nothing is gathered, and the loss is tiled
     for cp in 2, 3:
-        assert ringspan.verify(model, plain_batch(rows=3, length=41), cp=cp).exact
+        outcome = ringspan.verify(model, plain_batch(rows=3, length=41), cp=cp)
+        assert outcome.exact and outcome.path == "fast"
     assert last_shard(model, plain_batch()).attention.kernel_names == {"example"}
     model.gradient_checkpointing_enable()
     assert ringspan.verify(model, padded_batch([37, 5, 20], "right")).exact
@@ -58,8 +59,8 @@ def check_capabilities(installed):
     assert_exact(model, shared_batch(GROUP), 3)
 
     # Its recurrence runs over padding, and it has not declared "padding" or "decoding".
-    with pytest.warns(ringspan.PerformanceWarning):
-        assert_exact(model, padded_batch([17, 5, 12], "left"), 2)
+    outcome = ringspan.verify(model, padded_batch([17, 5, 12], "left"))
+    assert outcome.exact and outcome.path == "general"
     with pytest.raises(ringspan.UnsupportedError, match=r"layers\.0\.mixer .*cannot decode"):
         on_ring(model, 2, lambda own: ringspan.generate(own, plain_batch()["input_ids"], max_new_tokens=1))
 

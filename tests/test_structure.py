@@ -4,9 +4,9 @@ import re
 
 from tests.support.files import ROOT
 
-# Mamba and Kimi's delta attention are left out, because they also name kernels.
+# Mamba and Kimi's delta attention are left out, because they also name kernels, and so is "llama3", a type of RoPE.
 FAMILIES = re.compile(
-    r"llama|qwen|gemma|llava|mistral|mixtral|pixtral|deepseek|minimax|kolibri|inkling|dbrx|idefics|molmo|internvl"
+    r"llama(?!3\W)|qwen|gemma|llava|mistral|mixtral|pixtral|deepseek|minimax|kolibri|inkling|dbrx|idefics|molmo|internvl"
     r"|\b(al|ro)?berta?\b|phimoe|phi-?3|gpt.?(2|oss)|falcon|olmo|zamba|smollm|\bglm",
     re.IGNORECASE,
 )

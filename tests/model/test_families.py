@@ -216,3 +216,8 @@ def test_a_sample_of_the_sweep(kind):
 @pytest.mark.parametrize("kind", ["bloom", slow("bart"), slow("doge"), slow("gpt_neo")])
 def test_stock_code_that_would_be_wrong_on_a_shard_takes_the_general_path(kind):
     assert sweep.check(kind)[0] == "exact"
+
+
+def test_a_pooler_that_is_written_out_in_the_forward():
+    model = tiny_model("albert", AutoModelForSequenceClassification, embedding_size=16, classifier_dropout_prob=0.0)
+    assert_exact(model, {"input_ids": plain_batch(3)["input_ids"], "labels": torch.tensor([0, 1, 1])}, 2)

@@ -5,7 +5,10 @@ import shlex
 
 from tests.support.files import ROOT
 
-PAGES = {page: page.read_text() for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
+PAGES = {
+    page: page.read_text()
+    for page in [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+}
 TUTORIAL = PAGES[ROOT / "docs/tutorial.md"]
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 

@@ -16,6 +16,10 @@ from ringspan.comm.transport import Transport
 from ringspan.errors import UnsupportedError
 from ringspan.options import Options
 from ringspan_patches.attach import attach
+from ringspan_patches.model.call import Step
+from ringspan_patches.model.feature import Feature
+from ringspan_patches.model.on_ring import ModelOnRing
+from ringspan_patches.model.shard import Shard
 from ringspan_patches.verify.batches import PackedForTheRing
 
 Loss = Callable[[Any, Any], Tensor]  # of a model and a batch
@@ -36,6 +40,11 @@ class Outcome:
     ring_loss: float = torch.nan
     errors: tuple[tuple[float, str], ...] = ()  # relative, for the loss and each gradient, worst first
     allowed: float = 0.0
+    detour: str | None = None  # why the decoder took the general path
+
+    @property
+    def path(self) -> str:
+        return "general" if self.detour else "fast"
 
     @property
     def worst(self) -> float:
@@ -55,7 +64,21 @@ class Outcome:
             f"{self.batch:7} {'exact' if self.exact else 'MISMATCH':9} loss {self.ring_loss:.6f}, "
             f"in one process {self.plain_loss:.6f}; worst errors in {self.precision}, of {self.allowed:.0e}:"
         )
-        return "\n".join([verdict, *(f"{'':17} {error:.1e}  {name}" for error, name in self.errors[:3])])
+        lines = [f"{error:.1e}  {name}" for error, name in self.errors[:3]]
+        lines += [f"It takes the general path: {self.detour}"] * bool(self.detour)
+        return "\n".join([verdict, *(f"{'':17} {line}" for line in lines)])
+
+
+class _PathWatcher(Feature):
+    def __init__(self, ring: ModelOnRing) -> None:
+        self._ring = ring
+        self.detour: str | None = None  # of the last forward
+
+    def after_layers(self, step: Step, shard: Shard) -> None:
+        classes = ", ".join(sorted({type(module).__name__ for module in step.undeclared}))
+        cause = f"undeclared code in {classes}." if classes else self._ring.findings.objection()
+        cause = cause or "a module has a hook, or does not support this padding."
+        self.detour = cause if step.decision.path == "general" else None
 
 
 def compare(
@@ -72,7 +95,8 @@ def compare(
 
     All are equal fp32 models in training mode. Under `bf16`, the ring may err twice as much as one process does.
     """
-    attach(sharded, transport, options or Options())
+    ring = attach(sharded, transport, options or Options())
+    ring.add(watcher := _PathWatcher(ring))
     plain = plain if transport.rank == 0 else None
 
     def check(name: str, precision: str) -> Outcome:
@@ -87,7 +111,7 @@ def compare(
             return Outcome(name)
         allowed = 2 * relative_errors(plain_step(plain, bf16=True), expected)[0][0] if bf16 else tolerance
         losses = float(expected["loss"]), float(result["loss"])
-        return Outcome(name, None, precision, *losses, relative_errors(result, expected), allowed)
+        return Outcome(name, None, precision, *losses, relative_errors(result, expected), allowed, watcher.detour)
 
     outcomes = {name: check(name, "bf16" if bf16 else "fp32") for name in batches}
 

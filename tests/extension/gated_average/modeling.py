@@ -61,7 +61,7 @@ class AverageModel(AveragePreTrainedModel):
         hidden = self.embed_tokens(input_ids)
         if position_ids is None:
             position_ids = torch.arange(input_ids.shape[1], device=input_ids.device)[None]
-        mask = create_causal_mask(self.config, hidden, attention_mask, past_key_values=None, position_ids=position_ids)
+        mask = create_causal_mask(self.config, hidden, attention_mask, None, position_ids=position_ids)
         rotation = self.rotary_emb(hidden, position_ids)
         for layer in self.layers:
             hidden = layer(hidden, mask, rotation)
