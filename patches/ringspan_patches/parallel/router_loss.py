@@ -170,13 +170,13 @@ def has_router_loss(
         wanted, is_seen, is_unusual = any_rank([wanted, is_seen, is_unusual], GroupTransport(group), device)
 
     name = type(ring.model).__name__
+    if is_unusual:
+        raise UnsupportedError(f"{name} has an auxiliary loss that ringspan cannot split. {_REMEDY}")
     if is_seen:
         raise UnsupportedError(
             f"{name} has a forward or a forward hook of its own, which would see the router logits of only one "
             f"micro-batch and stage. {_REMEDY}"
         )
-    if is_unusual:
-        raise UnsupportedError(f"{name} has an auxiliary loss that ringspan cannot split. {_REMEDY}")
     return wanted and function is not None  # some models return router logits and make no loss from them
 
 

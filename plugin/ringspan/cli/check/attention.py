@@ -14,14 +14,16 @@ from ringspan.cli.check.job import CheckJob
 from ringspan.cli.check.results import Check, Result, verdict
 from ringspan.comm.in_process import play_ring
 from ringspan.comm.transport import Transport, as_transport
-from ringspan.kernels import KERNELS, SPARSE_KERNELS, able_kernels, merge
+from ringspan.kernels import able_kernels, all_kernels, merge
 from ringspan.kernels.base import Scoring
+from ringspan.kernels.sparse import SparseKernel
 from ringspan.options import Options
 from ringspan.schedule.mask import Mask
 from ringspan.schedule.plan import make_plan
 
 _KV_HEADS = 2
-_ALL_KERNELS = [*KERNELS, *SPARSE_KERNELS]
+_ALL_KERNELS = all_kernels()
+_SPARSE_NAMES = {kernel.name for kernel in _ALL_KERNELS if isinstance(kernel, SparseKernel)}
 
 
 @dataclass(frozen=True)
@@ -134,7 +136,7 @@ def packed_documents(tokens: int) -> list[int]:
 
 def check_kernel(kernel_name: str, name: str, job: CheckJob) -> Iterator[Result]:
     """Check one kernel on every case that it supports."""
-    cases = _SPARSE_CASES if any(kernel.name == kernel_name for kernel in SPARSE_KERNELS) else _KERNEL_CASES
+    cases = _SPARSE_CASES if kernel_name in _SPARSE_NAMES else _KERNEL_CASES
     problems = {label: Problem(case, job) for label, case in cases.items()}
     taken = {label: problem for label, problem in problems.items() if problem.is_taken_by(kernel_name)}
     if not taken:
