@@ -65,6 +65,11 @@ def attach(
     return ring
 
 
+def enable_activation_checkpointing(model: Any) -> None:
+    """By whichever name this version of transformers has for it."""
+    getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)()
+
+
 def _check(model: nn.Module, transport: Transport, options: Options) -> None:
     if ring_of(model):
         raise ValueError("This model is already on a ring. Parallelize it once.")

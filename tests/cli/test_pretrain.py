@@ -70,6 +70,24 @@ def test_it_starts_its_own_ranks_from_any_folder(main, ranks, config, inputs, tm
     torch.testing.assert_close(logged(output), logged(tmp_path / "alone"), rtol=1e-5, atol=0)
 
 
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ("config={num_key_value_heads: 3}", "must divide num_attention_heads"),
+        ("config={num_attention_heads: 0}", "num_attention_heads"),
+        ("config={num_hidden_layers: -1}", "num_hidden_layers must be at least 1"),
+        ("model=absent", "model=absent. It is no folder in"),
+    ],
+)
+def test_a_model_that_cannot_be_built_is_named(ranks, config, tmp_path, change, message):
+    ranks(1, check_refusal, config, tmp_path / "run", change, message)
+
+
+def check_refusal(config, output, change, message):
+    with pytest.raises((ValueError, OSError), match=message):
+        run(["cp=1", change], output, config=config)
+
+
 def test_a_failure_is_told_once(main, config, capfd):
     assert main(config, "data=missing.jsonl") == FAILED
     report = json.loads(config.with_name("run").joinpath("status.json").read_text())

@@ -51,7 +51,7 @@ def test_a_folder_and_a_glob_follow_the_same_rules(bucket, tmp_path):
     with pytest.raises(ValueError, match=r"copies of each other: shard-2\.jsonl, shard-2\.jsonl\.gz"):
         list(read_texts(f"{bucket}/corpus"))
     for missing in f"{bucket}/corpus/*.csv", f"{bucket}/corp":
-        with pytest.raises(ValueError, match=r"There is no data at s3://\S*\. Give"):
+        with pytest.raises(ValueError, match=r"There is no data at s3://\S*, or no such bucket"):
             list(read_texts(missing))
 
 

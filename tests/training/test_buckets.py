@@ -10,11 +10,14 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from transformers import AutoModelForCausalLM
 
+import ringspan
 from ringspan.files import storage
 from ringspan.training import CheckpointError, Checkpoints
 from ringspan.training.checkpoints import drafts, set_aside_damaged
 from tests.support.breadth import slow
+from tests.support.models import tiny_model
 from tests.support.s3 import connect
 from tests.training.test_background import odd_buffers
 from tests.training.test_checkpoints import MANY_MESHES, take_one_more_step
@@ -54,6 +57,16 @@ def test_a_run_moves_from_mesh_to_mesh(ranks, s3, url, meshes):
         ranks(world, connected, s3.environment, take_one_more_step, url, sizes, done, **settings)
     assert folders_in(url) == [f"step-{step:08}" for step in (len(meshes) - 1, len(meshes))]
     assert not any("receipt" in name for name in storage.files_under(storage.locate(url)))
+
+
+def export_to(url):
+    ringspan.parallelize(tiny_model(), ringspan.init_mesh(cp=2)).save_pretrained(url)
+
+
+def test_a_model_is_exported_to_a_bucket(ranks, s3, url):
+    ranks(2, connected, s3.environment, export_to, url)
+    loaded = AutoModelForCausalLM.from_pretrained(storage.local_copy(storage.locate(url)))
+    torch.testing.assert_close(loaded.state_dict(), tiny_model().state_dict(), rtol=0, atol=0)
 
 
 def test_any_dtype_and_layout_comes_back(url):

@@ -140,7 +140,7 @@ class Ring:
         return models
 
     def _attach_one(self, wrapped: nn.Module) -> "ModelOnRing":
-        from ringspan_patches.attach import attach, transformers_model
+        from ringspan_patches.attach import attach, enable_activation_checkpointing, transformers_model
         from ringspan_patches.features.reporting import FirstLine
 
         model = transformers_model(wrapped)
@@ -150,7 +150,7 @@ class Ring:
                 "Load it plainly, and give accelerate FSDP2, with tp_size if you want it."
             )
         if _checkpointing and not model.is_gradient_checkpointing:
-            model.gradient_checkpointing_enable()
+            enable_activation_checkpointing(model)
         on_ring = attach(wrapped, self.transport, self.options, self.topology, self.peers if self.dp > 1 else None)
         self._first_line = self._first_line or FirstLine(self.topology)
         on_ring.add(self._first_line)

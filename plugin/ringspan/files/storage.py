@@ -75,7 +75,8 @@ def retried(path: Path, transfer: Callable[[], Result]) -> Result:
         try:
             return transfer()
         except PermissionError as error:
-            raise PermissionError(f"{path}: {error} Check the credentials and the bucket's policy.") from error
+            bucket, cause = "/".join(str(path).split("/")[:3]), str(error).rstrip(".")
+            raise PermissionError(f"{bucket}: {cause}. Check the credentials and the bucket's policy.") from error
         except _FINAL:
             raise
         except Exception as error:  # each client has kinds of its own

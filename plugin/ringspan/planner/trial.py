@@ -10,7 +10,7 @@ from ringspan.comm.in_process import play_ring
 from ringspan.comm.transport import Transport
 from ringspan.errors import UnsupportedError
 from ringspan.options import Options
-from ringspan_patches.attach import attach
+from ringspan_patches.attach import attach, enable_activation_checkpointing
 from ringspan_patches.model.on_ring import ring_of
 from ringspan_patches.verify.models import build_model
 
@@ -24,7 +24,7 @@ def try_on_a_ring(config: Any) -> list[str]:
         model, ids = models[transport.rank], torch.arange(4, 4 + _TOKENS)[None]
         # Mamba runs on a ring without checkpointing, so it must not be called refused. It has no plan in any case.
         if model.supports_gradient_checkpointing and hasattr(config.get_text_config(), "num_attention_heads"):
-            model.gradient_checkpointing_enable()
+            enable_activation_checkpointing(model)
         attach(model, transport, Options())
         model(input_ids=ids, labels=ids, use_cache=False).loss.backward()
         if (ring := ring_of(model)) and (objection := ring.findings.objection()):

@@ -36,7 +36,7 @@ def require_finite(model: nn.Module, step: int, **numbers: Tensor | float) -> No
         if finding:
             raise ValueError(
                 f"The training has diverged: at step {step}, {finding}. These weights are not saved. "
-                "Lower the learning rate, or check the data."
+                "Lower the learning rate, or check the data. If it diverges again, resume from an earlier checkpoint."
             )
 
 

@@ -62,7 +62,7 @@ def read_settings(kind: type[Settings], path: str | Path, overrides: Iterable[st
     path = Path(path).expanduser()
     if not path.is_file() or path.stat().st_size > _LARGEST_FILE:
         raise ValueError(f"{path.absolute()} is not a settings file. Give a YAML file of at most 1 MiB.")
-    values = _parse("".join(read_lines(path)), str(path), path.absolute().parent)
+    values = _parse("".join(read_lines(path)), str(path), path.parent.resolve())
     if not isinstance(values, dict):
         raise ValueError(f"{path}, line 1: write one `name: value` on each line.")
     for argument in overrides:

@@ -13,6 +13,7 @@ from ringspan.cli.check.launch import missing_packages
 from ringspan.cli.check.reference import forward_and_backward, judge, make_batch, small_llama
 from ringspan.cli.check.results import Check, Result
 from ringspan.options import OptionArguments
+from ringspan_patches.attach import enable_activation_checkpointing
 
 _mesh = cache(ringspan.init_mesh)  # each new mesh costs NCCL's buffers again
 
@@ -38,7 +39,7 @@ class ModelSetup:
 
     def on_the_ring(self, model: Any, job: CheckJob) -> Any:
         if self.checkpointing:
-            model.gradient_checkpointing_enable()
+            enable_activation_checkpointing(model)
         if self.compiled:
             self._compile_layers(model, job)
         compute_dtype = torch.bfloat16 if self.data_parallel == "fsdp" else None

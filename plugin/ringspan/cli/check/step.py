@@ -27,6 +27,7 @@ from ringspan.planner.memory import estimate_memory
 from ringspan.planner.read_shape import read_shape
 from ringspan.planner.timing import estimate_time
 from ringspan.planner.work import count_work, masks_of
+from ringspan_patches.attach import enable_activation_checkpointing
 
 
 def measure_ringspan(name: str, job: CheckJob) -> Iterator[Result]:
@@ -122,7 +123,7 @@ def _llama(job: CheckJob) -> Any:
     torch.manual_seed(0)
     with job.device:
         model = LlamaForCausalLM(_config(job)).train()
-    model.gradient_checkpointing_enable()
+    enable_activation_checkpointing(model)
     return model
 
 

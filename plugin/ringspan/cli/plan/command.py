@@ -1,6 +1,7 @@
 """`ringspan plan`: the fastest mesh and options that fit a job, from a model's config alone."""
 
 import argparse
+import glob
 import json
 import sys
 from dataclasses import replace
@@ -99,13 +100,21 @@ def _shape(model: str, kind: Kind, longest_document: int) -> Shape:
     return replace(shape, caveats=shape.caveats + doubts)
 
 
+def _absolute(name: str) -> str:
+    """The absolute path of what is on this disk. A URL or a name on the Hub stays as it is."""
+    return str(Path(name).absolute()) if Path(name).exists() or glob.glob(name, recursive=True) else name
+
+
 def _names(args: argparse.Namespace) -> Names:
     kind = kind_of(args)
+    model, data = args.model, _corpus(args) or "corpus.jsonl"
+    if kind == "pretrain":  # the config may be written to, and used from, any folder
+        model, data = map(_absolute, (str(Path(model).parent) if Path(model).is_file() else model, data))
     return Names(
-        model=str(Path(args.model).parent) if kind == "pretrain" and Path(args.model).is_file() else args.model,
+        model=model,
         config_file=str(args.output or FILE_NAMES[kind]),
         script=args.script or ("" if kind == "pretrain" else "train.py"),
-        data=_corpus(args) or "corpus.jsonl",
+        data=data,
         text_field=args.field,
         data_format=args.format,
     )

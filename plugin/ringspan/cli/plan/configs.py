@@ -3,6 +3,7 @@
 import json
 import shlex
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal
 
 import yaml
@@ -75,7 +76,7 @@ def deepspeed_config(setup: Setup, training: Training) -> dict[str, Any]:
 
 def pretrain_config(setup: Setup, length: int, names: Names) -> str:
     data = {"data": names.data, "data_format": names.data_format, "text_field": names.text_field, "packing": "whole"}
-    settings = {"model": names.model, **data}
+    settings = {"model": names.model, **data, "output": f"outputs/{Path(names.config_file).stem}"}
     sizes = {"seq_len": length, "rows": setup.rows, "microbatches": setup.microbatches}
     mesh = {"cp": setup.cp, "tp": setup.tp, "pp": setup.pp, "bf16": True, "recompute": True, "options": setup.changes}
     heading = "# It trains from scratch. `ringspan pretrain --init FILE` explains these settings, and has the others.\n"

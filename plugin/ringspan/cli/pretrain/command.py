@@ -5,6 +5,7 @@ import math
 import os
 import signal
 import sys
+import traceback
 from dataclasses import replace
 from functools import partial
 from importlib.resources import files
@@ -43,6 +44,9 @@ def main(args: argparse.Namespace) -> int:
     except _EXPLAINED as error:
         _complain(str(error))
         code = REFUSED if isinstance(error, OutputInUse) else FAILED
+    except Exception:  # a scheduler still gets the documented code
+        traceback.print_exc()
+        code = FAILED
     return FINISHED if is_launched and code == STOPPED else code  # torchrun would restart the ranks
 
 
@@ -82,7 +86,7 @@ def _read(config: Path, changes: list[str]) -> PretrainSettings:
     if any(change.startswith("output=") for change in changes) or storage.is_remote(settings.output):
         return settings
     output = storage.locate(settings.output)
-    return settings if output.exists() else replace(settings, output=str(config.absolute().parent / output))
+    return settings if output.exists() else replace(settings, output=str(config.parent.resolve() / output))
 
 
 def _count_ranks(asked: int | None, stages: list[PretrainSettings]) -> int:

@@ -60,7 +60,8 @@ def find_source(
     found = look_up(path) if name else None
     entries = list(walk(found)) if found else matching(path) if re.search(r"[*?[]", name) else []
     if not (found or entries):
-        searched = "" if storage.is_remote(path) or path.is_absolute() else f" in the working folder {Path.cwd()}"
+        searched = "" if path.is_absolute() else f" in the working folder {Path.cwd()}"
+        searched = ", or no such bucket" if storage.is_remote(path) else searched
         raise ValueError(
             f"There is no data at {name}{searched}. Give a file, a folder, a glob that matches files, a URL of one of "
             "these, or a data set on the Hub as owner/name."

@@ -3,6 +3,7 @@
 import copy
 import json
 import sys
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -29,7 +30,7 @@ class Architecture:
             with torch.device("meta"):
                 config = copy.deepcopy(self.config)
                 return AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=False)
-        except (LookupError, TypeError) as error:
+        except (ArithmeticError, LookupError, RuntimeError, TypeError) as error:
             raise ValueError(f"Cannot build {self._name} with this config: {error!r}") from error
 
     def _rotating_channels(self) -> dict[str, int]:
@@ -90,9 +91,15 @@ class Architecture:
 def _read_config(run: PretrainSettings) -> Any:
     """A name in `run.config` that a nested config lacks at its top is its text model's."""
     changes = copy.deepcopy(run.config)
-    config, unknown = AutoConfig.from_pretrained(
-        run.model, return_unused_kwargs=True, trust_remote_code=False, **changes
-    )
+    try:
+        config, unknown = AutoConfig.from_pretrained(
+            run.model, return_unused_kwargs=True, trust_remote_code=False, **changes
+        )
+    except ArithmeticError as error:
+        raise ValueError(f"config: {changes} does not make a model: {error}") from error
+    except OSError as error:
+        where = "" if Path(run.model).exists() else f" It is no folder in {Path.cwd()}, nor beside the config file."
+        raise OSError(f"Cannot read the config of model={run.model}.{where} {error}") from error
     text = config.get_text_config()
     for name in sorted(changes):
         if text is not config and hasattr(text, name):
@@ -104,7 +111,18 @@ def _read_config(run: PretrainSettings) -> Any:
             setattr(text, name, _for_layers(kinds, text.num_hidden_layers, name))
     if "rope_parameters" in changes:
         text.standardize_rope_params()
+    _check_sizes(text)
     return config
+
+
+def _check_sizes(text: Any) -> None:
+    """transformers builds a model with these mistakes, which then fails in its first forward."""
+    names = "num_hidden_layers", "num_attention_heads", "num_key_value_heads"
+    sizes = {name: size for name in names if isinstance(size := vars(text).get(name), int)}
+    for name in (name for name, size in sizes.items() if size < 1):
+        raise ValueError(f"config: {name} must be at least 1, not {sizes[name]}.")
+    if (heads := sizes.get("num_attention_heads", 0)) % (kv_heads := sizes.get("num_key_value_heads", 1)):
+        raise ValueError(f"config: num_key_value_heads={kv_heads} must divide num_attention_heads={heads}.")
 
 
 def _for_layers(kinds: list[str], layers: int, name: str) -> list[str]:

@@ -90,7 +90,10 @@ class Curriculum:
         for plan in left:  # before tokenizing, which may take hours
             with naming_the_stage(plan.index, len(self._plans)):
                 check_mesh(plan.settings, plan.architecture.blank())
-        self._tokenizer = AutoTokenizer.from_pretrained(asked[0].model, trust_remote_code=False)
+        try:
+            self._tokenizer = AutoTokenizer.from_pretrained(asked[0].model, trust_remote_code=False)
+        except ValueError as error:
+            raise ValueError(f"Cannot load a tokenizer from model={settings.model}. Save one there. {error}") from error
         self._corpus = corpus.Corpus(self._tokenizer, self._output.path / "tokens", self._record)
         for plan in left:  # first, because no stage may train on what a later one holds out
             with naming_the_stage(plan.index, len(self._plans)):

@@ -36,7 +36,7 @@ class RunOutput:
                 except OutputInUse:
                     raise
                 except OSError as error:
-                    raise OSError(f"Cannot write to {self.path}: {error}. Check `output`.") from error
+                    raise OSError(f"Cannot write to {self.path}: {str(error).rstrip('.')}. Check `output`.") from error
         self._is_owned = True
 
     def require_ownership(self) -> None:
@@ -61,8 +61,10 @@ class RunOutput:
                 Folder(self.checkpoints).finish_alone()
             else:
                 with fail_on_all_ranks(OSError):
-                    if self._lease:
-                        write_status(self.path, "finished" if self.is_finished else "stopped")
+                    if self._lease and self.is_finished:
+                        write_status(self.path, "finished")
+                    elif self._lease:
+                        write_status(self.path, "stopped", "Steps are left. The same command goes on.")
         finally:
             if self._lease:
                 self._lease.release()

@@ -20,6 +20,7 @@ from ringspan.training.pretraining.output import OwnedCheckpoints, RunOutput
 from ringspan.training.pretraining.settings import PretrainSettings
 from ringspan.training.pretraining.validation import validation_losses
 from ringspan.training.tokens.stream import PackedStream
+from ringspan_patches.attach import enable_activation_checkpointing
 from ringspan_patches.parallel.loading import load_generation_config
 from ringspan_patches.parallel.pipeline import Pipeline, pipeline
 
@@ -63,7 +64,7 @@ class Stage:
         with torch.device("meta"):
             model = AutoModelForCausalLM.from_config(self.config, dtype=torch.float32, trust_remote_code=False)
         if run.recompute:
-            model.gradient_checkpointing_enable()
+            enable_activation_checkpointing(model)
         return pipeline(
             model,
             self.mesh,
