@@ -31,6 +31,7 @@ from ringspan.comm.transport import Messages, Transport, Wait
 from ringspan.kernels import cudnn, merge
 from ringspan.options import Options
 from ringspan_patches.attach import attach
+from ringspan_patches.features.recurrent import rules
 from tests.support.recurrent_stand_in import with_package
 
 DEVICE = "cuda"
@@ -231,6 +232,7 @@ def _kernels_as_one_call(modelling_file: Any) -> Iterator[None]:
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(merge, "chosen_merge", lambda *_: merge.fused_where_possible)
         patch.setattr(cudnn.LengthHistory, "recurs", lambda *_: True)  # as in a job of one length
+        patch.setattr(rules, "keeps_documents_apart", lambda *_: True)  # zeros could not show it
         patch.setitem(sys.modules, "ringspan.kernels.fused_merge", triton_merge)
         for name, function in packages.items():
             if kernel := getattr(modelling_file, name, None):

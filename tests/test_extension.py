@@ -58,11 +58,20 @@ def check_capabilities(installed):
     assert last_shard(model, shared_batch(GROUP)).shares_tokens
     assert_exact(model, shared_batch(GROUP), 3)
 
-    # Its recurrence runs over padding, and it has not declared "padding" or "decoding".
-    outcome = ringspan.verify(model, padded_batch([17, 5, 12], "left"))
-    assert outcome.exact and outcome.path == "general"
     with pytest.raises(ringspan.UnsupportedError, match=r"layers\.0\.mixer .*cannot decode"):
         on_ring(model, 2, lambda own: ringspan.generate(own, plain_batch()["input_ids"], max_new_tokens=1))
+
+    # A bias fills the recurrence's state during the padding.
+    mixer, batch = model.model.layers[0].mixer, padded_batch([17, 5, 12], "left")
+    nn.init.normal_(mixer.in_proj.bias)
+    with warnings.catch_warnings(action="error", category=ringspan.PerformanceWarning):
+        outcome = ringspan.verify(model, batch)
+    assert outcome.exact and outcome.path == "fast"
+
+    kernels = {"moving_average": by_heads(["x", "gate"], ["decay"])}
+    ringspan.register_family(Family(layers={type(mixer): Recurrent(kernels)}))
+    outcome = ringspan.verify(model, batch)
+    assert outcome.exact and 'AverageMixer does not declare the capability "padding"' in str(outcome)
 
 
 def check_a_wrong_declaration(installed):
@@ -74,14 +83,20 @@ def check_a_wrong_declaration(installed):
 
     # The probe still guards a declared class: this one is said to treat each token by itself.
     ringspan.register_family(Family(layers={mixer: Layer()}))
-    with pytest.warns(ringspan.PerformanceWarning, match="gathered"):
-        assert ringspan.verify(model, plain_batch()).exact
+    outcome = ringspan.verify(model, plain_batch())
+    assert outcome.exact and outcome.path == "general"
     assert not last_shard(model, shared_batch(GROUP)).shares_tokens
 
 
 @pytest.mark.parametrize("check", [check_training, check_capabilities, check_a_wrong_declaration])
 def test_a_separate_package(fresh_ranks, installed, check):
     fresh_ranks(1, check, installed)
+
+
+def test_a_causal_model_that_cannot_generate_predicts_from_padding(monkeypatch):
+    model, batch = tiny_model(), padded_batch([17, 5, 12], "left")
+    monkeypatch.setattr(type(model), "can_generate", classmethod(lambda _: False))
+    assert_exact(model, batch | {"labels": batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)}, 2)
 
 
 def check_a_refusal():

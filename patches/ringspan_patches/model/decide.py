@@ -29,6 +29,7 @@ from ringspan_patches.model.call import Call, Decision, HeadChoice, OutputChoice
 from ringspan_patches.model.head.alone import Head, are_large_logits
 from ringspan_patches.model.head.rehearsal import Rehearsals
 from ringspan_patches.model.keywords import ROLES
+from ringspan_patches.model.mixers import mixer_of
 from ringspan_patches.model.on_ring import ModelOnRing
 from ringspan_patches.model.provenance import LIGER, TRANSFORMERS, written_by
 from ringspan_patches.model.registry import (
@@ -157,7 +158,9 @@ def _has_one_target_for_each_token(call: Call) -> bool:
 def _obstacle_in_the_head(ring: ModelOnRing, call: Call, head: Head, rehearsals: Rehearsals | None) -> str | None:
     """Why the head cannot run on local tokens. Without `rehearsals` only its logits are wanted, and not its loss."""
     inputs, is_fused = call.inputs, forward_author(ring.model) == LIGER
-    if not all(map(forward_author, ring.path[:-1])) or (rehearsals and not _is_stock_cross_entropy(LIGER)):
+    if not all(map(forward_author, ring.path[:-1])):
+        return f"{_CUSTOM_LOSS}, or is in no registered family"
+    if rehearsals and not _is_stock_cross_entropy(LIGER):
         return _CUSTOM_LOSS
     if unknown := unknown_module(head.modules):
         return f"has a {type(unknown).__name__} in its head, whose code ringspan does not know"
@@ -265,7 +268,20 @@ def _memory_of(device: torch.device) -> int:
 def _computes_padding(ring: ModelOnRing, call: Call, caller_gets_outputs: bool, for_labels: bool) -> bool:
     if ring.caller.computes_padding is not None:
         return ring.caller.computes_padding
-    return for_labels or (not call.options.skip_padding and (caller_gets_outputs or _wants_all_layers(call)))
+    if for_labels or _a_custom_recurrence_meets_padding(call):
+        return True
+    return not call.options.skip_padding and (caller_gets_outputs or _wants_all_layers(call))
+
+
+def _a_custom_recurrence_meets_padding(call: Call) -> bool:
+    """Padding before a token can be skipped only if it leaves the state empty. Any bias may fill that."""
+    layers = filter(mixer_of, call.survey.in_decoder)
+    if all(type(layer).__module__.startswith(TRANSFORMERS) for layer in layers):
+        return False
+    mask = call.on_host(call.inputs).get("attention_mask")
+    return (
+        isinstance(mask, Tensor) and mask.ndim == 2 and not mask.is_meta and bool((mask.bool().int().diff() > 0).any())
+    )
 
 
 def _wants_all_layers(call: Call) -> bool:
@@ -280,7 +296,8 @@ def _labels_need_padding(ring: ModelOnRing, call: Call, author: str | None) -> b
         return False
     if is_causal and author:
         check_labels(inputs)
-    return labels_need_padding(inputs, is_causal)
+    # A model that cannot generate may shift its labels all the same.
+    return labels_need_padding(inputs) or (not is_causal and labels_need_padding(inputs, causal=False))
 
 
 def _pools_real_tokens(model: Any, inputs: Mapping[str, Any]) -> bool:

@@ -73,7 +73,7 @@ class Mixer:
         if run is None:
             raise UnsupportedError(
                 f"{type(layer).__name__} mixes tokens and gets no mask, so a recompute cannot tell its batch. "
-                "Turn gradient checkpointing off."
+                "Turn activation checkpointing off, or pass the layer the result of create_recurrent_attention_mask."
             )
         self._gets_no_mask |= isinstance(run, Shard) and not masks
         inputs, call = arguments.named | dict.fromkeys(masks), partial(arguments.call, forward)
@@ -156,8 +156,9 @@ def padding_matters(layer: nn.Module, batch: Batch) -> bool:
 
 
 def _on_gathered_rows(layer: nn.Module, call: Method, shard: Shard, inputs: dict[str, Any], masks: list[str]) -> Any:
+    cause = "across this batch's padding" if padding_matters(layer, shard.batch) else "in code that has no stand-in"
     warnings.warn(
-        f"Each {type(layer).__name__} layer mixes tokens, so it runs on the gathered row. That is exact, "
+        f"Each {type(layer).__name__} layer mixes tokens {cause}, so it runs on the gathered row. That is exact, "
         "but its time and memory on a rank do not fall with cp.",
         PerformanceWarning,
         stacklevel=1,

@@ -18,7 +18,9 @@ from ringspan.options import Options
 from ringspan_patches.attach import attach
 from ringspan_patches.model.call import Step
 from ringspan_patches.model.feature import Feature
+from ringspan_patches.model.layers import kind_of
 from ringspan_patches.model.on_ring import ModelOnRing
+from ringspan_patches.model.registry import undeclared_hooks
 from ringspan_patches.model.shard import Shard
 from ringspan_patches.verify.batches import PackedForTheRing
 
@@ -77,8 +79,18 @@ class _PathWatcher(Feature):
     def after_layers(self, step: Step, shard: Shard) -> None:
         classes = ", ".join(sorted({type(module).__name__ for module in step.undeclared}))
         cause = f"undeclared code in {classes}." if classes else self._ring.findings.objection()
-        cause = cause or "a module has a hook, or does not support this padding."
+        cause = cause or _describe_hook_or_padding(step)
         self.detour = cause if step.decision.path == "general" else None
+
+
+def _describe_hook_or_padding(step: Step) -> str:
+    for module in step.survey.in_decoder:
+        if undeclared_hooks(module):
+            return f"{step.survey.names[module]} has a hook."
+    for module in step.survey.in_decoder:
+        if "padding" not in kind_of(module).supports:
+            return f'{type(module).__name__} does not declare the capability "padding".'
+    return "a layer needs the whole sequence."
 
 
 def compare(

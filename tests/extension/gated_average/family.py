@@ -7,7 +7,7 @@ FAMILY = Family(
     layers={
         AverageMixer: Recurrent(
             kernels={"moving_average": by_heads(streams=["x", "gate"], weights=["decay"])},
-            supports=["shared prefixes"],
+            supports=["shared prefixes", "padding"],
         )
     },
 )

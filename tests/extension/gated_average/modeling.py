@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 from transformers import GenerationMixin, LlamaConfig, PreTrainedModel
-from transformers.masking_utils import create_causal_mask
+from transformers.masking_utils import create_causal_mask, create_recurrent_attention_mask
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.modeling_outputs import BaseModelOutput, CausalLMOutput
 from transformers.models.llama.modeling_llama import LlamaAttention, LlamaRotaryEmbedding
@@ -27,7 +27,9 @@ class AverageMixer(nn.Module):
         self.in_proj = nn.Linear(config.hidden_size, 2 * config.hidden_size)
         self.decay = nn.Parameter(torch.linspace(1, 4, config.num_attention_heads))
 
-    def forward(self, hidden_states, attention_mask=None):
+    def forward(self, hidden_states, padding_mask=None):
+        if padding_mask is not None:
+            hidden_states = hidden_states * padding_mask[..., None]
         x, gate = self.in_proj(hidden_states).unflatten(-1, (2, len(self.decay), -1)).unbind(2)
         return moving_average(x, gate, self.decay).flatten(2)
 
@@ -38,8 +40,8 @@ class AverageBlock(GradientCheckpointingLayer):
         self.mixer, self.self_attn = AverageMixer(config), LlamaAttention(config, index)
         self.norm = nn.RMSNorm(config.hidden_size)
 
-    def forward(self, hidden_states, attention_mask, rotation):
-        hidden_states = hidden_states + self.mixer(hidden_states, attention_mask)
+    def forward(self, hidden_states, attention_mask, padding_mask, rotation):
+        hidden_states = hidden_states + self.mixer(hidden_states, padding_mask)
         return hidden_states + self.self_attn(self.norm(hidden_states), rotation, attention_mask)[0]
 
 
@@ -62,9 +64,10 @@ class AverageModel(AveragePreTrainedModel):
         if position_ids is None:
             position_ids = torch.arange(input_ids.shape[1], device=input_ids.device)[None]
         mask = create_causal_mask(self.config, hidden, attention_mask, None, position_ids=position_ids)
+        padding_mask = create_recurrent_attention_mask(self.config, hidden, attention_mask, None)
         rotation = self.rotary_emb(hidden, position_ids)
         for layer in self.layers:
-            hidden = layer(hidden, mask, rotation)
+            hidden = layer(hidden, mask, padding_mask, rotation)
         return BaseModelOutput(last_hidden_state=hidden)
 
 

@@ -23,8 +23,8 @@ class Recurrent(Layer):
     """A layer that mixes tokens only in its kernels: functions that it looks up by name in its class's file.
 
     It runs on the shard, and a stand-in takes each kernel across the ranks. Outside a ring, nothing changes. For
-    activation checkpointing, the layer must be passed the model's attention mask, which tells a recompute its batch.
-    In that argument it then gets None, or a [1, local tokens] padding mask.
+    activation checkpointing, pass the layer the result of `masking_utils.create_recurrent_attention_mask`, which tells
+    a recompute its batch. In that argument the layer gets None or a 2-D padding mask, as in one process.
 
     Args:
         kernels: The stand-in for each function, by its name. `by_heads` makes one for any recurrence.
@@ -42,7 +42,9 @@ class Recurrent(Layer):
             for name in self.kernels.keys() & file.keys():
                 stand_in(file, name, partial(_across_the_ranks, self.kernels[name]))
                 missing.discard(name)
-        if missing and missing == self.kernels.keys():
+        if missing != self.kernels.keys():
+            missing -= STAND_INS.keys()  # each of transformers' files has only some of those
+        if missing:
             raise ValueError(f"The file that defines {type(module).__name__} has no function {min(missing)!r}.")
 
     def needs_full_sequences(self, module: Any) -> bool:

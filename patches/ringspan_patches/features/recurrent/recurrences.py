@@ -35,8 +35,10 @@ def by_heads(streams: Sequence[str], weights: Sequence[str] = ()) -> StandIn:
         call, names = inspect.signature(kernel).bind(*args, **kwargs), [*streams, *weights]
         call.apply_defaults()
         tensors = {name for name, x in call.arguments.items() if isinstance(x, Tensor)}
-        if wrong := (tensors - set(names)) | (set(streams) - tensors) | (set(weights) - call.arguments.keys()):
-            raise ValueError(f"{kernel.__name__} gets the tensors {sorted(tensors)}. Check {min(wrong)!r} in by_heads.")
+        if unlisted := tensors - set(names):
+            raise ValueError(f"{kernel.__name__} gets the tensor {min(unlisted)!r}. Add it to `streams` or `weights`.")
+        if absent := (set(streams) - tensors) | (set(weights) - call.arguments.keys()):
+            raise ValueError(f"by_heads lists {min(absent)!r}, but {kernel.__name__} gets only {sorted(tensors)}.")
         first, *others = given = [call.arguments[name] for name in streams]
         if scan is None:  # the probe's marks must come through all streams
             return first + 0 * sum(x.flatten(2).sum(2).view(*x.shape[:2], *[1] * (first.ndim - 2)) for x in others)
