@@ -94,7 +94,7 @@ def test_a_separate_package(fresh_ranks, installed, check):
 
 
 def test_a_causal_model_that_cannot_generate_predicts_from_padding(monkeypatch):
-    model, batch = tiny_model(), padded_batch([17, 5, 12], "left")
+    model, batch = tiny_model(attention="sdpa"), padded_batch([17, 5, 12], "left")
     monkeypatch.setattr(type(model), "can_generate", classmethod(lambda _: False))
     assert_exact(model, batch | {"labels": batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)}, 2)
 
