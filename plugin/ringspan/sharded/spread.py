@@ -22,6 +22,7 @@ from torch import Tensor
 from ringspan.comm.agreement import meet
 from ringspan.comm.collectives import all_to_all, gather_tokens
 from ringspan.comm.transport import Transport
+from ringspan.options import Options
 from ringspan.schedule.ranges import Selection, to_device
 
 Exchange = Callable[[Tensor], Tensor]
@@ -42,6 +43,7 @@ class ShardGroup:
     few: int  # and so does one with no more numbers than this for each token
     run: Any = None  # inside a decoder: what knows the batch. Its `attend` runs attention on the ring.
     serial: int = field(default_factory=itertools.count().__next__)  # higher for a later forward
+    options: Options = field(default_factory=Options)  # for attention
 
     def is_same(self, other: "ShardGroup") -> bool:
         return list(self.transport.names) == list(other.transport.names)
