@@ -1,15 +1,18 @@
-"""Finding a model's decoder, and putting the ring into it."""
+"""Putting the ring into a model: into its decoder if it has one from transformers, and else around its blocks."""
 
+import warnings
+from functools import partial
 from typing import Any
 
 from torch import nn
-from transformers import PreTrainedModel
+from torch.utils.checkpoint import checkpoint
 
-from ringspan import remedies
 from ringspan.comm.topology import Topology
 from ringspan.comm.transport import Transport
-from ringspan.errors import UnsupportedError
-from ringspan.nn.intercept import intercept
+from ringspan.errors import PerformanceWarning, UnsupportedError
+from ringspan.modules.blocks import Blocks, find_blocks
+from ringspan.modules.entries import find_entries
+from ringspan.nn.intercept import Method, intercept, intercept_once
 from ringspan.options import Options
 from ringspan_patches.features.generation.unsharded import UnshardedGenerate
 from ringspan_patches.features.hub_kernels import HubKernelsAfterTheLayers
@@ -19,11 +22,15 @@ from ringspan_patches.features.media.forward import Media, OuterForward
 from ringspan_patches.features.optional_experts import OptionalExperts
 from ringspan_patches.features.prefixes.sharing import PrefixSharing
 from ringspan_patches.features.recurrent.layers import RecurrentLayers
-from ringspan_patches.features.reporting import WorkCounter
+from ringspan_patches.features.reporting import TokenCounter, WorkCounter
 from ringspan_patches.features.tiles import Tiling
-from ringspan_patches.model.family import refuse_unsupported
-from ringspan_patches.model.on_ring import ModelOnRing, ring_of
+from ringspan_patches.model.family import find_kind, refuse_unsupported
+from ringspan_patches.model.layers import ModuleLayer
+from ringspan_patches.model.locate import has_decoder, outermost_models, path_to_decoder, transformers_model
+from ringspan_patches.model.on_ring import ModelOnRing, OnRing, any_ring_of
 from ringspan_patches.model.step import DecoderForward, ModelForward
+from ringspan_patches.modules.on_ring import ModuleOnRing
+from ringspan_patches.modules.step import ModuleForward
 
 
 def attach(
@@ -32,20 +39,69 @@ def attach(
     options: Options,
     topology: Topology | None = None,
     replicas: Transport | None = None,
-) -> ModelOnRing:
+    blocks: "Blocks | None" = None,
+) -> OnRing:
     """Shard the model's tokens over `transport`, in place. Averaging its gradients is up to the caller.
 
-    By default the ring is the whole job. `replicas` reaches one rank of each ring. The interceptors go here:
+    By default the ring is the whole job. `replicas` reaches one rank of each ring.
+    """
+    topology = topology or Topology(1, 1, transport.size, 1)
+    check_attachable(wrapped, topology, options, blocks)
+    if has_decoder(wrapped, blocks):
+        return _attach_to_decoder(wrapped, transport, options, topology, replicas)
+    return _attach_to_module(wrapped, find_blocks(wrapped, blocks), transport, options, replicas)
+
+
+def check_attachable(wrapped: nn.Module, topology: Topology, options: Options, blocks: "Blocks | None" = None) -> None:
+    if not isinstance(wrapped, nn.Module):
+        raise ValueError(f"The model must be a torch.nn.Module, not {type(wrapped).__name__}.")
+    is_a_decoder = has_decoder(wrapped, blocks)
+    if any(map(any_ring_of, [transformers_model(wrapped)] if is_a_decoder else wrapped.modules())):
+        raise ValueError("This model is already on a ring. Parallelize it once.")
+    if topology.cp % options.head_parallel:
+        raise ValueError(f"head_parallel={options.head_parallel} must divide cp={topology.cp}.")
+    for model in outermost_models(wrapped):
+        refuse_unsupported(model.config)
+    sizes = {"tp": topology.tp, "pp": topology.pp, "expert_parallel": options.expert_parallel}
+    if not is_a_decoder and (name := next((name for name, size in sizes.items() if size > 1), None)):
+        raise UnsupportedError(
+            f"{name}={sizes[name]} needs a decoder-only transformers model, and {type(wrapped).__name__} is none. "
+            "Use dp and cp alone."
+        )
+
+
+def _attach_to_module(
+    root: nn.Module, blocks: list[nn.Module], transport: Transport, options: Options, replicas: Transport | None
+) -> ModuleOnRing:
+    if unused := [name for name in ("tile_tokens", "offload") if getattr(options, name)]:
+        warnings.warn(
+            f"{' and '.join(unused)} can save memory only in a decoder-only transformers model, and "
+            f"{type(root).__name__} is none.",
+            PerformanceWarning,
+            stacklevel=1,
+        )
+    vars(root)["_ringspan_module"] = ring = ModuleOnRing(root, blocks, transport, options, replicas)
+    entries, is_block = dict(find_entries(root, blocks)), set(blocks).__contains__
+    for module in root.modules():
+        if isinstance(kind := find_kind(module), ModuleLayer):
+            kind.equip_on(module, ring)
+        has_blocks = any(map(is_block, module.modules())) and type(module).forward is not nn.Module.forward
+        if module is root or has_blocks or module in entries:
+            intercept(module, ModuleForward(ring, entries.get(module), begins_steps=module is root or has_blocks))
+    ring.add(TokenCounter(ring))
+    return ring
+
+
+def _attach_to_decoder(
+    wrapped: nn.Module, transport: Transport, options: Options, topology: Topology, replicas: Transport | None
+) -> ModelOnRing:
+    """The interceptors go here:
 
     the model with its head      ModelForward, OuterForward
       a model with encoders      OuterForward
         the decoder              DecoderForward
     """
-    model, topology = transformers_model(wrapped), topology or Topology(1, 1, transport.size, 1)
-    _check(model, transport, options)
-    path = path_to_decoder(model)
-    refuse_unsupported(model.config, path[-1].config)
-
+    path = path_to_decoder(model := transformers_model(wrapped))
     vars(model)["_ringspan"] = ring = ModelOnRing(wrapped, path, transport, options, replicas, topology.pp > 1)
     embeddings = model.get_output_embeddings()
     with_head = [module for module in path[:-1] if embeddings in module.modules()]
@@ -66,52 +122,14 @@ def attach(
 
 
 def enable_activation_checkpointing(model: Any) -> None:
-    """By whichever name this version of transformers has for it."""
-    getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)()
+    """By whichever name transformers or diffusers has for it, or else around each block."""
+    for name in "activation_checkpointing_enable", "gradient_checkpointing_enable", "enable_gradient_checkpointing":
+        if hasattr(model, name):
+            getattr(model, name)()
+            return
+    for block in find_blocks(model):
+        intercept_once(block, _checkpointed)
 
 
-def _check(model: nn.Module, transport: Transport, options: Options) -> None:
-    if ring_of(model):
-        raise ValueError("This model is already on a ring. Parallelize it once.")
-    if transport.size % options.head_parallel:
-        raise ValueError(f"head_parallel={options.head_parallel} must divide cp={transport.size}.")
-
-
-def transformers_model(wrapped: nn.Module) -> Any:
-    """The model inside wrappers such as PEFT's. One that reads text goes before, say, an image encoder beside it."""
-    if not (models := _outermost(wrapped)):
-        raise ValueError(f"{type(wrapped).__name__} is not a transformers model. {remedies.other_model()}")
-    return next(filter(_reads_text, models), models[0])
-
-
-def separate_models(wrapped: nn.Module) -> list[nn.Module]:
-    """The parts of a module that each hold one text model, such as a teacher and a student; or else the module."""
-    if sum(map(_reads_text, _outermost(wrapped))) < 2:
-        return [wrapped]
-    holders = (child for child in wrapped.children() if any(map(_reads_text, _outermost(child))))
-    return [part for holder in holders for part in separate_models(holder)]
-
-
-def _outermost(module: nn.Module) -> list[Any]:
-    if isinstance(module, PreTrainedModel):
-        return [module]
-    children = module.children() if isinstance(module, nn.Module) else ()
-    return list(dict.fromkeys(model for child in children for model in _outermost(child)))
-
-
-def _reads_text(model: Any) -> bool:
-    return model.main_input_name == "input_ids"
-
-
-def path_to_decoder(model: Any) -> list[Any]:
-    """The transformers models from `model` down to the innermost one that embeds the text."""
-    try:
-        embeddings = model.get_input_embeddings()
-    except NotImplementedError:
-        embeddings = None
-    path = [
-        module for module in model.modules() if isinstance(module, PreTrainedModel) and embeddings in module.modules()
-    ]
-    if not path:
-        raise UnsupportedError(f"{type(model).__name__} has no single embedding of text tokens to shard.")
-    return path
+def _checkpointed(block: nn.Module, forward: Method, /, *args: Any, **kwargs: Any) -> Any:
+    return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False)

@@ -93,10 +93,3 @@ def checkpointing() -> str:
 def tp() -> str:
     """The name of tensor parallelism's size."""
     return "tp_size" if _start.by_a_flag else "tp"
-
-
-def other_model() -> str:
-    """For a model that is not from transformers. Only such a model can go through `parallelize` or a flag."""
-    switch = {"mesh": "parallelize or pipeline", "deepspeed": '"context_parallel"'}
-    instead = switch.get(str(_start.framework), 'cp_size or "context_parallel"')
-    return f"For other models, call ringspan.ring_attention on a group from ringspan.init_mesh, in place of {instead}."

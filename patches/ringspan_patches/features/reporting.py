@@ -1,6 +1,7 @@
 """What a forward tells the user: the first line, and its tokens and arithmetic for the meters."""
 
 import sys
+import warnings
 
 import torch
 import torch.distributed as dist
@@ -8,9 +9,11 @@ import torch.distributed as dist
 from ringspan.comm.topology import Topology
 from ringspan.costs.counting import count_forward, is_counting
 from ringspan.costs.flops import BACKWARD_COST, FlopModel, flops_per_pair
+from ringspan.errors import PerformanceWarning
+from ringspan.sharded import Form
 from ringspan_patches.model.call import Step
 from ringspan_patches.model.feature import Feature
-from ringspan_patches.model.on_ring import ModelOnRing
+from ringspan_patches.model.on_ring import ModelOnRing, OnRing
 from ringspan_patches.model.shard import Shard
 from ringspan_patches.model.survey import Survey
 
@@ -22,18 +25,39 @@ class FirstLine(Feature):
         self._topology, self._printed = topology, False
 
     def after_layers(self, step: Step, shard: Shard) -> None:
-        if self._printed or dist.get_rank() != 0:
-            return
-        self._printed, counts, (pp, dp, cp, tp) = True, shard.layout.counts, self._topology.shape
+        if not self._printed:
+            kernels, counts = " + ".join(sorted(shard.attention.kernel_names)) or "none", shard.layout.counts
+            self._print(f"kernel {kernels}", counts, " distinct ones" * (sum(counts) < len(shard.batch.stretches)))
+
+    def after_module(self, largest: Form | None) -> None:
+        if not self._printed and largest:
+            self._print("sharded tensors", largest.spread.owners.bincount().tolist())
+
+    def _print(self, how: str, counts: list[int], remark: str = "") -> None:
+        self._printed, (pp, dp, cp, tp) = True, self._topology.shape
         sizes = f"dp={dp} cp={cp} tp={tp}" + (f" pp={pp}" if pp > 1 else "")
-        kernels = " + ".join(sorted(shard.attention.kernel_names)) or "none"
-        shared = " distinct ones" if sum(counts) < len(shard.batch.stretches) else ""
-        print(
-            f"ringspan: {sizes}, kernel {kernels}, "
-            f"{max(counts):,} tokens per rank of the first batch's {sum(counts):,}{shared}",
-            file=sys.stderr,
-            flush=True,
-        )
+        tokens = f"{max(counts):,} tokens per rank of the first batch's {sum(counts):,}{remark}"
+        if dist.get_rank() == 0:
+            print(f"ringspan: {sizes}, {how}, {tokens}", file=sys.stderr, flush=True)
+
+
+class TokenCounter(Feature):
+    """Counts the tokens of a module that is no decoder. Its FLOPs are unknown."""
+
+    def __init__(self, ring: OnRing) -> None:
+        self._ring, self._has_run = ring, False
+
+    def after_module(self, largest: Form | None) -> None:
+        if largest and torch.is_grad_enabled():
+            count_forward(largest.tokens / self._ring.transport.size, 0)
+        if not (largest or self._has_run or self._ring.transport.size == 1):
+            warnings.warn(
+                f"No layer of {type(self._ring.root).__name__} got a sequence to shard, so every rank of the ring has "
+                "done all the work. Pass its stack of layers to ringspan.parallelize as `blocks`.",
+                PerformanceWarning,
+                stacklevel=1,
+            )
+        self._has_run = True
 
 
 class WorkCounter(Feature):

@@ -26,7 +26,7 @@ from ringspan_patches.integrations import patching, request
 
 if TYPE_CHECKING:
     from ringspan_patches.features.reporting import FirstLine
-    from ringspan_patches.model.on_ring import ModelOnRing
+    from ringspan_patches.model.on_ring import OnRing
 
 Value = TypeVar("Value")
 
@@ -127,21 +127,24 @@ class Ring:
                 f"expert_parallel={size} cannot be combined with {backend}. Use FSDP2, or leave the option out."
             )
 
-    def attach(self, wrapped: nn.Module) -> list["ModelOnRing"]:
-        """Put a module's transformers models on the ring, unless they are there."""
+    def attach(self, wrapped: nn.Module) -> list["OnRing"]:
+        """Put a module on the ring, or each of its text models if it has several, unless they are there."""
         # Not before the script imports transformers.
-        from ringspan_patches.attach import separate_models, transformers_model
-        from ringspan_patches.model.on_ring import ring_of
+        from ringspan_patches.model.locate import separate_models
+        from ringspan_patches.model.on_ring import any_ring_of
 
         patching.require("transformers", "trl")
-        models = [ring_of(transformers_model(part)) or self._attach_one(part) for part in separate_models(wrapped)]
+        models: list[OnRing] = []
+        for part in [wrapped] if any_ring_of(wrapped) else separate_models(wrapped):
+            models += list(filter(None, map(any_ring_of, part.modules()))) or [self._attach_one(part)]
         self.has_model = True
         request.fulfil()
         return models
 
-    def _attach_one(self, wrapped: nn.Module) -> "ModelOnRing":
-        from ringspan_patches.attach import attach, enable_activation_checkpointing, transformers_model
+    def _attach_one(self, wrapped: nn.Module) -> "OnRing":
+        from ringspan_patches.attach import attach, enable_activation_checkpointing
         from ringspan_patches.features.reporting import FirstLine
+        from ringspan_patches.model.locate import transformers_model
 
         model = transformers_model(wrapped)
         if getattr(model, "is_distributed_loading_by_transformers", False):
@@ -149,11 +152,13 @@ class Ring:
                 "The ring cannot be combined with a model that was loaded with `distributed_config`. "
                 "Load it plainly, and give accelerate FSDP2, with tp_size if you want it."
             )
-        if _checkpointing and not model.is_gradient_checkpointing:
+        if _checkpointing and not getattr(model, "is_gradient_checkpointing", False):
             enable_activation_checkpointing(model)
         on_ring = attach(wrapped, self.transport, self.options, self.topology, self.peers if self.dp > 1 else None)
         self._first_line = self._first_line or FirstLine(self.topology)
         on_ring.add(self._first_line)
+        if not hasattr(on_ring, "decoder"):  # so that noise which is drawn outside the model is the same in the ring
+            on_ring.follow_the_first_ranks_draws(self.device)
         # Trainer's label smoothing shifts labels only for a model whose name it knows, and FSDP2 changes the name.
         model._get_name = partial(str, model._get_name())
         return on_ring

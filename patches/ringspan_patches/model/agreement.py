@@ -1,6 +1,6 @@
 """The collective at the start of a step: the ranks compare their batches, and pool what only some of them know."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -8,10 +8,12 @@ from torch import Tensor
 
 from ringspan import remedies
 from ringspan.comm.agreement import outline, require_agreement
+from ringspan.comm.host_copies import HostCopies
 from ringspan.comm.host_link import any_rank
 from ringspan.sharded import ShardedTensor
 from ringspan_patches.model.call import Call
-from ringspan_patches.model.on_ring import ModelOnRing
+from ringspan_patches.model.on_ring import ModelOnRing, OnRing
+from ringspan_patches.model.survey import Survey
 from ringspan_patches.model.weight_hooks import agree_on_weight_hooks, watch_weights
 
 _COMPARED = (
@@ -21,28 +23,46 @@ _COMPARED = (
 
 
 def agree(ring: ModelOnRing, call: Call, *flags: bool) -> list[bool]:
+    return agree_on_inputs(ring, call.survey, call.inputs, call.device, *flags, copies=call.copies)
+
+
+def agree_on_inputs(
+    ring: OnRing,
+    survey: Survey,
+    inputs: Mapping[str, Any],
+    device: torch.device,
+    *flags: bool,
+    copies: HostCopies | None = None,
+) -> list[bool]:
     """Whether each flag, such as that a module has a hook, is set on any rank that works on this batch."""
-    watched = watch_weights(ring, call.survey)
+    watched = watch_weights(ring, survey)
     mine = [sum(each.take_over_hooks() for each in watched) > 0, *flags]
     if ring.tensor_parallel:
-        mine = any_rank(mine, ring.tensor_parallel, call.device)
-    has_weight_hooks, *answers = compare_inputs(call, call.inputs, mine)
-    agree_on_weight_hooks(ring, watched, has_weight_hooks, call.device)
+        mine = any_rank(mine, ring.tensor_parallel, device)
+    values = _to_compare(inputs, survey.decoder_modules[0].training)
+    has_weight_hooks, *answers = require_agreement(values, ring.transport, device, _remedy(), copies, mine)
+    agree_on_weight_hooks(ring, watched, has_weight_hooks, device)
     return answers
 
 
-def compare_inputs(call: Call, inputs: Mapping[str, Any], flags: Sequence[bool] = ()) -> list[bool]:
-    """Raise on all ranks of the ring unless they have the same inputs. Returns whether each flag is set on any."""
+def compare_inputs(call: Call, inputs: Mapping[str, Any]) -> None:
+    """Raise on all ranks of the ring unless they have the same inputs."""
+    require_agreement(_to_compare(inputs, call.decoder.training), call.transport, call.device, _remedy(), call.copies)
+
+
+def _remedy() -> str:
+    return f"Give every rank of a ring the same whole batch: {remedies.same_batch()}"
+
+
+def _to_compare(inputs: Mapping[str, Any], is_training: bool) -> dict[str, object]:
     values = {name: _comparable(inputs.get(name)) for name in _COMPARED}
     given = {name: value for name, value in sorted(inputs.items()) if value is not None}
     # Such as pixels, or the targets of the user's own head.
     further = {name: x for name, x in given.items() if isinstance(x, Tensor) and x.ndim and name not in values}
     # Switches such as output_hidden_states decide which messages a rank sends.
     values["their other arguments"] = [(name, name in further, x is True) for name, x in given.items()]
-    values["training mode or torch.no_grad"] = call.decoder.training, torch.is_grad_enabled()
-    values |= {name: _comparable(x) for name, x in further.items()}
-    remedy = f"Give every rank of a ring the same whole batch: {remedies.same_batch()}"
-    return require_agreement(values, call.transport, call.device, remedy, call.copies, flags)
+    values["training mode or torch.no_grad"] = is_training, torch.is_grad_enabled()
+    return values | {name: _comparable(x) for name, x in further.items()}
 
 
 def _comparable(value: Any) -> object:

@@ -18,6 +18,11 @@ from ringspan_patches.model.documents import PlainModel, document_starts, slots_
 # What a model does when it is given no positions: (token IDs or embeddings, bool mask) to positions.
 PositionRule = Callable[[Tensor, Tensor], Tensor]
 
+READY_MADE_MASK = (
+    "Here attention_mask must be a [batch, length] padding mask. A 4-D mask or a BlockMask works in a forward with cp "
+    "alone, but not with tensor or pipeline parallelism, or in generation."
+)
+
 
 @dataclass(frozen=True, eq=False)
 class Batch:
@@ -67,6 +72,12 @@ def tokens_of(inputs: Mapping[str, Any]) -> Tensor:
         found = list(tokens.shape) if isinstance(tokens, Tensor) else type(tokens).__name__
         raise ValueError(f"Pass input_ids as [rows, length] or inputs_embeds as [rows, length, width], not {found}.")
     return tokens
+
+
+def is_ready_made(mask: Any) -> bool:
+    """Whether an `attention_mask` says what each query sees: a 4-D tensor, a `BlockMask`, or a dict of those."""
+    masks = mask.values() if isinstance(mask, dict) else [mask]
+    return any(len(getattr(each, "shape", ())) > 2 for each in masks)
 
 
 def read_by_the_host(inputs: Mapping[str, Any]) -> dict[str, Tensor]:
@@ -162,11 +173,7 @@ def _lengths(starts: Tensor, stretches: Ranges) -> list[int]:
 
 def _real(padding: Any, rows: int, length: int) -> Tensor:
     if not isinstance(padding, Tensor) or padding.ndim != 2:
-        kind = f"A {padding.ndim}-D" if isinstance(padding, Tensor) else "A ready-made"
-        raise UnsupportedError(
-            f"{kind} attention_mask cannot be sharded. Pass a [rows, length] padding mask, "
-            "or mark packed documents with position_ids or cu_seq_lens_q."
-        )
+        raise UnsupportedError(READY_MADE_MASK)
     if padding.shape != (rows, length):
         raise ValueError(f"attention_mask is {list(padding.shape)}, but the tokens are {[rows, length]}.")
     if padding.is_signed() and (padding < 0).any():

@@ -8,7 +8,6 @@ padding   skipped, unless a label is predicted from it or the caller's code gets
 """
 
 import inspect
-import os
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -21,10 +20,11 @@ from transformers.modeling_layers import GenericForSequenceClassification
 from transformers.models.auto.modeling_auto import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES
 
 from ringspan import remedies
+from ringspan.comm.host_memory import memory_of
 from ringspan.errors import PerformanceWarning, UnsupportedError
 from ringspan.nn.intercept import plain_method
 from ringspan_patches.model.agreement import agree
-from ringspan_patches.model.batch import tokens_of
+from ringspan_patches.model.batch import READY_MADE_MASK, is_ready_made, tokens_of
 from ringspan_patches.model.call import Call, Decision, HeadChoice, OutputChoice, Step
 from ringspan_patches.model.head.alone import Head, are_large_logits
 from ringspan_patches.model.head.rehearsal import Rehearsals
@@ -121,9 +121,12 @@ def decide_for_a_trainers_head(ring: ModelOnRing, step: Step) -> Decision:
 def _choose_path(ring: ModelOnRing, call: Call, *flags: bool) -> tuple[Decision, list[bool]]:
     """Also whether each of the `flags` is set on any rank, since that takes no further collective."""
     unknown = next(iter(call.undeclared), None) or next(filter(undeclared_hooks, call.survey.in_decoder), None)
-    is_general, *answers = agree(ring, call, unknown is not None, *flags)
+    has_own_mask = is_ready_made(call.inputs.get("attention_mask"))
+    is_general, *answers = agree(ring, call, unknown is not None or has_own_mask, *flags)
     is_general = ring.on_any_replica(is_general, call.device)  # only the fast path probes, which gathers weights
     has_general_path = not (ring.tensor_parallel or ring.is_pipeline_stage)
+    if has_own_mask and not has_general_path:
+        raise UnsupportedError(READY_MADE_MASK)
     if is_general and not has_general_path:
         name = "A module on another rank" if unknown is None else call.survey.names[unknown]
         raise UnsupportedError(
@@ -243,7 +246,7 @@ def _full_logits_cannot_fit(ring: ModelOnRing, call: Call, head: Head) -> bool:
     size = rows * kept * ring.decoder.config.vocab_size * (2 if inputs.get("labels") is None else 6)
     if not are_large_logits(size):
         return False
-    may_be_gathered = size <= _memory_of(call.device) or not _only_libraries_see_the_outputs(ring, call, head)
+    may_be_gathered = size <= memory_of(call.device) or not _only_libraries_see_the_outputs(ring, call, head)
     if not ring.on_any_rank(may_be_gathered, call.device):
         return True
     warnings.warn(
@@ -254,12 +257,6 @@ def _full_logits_cannot_fit(ring: ModelOnRing, call: Call, head: Head) -> bool:
         stacklevel=1,
     )
     return False
-
-
-def _memory_of(device: torch.device) -> int:
-    if device.type == "cuda":
-        return torch.cuda.get_device_properties(device).total_memory
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
 # The padding

@@ -27,14 +27,16 @@ class Family:
     """What ringspan cannot find out by itself about some models. A model with only stock layers needs none.
 
     Attributes:
-        model_types: The values of `config.model_type` that `positions`, `refusal` and `tiny_config` are for, and on
-            which the sweep proves the layers' capabilities.
+        model_types: The values of `config.model_type` that the last four attributes are for, and on which the sweep
+            proves the layers' capabilities.
         classes: The family's module classes, if they are not in transformers. List all of them, the decoder and the
             model with its head too. They are then trusted like transformers' own code, so each must treat every token
             by itself, but for calls of the attention interface and for what `layers` says.
         layers: The kind of each module that needs one. These apply in any model that has such a module.
         positions: The position IDs of a batch that comes without any, if they are not 0, 1, 2 and so on. It gets the
             token IDs or embeddings and a boolean padding mask on the CPU, and returns [batch, length] on the CPU.
+        is_decoder: False if the models do not follow the conventions of transformers' decoders. They then run as any
+            other module does, on sharded tensors.
         refusal: Why these models cannot run on the ring, to follow the model type in a sentence.
         tiny_config: Values that go over the config once `ringspan verify --shrink` has lowered the sizes that it knows
             by name. It leaves a hidden size of 64, in 4 heads. A dictionary goes over a sub-config.
@@ -44,6 +46,7 @@ class Family:
     classes: Collection[type[nn.Module]] = ()
     layers: Mapping[Selector, Layer] = field(default_factory=dict)
     positions: PositionRule | None = None
+    is_decoder: bool = True
     refusal: str | None = None
     tiny_config: Mapping[str, Any] = field(default_factory=dict)
 
@@ -131,14 +134,13 @@ def _has_a_name_like(pattern: str, cls: type) -> bool:
     return any(re.fullmatch(pattern, base.__name__) for base in cls.__mro__)
 
 
-def refuse_unsupported(config: Any, text_config: Any) -> None:
-    """Raise for a model that cannot run on the ring, whatever its batch. `text_config` is its decoder's."""
+def refuse_unsupported(config: Any) -> None:
+    """Raise for a model that cannot run on the ring, whatever its batch."""
     if reason := family_of(config.model_type).refusal:
         raise UnsupportedError(f"{config.model_type} {reason}, so it cannot run on the ring.")
-    if text_config.is_encoder_decoder:
-        raise UnsupportedError(
-            f"{text_config.model_type} is an encoder-decoder model; the ring does self-attention only."
-        )
-    for name in "layerdrop", "decoder_layerdrop":
-        if getattr(text_config, name, 0):
-            raise UnsupportedError(f"With {name}, ranks would skip different layers. Set config.{name} to 0.")
+
+
+def is_decoder(config: Any) -> bool:
+    """Whether such a model can run as a decoder. With layer drop, the fast path's ranks would skip different layers."""
+    skips_layers = any(getattr(config, name, 0) for name in ("layerdrop", "decoder_layerdrop"))
+    return family_of(config.model_type).is_decoder and not (config.is_encoder_decoder or skips_layers)

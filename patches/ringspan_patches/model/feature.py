@@ -5,10 +5,12 @@ from typing import Any
 
 from torch import nn
 
+from ringspan.sharded import Form
 from ringspan_patches.model.batch import Batch
 from ringspan_patches.model.call import Call, Step
 from ringspan_patches.model.probe.checks import Findings
 from ringspan_patches.model.shard import Shard
+from ringspan_patches.model.survey import Survey
 
 
 class Feature:
@@ -16,6 +18,9 @@ class Feature:
 
     def equip(self, modules: list[nn.Module]) -> None:
         """Give the decoder's modules their interceptors. It is called again whenever those modules have changed."""
+
+    def check(self, survey: Survey) -> None:
+        """At the start of a forward of any module. It may refuse the call."""
 
     def begin(self, call: Call) -> None:
         """Before anything is decided. It may refuse the call."""
@@ -34,3 +39,6 @@ class Feature:
 
     def after_layers(self, step: Step, shard: Shard) -> None:
         """On either path."""
+
+    def after_module(self, largest: Form | None) -> None:
+        """In place of all hooks after `check`, for a module that is no decoder. `largest` is of its hidden states."""

@@ -12,12 +12,13 @@ from ringspan.comm.host_memory import Offloader
 from ringspan.errors import UnsupportedError
 from ringspan.sharded import ShardedTensor
 from ringspan_patches.model.attention import NeedsGeneralPath, ring_masks
-from ringspan_patches.model.batch import Batch, check_ids, read_batch, tokens_of
+from ringspan_patches.model.batch import READY_MADE_MASK, Batch, check_ids, is_ready_made, read_batch, tokens_of
 from ringspan_patches.model.call import Step
 from ringspan_patches.model.documents import PlainModel, keeps_cache
 from ringspan_patches.model.embeddings import check_embeddings, check_positions, needs_highest_position
 from ringspan_patches.model.keywords import CACHE_NAMES, REFUSALS, ROLES, Role, is_on
 from ringspan_patches.model.layers import kind_of
+from ringspan_patches.model.masks import IRREGULAR_MASK, has_intervals
 from ringspan_patches.model.mixers import mixer_of
 from ringspan_patches.model.on_ring import ModelOnRing
 from ringspan_patches.model.probe.checks import Findings
@@ -34,6 +35,14 @@ def check_inputs(step: Step, inputs: Mapping[str, Any]) -> None:
     vocabulary = getattr(step.decoder.get_input_embeddings(), "num_embeddings", None)
     if inputs.get("input_ids") is not None and vocabulary:
         check_ids("input_ids", tokens_of(step.on_host(inputs)), vocabulary)
+
+
+def check_masks(inputs: Mapping[str, Any]) -> None:
+    """For those that a model around the decoder has made."""
+    if is_ready_made(mask := inputs.get("attention_mask")):
+        raise NeedsGeneralPath(READY_MADE_MASK)
+    if not all(has_intervals(made.function) for made in ring_masks(mask)):
+        raise NeedsGeneralPath(IRREGULAR_MASK.format("The decoder"))
 
 
 def check_padding(ring: ModelOnRing, step: Step, inputs: Mapping[str, Any]) -> None:
@@ -59,6 +68,8 @@ def check_padding(ring: ModelOnRing, step: Step, inputs: Mapping[str, Any]) -> N
 
 def read_inputs(step: Step, inputs: Mapping[str, Any], findings: Findings) -> Batch:
     inputs = step.on_host(_with_a_plain_mask(inputs))
+    if step.decision.path == "general" and is_ready_made(inputs.get("attention_mask")):  # it alone says what is seen
+        inputs |= {"attention_mask": None, "position_ids": None}
     # The probe cannot tell for positions with several axes. Those that have one for the text do read it.
     reads_positions = findings.separates_documents or getattr(inputs.get("position_ids"), "ndim", 2) == 3
     has_cache = any(inputs.get(name) is not None for name in CACHE_NAMES)

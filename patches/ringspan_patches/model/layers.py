@@ -55,6 +55,13 @@ class CustomAttention(Layer):
         super().__init__(["tensor parallelism"], description)
 
 
+class ModuleLayer(Layer):
+    """A layer of a model that is no decoder. It is exact on sharded tensors anyway, so this is only for its speed."""
+
+    def equip_on(self, module: Any, ring: Any) -> None:
+        """Give the module its interceptors, once. `ring` is the model's `ModuleOnRing`."""
+
+
 class StackedExperts(Layer):
     """A layer's routed experts, where they are not stacked and called as transformers usually has them.
 

@@ -1,7 +1,7 @@
 """Turning the mask that a model asks transformers for into the ring's intervals.
 
 transformers composes a mask from small functions. Reading that composition, rather than the config,
-gives each layer exactly the window or chunks that it would have had. An unknown part is refused.
+gives each layer exactly the window or chunks that it would have had. Any other mask takes the general path.
 """
 
 import inspect
@@ -21,6 +21,8 @@ from ringspan.schedule.mask import CommonKeys, Mask
 from ringspan_patches.model.batch import Batch
 
 MaskFunction = Callable[..., Any]
+
+IRREGULAR_MASK = "{} has a mask with more than one interval of keys, or an overlay that is not from transformers."
 
 # Older transformers count a packed row's chunks from the row's start, not from each document's.
 _CHUNKS_FOLLOW_POSITIONS = hasattr(masking_utils, "remap_positions_for_packed_sequence")
@@ -62,6 +64,17 @@ def read_mask(function: MaskFunction, batch: Batch, layer: str) -> Mask:
     return seen
 
 
+def has_intervals(function: MaskFunction) -> bool:
+    """Whether `read_mask` understands it."""
+    if isinstance(function, ImplicitMask | WithCommonKeys):
+        return True
+    try:
+        parse(function, "")
+    except UnsupportedError:
+        return False
+    return True
+
+
 def readable_on_the_host(function: MaskFunction) -> MaskFunction:
     """The same mask. A layer reads it at its first use, and should not have to wait for the device then."""
     match _taken_apart(function):
@@ -96,13 +109,24 @@ def parse(function: MaskFunction, layer: str) -> "Pattern":
         case "chunked_overlay", {"chunk_size": size}:
             return _Chunks(size)
         case "blockwise_overlay", {"block_sequence_ids": ids}:
-            return _Blocks(ids, _unknown(function, layer))
-    raise UnsupportedError(_unknown(function, layer))
+            if _are_adjacent(ids):
+                return _Blocks(ids)
+    raise UnsupportedError(IRREGULAR_MASK.format(layer))
 
 
-def _unknown(function: MaskFunction, layer: str) -> str:
-    name = getattr(function, "__qualname__", repr(function))
-    return f"{layer} has a mask overlay, {name}, that ringspan does not understand."
+def _are_adjacent(ids: Tensor) -> bool:
+    """Whether the tokens of each block are."""
+    if ids.is_meta:
+        return True
+    runs = _blocks_of(ids).unique_consecutive()
+    return len(runs.unique()) == len(runs)
+
+
+def _blocks_of(ids: Tensor) -> Tensor:
+    """[slots]: a number for each block of each sequence, and for each token outside any."""
+    rows, length = ids.shape
+    ids, slots = ids.cpu().flatten(), torch.arange(ids.numel(), device="cpu")
+    return torch.where(ids < 0, -1 - slots, ids * rows + slots // length)
 
 
 class Pattern(Protocol):
@@ -159,14 +183,11 @@ class _Blocks(NamedTuple):
     """Tokens with the same ID, an image's for example, see each other."""
 
     ids: Tensor
-    refusal: str  # for blocks whose tokens are not adjacent
 
     def intervals(self, batch: Batch) -> Mask:
-        ids, slots = self.ids.cpu().flatten(), torch.arange(self.ids.numel(), device="cpu")
-        groups = torch.where(ids < 0, -1 - slots, ids * batch.rows + slots // batch.length)
-        runs, sizes = groups.unique_consecutive(return_counts=True)
-        if self.ids.shape != (batch.rows, batch.length) or len(runs.unique()) < len(runs):
-            raise UnsupportedError(self.refusal)
+        if self.ids.shape != (batch.rows, batch.length):
+            raise UnsupportedError(f"The mask's blocks are {list(self.ids.shape)}, unlike the tokens.")
+        _, sizes = _blocks_of(self.ids).unique_consecutive(return_counts=True)
         return _from_slots(batch, *Mask.documents(sizes.tolist(), causal=False).at(batch.slots))
 
     def first_keys(self, column: int, starts: list[int]) -> list[int]:

@@ -1,4 +1,4 @@
-"""What ringspan keeps beside a transformers model between its calls. Only this file changes it."""
+"""What ringspan keeps beside a model between its calls. Only this file changes it."""
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping
@@ -39,7 +39,7 @@ class HeadAlone:
 
 @dataclass(frozen=True)
 class Caller:
-    """What the code that calls the model has said about its calls. See `ModelOnRing.called_with`."""
+    """What the code that calls the model has said about its calls. See `OnRing.called_with`."""
 
     options: Options
     takes_sharded_outputs: bool = False  # it is a library's trainer, and no code of the user's sees them
@@ -48,29 +48,21 @@ class Caller:
     is_checked: bool = True  # by the features
 
 
-class ModelOnRing:
-    """Every interceptor on a model has this one object."""
+class OnRing:
+    """Every interceptor on a module has this one object."""
 
-    def __init__(
-        self,
-        root: nn.Module,
-        path: list[Any],
-        transport: Transport,
-        options: Options,
-        replicas: Transport | None,
-        is_pipeline_stage: bool,
-    ) -> None:
-        """`path` is the transformers models from the outermost down to the decoder. `root` is or wraps the first."""
-        self.root, self.path, self.model, self.decoder = root, path, path[0], path[-1]
-        self.transport, self.is_pipeline_stage = transport, is_pipeline_stage
+    running: Any  # a record of the forward that is under way, or None
+
+    def __init__(self, root: nn.Module, transport: Transport, options: Options, replicas: Transport | None) -> None:
+        self.root, self.transport = root, transport
         self.replicas = replicas  # one rank of each ring, if there are several
         self.tensor_parallel: Transport | None = None
-        self.summing_over_tp: Callable[[Tensor], Tensor] | None = None
+        self.is_pipeline_stage = False
+        self.blocks: list[nn.Module] = []  # those that can be called by hand. A decoder's layers cannot.
         self.averaging = Averaging()
         self.features: list[Feature] = []
         self.caller = Caller(options)
-        self.running: Call | Unsharded | HeadAlone | None = None
-        self.findings = FindingsCache()
+        self.running = None
         self.until_the_next_step = ExitStack()
 
     # Setting up
@@ -81,22 +73,9 @@ class ModelOnRing:
     def find(self, kind: type[SomeFeature]) -> SomeFeature | None:
         return next((feature for feature in self.features if isinstance(feature, kind)), None)
 
-    def equip(self) -> None:
-        """Give the decoder's modules their kinds and interceptors. Those that have them are left as they are."""
-        modules = list(self.decoder.modules())
-        for feature in self.features:
-            feature.equip(modules)
-        for module in modules:
-            if kind := find_kind(module):
-                give_kind(module, kind)
-
     def average_with(self, averaging: Averaging) -> None:
         """For whoever puts DDP or FSDP around the model."""
         self.averaging = averaging
-
-    def split_heads_over(self, ranks: Transport, summing: Callable[[Tensor], Tensor]) -> None:
-        """For tensor parallelism. `summing` returns its input, and all-reduces the gradient over those ranks."""
-        self.tensor_parallel, self.summing_over_tp = ranks, summing
 
     # Around calls
 
@@ -109,26 +88,14 @@ class ModelOnRing:
         return swapped(self, "caller", replace(self.caller, **changes))
 
     @contextmanager
-    def run(self, activity: Call | Unsharded | HeadAlone | None) -> Iterator[None]:
+    def run(self, activity: object) -> Iterator[None]:
         before, self.running = self.running, activity
         try:
             yield
         finally:
             self.running = before
 
-    @contextmanager
-    def unsharded(self) -> Iterator[None]:
-        """The model as it was, for generation."""
-        with self.run(Unsharded()), ExitStack() as stack:
-            for layer in self.decoder.modules():
-                if isinstance(view := vars(layer).get("config"), RingConfig):
-                    stack.enter_context(swapped(layer, "config", view.plain))
-            yield
-
-    # The model and its ranks
-
-    def arguments_of_decoder(self) -> set[str]:
-        return set(inspect.signature(plain_method(self.decoder)).parameters)
+    # The module and its ranks
 
     def gathers_weights(self) -> bool:
         """As under FSDP or ZeRO-3. Every forward then needs all ranks that share them."""
@@ -141,7 +108,7 @@ class ModelOnRing:
     def device_for(self, inputs: Mapping[str, Any]) -> torch.device:
         """The device of the messages. Offloaded weights wait on the CPU, which NCCL cannot reach."""
         on_device = (x for x in inputs.values() if isinstance(x, Tensor) and not x.is_cpu)
-        return next(on_device, next(self.model.parameters())).device
+        return next(on_device, next(self.root.parameters())).device
 
     def on_any_rank(self, holds: bool, device: torch.device) -> bool:
         """Whether something holds on any rank that works on this batch."""
@@ -167,6 +134,58 @@ class ModelOnRing:
         return value
 
 
+class ModelOnRing(OnRing):
+    """For a transformers model whose decoder reads text."""
+
+    running: Call | Unsharded | HeadAlone | None
+
+    def __init__(
+        self,
+        root: nn.Module,
+        path: list[Any],
+        transport: Transport,
+        options: Options,
+        replicas: Transport | None,
+        is_pipeline_stage: bool,
+    ) -> None:
+        """`path` is the transformers models from the outermost down to the decoder. `root` is or wraps the first."""
+        super().__init__(root, transport, options, replicas)
+        self.path, self.model, self.decoder = path, path[0], path[-1]
+        self.is_pipeline_stage = is_pipeline_stage
+        self.summing_over_tp: Callable[[Tensor], Tensor] | None = None
+        self.findings = FindingsCache()
+
+    def equip(self) -> None:
+        """Give the decoder's modules their kinds and interceptors. Those that have them are left as they are."""
+        modules = list(self.decoder.modules())
+        for feature in self.features:
+            feature.equip(modules)
+        for module in modules:
+            if kind := find_kind(module):
+                give_kind(module, kind)
+
+    def split_heads_over(self, ranks: Transport, summing: Callable[[Tensor], Tensor]) -> None:
+        """For tensor parallelism. `summing` returns its input, and all-reduces the gradient over those ranks."""
+        self.tensor_parallel, self.summing_over_tp = ranks, summing
+
+    @contextmanager
+    def unsharded(self) -> Iterator[None]:
+        """The model as it was, for generation."""
+        with self.run(Unsharded()), ExitStack() as stack:
+            for layer in self.decoder.modules():
+                if isinstance(view := vars(layer).get("config"), RingConfig):
+                    stack.enter_context(swapped(layer, "config", view.plain))
+            yield
+
+    def arguments_of_decoder(self) -> set[str]:
+        return set(inspect.signature(plain_method(self.decoder)).parameters)
+
+
 def ring_of(model: nn.Module) -> ModelOnRing | None:
     """For a transformers model itself, not for a wrapper around one."""
     return vars(model).get("_ringspan")
+
+
+def any_ring_of(module: nn.Module) -> OnRing | None:
+    """Also for a module that is no decoder."""
+    return ring_of(module) or vars(module).get("_ringspan_module")

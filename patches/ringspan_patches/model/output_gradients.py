@@ -26,14 +26,14 @@ from ringspan.sharded import ShardedTensor, all_plain
 from ringspan_patches.model.shard import Shard
 
 
-def link_gradients(copy: Tensor, original: Tensor, shard: Shard, serves_hooks: bool = True) -> Tensor:
-    """`copy` again. It has the full shape, and so has `original`, unless it is this rank's tokens.
+def link_gradients(copy: Tensor, original: Tensor, shard: Shard | None = None, serves_hooks: bool = True) -> Tensor:
+    """`copy` again. It has the full shape, and so has `original`, unless it is this rank's tokens of `shard`.
 
     Serving hooks takes a small collective in each backward, which a stock step with a router's loss must not pay.
     """
     if copy.requires_grad:
-        is_bare = not isinstance(original, ShardedTensor)
-        _link(copy, original, _Watchers(shard, copy.shape, is_bare, serves_hooks))
+        holder = original.form.spread.ring if shard is None else shard  # type: ignore[attr-defined]
+        _link(copy, original, _Watchers(holder, copy.shape, not isinstance(original, ShardedTensor), serves_hooks))
     return copy
 
 
@@ -84,7 +84,8 @@ class _Watchers:
 
     copy: "weakref.ref[Tensor]"
 
-    def __init__(self, shard: Shard, shape: torch.Size, is_bare: bool, serves_hooks: bool) -> None:
+    def __init__(self, shard: Any, shape: torch.Size, is_bare: bool, serves_hooks: bool) -> None:
+        """`shard` may be a `ShardGroup`, unless the original is bare."""
         self.shard, self._shape, self._is_bare, self.serves_hooks = shard, shape, is_bare, serves_hooks
         self.hooks: OrderedDict[int, Hook] = OrderedDict()
         self.retains_grad = self._has_retained = False
@@ -109,7 +110,7 @@ class _Watchers:
 
     def full(self, grad: Tensor) -> Tensor:
         """From the original's gradient to one process's."""
-        if self.shard.shares_tokens:
+        if isinstance(self.shard, Shard) and self.shard.shares_tokens:
             raise UnsupportedError(
                 "Sequences that share a prefix have one hidden state for it, so there is no gradient for each of them. "
                 f"Set {remedies.option('share_prefixes', False)}."

@@ -31,7 +31,14 @@ from ringspan_patches.model.general.decoder import run_on_sharded_tensors
 from ringspan_patches.model.head.alone import Head
 from ringspan_patches.model.head.logprobs import forward_logprobs
 from ringspan_patches.model.head.loss import forward_on_local_tokens, forward_on_the_full_batch, forward_without_head
-from ringspan_patches.model.inputs import check_inputs, check_padding, make_shard, read_inputs, take_local_inputs
+from ringspan_patches.model.inputs import (
+    check_inputs,
+    check_masks,
+    check_padding,
+    make_shard,
+    read_inputs,
+    take_local_inputs,
+)
 from ringspan_patches.model.keywords import CACHE_NAMES, REFUSALS
 from ringspan_patches.model.on_ring import HeadAlone, ModelOnRing, Unsharded
 from ringspan_patches.model.outputs import restore_from_the_general_path, restore_outputs
@@ -142,6 +149,7 @@ def _begin(ring: ModelOnRing, inputs: Mapping[str, Any]) -> Call:
         open_calls=[],
     )
     for feature in ring.features if ring.caller.is_checked else ():
+        feature.check(survey)
         feature.begin(call)
     return call
 
@@ -181,6 +189,7 @@ def _lay_out_unless_general(ring: ModelOnRing, step: Step, inputs: Mapping[str, 
 
 def lay_out(ring: ModelOnRing, step: Step, inputs: Mapping[str, Any], may_share: bool = True) -> Shard:
     """Spread the decoder's arguments over the ring, for the fast path."""
+    check_masks(inputs)
     check_padding(ring, step, inputs)
     if step.decision.runs_user_code:
         compare_inputs(step, inputs)

@@ -5,13 +5,13 @@ from torch import nn
 
 from ringspan.comm.host_link import gather_on_host
 from ringspan.nn.gradient_hooks import FullGradient
-from ringspan_patches.model.on_ring import ModelOnRing
+from ringspan_patches.model.on_ring import OnRing
 from ringspan_patches.model.survey import Survey
 
 MAY_BE_SKIPPED = "_ringspan_may_be_skipped"  # marks a module that a rank's tokens may not call
 
 
-def watch_weights(ring: ModelOnRing, survey: Survey) -> list[FullGradient]:
+def watch_weights(ring: OnRing, survey: Survey) -> list[FullGradient]:
     """In the same order on all ranks."""
     watched = []
     for module, name in survey.trainable if torch.is_grad_enabled() else ():
@@ -24,7 +24,7 @@ def watch_weights(ring: ModelOnRing, survey: Survey) -> list[FullGradient]:
     return watched
 
 
-def agree_on_weight_hooks(ring: ModelOnRing, watched: list[FullGradient], anywhere: bool, device: torch.device) -> None:
+def agree_on_weight_hooks(ring: OnRing, watched: list[FullGradient], anywhere: bool, device: torch.device) -> None:
     """All ranks must join in the all-reduce for a hook, also those without one."""
     counts = [0] * len(watched)
     if anywhere:
@@ -36,7 +36,7 @@ def agree_on_weight_hooks(ring: ModelOnRing, watched: list[FullGradient], anywhe
             raise each.refuse("A hook", each.obstacle)
 
 
-def _obstacle(ring: ModelOnRing, module: nn.Module) -> str | None:
+def _obstacle(ring: OnRing, module: nn.Module) -> str | None:
     if ring.is_pipeline_stage:
         return "a pipeline computes it in micro-batches"
     if ring.tensor_parallel or ring.options.expert_parallel > 1:

@@ -8,9 +8,8 @@ from torch import nn
 from ringspan.errors import UnsupportedError
 from ringspan.nn.gathering import gathers
 from ringspan.nn.intercept import Method
-from ringspan_patches.model.call import Call
 from ringspan_patches.model.feature import Feature
-from ringspan_patches.model.on_ring import ModelOnRing
+from ringspan_patches.model.on_ring import OnRing
 from ringspan_patches.model.survey import Survey
 from ringspan_patches.parallel.parts import PartCalls
 
@@ -18,9 +17,9 @@ from ringspan_patches.parallel.parts import PartCalls
 class AveragingGuard(Feature):
     """Intercepts the forward that FSDP or DDP acts around, and checks each step against it."""
 
-    def __init__(self, ring: ModelOnRing) -> None:
+    def __init__(self, ring: OnRing) -> None:
         self._ring = ring
-        self._averaged = set(Survey(ring.root, ring.decoder).trainable)
+        self._averaged = set(Survey(ring.root, ring.root).trainable)
         self._depth = 0
 
     def __call__(self, root: nn.Module, forward: Method, /, *args: Any, **kwargs: Any) -> Any:
@@ -36,13 +35,13 @@ class AveragingGuard(Feature):
         finally:
             self._depth -= 1
 
-    def begin(self, call: Call) -> None:
+    def check(self, survey: Survey) -> None:
         if not torch.is_grad_enabled():
             return
-        for module, name in call.survey.trainable:
+        for module, name in survey.trainable:
             if (module, name) not in self._averaged:
                 raise UnsupportedError(
-                    f"{call.survey.names[module]}.{name} became trainable after `parallelize`, so its gradient would "
+                    f"{survey.names[module]}.{name} became trainable after `parallelize`, so its gradient would "
                     "not be averaged. Add adapters, replace modules and unfreeze weights first."
                 )
         parts = self._ring.find(PartCalls)

@@ -21,7 +21,7 @@ from ringspan.errors import UnsupportedError
 from ringspan.nn.intercept import swapped
 from ringspan.nn.randomness import seeded, undoing_draws
 from ringspan.nn.weights import holders, keeping_ties, local_part, whole_tensor
-from ringspan_patches.attach import transformers_model
+from ringspan_patches.model.locate import transformers_model
 from ringspan_patches.parallel.adapters import is_lora, is_module_to_save, plain_places, without_adapters
 from ringspan_patches.parallel.converting import WholeConversions
 
@@ -29,9 +29,10 @@ from ringspan_patches.parallel.converting import WholeConversions
 def check_fillable(wrapped: nn.Module) -> None:
     """For a model that has weights on the meta device."""
     places = plain_places(model := transformers_model(wrapped))
+    is_known = hasattr(model, "initialize_weights")
     has_other_adapter = any(type(place.module).__module__.startswith("peft.") for place in places)
     weights = set(wrapped.parameters())
-    if has_other_adapter or weights != set(model.parameters()) or not all(weight.is_meta for weight in weights):
+    if not is_known or has_other_adapter or weights != set(model.parameters()) or not all(x.is_meta for x in weights):
         raise UnsupportedError(
             "Only a transformers model, plain or with new LoRA adapters, can be filled, and all of its weights must "
             "be on meta."

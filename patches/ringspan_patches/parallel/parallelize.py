@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import register_fsdp_forward_method
+from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ringspan import remedies
@@ -19,16 +20,21 @@ from ringspan.comm.mesh import AXES, MESH_SHAPE, REPLICA, device_of, expert_mesh
 from ringspan.comm.topology import Topology
 from ringspan.comm.transport import GroupTransport
 from ringspan.errors import UnsupportedError
+from ringspan.modules.blocks import Blocks, blocks_with_own_weights, find_blocks
+from ringspan.modules.entries import cast_inputs
 from ringspan.nn.ddp import replicate
 from ringspan.nn.fsdp import Sharding, mixed_precision, replacing_weights, shard_weights
 from ringspan.nn.intercept import intercept
 from ringspan.nn.weights import equalize_weights
 from ringspan.options import OptionArguments, Options
-from ringspan_patches.attach import attach, path_to_decoder, separate_models, transformers_model
+from ringspan_patches.attach import attach, check_attachable
 from ringspan_patches.features.reporting import FirstLine
-from ringspan_patches.model.on_ring import ModelOnRing, ring_of
+from ringspan_patches.model.attention import configs_of
+from ringspan_patches.model.locate import has_decoder, path_to_decoder, transformers_model
+from ringspan_patches.model.on_ring import OnRing
 from ringspan_patches.parallel.experts.spreading import spread_experts
 from ringspan_patches.parallel.experts.stacks import find_stacks, refuse_dense
+from ringspan_patches.parallel.export.any_module import save_on_rank_0
 from ringspan_patches.parallel.export.saving import SaveSharded, SaveUnsharded
 from ringspan_patches.parallel.guards import AveragingGuard, refuse_resizing
 from ringspan_patches.parallel.loading import check_fillable, materialize
@@ -43,21 +49,25 @@ def parallelize(
     mesh: DeviceMesh,
     data_parallel: Literal["fsdp", "ddp"] | None = "fsdp",
     *,
+    blocks: "Blocks | None" = None,
     replicas: int = 1,
     compute_dtype: torch.dtype | None = None,
     weights: str | Path | None = None,
     **options: Unpack[OptionArguments],
 ) -> Model:
-    """Put a transformers model, or a PEFT model around one, on the mesh, in place.
+    """Put any module on the mesh, in place: one from transformers, PEFT or diffusers, or your own.
 
     Every rank must call it. All ranks of a ring then pass the same whole batch, and get the whole batch's loss.
     Add adapters before it, and make the optimizer afterwards.
 
     Args:
-        model: The model. It may be a subclass, and may be on the meta device.
+        model: The model. It may be a subclass. One from transformers may be on the meta device.
         mesh: From `init_mesh`, with pp=1. For stages, call `pipeline`.
         data_parallel: "fsdp" shards the weights over dp x cp, and "ddp" keeps a copy on each rank. Both average the
             gradients. With None, the caller averages them over dp x cp.
+        blocks: The stack of layers, if the default is wrong: a container of them, its name, their class, or a list of
+            those. The hidden states are sharded where they enter, and each layer is a unit of FSDP. A wrong choice
+            only costs speed and memory. A transformers decoder needs none, and with one runs as any module does.
         replicas: FSDP keeps this many copies of the weights (HSDP). It must divide dp.
         compute_dtype: FSDP gathers the weights and computes in this dtype, and keeps them in their own.
         weights: A folder or Hub name with safetensors, from which a model on the meta device is loaded shard by
@@ -72,7 +82,9 @@ def parallelize(
         ValueError: An argument or option is not valid.
         UnsupportedError: The model would not behave as in one process. Its first forward may raise this too.
     """
-    placement = Placement(model, mesh, data_parallel, replicas, compute_dtype, weights, timeouts.choose(options))
+    placement = Placement(
+        model, mesh, data_parallel, replicas, compute_dtype, weights, timeouts.choose(options), blocks
+    )
     if mesh["pp"].size() > 1:
         raise ValueError(f"This mesh has pp={mesh['pp'].size()}. Call ringspan.pipeline in place of parallelize.")
     ring = placement.apply(model)
@@ -95,6 +107,7 @@ class Placement:
         compute_dtype: torch.dtype | None,
         source: str | Path | None,
         options: Options,
+        blocks: "Blocks | None" = None,
     ) -> None:
         remedies.started(remedies.Start("mesh"))
         if data_parallel not in ("fsdp", "ddp", None):
@@ -111,18 +124,16 @@ class Placement:
             raise UnsupportedError(
                 f'expert_parallel={ep} needs data_parallel="fsdp". For copies of the weights, set `replicas`.'
             )
-        if (count := len(separate_models(model))) > 1:
-            raise UnsupportedError(f"{type(model).__name__} holds {count} transformers models. Parallelize each.")
+        check_attachable(model, Topology(*mesh.shape), options, blocks)
         inner = transformers_model(model)
-        if ring_of(inner):
-            raise ValueError("This model is already on a ring. Parallelize it once.")
+        self.blocks = None if has_decoder(model, blocks) else find_blocks(model, blocks)
         on_meta = {weight.is_meta for weight in model.parameters()}
         if True in on_meta:
             check_fillable(model)
         if source is not None and True not in on_meta:
             raise ValueError('`weights` fills an empty model. Build it under `with torch.device("meta"):`.')
 
-        self.model, self.mesh, self.options = model, mesh, options
+        self.model, self.mesh, self.options, self._given_blocks = model, mesh, options, blocks
         self.data_parallel, self.compute_dtype, self.source = data_parallel, compute_dtype, source
         self.tp_plan = read_plan(inner, tp) if tp > 1 else {}
         self.stacks = find_stacks(path_to_decoder(inner)[-1], ep) if ep > 1 else []
@@ -135,22 +146,26 @@ class Placement:
         self.fsdp_mesh = self.weight_mesh[("replicate", "shard") if replicas > 1 else "shard"]
         self.expert_mesh = expert_mesh(mesh.device_type, self.weight_mesh.shape, ep) if ep > 1 else None
 
-    def apply(self, root: nn.Module) -> ModelOnRing:
-        """`root` is the module that callers run: the model, or a pipeline stage around it."""
+    def apply(self, root: nn.Module) -> Any:
+        """`root` is the module that callers run: the model, or a pipeline stage around it. Returns its `OnRing`."""
         model, inner = self.model, transformers_model(self.model)
         topology = Topology(*self.mesh.shape)
         replicas = GroupTransport(self.mesh.get_group("dp")) if topology.dp > 1 else None
-        ring = attach(model, self._connect(), self.options, topology, replicas)
+        ring = attach(model, self._connect(), self.options, topology, replicas, self._given_blocks)
         ring.add(FirstLine(topology))
+        if self.blocks is not None:  # so that noise which is drawn outside the model is the same in the whole ring
+            ring.follow_the_first_ranks_draws(device_of(self.mesh))
         if self.data_parallel:
             guard = AveragingGuard(ring)
             intercept(root, guard)
             ring.add(guard)
-        if hasattr(model, "save_pretrained"):
+        is_sharded = self.data_parallel == "fsdp" or self.tp_plan
+        if not isinstance(inner, PreTrainedModel):
+            save_on_rank_0(model, device_of(self.mesh) if is_sharded else None)
+        elif hasattr(model, "save_pretrained"):
             sharded = SaveSharded(device_of(self.mesh), self.mesh.get_group("pp"), self.uncut)
-            is_sharded = self.data_parallel == "fsdp" or self.tp_plan
             intercept(model, sharded if is_sharded else SaveUnsharded(), "save_pretrained")
-        if self.data_parallel or self.tp_plan:
+        if isinstance(inner, PreTrainedModel) and (self.data_parallel or self.tp_plan):
             intercept(inner, refuse_resizing, "resize_token_embeddings")
         with replacing_weights(model):
             self._split_weights(root, ring)
@@ -167,7 +182,7 @@ class Placement:
         gather_objects(None)  # wait patiently here, because some ranks may have taken long to load their model
         return GroupTransport(self.mesh.get_group("cp"))
 
-    def _split_weights(self, root: nn.Module, ring: ModelOnRing) -> None:
+    def _split_weights(self, root: nn.Module, ring: Any) -> None:
         model, weights = self.model, self.weight_mesh
         if self.tp_plan:
             apply_plan(ring, self.tp_plan, weights["tp"])
@@ -176,12 +191,21 @@ class Placement:
             stacks = [stack for stack in self.stacks if stack.outer in on_this_stage]
             spread_experts(ring, stacks, self.expert_mesh, mp_policy=mixed_precision(self.compute_dtype))
         if self.data_parallel == "fsdp":
-            layers = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
-            shard_weights(root, layers[::-1], self.fsdp_mesh, self.compute_dtype)
+            shard_weights(root, self._fsdp_units()[::-1], self.fsdp_mesh, self.compute_dtype)
+        if self.blocks is not None and self.compute_dtype:
+            cast_inputs(model, self.blocks, self.compute_dtype)
         if self.blank is not None:
             materialize(model, self.blank, self.source, device_of(self.mesh))
 
-    def _start_averaging(self, root: nn.Module, ring: ModelOnRing) -> None:
+    def _fsdp_units(self) -> list[nn.Module]:
+        if self.blocks is None:
+            return [module for module in self.model.modules() if isinstance(module, GradientCheckpointingLayer)]
+        # Each ring would skip other layers, whose weights all rings must gather together.
+        configs = configs_of(self.model.modules()) if self.mesh["dp"].size() > 1 else ()
+        skips_layers = any(rate for each in configs for name, rate in vars(each).items() if name.endswith("layerdrop"))
+        return [] if skips_layers else blocks_with_own_weights(self.model, self.blocks)
+
+    def _start_averaging(self, root: nn.Module, ring: OnRing) -> None:
         if self.data_parallel == "ddp":  # it gives all ranks the first one's weights itself
             ring.average_with(replicate(root.to(self.mesh.device_type), self.weight_mesh.get_group("shard")))
             return

@@ -10,17 +10,18 @@ import torch
 from torch import nn
 
 from ringspan_patches.model.feature import Feature
-from ringspan_patches.model.on_ring import ModelOnRing
+from ringspan_patches.model.on_ring import OnRing
 
 
 class PartCalls(Feature):
     """Hooks on the modules outside the stacks of layers. Inside a call of the whole model they do nothing."""
 
-    def __init__(self, ring: ModelOnRing, root: nn.Module) -> None:
+    def __init__(self, ring: OnRing, root: nn.Module) -> None:
         """`root` is the module that FSDP or DDP was given."""
         self._ring = ring
         self.running: nn.Module | None = None
-        for part in dict.fromkeys(_parts(ring.root)):
+        self._blocks = set(ring.blocks)
+        for part in dict.fromkeys([*_parts(ring.root, self._blocks), *ring.blocks]):
             if part is not root:
                 part.register_forward_pre_hook(self._enter, prepend=True, with_kwargs=True)
                 part.register_forward_hook(self._leave, always_call=True)
@@ -32,6 +33,8 @@ class PartCalls(Feature):
 
     @torch.compiler.disable
     def _enter_by_hand(self, part: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if part in self._blocks and torch._C._current_autograd_node() is not None:  # a recompute
+            return None
         if (arguments := self._ring.averaging.enter_part(args, kwargs)) is not None:
             self.running = part
         return arguments
@@ -42,13 +45,13 @@ class PartCalls(Feature):
             self._ring.averaging.leave_part(outputs)
 
 
-def allow_part_calls(ring: ModelOnRing, root: nn.Module) -> None:
+def allow_part_calls(ring: OnRing, root: nn.Module) -> None:
     if not ring.find(PartCalls):
         ring.add(PartCalls(ring, root))
 
 
-def _parts(module: nn.Module) -> Iterator[nn.Module]:
-    if not isinstance(module, nn.ModuleList) and next(module.parameters(), None) is not None:
+def _parts(module: nn.Module, blocks: set[nn.Module]) -> Iterator[nn.Module]:
+    if not isinstance(module, nn.ModuleList) and module not in blocks and any(True for _ in module.parameters()):
         yield module
         for child in module.children():
-            yield from _parts(child)
+            yield from _parts(child, blocks)

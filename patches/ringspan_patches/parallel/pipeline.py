@@ -29,11 +29,11 @@ from ringspan.nn.randomness import own_random_stream, undoing_draws
 from ringspan.nn.state import leaving_no_trace
 from ringspan.nn.weights import ModelPart, local_part
 from ringspan.options import OptionArguments
-from ringspan_patches.attach import transformers_model
 from ringspan_patches.features.prefixes.sharing import PrefixSharing
 from ringspan_patches.model.batch import on_host, read_by_the_host
 from ringspan_patches.model.head.logprobs import token_logprobs
 from ringspan_patches.model.inputs import make_shard
+from ringspan_patches.model.locate import has_decoder, transformers_model
 from ringspan_patches.model.registry import forward_author, hooked_module
 from ringspan_patches.model.step import lay_out, local_inputs, new_step
 from ringspan_patches.model.targets import labels_need_padding
@@ -85,7 +85,7 @@ def pipeline(
     count = stages if microbatches is None else microbatches
     if type(count) is not int or count < stages:
         raise ValueError(f"microbatches must be a whole number of at least pp={stages}, not {count!r}.")
-    if inner.loss_function is not ForCausalLMLoss or inner.get_output_embeddings() is None:
+    if not has_decoder(model) or inner.loss_function is not ForCausalLMLoss or inner.get_output_embeddings() is None:
         raise UnsupportedError(f"A pipeline needs a causal language model, not {type(inner).__name__}.")
     if stages > 1 and not forward_author(inner):
         raise UnsupportedError(f"{type(inner).__name__} has a forward of its own, which cannot be cut. Use pp=1.")

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from ringspan.errors import UnsupportedError
-from ringspan_patches.attach import path_to_decoder
+from ringspan_patches.model.locate import path_to_decoder
 
 
 class _Absent(nn.Module):

@@ -12,8 +12,8 @@ from transformers import PreTrainedModel
 from ringspan.comm.in_process import play_ring
 from ringspan.errors import UnsupportedError
 from ringspan.options import Options, Outputs
-from ringspan_patches.attach import transformers_model
 from ringspan_patches.model.head.logprobs import allow_without_a_ring
+from ringspan_patches.model.locate import transformers_model
 from ringspan_patches.model.on_ring import ring_of
 from ringspan_patches.verify.compare import MOST_RANKS, TOLERANCE, Loss, Outcome, compare
 from ringspan_patches.verify.shrink import without_randomness

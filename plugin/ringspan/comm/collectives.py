@@ -48,6 +48,11 @@ def entering_the_shard(local: Tensor, transport: Transport) -> Tensor:
     return _ScaledGradient.apply(local, 1 / transport.size)
 
 
+def summed_by_averaging(weight: Tensor, transport: Transport) -> Tensor:
+    """`weight` unchanged, with its gradient times cp, so that the mean of the ranks' shares is their sum."""
+    return _ScaledGradient.apply(weight, transport.size)
+
+
 def serving_all_ranks(weight: Tensor, transport: Transport) -> Tensor:
     """`weight` unchanged, for a use on the tokens of all these ranks. Its gradient is their mean, not their sum."""
     return averaged_over(weight, transport.size)

@@ -7,6 +7,7 @@
 Streams wait for each other by events, so the host never waits for either.
 """
 
+import os
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -170,3 +171,10 @@ class Offloader:
 
     def _alive(self, layer: int) -> list[Parked]:
         return [parked for reference in self._layers[layer] if (parked := reference()) is not None]
+
+
+def memory_of(device: torch.device) -> int:
+    """All of its bytes, whether in use or not."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")

@@ -16,10 +16,10 @@ from ringspan.costs.hardware import GPUS_PER_MACHINE
 from ringspan.errors import UnsupportedError
 from ringspan.planner.recurrences import read_recurrence
 from ringspan.planner.shape import Experts, Limits, Mlp, Shape, Weights
-from ringspan_patches.attach import path_to_decoder
 from ringspan_patches.features.latent.route import latent_shape
 from ringspan_patches.model.embeddings import check_positions
-from ringspan_patches.model.family import refuse_unsupported
+from ringspan_patches.model.family import is_decoder, refuse_unsupported
+from ringspan_patches.model.locate import path_to_decoder
 from ringspan_patches.parallel.experts.stacks import Stack, find_stacks
 from ringspan_patches.parallel.stage import StageLayers
 from ringspan_patches.parallel.tensor_parallel import read_plan
@@ -35,7 +35,12 @@ _EXPERT_RANKS = {"gate_up_proj": 2, "down_proj": 1}
 
 def read_shape(config: Any, longest_document: int = 1) -> Shape:
     """Read a model's shape. It is built on the meta device, so nothing is downloaded or allocated."""
-    refuse_unsupported(config, config)
+    refuse_unsupported(config)
+    if not is_decoder(config) or not (is_causal_lm(config) or type(config) in auto_class(config)._model_mapping):
+        raise UnsupportedError(
+            f"{config.model_type} trains on the ring, but the planner can count only language models that are one "
+            "stack of layers, so try a cp size on a few steps instead."
+        )
     with torch.device("meta"):
         auto = AutoModelForCausalLM if is_causal_lm(config) else auto_class(config)
         model = auto.from_config(config, trust_remote_code=False)

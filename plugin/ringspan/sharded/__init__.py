@@ -24,8 +24,11 @@ The other modules hold the rules:
     products    linear layers, norms and matmul
     einsum      products of two sharded tensors
     attention   scaled_dot_product_attention
+    multi_head  nn.MultiheadAttention
     sums        sums over the tokens, losses and counts
     statistics  maxima, variances, norms and softmax over the tokens
+
+`pairs` has the masks and biases that are computed on demand.
 
 torch's DTensor cannot do this, because it deals a shard's tokens evenly and in order along a single axis.
 """
@@ -38,6 +41,7 @@ from ringspan.sharded import (  # noqa: F401  (they register their rules)
     indexing,
     joining,
     lookups,
+    multi_head,
     per_token,
     products,
     scattering,

@@ -29,7 +29,7 @@ RULES: dict[str, Rule] = {}  # by a function's name
 _EDITING_RULES: dict[str, Rule] = {}  # those that see to an edit in place by themselves
 
 # They read no values, so they run on the sharded tensor itself.
-_ABOUT_THE_TENSOR = set(
+ABOUT_THE_TENSOR = set(
     """
     size dim ndimension numel nelement element_size stride storage_offset is_contiguous is_floating_point is_complex
     is_signed is_inference is_conj is_neg get_device has_names result_type is_same_size _is_view
@@ -56,7 +56,7 @@ def rule_for(names: str, edits: bool = False) -> Callable[[Rule], Rule]:
 
 def call(function: Function, args: Any, kwargs: dict[str, Any]) -> Any:
     name = name_of(function)
-    if name in _ABOUT_THE_TENSOR:
+    if name in ABOUT_THE_TENSOR:
         with torch._C.DisableTorchFunctionSubclass():
             return function(*args, **kwargs)
     if not args and (first := next((key for key in ("input", "tensor") if key in kwargs), None)):
@@ -147,8 +147,12 @@ def name_of(function: Function) -> str:
     return name.removeprefix("special_").removeprefix("linalg_")
 
 
+def edits_in_place(name: str, kwargs: dict[str, Any]) -> bool:
+    return name in _EDITING_OPERATORS or (name.endswith("_") and not name.endswith("__")) or bool(kwargs.get("inplace"))
+
+
 def _by_rule(name: str, function: Function, args: Any, kwargs: dict[str, Any], gathers_small_results: bool) -> Any:
-    edits = name in _EDITING_OPERATORS or (name.endswith("_") and not name.endswith("__")) or kwargs.get("inplace")
+    edits = edits_in_place(name, kwargs)
     rule = RULES.get(name.rstrip("_") if edits and not name.endswith("__") else name)
     if kwargs.get("out") is not None:
         return on_whole_tensors(name, function, args, kwargs, edits=True)
@@ -166,7 +170,7 @@ def _by_rule(name: str, function: Function, args: Any, kwargs: dict[str, Any], g
             if result is not target:
                 target.assign(part_of_any(result, target.form))
             return target
-    return on_whole_tensors(name, function, args, kwargs, bool(edits), shards_results=gathers_small_results)
+    return on_whole_tensors(name, function, args, kwargs, edits, shards_results=gathers_small_results)
 
 
 def _apply(rule: Rule, function: Function, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -20,7 +20,7 @@ import torch
 from torch import Tensor
 
 from ringspan.comm.agreement import meet
-from ringspan.comm.collectives import all_to_all, gather_tokens
+from ringspan.comm.collectives import all_to_all, gather_tokens, summed_by_averaging
 from ringspan.comm.transport import Transport
 from ringspan.options import Options
 from ringspan.schedule.ranges import Selection, to_device
@@ -44,6 +44,7 @@ class ShardGroup:
     run: Any = None  # inside a decoder: what knows the batch. Its `attend` runs attention on the ring.
     serial: int = field(default_factory=itertools.count().__next__)  # higher for a later forward
     options: Options = field(default_factory=Options)  # for attention
+    is_averaged: Callable[[Tensor], bool] | None = None  # whether DDP, FSDP or ZeRO will average a tensor's gradient
 
     def is_same(self, other: "ShardGroup") -> bool:
         return list(self.transport.names) == list(other.transport.names)
@@ -54,8 +55,12 @@ class ShardGroup:
         return _Linear.apply(share, self, self._sum, _unchanged)
 
     def use(self, plain: Tensor) -> Tensor:
-        """Mark a replicated tensor for use on this rank's tokens. Its gradient is all-reduced."""
-        return _Linear.apply(plain, self, _unchanged, self._sum) if plain.requires_grad else plain
+        """Mark a replicated tensor for use on this rank's tokens. Its gradient is all-reduced, now or later."""
+        if not plain.requires_grad:
+            return plain
+        if self.is_averaged is not None and self.is_averaged(plain):
+            return summed_by_averaging(plain, self.transport)
+        return _Linear.apply(plain, self, _unchanged, self._sum)
 
     def meet(self, *purpose: object) -> None:
         meet(purpose, self.transport, self.device)

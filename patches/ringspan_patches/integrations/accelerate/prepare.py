@@ -53,12 +53,13 @@ def _watch_averaging(accelerator: Any, prepared: nn.Module) -> None:
 
     from ringspan.nn.ddp import Replication
     from ringspan.nn.fsdp import Sharding
-    from ringspan_patches.model.on_ring import ring_of
+    from ringspan_patches.model.on_ring import any_ring_of
+    from ringspan_patches.parallel.export.any_module import save_on_rank_0
     from ringspan_patches.parallel.export.saving import SaveSharded
     from ringspan_patches.parallel.parts import allow_part_calls
 
     wrapper = next((each for each in prepared.modules() if isinstance(each, DDP | FSDPModule)), None)
-    if wrapper is None or not (models := list(filter(None, map(ring_of, wrapper.modules())))):
+    if wrapper is None or not (models := list(filter(None, map(any_ring_of, wrapper.modules())))):
         return
     averaging = models[0].averaging
     if isinstance(wrapper, DDP) and isinstance(averaging, Replication):  # each `train()` makes a new wrapper
@@ -67,7 +68,9 @@ def _watch_averaging(accelerator: Any, prepared: nn.Module) -> None:
         averaging = Replication(wrapper.module, wrapper)
     elif not isinstance(averaging, Sharding):
         averaging = Sharding(wrapper, _fsdp_mesh(accelerator))
-        if hasattr(wrapper, "save_pretrained"):  # its own would hand the shards to safetensors, ungathered
+        if not _holds_a_transformers_model(wrapper):
+            save_on_rank_0(wrapper, accelerator.device)
+        elif hasattr(wrapper, "save_pretrained"):  # its own would hand the shards to safetensors, ungathered
             intercept(wrapper, SaveSharded(accelerator.device), "save_pretrained")
     for model in models:
         model.average_with(averaging)
@@ -75,14 +78,20 @@ def _watch_averaging(accelerator: Any, prepared: nn.Module) -> None:
 
 
 def _attach(models: Sequence[nn.Module]) -> None:
-    """Put models on the ring. Other modules may be prepared beside a transformers model, but not alone."""
+    """Put models on the ring. Beside one, a module without blocks, such as a head, runs whole on every rank."""
     if (ring := current_ring()) is None:
         return
-    from transformers import PreTrainedModel
+    from ringspan.modules.blocks import find_blocks
 
-    known = [model for model in models if any(isinstance(module, PreTrainedModel) for module in model.modules())]
+    known = [model for model in models if _holds_a_transformers_model(model) or find_blocks(model)]
     for model in known if known or ring.has_model else models:
         ring.attach(model)
+
+
+def _holds_a_transformers_model(module: nn.Module) -> bool:
+    from transformers import PreTrainedModel
+
+    return any(isinstance(each, PreTrainedModel) for each in module.modules())
 
 
 def keep_weights_tied(plain: Function, accelerator: Any, model: nn.Module, *args: Any, **kwargs: Any) -> Any:

@@ -26,7 +26,7 @@ def split_by_the_models_plan(plain: Function, accelerator: Any, *objects: Any) -
 
 
 def _split(wrapped: nn.Module, accelerator: Any) -> None:
-    from ringspan_patches.attach import transformers_model
+    from ringspan_patches.model.locate import transformers_model
     from ringspan_patches.parallel.tensor_parallel import apply_plan, read_plan
 
     if accelerator.state.fsdp_plugin.cpu_ram_efficient_loading:

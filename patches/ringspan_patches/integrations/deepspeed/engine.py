@@ -57,7 +57,7 @@ def start_if_asked(plain: Function, engine: Any, *args: Any, **kwargs: Any) -> N
     framework = remedies.start().framework if current_ring() else "deepspeed"  # accelerate may be making the engine
     ring = start_ring(flag.size, autotp_size(config), flag.options, _device(), framework)
     ring.refuse_expert_parallel("DeepSpeed")
-    models = ring.attach(given["model"])
+    models: list[Any] = [each for each in ring.attach(given["model"]) if hasattr(each, "decoder")]
     vars(engine)["_ring"] = ring
     plain(engine, *args, **kwargs)
     ring.limit_wait(engine.data_parallel_group, engine.seq_data_parallel_group)

@@ -55,7 +55,8 @@ def preprocess_sharded_logits(plain: Function, trainer: Any, *args: Any, **kwarg
 
 def _model_on_ring(trainer: Any) -> Any:
     """The model's ring state if `outputs` is "auto", and None otherwise."""
-    on_ring = getattr(trainer.model, "_ringspan", None) if current_ring() else None
+    on_ring = getattr(trainer.model, "_ringspan", None) or vars(trainer.model).get("_ringspan_module")
+    on_ring = on_ring if current_ring() else None
     return on_ring if on_ring and on_ring.options.outputs == "auto" else None
 
 

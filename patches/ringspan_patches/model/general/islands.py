@@ -19,6 +19,7 @@ from ringspan.comm.collectives import entering_the_shard, leaving_the_shard
 from ringspan.nn.intercept import Arguments, Method, intercept, interceptors, plain_method, swapped
 from ringspan.nn.randomness import own_random_stream
 from ringspan.sharded import Form, ShardedTensor, unwrap, wrap
+from ringspan.sharded.pairs import PairTensor
 from ringspan_patches.model.attention import DecoderRun, RingConfig, RingMask, naming_the_ring
 from ringspan_patches.model.general.guard import Passed, TokenAxes, try_module
 from ringspan_patches.model.general.masks import ShardedMask
@@ -125,7 +126,7 @@ class _Call:
                 if not (leaf.is_unchanged and leaf.form.spread.ring.run is lead.spread.ring.run):
                     return None
             elif isinstance(leaf, Tensor):
-                if (form := _form_beside(leaf, lead)) is None:
+                if isinstance(leaf, PairTensor) or (form := _form_beside(leaf, lead)) is None:
                     return None
                 call._per_token[place] = form
             elif not (leaf is _NO_MASK or isinstance(leaf, bool | int | float | str | None)):

@@ -5,23 +5,51 @@ those plain tensors. It may only look: a change would be on some ranks alone.
 """
 
 import zlib
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import ExitStack
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from itertools import compress
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ringspan.comm.host_link import gather_on_host
+from ringspan.comm.host_link import any_rank, gather_on_host
 from ringspan.comm.transport import Transport
+from ringspan.errors import UnsupportedError
 from ringspan.sharded import ShardedTensor
+from ringspan_patches.model.on_ring import OnRing
 from ringspan_patches.model.registry import is_undeclared_hook, undeclared_hooks
 
 HookId = tuple[int, int]  # the module's number, and a hash of the hook's name
 
 
-def hooks_of_each_rank(modules: Sequence[nn.Module], ranks: Transport, device: torch.device) -> list[set[HookId]]:
+@contextmanager
+def serving_hooks(ring: OnRing, modules: Sequence[nn.Module], device: torch.device) -> Iterator[set[nn.Module]]:
+    """Around a forward. It yields the modules that have a hook on any rank."""
+    if device.type == "meta":
+        yield set()
+        return
+    in_the_ring = _hooks_of_each_rank(modules, ring.transport, device)
+    anywhere = set[HookId]().union(*in_the_ring)
+    on_some_ranks = defaultdict(set)
+    for number, name in anywhere - set.intersection(*in_the_ring):
+        on_some_ranks[number].add(name)
+    hooked = {modules[number] for number, _ in anywhere}
+    if replicas := ring.replicas_in_step():  # a trial of an island gathers weights
+        hooked = set(compress(modules, any_rank([module in hooked for module in modules], replicas, device)))
+    rank_hooks = ring.until_the_next_step.enter_context(_RankHooks())
+    for number, names in sorted(on_some_ranks.items()):
+        rank_hooks.serve(modules[number], names)
+    yield hooked
+    if on_some_ranks and ring.on_any_rank(rank_hooks.has_changed_something, device):
+        raise UnsupportedError(
+            "A hook that only some ranks of a ring have changes a module's input or output. Register it on all ranks."
+        )
+
+
+def _hooks_of_each_rank(modules: Sequence[nn.Module], ranks: Transport, device: torch.device) -> list[set[HookId]]:
     mine = sorted({(number, _hash(hook)) for number, each in enumerate(modules) for hook in undeclared_hooks(each)})
     summary = torch.tensor([len(mine), zlib.crc32(repr(mine).encode())], device="cpu")
     summaries = gather_on_host(summary, ranks, device) if ranks.size > 1 else summary[None]
@@ -39,7 +67,7 @@ def _hash(hook: Any) -> int:
     return zlib.crc32(getattr(hook, "__qualname__", type(hook).__qualname__).encode())
 
 
-class RankHooks(ExitStack):
+class _RankHooks(ExitStack):
     """It lasts until the next step begins, because a checkpoint's recompute runs the hooks again."""
 
     def __init__(self) -> None:
@@ -87,7 +115,7 @@ def _plain(values: Any) -> Any:
 
 
 class _OnPlainTensors:
-    def __init__(self, hook: Callable[..., Any], gathered: _Gathered, owner: RankHooks) -> None:
+    def __init__(self, hook: Callable[..., Any], gathered: _Gathered, owner: _RankHooks) -> None:
         self.hook, self._gathered, self._owner = hook, gathered, owner
 
     def __call__(self, module: nn.Module, *given: Any) -> None:

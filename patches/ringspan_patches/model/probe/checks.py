@@ -16,10 +16,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ringspan.errors import UnsupportedError
 from ringspan_patches.model.attention import NeedsGeneralPath
 from ringspan_patches.model.batch import PositionRule, tokens_of
 from ringspan_patches.model.embeddings import position_rules, token_indices
+from ringspan_patches.model.masks import IRREGULAR_MASK, has_intervals
 from ringspan_patches.model.mixers import make_mixer, mixer_of
 from ringspan_patches.model.probe.trial import TrialRunner
 
@@ -49,7 +49,9 @@ def probe(runner: TrialRunner, like: Mapping[str, Any]) -> Findings:
         raise NeedsGeneralPath(f"{name} pools the first token in its own forward, which sharding would change.")
     first = runner.run(short)
     if not first.attention_layers and not any(map(mixer_of, runner.survey.in_decoder)):
-        raise UnsupportedError(f"{name} never calls transformers' attention interface, so it cannot run on the ring.")
+        raise NeedsGeneralPath(f"{name} never calls transformers' attention interface.")
+    if not all(map(has_intervals, first.masks)):
+        raise NeedsGeneralPath(IRREGULAR_MASK.format(name))
     if tokens_of(short).is_meta:  # there are no values to look at
         return Findings(first.attention_layers, token_indices, True)
     if any(x.isnan().any() for x in first.results):

@@ -16,7 +16,7 @@ from transformers.utils import logging
 from ringspan.comm.failures import fail_on_all_ranks, gather_objects, rank_and_world
 from ringspan.files import storage
 from ringspan.nn.intercept import Method, swapped
-from ringspan_patches.attach import transformers_model
+from ringspan_patches.model.locate import transformers_model
 from ringspan_patches.parallel.adapters import matrices_that_peft_never_saves
 from ringspan_patches.parallel.export.dtypes import parse_dtype, refuse_overflow, saved_with_dtype, stored_dtypes
 from ringspan_patches.parallel.export.folder import replacing

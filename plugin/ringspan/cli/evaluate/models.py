@@ -9,9 +9,9 @@ from torch.distributed.device_mesh import DeviceMesh
 from transformers import AutoConfig, AutoModelForMaskedLM, AutoTokenizer
 
 from ringspan.errors import UnsupportedError
-from ringspan_patches.attach import path_to_decoder
 from ringspan_patches.model.embeddings import check_positions
-from ringspan_patches.model.family import refuse_unsupported
+from ringspan_patches.model.family import is_decoder, refuse_unsupported
+from ringspan_patches.model.locate import path_to_decoder
 from ringspan_patches.parallel.parallelize import parallelize
 from ringspan_patches.verify.models import auto_class
 
@@ -32,7 +32,9 @@ class ModelSource:
             config = AutoConfig.from_pretrained(self.name, trust_remote_code=self.trust_remote_code)
         except Exception as error:  # a config is checked by its own class, which may raise anything
             raise self._unreadable("config", error) from error
-        refuse_unsupported(config, config)
+        refuse_unsupported(config)
+        if not is_decoder(config):
+            raise UnsupportedError(f"{self.name} is no decoder-only model. Give one that predicts the next token.")
         if getattr(config, "quantization_config", None):  # its weights would be read without their scales
             raise UnsupportedError(f"{self.name} is quantized, and FSDP cannot shard that. Give the unquantized model.")
         if (auto := auto_class(config)) is AutoModelForMaskedLM:

@@ -47,8 +47,9 @@ class Costs:
     slowdown: float
 
     def as_dict(self) -> dict[str, float]:
-        """Return the figures by name, for a tracker. An unknown MFU is left out."""
-        return {name: value for name, value in asdict(self).items() if value is not None}
+        """Return the figures by name, for a tracker. Those that are unknown are left out."""
+        unknown = () if self.tflops else ("tflops", "balance")  # only a transformers decoder's arithmetic is counted
+        return {name: value for name, value in asdict(self).items() if value is not None and name not in unknown}
 
     def __str__(self) -> str:
         mfu = "" if self.mfu is None else f"MFU {self.mfu:.1%}  "

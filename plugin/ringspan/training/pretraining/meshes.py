@@ -11,7 +11,7 @@ from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 
 from ringspan.options import Options
 from ringspan.training.pretraining.settings import PretrainSettings, check_sizes
-from ringspan_patches.attach import path_to_decoder
+from ringspan_patches.model.locate import path_to_decoder
 from ringspan_patches.parallel.experts.stacks import find_stacks, refuse_dense
 from ringspan_patches.parallel.stage import StageLayers
 from ringspan_patches.parallel.tensor_parallel import read_plan
