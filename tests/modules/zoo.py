@@ -200,7 +200,9 @@ def flux(length=41, batch=3):
 def hunyuan_video(length=41, batch=3):
     sizes = {"attention_head_dim": 12, "in_channels": 4, "out_channels": 4, "text_embed_dim": 12}
     layers = {"num_layers": 1, "num_single_layers": 1, "num_refiner_layers": 1}
-    model = _diffusers("HunyuanVideoTransformer3DModel", pooled_projection_dim=5, rope_axes_dim=(4, 4, 4), **sizes, **layers)
+    model = _diffusers(
+        "HunyuanVideoTransformer3DModel", pooled_projection_dim=5, rope_axes_dim=(4, 4, 4), **sizes, **layers
+    )
     inputs = {"hidden_states": drawn(batch, 4, length // 15 + 1, 6, 10), "pooled_projections": drawn(batch, 5)}
     inputs |= {"encoder_attention_mask": torch.arange(7) < 7 - torch.arange(batch)[:, None], "guidance": drawn(batch)}
     return model, partial(_squares, inputs | _text(batch))
@@ -208,7 +210,10 @@ def hunyuan_video(length=41, batch=3):
 
 def ltx(length=41, batch=3):
     sizes = {"attention_head_dim": 12, "in_channels": 4, "out_channels": 4, "caption_channels": 12}
-    model, frames = _diffusers("LTXVideoTransformer3DModel", cross_attention_dim=24, num_layers=2, **sizes), length // 15 + 1
+    model, frames = (
+        _diffusers("LTXVideoTransformer3DModel", cross_attention_dim=24, num_layers=2, **sizes),
+        length // 15 + 1,
+    )
     inputs = {"hidden_states": drawn(batch, frames * 15, 4), "num_frames": frames, "height": 3, "width": 5}
     inputs["encoder_attention_mask"] = (torch.arange(7) < 7 - torch.arange(batch)[:, None]).long()
     return model, partial(_squares, inputs | _text(batch))

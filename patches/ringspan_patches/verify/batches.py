@@ -7,6 +7,7 @@ import torch
 
 from ringspan.nn.loss import IGNORED
 from ringspan_patches.verify.images import has_vision, with_image
+from ringspan_patches.verify.other_batches import make_other_batches
 
 _COMPRESSED = {"compressed_sparse_attention", "heavily_compressed_attention"}
 _INDEXED = {"indexed_attention", *_COMPRESSED}
@@ -26,6 +27,8 @@ class PackedForTheRing(dict[str, Any]):
 
 def make_batches(model: Any, length: int) -> dict[str, dict[str, Any]]:
     """Lengths are uneven, and each batch has a document too long to stay on one rank."""
+    if not _is_a_language_model(model):
+        return make_other_batches(model, length)
     generator = torch.Generator().manual_seed(0)
     config = model.config.get_text_config()
 
@@ -50,6 +53,14 @@ def make_batches(model: Any, length: int) -> dict[str, dict[str, Any]]:
     if has_vision(model) and (image := with_image(model, batch(1), generator)):
         batches["image"] = image
     return batches
+
+
+def _is_a_language_model(model: Any) -> bool:
+    is_speech_to_text = model.main_input_name in ("input_features", "input_values")
+    predicts_tokens = model.can_generate() or type(model).__name__.endswith(
+        ("ForMaskedLM", "ForCausalLM", "LMHeadModel")
+    )
+    return predicts_tokens and not (model.config.is_encoder_decoder or is_speech_to_text)
 
 
 def _cannot_pack(config: Any) -> bool:

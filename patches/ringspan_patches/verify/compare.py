@@ -14,12 +14,15 @@ from transformers import PreTrainedModel
 
 from ringspan.comm.transport import Transport
 from ringspan.errors import UnsupportedError
+from ringspan.modules.blocks import Blocks
+from ringspan.nn.averaging import tensors_in_graph
+from ringspan.nn.randomness import undoing_draws
 from ringspan.options import Options
+from ringspan.sharded import Form
 from ringspan_patches.attach import attach
 from ringspan_patches.model.call import Step
 from ringspan_patches.model.feature import Feature
 from ringspan_patches.model.layers import kind_of
-from ringspan_patches.model.on_ring import ModelOnRing
 from ringspan_patches.model.registry import undeclared_hooks
 from ringspan_patches.model.shard import Shard
 from ringspan_patches.verify.batches import PackedForTheRing
@@ -42,7 +45,7 @@ class Outcome:
     ring_loss: float = torch.nan
     errors: tuple[tuple[float, str], ...] = ()  # relative, for the loss and each gradient, worst first
     allowed: float = 0.0
-    detour: str | None = None  # why the decoder took the general path
+    detour: str | None = None  # why the model took the general path
 
     @property
     def path(self) -> str:
@@ -72,7 +75,7 @@ class Outcome:
 
 
 class _PathWatcher(Feature):
-    def __init__(self, ring: ModelOnRing) -> None:
+    def __init__(self, ring: Any) -> None:
         self._ring = ring
         self.detour: str | None = None  # of the last forward
 
@@ -81,6 +84,9 @@ class _PathWatcher(Feature):
         cause = f"undeclared code in {classes}." if classes else self._ring.findings.objection()
         cause = cause or _describe_hook_or_padding(step)
         self.detour = cause if step.decision.path == "general" else None
+
+    def after_module(self, largest: Form | None) -> None:
+        self.detour = "it is no decoder-only transformers model." if largest else "no layer got a sequence to shard."
 
 
 def _describe_hook_or_padding(step: Step) -> str:
@@ -102,19 +108,21 @@ def compare(
     loss: Loss | None = None,
     bf16: bool = False,
     options: Options | None = None,
+    blocks: "Blocks | None" = None,
 ) -> list[Outcome]:
     """Put `sharded` on the ring, and compare it with `plain`, which only the first rank needs and reports on.
 
     All are equal fp32 models in training mode. Under `bf16`, the ring may err twice as much as one process does.
     """
-    ring = attach(sharded, transport, options or Options())
+    ring = attach(sharded, transport, options or Options(), blocks=blocks)
     ring.add(watcher := _PathWatcher(ring))
     plain = plain if transport.rank == 0 else None
 
     def check(name: str, precision: str) -> Outcome:
         step = partial(_step, batch=batches[name], loss=loss or _own_loss)
         plain_step = partial(_plain_step, batch=batches[name], loss=loss or _own_loss)
-        expected = {} if plain is None else plain_step(plain, bf16=False)
+        with undoing_draws(next(sharded.parameters()).device):  # so that the ring draws the same noise
+            expected = {} if plain is None else plain_step(plain, bf16=False)
         try:
             result = {key: transport.all_gather(value).mean(0) for key, value in step(sharded, bf16=bf16).items()}
         except UnsupportedError as refusal:
@@ -161,6 +169,19 @@ class NoFloat32(TorchDispatchMode):
 
 def _own_loss(model: Any, batch: Mapping[str, Any]) -> Tensor:
     return getattr(model(**batch), "loss", None)  # type: ignore[return-value]
+
+
+def loss_or_outputs(model: Any, batch: Any) -> Tensor:
+    """The model's loss, or else a fixed random mix of all its outputs, whose gradient any error in them changes."""
+    outputs = model(**batch) if isinstance(batch, Mapping) else model(*batch if isinstance(batch, tuple) else [batch])
+    if isinstance(outputs, Mapping) and outputs.get("loss") is not None:
+        return outputs["loss"]
+    generator = torch.Generator().manual_seed(0)
+    results = [x for x in tree_leaves(outputs) if isinstance(x, Tensor) and x.requires_grad] or tensors_in_graph(
+        outputs
+    )
+    mixes = ((x - torch.randn(x.shape, generator=generator).to(x.device)).square().mean() for x in results)
+    return sum(mixes, torch.zeros(()))
 
 
 def _plain_step(model: nn.Module, batch: Any, loss: Loss, bf16: bool) -> dict[str, Tensor]:

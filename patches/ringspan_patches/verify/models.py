@@ -3,11 +3,13 @@
 from typing import Any
 
 import torch
+import transformers
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoModelForMaskedLM
 
 from ringspan_patches.verify.shrink import shrink, without_randomness
 
 _MOST_TINY_PARAMETERS = 50_000_000
+_WITH_A_DECODER = transformers.AutoModelForSeq2SeqLM, transformers.AutoModelForSpeechSeq2Seq
 
 
 def auto_class(config: Any) -> Any:
@@ -20,22 +22,35 @@ def auto_class(config: Any) -> Any:
     return AutoModelForCausalLM
 
 
-def build_model(config: Any, weights: str | None, trust_remote_code: bool = False) -> Any:
+def architecture_of(config: Any) -> Any:
+    """The class that the config names, or the Auto class by which its own code is loaded."""
+    for name in config.architectures or ():
+        remote = (auto for auto, path in getattr(config, "auto_map", {}).items() if str(path).endswith(f".{name}"))
+        if found := getattr(transformers, name, None) or getattr(transformers, next(remote, ""), None):
+            return found
+    for auto in _WITH_A_DECODER if config.is_encoder_decoder else ():
+        if type(config) in auto._model_mapping:
+            return auto
+    return auto_class(config)
+
+
+def build_model(config: Any, weights: str | None, trust_remote_code: bool = False, cls: Any = None) -> Any:
     """In fp32, with the eager attention that defines the model. Without `weights`, a tiny random one."""
-    auto = auto_class(config)
-    settings = {"dtype": torch.float32, "attn_implementation": "eager", "trust_remote_code": trust_remote_code}
+    cls = cls or auto_class(config)
+    settings: dict[str, Any] = {"dtype": torch.float32, "attn_implementation": "eager"}
+    if is_auto := hasattr(cls, "_model_mapping"):
+        settings["trust_remote_code"] = trust_remote_code
     torch.manual_seed(0)
     if weights is not None:
-        return auto.from_pretrained(
-            weights, config=without_randomness(config), use_safetensors=True, **settings
-        ).train()
+        return cls.from_pretrained(weights, config=without_randomness(config), use_safetensors=True, **settings).train()
 
+    from_config = cls.from_config if is_auto else cls._from_config
     config = without_randomness(shrink(config))
     with torch.device("meta"):
-        size = auto.from_config(config, **settings).num_parameters()
+        size = from_config(config, **settings).num_parameters()
     if size > _MOST_TINY_PARAMETERS:
         raise ValueError(f"Shrinking this config leaves {size:,} parameters. Make its sizes small by hand.")
-    model = auto.from_config(config, **settings)
+    model = from_config(config, **settings)
     with torch.no_grad():
         for parameter in model.parameters():  # zeros would hide whatever they multiply
             parameter.add_(torch.randn_like(parameter), alpha=0.02)

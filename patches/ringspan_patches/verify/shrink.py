@@ -33,6 +33,8 @@ _LIMITS = {
     r"mm_tokens_per_image|(attention_|mamba_)?chunk_size|original_max_position_embeddings": 16,
     r"log_scaling_n_floor": 16,
     r"max_position_embeddings|n_positions|max_seq_len|max_target_positions": 512,
+    r"max_source_positions": 48,
+    r"conv_dim|num_conv_pos_embeddings|d_kv": _HEAD_DIM,
     r"num_nextn_predict_layers|.*mtp.*layers": 0,
 }
 # Sizes that some default configs leave open.
@@ -43,8 +45,18 @@ _FOR_UNSET = {
     "n_routed_experts": 4,
     "n_shared_experts": 1,
 }
-_LAYER_COUNTS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "decoder_layers", "encoder_layers", "depth")
-_RANDOM = r".*(dropout|pdrop|layerdrop|jitter|drop_path|drop_rate).*"
+_LAYER_COUNTS = (
+    "num_decoder_layers",
+    "num_encoder_layers",
+    "num_hidden_layers",
+    "n_layer",
+    "n_layers",
+    "num_layers",
+    "decoder_layers",
+    "encoder_layers",
+    "depth",
+)
+_RANDOM = r".*(dropout|pdrop|layerdrop|jitter|drop_path|drop_rate|mask_time_prob|mask_feature_prob).*"
 
 
 def shrink(config: Any) -> Any:

@@ -24,7 +24,7 @@ PairFunction = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 _ELEMENTWISE = set(
     """
     add sub mul neg where masked_fill logical_and logical_or logical_not eq ne __eq__ __ne__ to float bool
-    __add__ __radd__ __sub__ __rsub__ __mul__ __rmul__ __and__ __or__ __invert__
+    __add__ __radd__ __sub__ __rsub__ __mul__ __rmul__ __and__ __or__ __invert__ add_ __iadd__ masked_fill_
     """.split()  # noqa: SIM905
 )
 
@@ -47,9 +47,12 @@ class PairTensor(ShardedTensor):
         pairs.function, pairs.has_gradient, pairs._built, pairs.is_unchanged = function, has_gradient, None, True
         return pairs
 
-    def built(self) -> ShardedTensor:
-        """An ordinary sharded tensor with these values."""
-        return wrap(self._build(), self.form)
+    def built(self, beside: Form | None = None) -> ShardedTensor:
+        """An ordinary sharded tensor with these values. `beside` is the form of scores that it will be broadcast to."""
+        if beside is None:
+            return wrap(self._build(), self.form)
+        shape = tuple(beside.shape[axis] if axis in beside.token_axes else size for axis, size in enumerate(self.shape))
+        return PairTensor.of(_Reader(self), Form(shape, beside.token_axes, beside.spread), self.dtype).built()
 
     def _build(self) -> Tensor:
         form, ones = self.form, [1] * len(self.form.feature_axes)
@@ -96,7 +99,11 @@ class PairTensor(ShardedTensor):
             return _attention(*args, **kwargs)
         if name == "detach" and not args[0].has_gradient:
             return PairTensor.of(args[0].function, args[0].form, args[0].dtype)
-        return _compose(function, args, kwargs) if name in _ELEMENTWISE and "out" not in kwargs else None
+        if name not in _ELEMENTWISE or "out" in kwargs:
+            return None
+        if scores := next((x.form for x in tensors_in(args, kwargs) if type(x) is ShardedTensor), None):
+            return _on_scores(scores, function, args, kwargs, edits_in_place(name, kwargs))
+        return None if edits_in_place(name, kwargs) else _compose(function, args, kwargs)
 
 
 def _changes_nothing(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
@@ -108,6 +115,16 @@ def _changes_nothing(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
         index = (slice(None),) * (x.ndim - len(index) + 1) + index[1:]
     pairs = zip(index, x.shape, strict=False)
     return len(index) <= x.ndim and all(type(each) is slice and each.indices(n) == (0, n, 1) for each, n in pairs)
+
+
+def _on_scores(scores: Form, function: Any, args: Any, kwargs: dict[str, Any], edits: bool) -> Tensor | None:
+    """Each rank builds the values for its own scores, which may be sharded along the keys."""
+    pairs = [x for x in tensors_in(args, kwargs) if isinstance(x, PairTensor)]
+    fits = len(scores.shape) == 4 and all(torch.broadcast_shapes(x.shape, scores.shape) == scores.shape for x in pairs)
+    if not fits or scores.spread.pieces > 1 or (edits and isinstance(args[0], PairTensor)):
+        return None
+    args, kwargs = map_tensors(lambda x: x.built(scores), (args, kwargs), PairTensor)
+    return function(*args, **kwargs)
 
 
 def _compose(function: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:

@@ -13,7 +13,7 @@ from ringspan.sharded.dispatch import Function, rule_for
 from ringspan.sharded.operands import axes_of, lead_of
 from ringspan.sharded.per_token import elementwise
 from ringspan.sharded.spread import NotLocal, sum_into
-from ringspan.sharded.tensor import ShardedTensor, part_of, unwrap, wrap
+from ringspan.sharded.tensor import ShardedTensor, all_plain, part_of, unwrap, wrap
 from ringspan.sharded.views import with_more_token_axes
 
 _over_features = along_axis(1)
@@ -144,6 +144,12 @@ def _cosine_loss(function: Function, *args: Any, **kwargs: Any) -> Tensor:
     )
     whole = wrap(losses, each_token).full_tensor()
     return whole if reduction == "none" else getattr(whole, reduction)()
+
+
+@rule_for("ctc_loss")
+def _ctc_loss(function: Function, *args: Any, **kwargs: Any) -> Tensor:
+    """It scans all frames in order, with a table of its own for each frame and target. So a gather is no detour."""
+    return function(*all_plain(args), **all_plain(kwargs))
 
 
 @rule_for("histc")
