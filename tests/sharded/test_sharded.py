@@ -145,7 +145,6 @@ torch.add(w[0].detach(), t.detach(), out=x.detach()), x.detach()
 w.new_zeros(x.shape).copy_(x)
 x.diagonal(0, 1, 2) * 2
 F.interpolate(x.mT, scale_factor=2)
-F.scaled_dot_product_attention(x, t, t)
 """.strip().splitlines()
 
 

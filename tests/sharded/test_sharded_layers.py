@@ -243,6 +243,7 @@ torch.einsum("bth,bhg->btg", x, x.mT @ t), w @ x.mT, torch.einsum("bth,hg", x, w
 sdpa(heads(x), heads(w[None, :5]), heads(w[None, 5:10]))
 sdpa(heads(x, 4), heads(w[None, :, :10]), heads(w[None]), enable_gqa=True)
 sdpa(heads(w[None, :3]), heads(x), heads(t), m[:, None, None]), sdpa(heads(x[:, -1:]), heads(x), heads(t))
+sdpa(heads(x), heads(t), heads(t), is_causal=True), sdpa(x[:, 2:], t, t, is_causal=True), sdpa(x, t, t, m[:, None])
 sdpa(*(z.unflatten(-1, (4, 5)) for z in (x, t, t)), is_causal=True)
 F.dropout1d(x.mT, 0.5), F.dropout1d(x, 0.5), F.dropout2d(heads(x), 0.5), F.dropout(x, 0.0), torch.rand(3)
 """.strip().splitlines()
@@ -253,7 +254,6 @@ ATTENTION = """
 torch.einsum("bhqk,bhkd->bqhd", torch.einsum("bhkd,bhqd->bhqk", heads(t), heads(x)), heads(t))
 torch.baddbmm(w[:LENGTH, :LENGTH], x, t.mT, alpha=0.5).tril().bmm(t)
 torch.bmm(heads(x.tile(2)).flatten(0, 1), heads(t.tile(2)).flatten(0, 1).mT)
-sdpa(heads(x), heads(t), heads(t), is_causal=True), sdpa(x[:, 2:], t, t, is_causal=True), sdpa(x, t, t, m[:, None])
 sdpa(heads(x), heads(t), heads(t), w[:LENGTH, :LENGTH]), sdpa(heads(x), heads(t), heads(t), x[:, None, :, :LENGTH])
 """.strip().splitlines()
 

@@ -12,6 +12,7 @@ from ringspan.attention.cache import AttentionCache
 from ringspan.attention.executor import Executor
 from ringspan.attention.tickets import redeem, ticket_for
 from ringspan.comm.host_memory import Offloader, Parked
+from ringspan.kernels.base import at_least_fp32
 
 
 class RingFunction(torch.autograd.Function):
@@ -31,26 +32,35 @@ class RingFunction(torch.autograd.Function):
         executor: Executor,
         cache: AttentionCache | None,
         offloader: Offloader | None,
+        *captured: Tensor,
     ) -> Tensor:
+        """`captured` are the tensors of any mods. They are saved so that autograd notices an edit."""
         run_ring = partial(executor.forward, q, k, v, sinks, expansion)
         out, lse = cache.recall_or(run_ring) if cache else run_ring()
         ctx.executor, ctx.has_ticket, saved = _selecting(executor, None), offloader is not None, [q, k, v, out]
         if offloader:
             # A ticket both times, because a checkpoint insists that its recompute saves what the forward did.
             saved = [ticket_for([offloader.park_now(x) if offloader.is_finished else x.detach() for x in saved])]
-        ctx.save_for_backward(lse, sinks, expansion, executor.scoring.selected, *saved)
+        ctx.save_for_backward(lse, sinks, expansion, executor.scoring.selected, *captured, *saved)
+        ctx.captured = len(captured)
         return out
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         lse, sinks, expansion, selected, *saved = ctx.saved_tensors
+        captured, saved = saved[: ctx.captured], saved[ctx.captured :]
         if ctx.has_ticket:
             saved = [x.fetch() if isinstance(x, Parked) else x for x in redeem(saved[0])]
         q, k, v, out = saved
-        dq, dk, dv, *more = _selecting(ctx.executor, selected).backward(grad, q, k, v, out, lse, expansion)
+        totals = [
+            torch.zeros_like(x, dtype=at_least_fp32(x.dtype)) if is_wanted else None
+            for x, is_wanted in zip(captured, ctx.needs_input_grad[8:], strict=True)
+        ]
+        executor = _adding_to(_selecting(ctx.executor, selected), totals)
+        dq, dk, dv, *more = executor.backward(grad, q, k, v, out, lse, expansion)
         dsinks = sink_gradient(grad, out, lse, sinks) if ctx.needs_input_grad[3] else None
-        return dq, dk, dv, dsinks, more[0] if more else None, None, None, None
+        return dq, dk, dv, dsinks, more[0] if more else None, None, None, None, *totals
 
 
 def _selecting(executor: Executor, selected: Tensor | None) -> Executor:
@@ -58,6 +68,15 @@ def _selecting(executor: Executor, selected: Tensor | None) -> Executor:
     if selected is executor.scoring.selected:
         return executor
     return replace(executor, scoring=replace(executor.scoring, selected=selected))
+
+
+def _adding_to(executor: Executor, totals: list[Tensor | None]) -> Executor:
+    """With totals for the gradients of a score_mod's tensors."""
+    mods = executor.scoring.mods
+    if mods is None or mods.score is None:
+        return executor
+    mods = replace(mods, gradients=tuple(totals[: len(mods.score.tensors)]))
+    return replace(executor, scoring=replace(executor.scoring, mods=mods))
 
 
 def sink_gradient(grad: Tensor, out: Tensor, lse: Tensor, sinks: Tensor) -> Tensor:

@@ -26,7 +26,7 @@ from ringspan.attention.totals import OutputTotal, Total
 from ringspan.attention.transfers import Pair, Traffic
 from ringspan.comm.timeline import named
 from ringspan.comm.transport import Transport
-from ringspan.kernels.base import MOST_VALUES, Call, Kernel, Scoring, Share, no_autocast, round_up, select
+from ringspan.kernels.base import MOST_VALUES, Call, Kernel, Scoring, Share, no_autocast, no_keys_lse, round_up, select
 from ringspan.schedule.pacing import Timetable
 from ringspan.schedule.tiles import Tiles
 
@@ -37,6 +37,7 @@ class Executor:
     transport: Transport
     kernel: Kernel[Any]
     scoring: Scoring
+    irregular_kernel: Kernel[Any] | None = None  # for the tiles that need `scoring.mods`
 
     def forward(
         self, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, expansion: Tensor | None = None
@@ -47,13 +48,13 @@ class Executor:
 
         def attend(tiles: Sequence[Tiles], block: Pair) -> None:
             k, v = unpacker.keys(block, tiles)
-            for call, scoring in calls.of(tiles):
+            for kernel, call, scoring in calls.of(tiles):
                 operands = select(q, call.queries), select(k, call.keys), select(v, call.keys)
-                out.add(Share(call.queries, *self.kernel.forward(call, *operands, scoring)))
+                out.add(Share(call.queries, *kernel.forward(call, *operands, scoring)))
 
         with no_autocast(q):
             with named("forward local"):
-                attend([self.timetable.local], [k, v])
+                attend([self.timetable.local, *self.timetable.irregular], [k, v])
             for number, (this_round, block) in enumerate(traffic.blocks(), 1):
                 with named(f"forward ring step {number}"):
                     attend(this_round.tiles, block)
@@ -69,11 +70,11 @@ class Executor:
 
         def differentiate(tiles: Sequence[Tiles], block: Pair, block_grads: list[Total]) -> None:
             with unpacker.differentiating(block, tiles, block_grads) as ((k, v), kv_grads):
-                for call, scoring in calls.of(tiles):
+                for kernel, call, scoring in calls.of(tiles):
                     queries, keys = call.queries, call.keys
                     grad_part, q_part, out_part, lse_part = (select(x, queries) for x in (grad, q, out, lse))
                     operands = grad_part, q_part, select(k, keys), select(v, keys), out_part, lse_part
-                    shares = list(map(Share, (queries, keys, keys), self.kernel.backward(call, *operands, scoring)))
+                    shares = list(map(Share, (queries, keys, keys), kernel.backward(call, *operands, scoring)))
                     for total in dq, *kv_grads:
                         total.add(shares.pop(0))  # no name holds on to it, so a merge frees it
 
@@ -82,7 +83,7 @@ class Executor:
             first, last = [self.timetable.local], []
         with no_autocast(q):
             with named("backward local"):
-                differentiate(first, [k, v], own_grads)
+                differentiate([*first, *self.timetable.irregular], [k, v], own_grads)
             for number, (this_round, block) in enumerate(traffic.blocks(), 1):
                 block_grads = list(map(Total, block))
                 with named(f"backward ring step {number}"):
@@ -95,26 +96,46 @@ class Executor:
             return [dq.result(), dk, dv, *unpacker.weight_gradients()]
 
 
+class MergingExecutor(Executor):
+    """For queries that every rank has. Each attends to its own keys, and an all-reduce merges the outputs.
+
+    The backward is then the usual one, and gives this rank's share of dQ.
+    """
+
+    def forward(
+        self, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, expansion: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        out, own_lse = super().forward(q, k, v, sinks, expansion)
+        lse = self.transport.all_gather(own_lse.mT, "to merge attention").logsumexp(0).mT
+        lse = lse.clamp_(min=no_keys_lse(lse.dtype))
+        return self.transport.all_reduce(out * (own_lse - lse).exp_()[..., None]).to(out.dtype), lse
+
+
 class _Calls:
     """The kernel's launches in one forward or backward. The first layer works them out, and the others reuse them."""
 
     def __init__(self, executor: Executor, q: Tensor, value_dim: int) -> None:
-        self._kernel, self._scoring, self._timetable = executor.kernel, executor.scoring, executor.timetable
+        self._kernels, self._timetable = (executor.kernel, executor.irregular_kernel), executor.timetable
+        self._mods, self._scoring = executor.scoring.mods, executor.scoring
+        if self._mods:
+            self._scoring = replace(self._scoring, mods=None)
         self._batch, self._device, self._numbers = len(q), q.device, count()
         # The backward may get q with other strides, and under dropout it must make the forward's calls.
         stride = 0 if self._scoring.dropout else q.stride(1)
         values_per_token = len(q) * max(stride, q.shape[2] * round_up(max(q.shape[3], value_dim), 8))
         self._most_tokens = 2 ** max(0, (MOST_VALUES // values_per_token).bit_length() - 1)
 
-    def of(self, all_tiles: Sequence[Tiles]) -> Iterator[tuple[Call, Scoring]]:
-        key = self._kernel.name, self._batch, self._device, self._most_tokens
+    def of(self, all_tiles: Sequence[Tiles]) -> Iterator[tuple[Kernel[Any], Call, Scoring]]:
         for tiles in all_tiles:
+            kernel = self._kernels[tiles.is_irregular]
+            assert kernel is not None
+            key = kernel.name, self._batch, self._device, self._most_tokens
             if key not in tiles.calls:
                 parts = [part for part in tiles.at_most(self._most_tokens) if len(part.table)]
-                kernel = self._kernel.for_block(self._timetable.keys_before(tiles))
-                tiles.calls[key] = [call for part in parts for call in kernel.calls(part, self._batch, self._device)]
+                maker = kernel.for_block(self._timetable.keys_before(tiles))
+                tiles.calls[key] = [call for part in parts for call in maker.calls(part, self._batch, self._device)]
             for call in tiles.calls[key]:
-                yield call, self._scoring_of(call, tiles)
+                yield kernel, call, self._scoring_of(call, tiles)
 
     def _scoring_of(self, call: Call, tiles: Tiles) -> Scoring:
         scoring = self._scoring
@@ -124,4 +145,8 @@ class _Calls:
             assert isinstance(call.keys, slice)
             start, stop = (self._timetable.keys_before(tiles) + edge for edge in (call.keys.start, call.keys.stop))
             scoring = replace(scoring, selected=selected_among(scoring.selected[call.queries], start, stop))
+        if tiles.is_irregular:
+            assert self._mods and self._mods.queries is not None and self._mods.keys is not None
+            keys = self._mods.keys[self._timetable.keys_before(tiles) :][call.keys]
+            scoring = replace(scoring, mods=replace(self._mods, queries=self._mods.queries[call.queries], keys=keys))
         return scoring

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -10,7 +10,7 @@ from torch.nn.functional import pad
 
 from ringspan.attention.autograd import RingFunction, sink_gradient
 from ringspan.attention.cache import AttentionCache
-from ringspan.attention.executor import Executor
+from ringspan.attention.executor import Executor, MergingExecutor
 from ringspan.attention.heads import HeadWeights, Pass, passes
 from ringspan.attention.latent import value_dim
 from ringspan.attention.operands import Operands
@@ -26,11 +26,13 @@ from ringspan.options import Options
 from ringspan.schedule.layout import Layout, runs_of
 from ringspan.schedule.mask import Mask
 from ringspan.schedule.pacing import make_timetable
-from ringspan.schedule.plan import make_plan
+from ringspan.schedule.plan import make_local_plan, make_plan
 from ringspan.schedule.tiles import Tiles
 
 # Bytes of a shard's queries. Above this, `offload` with `tile_kv_heads` also parks q, k, v and the output.
 MOST_KEPT_QUERIES = 2**32
+# What goes from rank to rank. The outputs do if every rank has all queries, and nothing if every rank has all keys.
+Travels = Literal["keys", "outputs", "nothing"]
 
 
 class RingAttention:
@@ -53,31 +55,43 @@ class RingAttention:
         options: Options,
         device: torch.device,
         offloader: Offloader | None = None,
+        key_layout: Layout | None = None,
+        travels: Travels = "keys",
     ) -> None:
         self.options, self._offloader = options, offloader
         self.kernel: Kernel[Any] | None = None  # that of the last call
         self._kernels_for_plan: dict[Kernel[Any], Kernel[Any]] = {}  # so that a recompute rounds as its forward did
         self._key_places: Tensor | None = None  # for a position bias
-        self.head_exchange = None
+        self._executor_class = MergingExecutor if travels == "outputs" else Executor
+        self.head_exchange = self._key_exchange = None
         if (degree := options.head_parallel) > 1:
             if layout.cp % degree:
                 raise ValueError(f"head_parallel={degree} must divide cp={layout.cp}.")
             place_in_group = transport.rank % degree
             group = range(transport.rank - place_in_group, transport.rank - place_in_group + degree)
-            runs = [runs_of(layout, rank) for rank in group]
-            self.head_exchange = HeadExchange.among(SubTransport(transport, group), runs, device)
+            members = SubTransport(transport, group)
+            self.head_exchange = self._key_exchange = HeadExchange.among(
+                members, [runs_of(layout, rank) for rank in group], device
+            )
+            if key_layout:
+                self._key_exchange = HeadExchange.among(members, [runs_of(key_layout, rank) for rank in group], device)
+                key_layout = key_layout.merged(degree)
             transport = SubTransport(transport, range(place_in_group, layout.cp, degree))
             layout = layout.merged(degree)
         self.transport, self._tokens, self._device = transport, sum(layout.doc_lengths), device
         self._common_keys = mask.common.count if mask.common else 0
+        self._layout = layout
         with named("plan"):
-            self.plan = make_plan(layout, mask, transport.rank, options.route)
-            self.timetable = make_timetable(self.plan, layout, mask)
+            if travels == "keys":
+                self.plan = make_plan(layout, mask, transport.rank, options.route, key_layout)
+            else:
+                self.plan = make_local_plan(layout, mask, transport.rank, key_layout or layout)
+            self.timetable = make_timetable(self.plan, key_layout or layout, mask)
 
     @cached_property
     def pairs(self) -> float:
         """The pairs of a query and a key that this rank computes, on average over all heads."""
-        tiles = Tiles(torch.cat([each.table for each in self.plan.all_tiles]))
+        tiles = Tiles(torch.cat([each.table for each in (*self.plan.all_tiles, *self.plan.irregular_tiles)]))
         return tiles.work / self.options.head_parallel
 
     def __call__(
@@ -94,11 +108,13 @@ class RingAttention:
         q, k, v = map(_as_kernels_need, autocast_operands(q, k, v))
         scoring, parts = self._in_order_of_arrival(scoring), self._passes([q], [k, v], HeadWeights(sinks, expansion))
         offloader = self._offloader if len(parts) > 1 and q.nbytes > MOST_KEPT_QUERIES else None
-        outputs = []
+        outputs: list[Tensor] = []
+        captured = scoring.mods.tensors if scoring.mods else []
         for (q_part,), kv, weights in parts:
+            scoring = self._placed(scoring, sum(out.shape[2] for out in outputs), q_part.shape[2])
             q_part, (k_part, v_part) = self._to_heads(q_part), map(self._kv_to_heads, kv)
             executor = self._executor(q_part, v_part, weights, scoring)
-            out = RingFunction.apply(q_part, k_part, v_part, *weights, executor, cache, offloader)
+            out = RingFunction.apply(q_part, k_part, v_part, *weights, executor, cache, offloader, *captured)
             outputs.append(self._to_tokens(out))
         return _joined(outputs)
 
@@ -145,6 +161,22 @@ class RingAttention:
     def _numbers_by_arrival(self) -> Tensor:
         return numbers_by_arrival(self.plan.keys(), self._tokens, self._common_keys, self._device)
 
+    def _placed(self, scoring: Scoring, first_head: int, heads: int) -> Scoring:
+        """Tell any mods which heads, queries and keys this rank has in a pass."""
+        if scoring.mods is None:
+            return scoring
+        numbers = torch.arange(first_head, first_head + heads, device=self._device)
+        if self.head_exchange:
+            numbers = numbers.chunk(self.options.head_parallel)[self.head_exchange.transport.rank]
+        queries, keys = self._token_numbers
+        return replace(scoring, mods=replace(scoring.mods, heads=numbers, queries=queries, keys=keys))
+
+    @cached_property
+    def _token_numbers(self) -> tuple[Tensor, Tensor]:
+        queries, keys = runs_of(self._layout, self.transport.rank), self.plan.keys()
+        with torch.inference_mode(False):  # a later backward may save them
+            return queries.expanded(self._device), keys.expanded(self._device)
+
     def _passes(self, by_query: list[Tensor], by_key: list[Tensor], weights: HeadWeights) -> list[Pass]:
         """Each with the weights of the heads that this rank gets in the trade."""
         parts = passes(by_query, by_key, weights, self.options)
@@ -168,7 +200,7 @@ class RingAttention:
         copies = self.options.head_parallel // x.shape[2]
         x = x.repeat_interleave(copies, dim=2) if copies > 1 else x
         if not (self.head_exchange and self._common_keys):
-            return self._to_heads(x)
+            return self._key_exchange.to_heads(x) if self._key_exchange else x
         own, common = x.split([x.shape[1] - self._common_keys, self._common_keys], dim=1)
         common = common.chunk(self.options.head_parallel, dim=2)[self.head_exchange.transport.rank]  # it needs no trade
         return torch.cat([self._to_heads(own), common], dim=1)
@@ -179,10 +211,11 @@ class RingAttention:
     def _executor(self, q: Tensor, v: Tensor, weights: HeadWeights, scoring: Scoring) -> Executor:
         if weights.expansion is not None:  # the kernel is chosen for the values that it will get
             v = v.new_empty(1).expand(*q.shape[:3], value_dim(q, v, weights.expansion))
-        bias = scoring.bias
-        self.kernel = choose_kernel(
-            bias.split(q)[0] if bias else q, v, scoring, self.options.kernel, self.plan.all_tiles
-        )
+        bias, name, irregular_kernel = scoring.bias, self.options.kernel, None
+        if scoring.mods and (irregular := self.plan.irregular_tiles):
+            irregular_kernel = choose_kernel(q, v, scoring, name, irregular)
+        regular = replace(scoring, mods=None) if scoring.mods else scoring
+        self.kernel = choose_kernel(bias.split(q)[0] if bias else q, v, regular, name, self.plan.all_tiles)
         if self.options.kernel == "auto":
             if self.kernel not in self._kernels_for_plan:
                 self._kernels_for_plan[self.kernel] = self.kernel.for_plan(self._tokens)
@@ -196,7 +229,7 @@ class RingAttention:
             # The host's generator, because checkpointing restores it and no device has to be awaited.
             draw = int(torch.randint(2**62, (), device="cpu"))
             scoring = replace(scoring, seed=draw + self.transport.names[self.transport.rank])
-        return Executor(self.timetable, self.transport, self.kernel, scoring)
+        return self._executor_class(self.timetable, self.transport, self.kernel, scoring, irregular_kernel)
 
 
 def autocast_operands(*tensors: Tensor) -> tuple[Tensor, ...]:

@@ -88,6 +88,8 @@ def choose_kernel(
     """The preferred kernel, or the named one, that is right on q's device. `tiles` are all of a plan's."""
     if name != "auto" and any(each.name == name and not _is_of_the_kind(each, scoring) for each in all_kernels()):
         name = "auto"  # a model may have both dense and sparse layers
+    if scoring.mods and any(each.name == name and not _takes_mods(each, q, v, scoring) for each in all_kernels()):
+        name = "auto"  # the named kernel still gets the regular tiles
     if name == FLASH_3.name and generation(q.device) in FLASH_3.generations:
         FLASH_3.fetch_if_needed(q, v, scoring)
     able = able_kernels(q, v, scoring, tiles)
@@ -117,9 +119,14 @@ def able_kernels(q: Tensor, v: Tensor, scoring: Scoring, tiles: Sequence[Tiles])
         for kernel in all_kernels()
         if _is_of_the_kind(kernel, scoring)
         and (kernel.generations is None or generation(q.device) in kernel.generations)
+        and (kernel.reads_mods or scoring.mods is None)
         and kernel.supports(q, v, scoring)
         and kernel.covers(tiles)
     ]
+
+
+def _takes_mods(kernel: Kernel[Any], q: Tensor, v: Tensor, scoring: Scoring) -> bool:
+    return kernel.reads_mods and kernel.supports(q, v, scoring)
 
 
 def _is_of_the_kind(kernel: Kernel[Any], scoring: Scoring) -> bool:

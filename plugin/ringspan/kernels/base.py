@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Container, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Generic, NamedTuple, TypeVar
 
 import torch
@@ -11,6 +11,7 @@ from torch.nn.functional import pad
 
 from ringspan.schedule.ranges import Selection
 from ringspan.schedule.tiles import Tile, Tiles
+from ringspan.schedule.traced import TracedMod
 
 HALF_PRECISION = torch.float16, torch.bfloat16
 # In a tensor of one call. Some kernels index in int32, and pad their workspace, so this is half of what that allows.
@@ -44,6 +45,53 @@ class PositionBias:
         return q.split([q.shape[3] - sum(extras), *extras], dim=3)
 
 
+@dataclass(frozen=True, eq=False)
+class Mods:
+    """A `mask_mod` and a `score_mod`, for irregular tiles. A call's batch is then one: the sequences lie end to end."""
+
+    mask: TracedMod | None
+    score: TracedMod | None
+    lengths: tuple[int, int]  # the queries and the keys in one sequence
+    # The numbers, among those of all ranks, of the heads, queries and keys that a kernel has in hand.
+    heads: Tensor | None = None
+    queries: Tensor | None = None
+    keys: Tensor | None = None
+    gradients: tuple[Tensor | None, ...] = ()  # the backward adds those of the score_mod's tensors to these
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        """The score_mod's, and then the mask_mod's."""
+        return [x for mod in (self.score, self.mask) if mod for x in mod.tensors]
+
+    def indices(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """The mods' arguments b, h, q_idx and kv_idx, which broadcast to [heads, queries, keys]."""
+        assert self.heads is not None and self.queries is not None and self.keys is not None
+        queries, (q_length, k_length) = self.queries[None, :, None], self.lengths
+        return queries // q_length, self.heads[:, None, None], queries % q_length, self.keys[None, None] % k_length
+
+    def differentiable(self) -> TracedMod | None:
+        """The score_mod, with a new leaf for each tensor that wants a gradient."""
+        if self.score is None:
+            return None
+        pairs = zip(self.score.tensors, self.gradients, strict=True)
+        return replace(self.score, tensors=tuple(x.detach().requires_grad_(total is not None) for x, total in pairs))
+
+    def backpropagate(
+        self, score: TracedMod | None, results: Sequence[Tensor], grads: Sequence[Tensor], inputs: Sequence[Tensor]
+    ) -> Sequence[Tensor]:
+        """The gradients of `inputs`. Those of the tensors of `score`, from `differentiable`, go to their totals."""
+        leaves = [x for x in score.tensors if x.requires_grad] if score else []
+        found = torch.autograd.grad(results, [*inputs, *leaves], grads, materialize_grads=True)
+        for total, grad in zip((x for x in self.gradients if x is not None), found[len(inputs) :], strict=True):
+            total.add_(grad)
+        return found[: len(inputs)]
+
+
+def no_keys_lse(dtype: torch.dtype) -> float:
+    """The log-sum-exp of a query that a mod leaves without keys. With -inf, merges and backwards would give NaN."""
+    return torch.finfo(dtype).min / 2
+
+
 @dataclass(frozen=True)
 class Scoring:
     """How query-key products become weights."""
@@ -55,6 +103,7 @@ class Scoring:
     bias: PositionBias | None = None  # only `biased` knows of it, and hands on the calls that it does not reach
     selected: Tensor | None = None  # [queries, budget] in int32: each query sees only these keys. See `sparse`.
     keys_begin_with_values: bool = False  # for selected keys: a whole key is v, followed by k, which may have no width
+    mods: Mods | None = None  # only a kernel that `reads_mods` gets them
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,6 +148,7 @@ class Kernel(ABC, Generic[CallType]):
 
     name: str  # for the `kernel` option
     generations: Container[int] | None = None  # a GPU kernel's major compute capabilities
+    reads_mods = False  # whether it applies `scoring.mods`, and so can compute irregular tiles
 
     @abstractmethod
     def supports(self, q: Tensor, v: Tensor, scoring: Scoring) -> bool:

@@ -3,17 +3,19 @@
 In the formulas: b batch, i queries, j keys, h K/V heads, g query heads per K/V head, d dim.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
 
-from ringspan.kernels.base import Kernel, Scoring, TileCall, at_least_fp32
+from ringspan.kernels.base import Kernel, Mods, Scoring, TileCall, at_least_fp32, no_keys_lse
 from ringspan.schedule.tiles import Tiles
+from ringspan.schedule.traced import TracedMod
 
 
 class TiledKernel(Kernel[TileCall]):
     name = "tiled"
+    reads_mods = True
 
     def supports(self, q: Tensor, v: Tensor, scoring: Scoring) -> bool:
         return True
@@ -36,8 +38,11 @@ def attend(
 ) -> tuple[Tensor, Tensor]:
     """A `bias` [b, heads, i, j] is added to the scores."""
     q, k, v = wide(_grouped(q, k), k, v)
-    scores = _masked(_scores(q, k, scoring), call, bias)
-    lse = scores.logsumexp(-1)
+    scores = _scores(q, k, scoring)
+    if scoring.mods and scoring.mods.score:
+        scores = scores.copy_(_modified(scores, scoring.mods.score, scoring.mods))
+    scores = _masked(scores, call, bias, scoring.mods)
+    lse = scores.logsumexp(-1).clamp_(min=no_keys_lse(scores.dtype))
     weights = scores.sub_(lse[..., None]).exp_()
     if scoring.dropout:
         weights *= dropout_factors(weights, scoring.dropout, scoring.seed)
@@ -61,7 +66,8 @@ def differentiate(
     scores = _scores(q, k, scoring)
     # The derivative of a score by its query-key product.
     slope = scoring.scale * (1 - (scores / scoring.softcap) ** 2) if scoring.softcap else scoring.scale
-    weights = _masked(scores, call, bias).sub_(_per_query(lse)).exp_()  # shares of the softmax over *all* keys
+    scores, through_score_mod = _differentiably_modified(scores, scoring.mods)
+    weights = _masked(scores, call, bias, scoring.mods).sub_(_per_query(lse)).exp_()  # of the softmax over *all* keys
     dweights = torch.einsum("bihgd,bjhd->bhgij", grad, v)
     kept = weights
     if scoring.dropout:
@@ -69,7 +75,7 @@ def differentiate(
         kept, dweights = weights * factors, dweights * factors
     # Softmax's backward takes off the weighted mean of dweights over all keys, which is grad . out.
     dscores = dweights.sub_(_per_query((grad * out).sum(-1))).mul_(weights)
-    dproducts = dscores * slope
+    dproducts = through_score_mod(dscores) * slope
     return (
         torch.einsum("bhgij,bjhd->bihgd", dproducts, k).flatten(2, 3),
         torch.einsum("bhgij,bihgd->bjhd", dproducts, q),
@@ -97,7 +103,29 @@ def _scores(q: Tensor, k: Tensor, scoring: Scoring) -> Tensor:
     return scores.div_(scoring.softcap).tanh_().mul_(scoring.softcap) if scoring.softcap else scores
 
 
-def _masked(scores: Tensor, call: TileCall, bias: Tensor | None) -> Tensor:
+def _modified(scores: Tensor, score_mod: TracedMod, mods: Mods) -> Tensor:
+    by_head = scores[0].flatten(0, 1)
+    return score_mod.on_grid(by_head, *mods.indices()).to(scores.dtype).expand_as(by_head).reshape(scores.shape)
+
+
+def _differentiably_modified(scores: Tensor, mods: Mods | None) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+    """The scores after any score_mod, and the function from their gradient to that of the scores before it."""
+    if mods is None or (score_mod := mods.differentiable()) is None:
+        return scores, lambda grad: grad
+    with torch.enable_grad():
+        before = scores.requires_grad_()
+        after = _modified(before, score_mod, mods)
+
+    def backpropagate(grad: Tensor) -> Tensor:
+        return mods.backpropagate(score_mod, [after], [grad], [before])[0] if after.requires_grad else grad * 0
+
+    return after.detach().clone(memory_format=torch.contiguous_format), backpropagate
+
+
+def _masked(scores: Tensor, call: TileCall, bias: Tensor | None, mods: Mods | None) -> Tensor:
+    if mods and mods.mask:
+        hidden = ~mods.mask.on_grid(*mods.indices())
+        scores.masked_fill_(hidden.unflatten(0, scores.shape[1:3]) if len(hidden) > 1 else hidden, -torch.inf)
     if bias is not None:
         scores += bias.unflatten(1, scores.shape[1:3])
     if call.tile.cuts_low or call.tile.cuts_high:

@@ -126,7 +126,7 @@ class Forest:
         edges = ((edge - starts[branch]).clamp(first, stop) + shift for edge in original.at(queries))
         queries = queries - starts[branch] + shift[0]
         own, *ancestors = (Mask(queries, *interval) for interval in zip(*edges, strict=True))
-        return replace(own, ancestors=tuple(ancestors))
+        return replace(own, others=tuple(ancestors))
 
     def is_alike_under(self, original: Mask) -> bool:
         """Whether each borrowed token sees the same keys as its lender's does, and only borrowed ones."""

@@ -147,6 +147,22 @@ def zigzag_over(lengths: Sequence[int], homes: Sequence[SubRing], cp: int) -> La
     return Layout._from_runs(tuple(lengths), cp, *_zigzag_chunks(lengths, homes))
 
 
+def from_owners(owners: Tensor, cp: int) -> Layout:
+    """The layout in which token i is on rank `owners[i]`."""
+    ranks, sizes = owners.unique_consecutive(return_counts=True)
+    return Layout((len(owners),), cp, sizes, ranks)
+
+
+def on_one_rank(tokens: int, rank: int, cp: int) -> Layout:
+    return Layout((tokens,), cp, torch.tensor([tokens], device="cpu"), torch.tensor([rank], device="cpu"))
+
+
+def repeated(layout: Layout, times: int) -> Layout:
+    """For a batch of sequences that all have this layout, laid end to end."""
+    sizes, owners = layout.sizes.repeat(times), layout.owners.repeat(times)
+    return Layout._from_runs(layout.doc_lengths * times, layout.cp, sizes, owners)
+
+
 def has_sub_rings(layout: Layout) -> bool:
     """Whether a document of some length is zigzagged over several ranks, but not over all."""
     lengths = torch.tensor(layout.doc_lengths, device="cpu")

@@ -39,14 +39,16 @@ class CommonKeys:
 class Mask:
     """Query i sees the keys start <= j < stop.
 
-    It keeps two rules: every query sees itself, and neither `start` nor `stop` ever falls along the row.
+    A model's masks keep two rules: every query sees itself, and neither `start` nor `stop` ever falls along the row.
+    `&` and `|` rely on them. A plan does not.
     """
 
     queries: Tensor  # [listed], int64 on the CPU: rising, from the row's first token to its last
     start: Tensor  # [listed]
     stop: Tensor  # [listed]
-    # Where prefixes are shared, more keys that the same queries see. These intervals may be empty, and may fall.
-    ancestors: tuple["Mask", ...] = ()
+    # More keys that the same queries see, such as a shared prefix. These intervals may be empty, and may fall.
+    others: tuple["Mask", ...] = ()
+    irregular: tuple["Mask", ...] = ()  # the same, for keys about which a kernel must ask a mask_mod or score_mod
     common: CommonKeys | None = None
 
     @classmethod

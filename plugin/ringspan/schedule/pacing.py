@@ -45,6 +45,7 @@ class Timetable:
     put_off: int  # the local work, in query-key pairs, that the backward does last
     rounds: list[Round]
     relayed: bool
+    irregular: tuple[Tiles, ...] = ()  # against the rank's own keys
 
     @cached_property
     def local_first(self) -> Tiles:
@@ -77,10 +78,11 @@ class Timetable:
 
 
 def make_timetable(plan: Plan, layout: Layout, mask: Mask) -> Timetable:
+    """`layout` is that of the keys."""
     is_short = sum(layout.doc_lengths) <= SHORT_SHARD * layout.cp
     is_one_document = int(mask.start[-1]) == 0  # and has no window
-    rounds = [Round([step.fetch], [step.tiles], [step.give_back]) for step in plan.steps]
-    if layout.cp == 2 and not plan.relayed and _is_large(plan.steps[0], layout):
+    rounds = [Round([step.fetch], [step.tiles, *step.irregular], [step.give_back]) for step in plan.steps]
+    if len(plan.steps) == 1 and not plan.relayed and _is_large(plan.steps[0], layout):
         rounds = _halves(plan.steps[0])
     elif layout.cp % 2 == 0 and is_short and is_one_document and not plan.relayed:
         # The two owners of a pair are neighbours, so the same queries see both. Only local work hides the first block.
@@ -93,7 +95,7 @@ def make_timetable(plan: Plan, layout: Layout, mask: Mask) -> Timetable:
     if is_short and any(step.fetch.incoming or step.give_back.incoming for step in plan.steps):
         (local,) = _leaving_room([local])
         rounds = [replace(each, tiles=_leaving_room(each.tiles)) for each in rounds]
-    return Timetable(local, put_off, rounds, plan.relayed)
+    return Timetable(local, put_off, rounds, plan.relayed, plan.irregular)
 
 
 def _is_large(step: RingStep, layout: Layout) -> bool:
@@ -110,7 +112,8 @@ def _halves(step: RingStep) -> list[Round]:
         keys = own_keys.part(*sent)
         fetch = replace(step.fetch, incoming=stop - start, own_keys=keys)
         give_back = replace(step.give_back, incoming=len(keys), own_keys=keys)
-        rounds.append(Round([fetch], [step.tiles.of_keys(start, stop).shifted(-start)], [give_back]))
+        tiles = [each.of_keys(start, stop).shifted(-start) for each in (step.tiles, *step.irregular)]
+        rounds.append(Round([fetch], tiles, [give_back]))
     return rounds
 
 
@@ -125,8 +128,9 @@ def _aligned(tokens: int) -> int:
 
 def _pair(first: RingStep, second: RingStep) -> Round:
     tiles = first.tiles.joined(second.tiles.shifted(first.fetch.incoming))
+    tiles += *first.irregular, *(each.shifted(first.fetch.incoming) for each in second.irregular)
     return Round([first.fetch, second.fetch], tiles, [first.give_back, second.give_back])
 
 
 def _leaving_room(tiles: list[Tiles]) -> list[Tiles]:
-    return [Tiles(each.table, leaves_room=True) for each in tiles]
+    return [replace(each, leaves_room=True) for each in tiles]

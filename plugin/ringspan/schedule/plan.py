@@ -18,8 +18,9 @@ from the layout and the mask, and the plans fit each other without any message.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -52,6 +53,7 @@ class RingStep:
     fetch: Transfer  # brings the block of K/V that the tiles index
     tiles: Tiles
     give_back: Transfer  # in the backward, takes that block's gradient towards its owner
+    irregular: tuple[Tiles, ...] = ()  # more tiles on the same block, if the mask has irregular parts
 
 
 @dataclass(frozen=True)
@@ -60,30 +62,71 @@ class Plan:
     steps: list[RingStep]  # one for each other rank
     relayed: bool  # whether blocks pass from neighbour to neighbour
     keys: Callable[[], Ranges]  # of the row: those of each block in turn, and then the rank's own. Few callers ask.
+    irregular: tuple[Tiles, ...] = ()  # against the rank's own keys
 
     @property
     def all_tiles(self) -> list[Tiles]:
-        """The local tiles, and then those of each ring step."""
+        """The regular tiles: the local ones, and then those of each ring step."""
         return [self.local, *(step.tiles for step in self.steps)]
 
+    @property
+    def irregular_tiles(self) -> list[Tiles]:
+        return [*self.irregular, *(tiles for step in self.steps for tiles in step.irregular)]
 
-def make_plan(layout: Layout, mask: Mask, rank: int, route: Route = "direct") -> Plan:
-    """The plan of `rank`. It serves the forward and the backward of every layer that has this mask."""
-    runs = _Runs(layout.starts, layout.sizes, layout.owners, layout.cp)
-    parts = [mask, *mask.ancestors]
-    queries, sights = [_listed_queries(runs, part, rank) for part in parts], _sights(runs, parts)
-    if route == "neighbour":
-        local = _with_common_keys(_tiles(queries, runs, [rank])[0], mask.common, runs, rank)
-        shared = runs.within(_keys_that_several_see(sights))
-        owners = [(rank - distance) % runs.cp for distance in range(1, runs.cp)]
-        steps = _relayed_steps(runs, shared, rank, queries)
-        return Plan(local, steps, relayed=True, keys=partial(_keys, shared, owners, runs, rank))
+
+def make_plan(layout: Layout, mask: Mask, rank: int, route: Route = "direct", key_layout: Layout | None = None) -> Plan:
+    """The plan of `rank`. It serves the forward and the backward of every layer that has this mask.
+
+    In cross-attention, the keys are other tokens than the queries, and have a `key_layout`.
+    """
+    query_runs = _Runs.of_layout(layout)
+    runs = _Runs.of_layout(key_layout) if key_layout else query_runs
+    sights = _sights(query_runs, runs, [mask, *mask.others, *mask.irregular])
     # Keys that no query sees are not sent, so the tiles number the others as they lie in the block that arrives.
-    seen = runs.within(sights.of(rank))
-    tiles = _tiles(queries, seen, range(runs.cp))
-    steps = _direct_steps(runs, sights, rank, tiles, seen.counts)
-    local, owners = _with_common_keys(tiles[rank], mask.common, runs, rank), [step.fetch.source for step in steps]
-    return Plan(local, steps, relayed=False, keys=partial(_keys, seen, owners, runs, rank))
+    sent = runs.within(_keys_that_several_see(sights) if route == "neighbour" else sights.of(rank))
+    queries = _Queries.of(query_runs, runs, mask, rank)
+    blocks = queries.against(sent, range(runs.cp))
+    if route == "neighbour":
+        steps, (own,) = _relayed_steps(runs, sent, rank, blocks), queries.against(runs, [rank])
+        owners = [(rank - distance) % runs.cp for distance in range(1, runs.cp)]
+    else:
+        steps, own = _direct_steps(runs, sights, rank, blocks, sent.counts), blocks[rank]
+        owners = [step.fetch.source for step in steps]
+    local = _with_common_keys(own.tiles, mask.common, runs, rank)
+    return Plan(local, steps, route == "neighbour", partial(_keys, sent, owners, runs, rank), own.irregular)
+
+
+def make_local_plan(layout: Layout, mask: Mask, rank: int, key_layout: Layout) -> Plan:
+    """Only the queries that `rank` holds against the keys that it holds. It has no ring steps."""
+    runs = _Runs.of_layout(key_layout)
+    (own,) = _Queries.of(_Runs.of_layout(layout), runs, mask, rank).against(runs, [rank])
+    return Plan(own.tiles, [], False, partial(runs.of, rank), own.irregular)
+
+
+class _Block(NamedTuple):
+    """The work on one rank's keys."""
+
+    tiles: Tiles
+    irregular: tuple[Tiles, ...]
+
+
+class _Queries(NamedTuple):
+    """What a rank's queries see, for each part of a mask."""
+
+    regular: list[Mask]
+    irregular: list[Mask]
+
+    @classmethod
+    def of(cls, runs: "_Runs", key_runs: "_Runs", mask: Mask, rank: int) -> "_Queries":
+        kinds = [mask, *mask.others], mask.irregular
+        return cls(*([_listed_queries(runs, key_runs, part, rank) for part in parts] for parts in kinds))
+
+    def against(self, keys: "_Runs", ranks: Sequence[int]) -> list[_Block]:
+        irregular = _tiles(self.irregular, keys, ranks) or [Tiles.of([])] * len(ranks)
+        return [
+            _Block(tiles, (replace(more, is_irregular=True),) if len(more.table) else ())
+            for tiles, more in zip(_tiles(self.regular, keys, ranks), irregular, strict=True)
+        ]
 
 
 class _Runs:
@@ -97,6 +140,10 @@ class _Runs:
         self._stops = ((owners << _TOKEN_BITS) + self.stops)[by_owner]
         self._starts = pad(self._stops - sizes[by_owner], (0, 1), value=cp << _TOKEN_BITS)
         self._tokens_before_run = pad(sizes[by_owner].cumsum(0), (1, 0))
+
+    @classmethod
+    def of_layout(cls, layout: Layout) -> "_Runs":
+        return cls(layout.starts, layout.sizes, layout.owners, layout.cp)
 
     @property
     def counts(self) -> list[int]:
@@ -130,14 +177,14 @@ def _keys(sent: _Runs, owners: list[int], runs: _Runs, rank: int) -> Ranges:
     return Ranges(torch.cat([part.starts for part in parts]), torch.cat([part.sizes for part in parts]))
 
 
-def _listed_queries(runs: _Runs, mask: Mask, rank: int) -> Mask:
+def _listed_queries(runs: _Runs, key_runs: _Runs, mask: Mask, rank: int) -> Mask:
     """This rank's queries at which what they see of any run may change its course, with their neighbours.
 
     Between them every edge goes straight on, so a plan costs runs and documents, and not tokens.
     The result numbers its queries within the shard, and its keys within the row.
     """
     borders = pad(runs.stops, (1, 0))
-    turns = torch.cat([borders, mask.queries, mask.crossings(borders)])
+    turns = torch.cat([borders, mask.queries, mask.crossings(pad(key_runs.stops, (1, 0)))])
     tokens = torch.cat([turns - 1, turns, turns + 1]).clamp_(0, int(borders[-1]) - 1)
     tokens = tokens[runs.owner_of(tokens) == rank].unique()
     return Mask(runs.held_before(rank, tokens), *mask.at(tokens))
@@ -162,14 +209,18 @@ def _with_common_keys(local: Tiles, common: CommonKeys | None, runs: _Runs, rank
     return Tiles(torch.cat([local.table, more.table]))
 
 
-def _sights(runs: _Runs, parts: Sequence[Mask]) -> _Runs:
-    """The keys that each rank's queries see, with that rank as their owner, rank by rank."""
-    # Cut the row wherever the owner changes or an edge may jump. A cut sees from its first start to its last stop.
-    firsts = torch.cat([runs.starts, parts[0].queries]).unique()
-    lasts = torch.cat([firsts[1:], runs.stops[-1:]]) - 1
-    origins = runs.owner_of(firsts) << _TOKEN_BITS
-    start = torch.cat([origins + part.at(firsts)[0] for part in parts])
-    stop = torch.cat([origins + part.at(lasts)[1] for part in parts])
+def _sights(runs: _Runs, key_runs: _Runs, parts: Sequence[Mask]) -> _Runs:
+    """The keys that each rank holds or its queries see, with that rank as their owner, rank by rank."""
+    origins = key_runs.owners << _TOKEN_BITS
+    starts, stops = [origins + key_runs.starts], [origins + key_runs.stops]
+    for part in parts:
+        # Cut the row wherever the owner changes or an edge may jump. A cut sees from its first start to its last stop.
+        firsts = torch.cat([runs.starts, part.queries]).unique()
+        lasts = torch.cat([firsts[1:], runs.stops[-1:]]) - 1
+        origins = runs.owner_of(firsts) << _TOKEN_BITS
+        starts.append(origins + part.at(firsts)[0])
+        stops.append(origins + part.at(lasts)[1])
+    start, stop = torch.cat(starts), torch.cat(stops)
 
     # Join the intervals that touch or overlap.
     sees_keys = start < stop
@@ -181,7 +232,9 @@ def _sights(runs: _Runs, parts: Sequence[Mask]) -> _Runs:
     return _Runs(start - (readers << _TOKEN_BITS), stop - start, readers, runs.cp)
 
 
-def _direct_steps(runs: _Runs, sights: _Runs, rank: int, tiles: list[Tiles], block_sizes: list[int]) -> list[RingStep]:
+def _direct_steps(
+    runs: _Runs, sights: _Runs, rank: int, blocks: list[_Block], block_sizes: list[int]
+) -> list[RingStep]:
     """An owner sends just the keys that are seen, and gets their gradients back."""
     start, stop = runs.held_before(rank, sights.starts), runs.held_before(rank, sights.stops)
     per_reader = sights.owners.bincount(minlength=runs.cp).tolist()
@@ -192,13 +245,13 @@ def _direct_steps(runs: _Runs, sights: _Runs, rank: int, tiles: list[Tiles], blo
         owner, reader = partner(rank, step, runs.cp, -1), partner(rank, step, runs.cp, 1)
         fetch = Transfer(target=reader, source=owner, incoming=block_sizes[owner], own_keys=wanted[reader])
         give_back = Transfer(target=owner, source=reader, incoming=len(wanted[reader]), own_keys=wanted[reader])
-        steps.append(RingStep(fetch, tiles[owner], give_back))
+        steps.append(RingStep(fetch, blocks[owner].tiles, give_back, blocks[owner].irregular))
     return steps
 
 
-def _relayed_steps(runs: _Runs, shared: _Runs, rank: int, queries: Sequence[Mask]) -> list[RingStep]:
+def _relayed_steps(runs: _Runs, shared: _Runs, rank: int, blocks: list[_Block]) -> list[RingStep]:
     """Keys that any other rank sees go round from p to p + 1, and their gradients follow them home."""
-    tiles, block_sizes, mine = _tiles(queries, shared, range(runs.cp)), shared.counts, shared.of(rank)
+    block_sizes, mine = shared.counts, shared.of(rank)
     own_keys = Ranges(runs.held_before(rank, mine.starts), mine.sizes)
 
     ahead, behind = (rank + 1) % runs.cp, (rank - 1) % runs.cp
@@ -209,12 +262,12 @@ def _relayed_steps(runs: _Runs, shared: _Runs, rank: int, queries: Sequence[Mask
         fetch = Transfer(ahead, behind, block_sizes[owner], own_keys if is_first else None)
         # The rank behind has just worked on the block that comes here next, and sends that one's gradient.
         give_back = Transfer(ahead, behind, block_sizes[owner - 1], own_keys if is_last else None)
-        steps.append(RingStep(fetch, tiles[owner], give_back))
+        steps.append(RingStep(fetch, blocks[owner].tiles, give_back, blocks[owner].irregular))
     return steps
 
 
 def _keys_that_several_see(sights: _Runs) -> Ranges:
-    """Every query sees itself, so these are the keys that a rank other than their owner sees."""
+    """A rank's sight includes its own keys, so these are the keys that a rank other than their owner sees."""
     edges = torch.cat([sights.starts, sights.stops]).unique()
     begun, ended = (torch.searchsorted(x.sort().values, edges[:-1], right=True) for x in (sights.starts, sights.stops))
     by_several = begun - ended > 1

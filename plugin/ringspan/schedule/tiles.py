@@ -19,7 +19,7 @@ Queries are numbered within this rank's shard, and keys within the block of K/V 
 
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import pairwise
 from typing import Any, NamedTuple, TypeVar
@@ -66,7 +66,7 @@ class Tile(NamedTuple):
     @property
     def work(self) -> int:
         """How many query-key pairs are inside the band."""
-        return _pairs(*self)
+        return count_pairs(*self)
 
     def crop(self, q_start: int, q_stop: int, k_start: int, k_stop: int) -> Iterator["Tile"]:
         """The part of this tile inside the given ranges, if there is one."""
@@ -101,7 +101,9 @@ class Tiles:
 
     table: Tensor  # [tiles, 6], the fields of Tile
     leaves_room: bool = False  # transfers run beside these tiles, and need a part of the device
-    calls: dict[Any, Any] = field(default_factory=dict, repr=False)  # the kernels' launches, kept for the next layer
+    is_irregular: bool = False  # a mask_mod may hide any of their pairs, and a score_mod change any
+    # The kernels' launches, kept for the next layer.
+    calls: dict[Any, Any] = field(default_factory=dict, init=False, repr=False)
 
     @classmethod
     def of(cls, tiles: Iterable[Tile], leaves_room: bool = False) -> "Tiles":
@@ -113,7 +115,7 @@ class Tiles:
     @property
     def work(self) -> int:
         """How many query-key pairs are inside the bands."""
-        return int(_pairs(*self.table.T).sum())
+        return int(count_pairs(*self.table.T).sum())
 
     @property
     def query_stop(self) -> int:
@@ -133,7 +135,7 @@ class Tiles:
 
     def of_queries(self, start: int, stop: int) -> "Tiles":
         parts = (part for tile in self for part in tile.crop(start, stop, tile.k_start, tile.k_stop))
-        return Tiles.of(parts, self.leaves_room)
+        return replace(self, table=Tiles.of(parts).table)
 
     def of_keys(self, start: int, stop: int) -> "Tiles":
         # Queries that see past `stop` get a tile of their own, so that a high diagonal still ends in its tile's
@@ -145,7 +147,7 @@ class Tiles:
             for queries in ((tile.q_start, bend), (bend, tile.q_stop))
             for part in tile.crop(*queries, start, stop)
         )
-        return Tiles.of(parts, self.leaves_room)
+        return replace(self, table=Tiles.of(parts).table)
 
     def at_most(self, side: int) -> list["Tiles"]:
         """The same work in parts that a kernel takes: no query twice, and in a square of at most `side` tokens."""
@@ -160,11 +162,11 @@ class Tiles:
     def _sweeps(self) -> list["Tiles"]:
         restarts = ((self.table[1:, 0] < self.table[:-1, 1]).nonzero()[:, 0] + 1).tolist()
         edges = pairwise([0, *restarts, len(self.table)])
-        return [Tiles(self.table[first:stop], self.leaves_room) for first, stop in edges]
+        return [replace(self, table=self.table[first:stop]) for first, stop in edges]
 
     def shifted(self, keys: int) -> "Tiles":
         """For a block in which the same keys lie this much further on."""
-        return Tiles(self.table + self.table.new_tensor([0, 0, keys, keys, keys, keys]), self.leaves_room)
+        return replace(self, table=self.table + self.table.new_tensor([0, 0, keys, keys, keys, keys]))
 
     def joined(self, following: "Tiles") -> list["Tiles"]:
         """One wide rectangle if both are full rectangles that lie side by side. Otherwise both as they are."""
@@ -176,7 +178,7 @@ class Tiles:
         return [self, following]
 
 
-def _pairs(q_start: Count, q_stop: Count, k_start: Count, k_stop: Count, low: Count, high: Count) -> Count:
+def count_pairs(q_start: Count, q_stop: Count, k_start: Count, k_stop: Count, low: Count, high: Count) -> Count:
     """The rectangle, less the two triangles that the diagonals cut off."""
     pairs = (q_stop - q_start) * (k_stop - k_start)
     for side in low - k_start + q_stop - 1, k_stop - 1 - q_start - high:

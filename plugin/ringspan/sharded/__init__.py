@@ -23,7 +23,7 @@ The other modules hold the rules:
     windows     convolutions, pooling and unfold
     products    linear layers, norms and matmul
     einsum      products of two sharded tensors
-    attention   scaled_dot_product_attention
+    sdpa        scaled_dot_product_attention, by way of `attention` or `local_attention`
     sums        sums over the tokens, losses and counts
     statistics  maxima, variances, norms and softmax over the tokens
 
@@ -41,6 +41,7 @@ from ringspan.sharded import (  # noqa: F401  (they register their rules)
     per_token,
     products,
     scattering,
+    sdpa,
     statistics,
     sums,
     views,

@@ -1,69 +1,93 @@
-"""The rule for `scaled_dot_product_attention`. The first of these that fits is taken:
+"""Attention on sharded tensors, under any mask. The fewest bytes decide what travels:
 
-the batch's tokens, under a mask that the ring knows    the ring
-sharded queries                                         each rank's queries against all keys, which are gathered
-plain or few queries                                    all queries against each rank's keys, with a sharded softmax
+queries             keys                runs as
+sharded             sharded             the ring
+any                 plain or few        local calls against all keys, as for a text prompt
+plain or few        sharded             local calls against each rank's keys, merged by log-sum-exp
 """
 
-import math
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+from torch.utils.weak import WeakIdKeyDictionary
 
+from ringspan.attention.cache import AttentionCache
+from ringspan.attention.masked import MaskedAttention
+from ringspan.attention.ring import Travels, autocast_operands
 from ringspan.kernels.base import Scoring
+from ringspan.options import Options
+from ringspan.schedule.any_mask import AnyMask, Sizes, all_pairs
+from ringspan.schedule.layout import Layout, from_owners, on_one_rank, repeated
+from ringspan.schedule.traced import Mod
 from ringspan.sharded.dispatch import Function, rule_for
-from ringspan.sharded.draws import with_own_draws
-from ringspan.sharded.einsum import TokenGroups
 from ringspan.sharded.fallback import gathered
 from ringspan.sharded.form import Form
-from ringspan.sharded.indexing import indices_along
-from ringspan.sharded.spread import NotLocal
-from ringspan.sharded.statistics import exponentials, widened
-from ringspan.sharded.tensor import ShardedTensor, all_plain, part_of, unwrap, wrap
+from ringspan.sharded.local_attention import local_queries
+from ringspan.sharded.spread import NotLocal, ShardGroup, Spread
+from ringspan.sharded.tensor import ShardedTensor, all_plain, part_of_any, strides_of, wrap
 
-_OFF_THE_RING = "With a mask of your own or other tokens than the batch's, scaled_dot_product_attention"
+_OFF_THE_RING = "Attention whose sequence axis is not sharded, or whose mask is,"
+_layouts = WeakIdKeyDictionary()  # by a spread's owners, which most layers share
 
 
-@rule_for("scaled_dot_product_attention")
-def _sdpa(
-    function: Function,
+def attend(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attn_mask: Tensor | None = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    scale: float | None = None,
-    enable_gqa: bool = False,
-) -> Any:
-    # A tiny plain call raises the plain errors about dtypes, and tells the one that autocast chooses.
-    dtype = function(*(x.new_zeros(1, 1, 1) for x in (query, key, value))).dtype
-    query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
-    scale = query.shape[-1] ** -0.5 if scale is None else scale
-    run = query.form.spread.ring.run if isinstance(query, ShardedTensor) else None
-    heads_fit = query.ndim == key.ndim == 4 and (enable_gqa or key.shape[1] in (1, query.shape[1]))
-    if run is not None and heads_fit:
-        scoring = Scoring(scale, dropout=dropout_p)
-        if (result := run.attend(query, key, value, attn_mask, is_causal, scoring)) is not None:
-            return result
+    *,
+    mask: Any = None,
+    causal: bool = False,
+    score_mod: Mod | None = None,
+    scale: float,
+    dropout: float = 0.0,
+    cache: AttentionCache | None = None,
+    shares_gradients: bool = False,
+) -> Tensor:
+    """Attention on [batch, heads, tokens, dim], of which at least one is sharded. The result is sharded as `query` is.
 
-    if not query.ndim == key.ndim == value.ndim >= 3 or (is_causal and attn_mask is not None):
-        raise NotLocal
-    if any(0 in x.shape for x in (query, key, value)):
-        raise NotLocal
-    if isinstance(query, ShardedTensor) and not query.is_small:
-        attend = partial(function, dropout_p=dropout_p, scale=scale, enable_gqa=enable_gqa)
-        locally = with_own_draws(_local_queries, query) if dropout_p else _local_queries
-        return locally(attend, query, key, value, attn_mask, is_causal)
-    if not isinstance(key, ShardedTensor) or key.is_small or is_causal:
-        raise NotLocal
-    if enable_gqa:
-        key, value = (x.repeat_interleave(query.shape[-3] // x.shape[-3], -3) for x in (key, value))
-    with torch.autocast(query.device.type, enabled=False):
-        return _local_keys(all_plain(query) * scale, key, value, attn_mask, dropout_p).to(dtype)
+    `mask` is a `mask_mod`, a `BlockMask`, or a boolean or additive tensor. Trainable tensors that `score_mod` captures
+    get this rank's share of their gradient, so pass them through `ShardGroup.use`, or set `shares_gradients`.
+    """
+    ring = next(x for x in (query, key, value) if isinstance(x, ShardedTensor)).form.spread.ring
+    query, key, value = autocast_operands(query, key, value)
+    is_dense = isinstance(mask, ShardedTensor) and not _is_key_padding(mask)
+    is_dense |= isinstance(mask, Tensor) and mask.requires_grad and torch.is_grad_enabled()
+    if not is_dense and isinstance(mask, ShardedTensor):
+        mask = mask.full_tensor()
+    query, key, value = (x if _has_sharded_sequences(x) else gathered(x, _OFF_THE_RING) for x in (query, key, value))
+    travels = _what_travels(query, key, value, ring)
+
+    if travels == "nothing":
+        key, value = all_plain((key, value))
+    is_sdpa = score_mod is None and (mask is None or isinstance(mask, Tensor)) and not causal
+    if is_sdpa and isinstance(query, ShardedTensor) and (travels == "nothing" or (is_dense and travels == "keys")):
+        sdpa = partial(F.scaled_dot_product_attention, scale=scale, enable_gqa=query.shape[1] != key.shape[1])
+        return local_queries(sdpa, query, key, value, mask, False, dropout)
+    if travels == "nothing" and not isinstance(query, ShardedTensor):
+        travels, key, value = "outputs", *_dealt(key, value, ring)  # so that each rank still has a share of the work
+    if isinstance(mask, Tensor):
+        mask = ring.use(gathered(mask, _OFF_THE_RING))
+
+    q_form = query.form if isinstance(query, ShardedTensor) and travels != "outputs" else None
+    k_form = None if travels == "nothing" else next(x.form for x in (key, value) if isinstance(x, ShardedTensor))
+    sizes = Sizes(len(query), query.shape[1], query.shape[2], key.shape[2], shares_keys=len(key) < len(query))
+    read = AnyMask.read(mask, sizes, query.device)
+    read = replace(read, mod=read.mod and read.mod.with_tensors(all_plain))
+    layouts = _layout(query, q_form, ring), _layout(key, k_form, ring)
+    call = replace(MaskedAttention.of(*layouts, read, all_pairs(sizes, causal), score_mod, query), travels=travels)
+    if call.score_mod:
+        score = call.score_mod.with_tensors(lambda x: ring.use(all_plain(x)) if shares_gradients else all_plain(x))
+        call = replace(call, score_mod=score)
+
+    ring.meet("attention", call.fingerprint)
+    q, k, v = _flat(query, q_form, ring), _flat(key, k_form, ring), _flat(value, k_form, ring)
+    options = _fitting(ring.options, query.shape[1], key.shape[1])
+    out = call(q, k, v, Scoring(scale, dropout=dropout), ring.transport, options, cache)
+    return _unflattened(out, query, q_form)
 
 
 @rule_for("multi_head_attention_forward")
@@ -74,53 +98,72 @@ def _multi_head(function: Function, *args: Any, **kwargs: Any) -> Any:
     return torch.overrides.redispatch_function(function, (ShardedTensor,), args, kwargs)
 
 
-def _local_queries(
-    attend: Function, query: ShardedTensor, key: Tensor, value: Tensor, mask: Tensor | None, is_causal: bool
-) -> Tensor:
-    form, rows = query.form, query.ndim - 2
-    outer = [axis for axis in form.token_axes if axis != rows]
-    if form.token_axes[-1] != rows:
-        return _within_each_token(attend, query, key, value, mask, is_causal)
-    if any(x.shape[axis] not in (1, form.shape[axis]) for x in (key, value) for axis in outer):
-        raise NotLocal
-    scores = Form((*form.shape[:-1], key.shape[-2]), form.token_axes, form.spread)
-    masks = None if mask is None else part_of(mask, scores)  # [local queries, heads, keys]
-    if is_causal:
-        row, column = (part_of(indices_along(axis, scores.shape, query.device), scores) for axis in (rows, rows + 1))
-        masks = column <= row
-
-    groups = TokenGroups(form, outer)
-    count = len(groups.present)
-    plain = (form.spread.ring.use(gathered(x, _OFF_THE_RING)) for x in (key, value))
-    keys, values = (groups.entries(x.movedim(outer, list(range(len(outer))))) for x in plain)
-    pieces = groups.split(unwrap(query)), keys, values, [None] * count if masks is None else groups.split(masks)
-    results = []
-    for q, k, v, seen in zip(*pieces, strict=True):
-        # Kernels want four axes, and at least one query.
-        front, dummy = (None,) * max(0, 4 - q.ndim), (0, 0, 0, int(not len(q)))
-        q_rows, seen = (None if x is None else F.pad(x.movedim(0, -2), dummy)[front] for x in (q, seen))
-        results.append(attend(q_rows, k[front], v[front], seen)[(0,) * len(front)].movedim(-2, 0)[: len(q)])
-    part = groups.join(results)
-    return wrap(part, form.with_features(part.shape[1:]))
+def _has_sharded_sequences(x: Tensor) -> bool:
+    """Whether the tokens of x, which is [batch, heads, tokens, dim], are along the axes that attention shards."""
+    return isinstance(x, ShardedTensor) and x.form.token_axes in ((0, 2), (2,)) and x.form.spread.pieces == 1
 
 
-def _within_each_token(
-    attend: Function, query: ShardedTensor, key: Tensor, value: Tensor, mask: Tensor | None, is_causal: bool
-) -> Tensor:
-    """Attention whose batch axes are the tokens, as when each token attends to its earlier layers."""
-    form = query.form
-    if form.token_axes[-1] > query.ndim - 3:
-        raise NotLocal
-    if is_causal:
-        mask = torch.ones(query.shape[-2], key.shape[-2], dtype=torch.bool, device=query.device).tril()
-    part = attend(*(None if x is None else part_of(x, form) for x in (query, key, value, mask)))
-    return wrap(part, form.with_features(part.shape[1:]))
+def _is_key_padding(mask: Tensor) -> bool:
+    return mask.ndim < 2 or mask.shape[-2] == 1
 
 
-def _local_keys(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout: float) -> Tensor:
-    scores = widened(query) @ widened(key).mT
-    if mask is not None:
-        scores = scores.masked_fill(~mask, -math.inf) if mask.dtype == torch.bool else scores + mask
-    weights, _ = exponentials(scores, [scores.ndim - 1])
-    total = weights.sum(-1, keepdim=True)
-    return F.dropout(weights, dropout) @ widened(value) / total.where(total > 0, 1)  # a query may see no key
+def _what_travels(query: Tensor, key: Tensor, value: Tensor, ring: ShardGroup) -> Travels:
+    if not (isinstance(key, ShardedTensor) or isinstance(value, ShardedTensor)):
+        return "nothing"
+    if not isinstance(query, ShardedTensor):
+        return "outputs"
+    # Gathering keys moves the bytes that the ring would, in one message. So it is for keys no larger than a shard.
+    if key.shape[2] * ring.transport.size < query.shape[2]:
+        return "nothing"
+    # Queries are gathered once, and the outputs' all-reduce sends each twice, in fp32.
+    merging = query.shape.numel() * (1 + 2 * max(1, 4 // query.dtype.itemsize))
+    return "outputs" if merging < key.shape.numel() + value.shape.numel() else "keys"
+
+
+def _dealt(key: Tensor, value: Tensor, ring: ShardGroup) -> list[Tensor]:
+    """Plain keys and values as sharded ones."""
+    spread = Spread.even(ring, len(key) * key.shape[2])
+    forms = (Form(tuple(x.shape), (0, 2), spread) for x in (key, value))
+    return [wrap(form.cut(x), form) for x, form in zip((key, value), forms, strict=True)]
+
+
+def _fitting(options: Options, heads: int, kv_heads: int) -> Options:
+    """A model's attention layers may differ in their heads. Those that `head_parallel` does not fit use the ring."""
+    degree = options.head_parallel
+    return replace(options, head_parallel=1) if heads % degree or (kv_heads % degree and degree % kv_heads) else options
+
+
+def _layout(x: Tensor, form: Form | None, ring: ShardGroup) -> Layout:
+    if form is None:
+        return on_one_rank(len(x) * x.shape[2], ring.transport.rank, ring.transport.size)
+    owners = form.spread.owners
+    if owners not in _layouts or _layouts[owners].cp != ring.transport.size:
+        _layouts[owners] = from_owners(owners, ring.transport.size)
+    return _layouts[owners] if 0 in form.token_axes or len(x) == 1 else repeated(_layouts[owners], len(x))
+
+
+def _flat(x: Tensor, form: Form | None, ring: ShardGroup) -> Tensor:
+    """[this rank's tokens of all sequences, heads, dim]. Without a form, that is all tokens."""
+    if form is None:
+        return ring.use(all_plain(x)).transpose(1, 2).flatten(0, 1)
+    is_its_own = isinstance(x, ShardedTensor) and x.form is form
+    part = part_of_any(x, form if is_its_own else Form(tuple(x.shape), form.token_axes, form.spread))
+    return part if 0 in form.token_axes else part.transpose(0, 1).flatten(0, 1)
+
+
+def _unflattened(out: Tensor, query: Tensor, form: Form | None) -> Tensor:
+    """The opposite, for the output. Like a fused kernel's, it has the tokens before the heads in memory."""
+    (batch, heads, tokens, _), dim = query.shape, out.shape[2]
+    if form is None:
+        out = out.view(batch, tokens, heads, dim).transpose(1, 2)
+        if not isinstance(query, ShardedTensor):
+            return out
+        form = Form(tuple(out.shape), query.form.token_axes, query.form.spread)
+        out = form.cut(out)
+    elif 0 not in form.token_axes:
+        out = out.view(batch, form.spread.count, heads, dim).transpose(0, 1)
+    strides = tokens * heads * dim, dim, heads * dim, 1
+    is_token_major = strides_of(query)[1] < strides_of(query)[2]
+    return wrap(
+        out, Form((batch, heads, tokens, dim), form.token_axes, form.spread), strides if is_token_major else None
+    )
