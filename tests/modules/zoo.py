@@ -21,11 +21,11 @@ def tokens(*shape, seed=0):
     return torch.randint(3, VOCABULARY, shape, generator=torch.Generator().manual_seed(seed))
 
 
-def with_large_weights(model):
+def with_large_weights(model, scale=0.1):
     """Zeros would hide whatever they multiply, and near-uniform attention would hide mask errors."""
     with torch.no_grad():
         for weight in model.parameters():
-            weight.add_(torch.randn_like(weight), alpha=0.1)
+            weight.add_(torch.randn_like(weight), alpha=scale)
     return model.train()
 
 

@@ -1,7 +1,7 @@
-"""Check every causal-LM and image-text type in the installed transformers, and write the support table.
+"""Check the model types of the installed transformers and diffusers, and write the support table.
 
 python -m tests.sweep docs/supported-models.md    all types; rewrites the page
-python -m tests.sweep - llama gpt2                some types, printed only
+python -m tests.sweep - llama t5/seq2seq          some types, printed only
 """
 
 import os
@@ -22,7 +22,7 @@ from transformers.models.auto.modeling_auto import (
 
 from ringspan_patches.model.family import families
 from tests.support.ranks import Ranks
-from tests.sweep import checks
+from tests.sweep import checks, diffusion
 from tests.sweep.checks import CP, LENGTH, TOLERANCE
 
 MOST_BYTES = 6 * 2**30  # for each worker: a size that was not shrunk must fail its type, and not the machine
@@ -49,7 +49,7 @@ def check_all_ways(kind, ranks):
             return "WRONG", (str(failure) or "A rank died.").strip().splitlines()[-1]
 
     results = {"ring": on_ranks(1, checks.check)}
-    if results["ring"][0] == "exact":
+    if results["ring"][0] == "exact" and "/" not in kind:
         results["tiles"] = on_ranks(1, checks.check, tile_tokens=4)
         if kind in DECLARED:
             results |= {name: on_ranks(1, checks.check_capability, name) for name in checks.CAPABILITIES}
@@ -100,10 +100,17 @@ def page(results):
     return "\n".join(lines) + "\n"
 
 
+def all_kinds():
+    kinds = sorted({*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES})
+    for task, auto in checks.TASKS.items():
+        kinds += [f"{kind}/{task}" for kind in sorted(auto._model_mapping._model_mapping)]
+    return kinds + [f"{name}/diffusers" for name in diffusion.classes()]
+
+
 def main(target, *kinds):
     resource.setrlimit(resource.RLIMIT_DATA, (MOST_BYTES, MOST_BYTES))
     results = {}
-    for kind in kinds or sorted({*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES}):
+    for kind in kinds or all_kinds():
         with Ranks() as ranks:
             results[kind] = check_all_ways(kind, ranks)
         for way, (verdict, remark) in results[kind].items():

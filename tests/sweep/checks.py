@@ -13,26 +13,53 @@ from ringspan.comm.in_process import play_ring
 from ringspan.options import Options
 from ringspan_patches.model.layers import kind_of
 from ringspan_patches.verify.batches import make_batches
-from ringspan_patches.verify.compare import NEAR_MISS, TOLERANCE, NoFloat32, compare, relative_errors, to_float64
+from ringspan_patches.verify.compare import (
+    NEAR_MISS,
+    TOLERANCE,
+    NoFloat32,
+    compare,
+    loss_or_outputs,
+    relative_errors,
+    to_float64,
+)
 from ringspan_patches.verify.images import has_vision
 from ringspan_patches.verify.models import build_model
+from ringspan_patches.verify.shrink import without_randomness
 from tests.parallel.training import backward, on_mesh
 from tests.support.generation import assert_generates
 from tests.support.models import gradients, mean, on_ring, saved_and_loaded, step, switch_modes
+from tests.sweep import diffusion
 from tests.sweep.exceptions import COMPLETIONS, LEFT_OUT, fitted
 
 CP, LENGTH = 3, 45
 CAVEATS = {"on the whole batch": "whole logits on each rank", "gathered row": "some layers run on the gathered row"}
+CAVEATS |= {
+    "every rank gathers": "some operations gather their operands",
+    "got a sequence to shard": "nothing is sharded",
+}
+TASKS = {
+    "seq2seq": transformers.AutoModelForSeq2SeqLM,
+    "speech": transformers.AutoModelForSpeechSeq2Seq,
+    "ctc": transformers.AutoModelForCTC,
+}
 
 
 @cache
 def _build(kind):
+    """`kind` is a model type, with one of `TASKS` after a slash unless it is checked as a language model."""
+    kind, _, task = kind.partition("/")
+    if task == "diffusers":
+        if (found := diffusion.model_and_batch(kind)) is None:
+            raise LookupError("The sweep cannot make up its config or its inputs.")
+        return found[0].apply(without_randomness), {"plain": found[1]}
     config = transformers.AutoConfig.for_model(kind, **copy.deepcopy(COMPLETIONS.get(kind, {})))
-    if hasattr(config, "is_decoder"):
+    if hasattr(config, "is_decoder") and not task:
         config.is_decoder = True
-    model = saved_and_loaded(build_model(config, None)).train()
+    for name in ("decoder_start_token_id", "pad_token_id") if config.is_encoder_decoder else ():
+        setattr(config, name, getattr(config, name, None) or 0)
+    model = saved_and_loaded(build_model(config, None, cls=TASKS.get(task))).train()
     batches = fitted(model, make_batches(model, LENGTH))
-    assert step(copy.deepcopy(model), batches["plain"])["loss"].isfinite()
+    assert step(copy.deepcopy(model), lambda own: loss_or_outputs(own, batches["plain"]))["loss"].isfinite()
     return model, batches
 
 
@@ -43,18 +70,22 @@ def family_model(kind):
 
 
 def _loss_after_an_evaluation(model, batch):
-    return switch_modes(model)(**batch).loss
+    return loss_or_outputs(switch_modes(model), batch)
 
 
 def check(kind, **options):
     """On a ring in this process."""
-    if reason := next((reason for reason, kinds in LEFT_OUT.items() if kind in kinds), None):
+    if reason := next((reason for reason, kinds in LEFT_OUT.items() if kind.partition("/")[0] in kinds), None):
         return "not built", reason
     try:
         plain, batches = family_model(kind)
+    except LookupError as error:
+        return "not built", str(error)
     except Exception as error:
         return "not built", " ".join(f"{type(error).__name__}: {error}".split())[:200]
-    on_text_alone = has_vision(plain) and not any("pixel_values" in batch for batch in batches.values())
+    on_text_alone = (
+        "/" not in kind and has_vision(plain) and not any("pixel_values" in batch for batch in batches.values())
+    )
     if options:
         batches = {"plain": batches["plain"]}
     copies = [copy.deepcopy(plain) for _ in range(CP)]

@@ -64,9 +64,6 @@ LEFT_OUT = {
     "It needs `timm` or `scipy`, which the tests do not install.": [
         *("fast_vlm", "gemma3n", "inkling_mm_model", "perception_lm"),
     ],
-    "It is an encoder-decoder model, and those are refused.": [
-        *("pix2struct", "pp_formulanet", "t5gemma2", "udop", "vision-encoder-decoder"),
-    ],
     "It drafts tokens from another model's K/V, and has no loss.": ["gemma4_assistant", "gemma4_unified_assistant"],
     "It denoises a block of tokens after an encoder's cache, and has no loss.": ["diffusion_gemma"],
     "transformers' Auto classes cannot build it.": ["evolla"],
@@ -87,7 +84,7 @@ def fitted(model, batches):
 
 def _with_required_inputs(model, batch):
     """Some types do not train without token types, or without an image in each row."""
-    kind, ids = model.config.model_type, batch["input_ids"]
+    kind, ids = model.config.model_type, batch.get("input_ids")
     if kind == "molmo2":
         return {"mm_token_type_ids": torch.zeros_like(ids)} | batch
     if (
