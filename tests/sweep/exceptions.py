@@ -56,6 +56,8 @@ COMPLETIONS = {
     "qwen4_exp": {"text_config": _QWEN4_EXP},
     "qwen4_exp_text": _QWEN4_EXP,
     "step3p7": {"text_config": {"sliding_window": 512}},
+    **{kind: {"vocab_size": 32} for kind in ("wav2vec2-bert", "wav2vec2-conformer")},
+    "nllb-moe": {"encoder_sparse_step": 2, "decoder_sparse_step": 2},
     "xmod": {"default_language": "en_XX"},
 }
 

@@ -15,6 +15,8 @@ register_family(
 )
 # The vision encoder is inside the decoder, whose layers attend to the images.
 register_family(Family(model_types=["idefics"], is_decoder=False))
+# The projector of the images calls attention with the decoder's config.
+register_family(Family(model_types=["kosmos-2"], is_decoder=False))
 # The decoder is handed a finished mask.
 register_family(
     Family(

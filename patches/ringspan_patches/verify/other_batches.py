@@ -1,6 +1,7 @@
 """Batches for the models that are no causal or masked language models: encoder-decoders, classifiers, audio, vision."""
 
 import inspect
+import math
 from typing import Any
 
 import torch
@@ -19,24 +20,25 @@ def make_other_batches(model: Any, length: int) -> dict[str, dict[str, Any]]:
     if not takes_a_mask or model.main_input_name == "pixel_values" or _has_a_fixed_length(model):
         return {"plain": batch}
     real = torch.arange(inputs.shape[1]) < inputs.shape[1] * torch.tensor([[1], [0.8], [0.55]])
+    if model.main_input_name == "input_features":  # some of those cannot do without
+        batch["attention_mask"] = torch.ones_like(real).long()
     return {"plain": batch, "padded": batch | {"attention_mask": real.long()}}
 
 
-def _token_ids(config: Any, length: int, generator: torch.Generator) -> Tensor:
-    return torch.randint(4, config.vocab_size * 3 // 4, (_SEQUENCES, length), generator=generator)  # no special tokens
+def _token_ids(vocabulary: int, length: int, generator: torch.Generator) -> Tensor:
+    return torch.randint(4, vocabulary * 3 // 4, (_SEQUENCES, length), generator=generator)  # no special tokens
 
 
 def _text(model: Any, length: int, generator: torch.Generator) -> Tensor:
-    config = model.config.get_text_config(encoder=True)
-    ids = _token_ids(config, length, generator)
-    if model.config.is_encoder_decoder and isinstance(end := getattr(config, "eos_token_id", None), int):
+    ids = _token_ids(model.get_input_embeddings().num_embeddings, length, generator)
+    if model.config.is_encoder_decoder and isinstance(end := getattr(model.config, "eos_token_id", None), int):
         ids[:, -1] = end  # their classifiers read this token
     return ids
 
 
 def _waveform(model: Any, length: int, generator: torch.Generator) -> Tensor:
     config = getattr(model.config, "encoder", None) or model.config
-    samples = getattr(config, "inputs_to_logits_ratio", 384) * (length + 1)
+    samples = math.prod(getattr(config, "conv_stride", [384])) * (length + 1)
     return torch.randn(_SEQUENCES, samples, generator=generator)
 
 
@@ -81,8 +83,9 @@ def _targets(model: Any, length: int, generator: torch.Generator) -> dict[str, T
     if name.endswith("ForTokenClassification"):
         return {"labels": torch.randint(config.num_labels, (_SEQUENCES, length), generator=generator)}
     if name.endswith("ForCTC"):
-        return {"labels": _token_ids(config, max(1, length // 8), generator)}
+        return {"labels": _token_ids(config.vocab_size, max(1, length // 8), generator)}
     if not config.is_encoder_decoder:
         return {}
-    ids = _token_ids(config.get_text_config(decoder=True), length * 2 // 3 + 1, generator)
+    decoder = getattr(config, "decoder", None) or config.get_text_config()
+    ids = _token_ids(decoder.vocab_size, length * 2 // 3 + 1, generator)
     return {"decoder_input_ids": ids.roll(1, 1)} | ({"labels": ids} if model.can_generate() else {})

@@ -47,6 +47,9 @@ _FOR_UNSET = {
 }
 _LAYER_COUNTS = (
     "num_decoder_layers",
+    "speech_encoder_layers",
+    "encoder_num_hidden_layers",
+    "decoder_num_hidden_layers",
     "num_encoder_layers",
     "num_hidden_layers",
     "n_layer",
@@ -104,6 +107,9 @@ def _shrunk(values: dict[str, Any]) -> dict[str, Any]:
     heads = values.get("num_attention_heads")
     if heads and (values.get("kv_lora_rank") or values.get("num_key_value_heads") == heads):  # no groups
         small["num_key_value_heads"] = small["num_attention_heads"]
+    for side in "encoder", "decoder":
+        if (name := f"{side}_num_key_value_heads") in small and values[name] == values[f"{side}_num_attention_heads"]:
+            small[name] = _HEADS
     if {"linear_attention", "indexed_attention"} <= set(small.get("layer_types") or ()):
         # Its packed row is compared with each document alone, where ties fall otherwise. Few heads give many ties.
         small |= {name: 32 for name in ("index_n_heads", "indexer_n_heads") if name in small}

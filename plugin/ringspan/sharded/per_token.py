@@ -7,10 +7,12 @@ import torch
 from torch import Tensor
 
 from ringspan.sharded.dispatch import Function, rule_for
+from ringspan.sharded.form import Form
 from ringspan.sharded.indexing import indices_along
 from ringspan.sharded.operands import lead_of, map_tensors, on_parts, tensors_in
 from ringspan.sharded.spread import NotLocal
 from ringspan.sharded.tensor import ShardedTensor, part_of, strides_of, unwrap, wrap
+from ringspan.sharded.views import with_more_token_axes
 
 _OPERATORS = "add sub mul div truediv floordiv mod pow and or xor lshift rshift"
 
@@ -41,8 +43,23 @@ def elementwise(function: Function, *args: Any, **kwargs: Any) -> Tensor:
     form = lead_of(*tensors).form.with_ndim(max([x.ndim for x in tensors]))
     if not form.shape:
         raise NotLocal
+    if len(tensors) > 1 and any(_lacks_token_axes(x, form) for x in tensors):
+        args, kwargs = map_tensors(lambda x: _with_token_axes(x, form), (args, kwargs), ShardedTensor)
     part = function(*on_parts(form, args), **on_parts(form, kwargs))
     return wrap(part, form.with_features(part.shape[1:]), _strides_of_result(tensors, kwargs))
+
+
+def _lacks_token_axes(x: Tensor, lead: Form) -> bool:
+    """As a `stack` of single sequences does, whose batch axis counts as a feature."""
+    if not isinstance(x, ShardedTensor) or x.form.token_axes == lead.token_axes or x.ndim != len(lead.shape):
+        return False
+    has_all_tokens = all(x.shape[axis] == lead.shape[axis] for axis in lead.token_axes)
+    return has_all_tokens and set(x.form.token_axes) < set(lead.token_axes) and not x.form.is_cheap_to_gather
+
+
+def _with_token_axes(x: ShardedTensor, lead: Form) -> Tensor:
+    missing = sorted(set(lead.token_axes) - set(x.form.token_axes))
+    return with_more_token_axes(x, missing) if _lacks_token_axes(x, lead) else x
 
 
 def _strides_of_result(operands: list[Tensor], kwargs: dict[str, Any]) -> tuple[int, ...] | None:

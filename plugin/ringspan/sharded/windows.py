@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
+from torch.nn.functional import linear, pad
 
 from ringspan.schedule.ranges import to_device
 from ringspan.sharded.dispatch import Function, rule_for
@@ -87,7 +87,18 @@ def _one(size: Any) -> int:
     return size if isinstance(size, int) else size[0]
 
 
-@rule_for("conv2d conv3d conv_transpose1d conv_transpose2d max_pool2d avg_pool2d")
+@rule_for("conv2d conv3d")
+def _convolve_images(function: Function, x: Tensor, weight: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """With a kernel of one pixel it is a linear layer, as in a LoRA of a patch embedding."""
+    if kwargs or len(args) != 5 or weight.shape[2:].numel() > 1 or x.ndim != weight.ndim:
+        return _within_each_token(function, x, weight, *args, **kwargs)
+    bias, stride, padding, _, groups = args
+    if (stride, padding, groups) != ((1,) * (x.ndim - 2), (0,) * (x.ndim - 2), 1) or x.shape[1] != weight.shape[1]:
+        return _within_each_token(function, x, weight, *args)
+    return linear(x.movedim(1, -1), weight.flatten(1), bias).movedim(-1, 1).contiguous()
+
+
+@rule_for("conv_transpose1d conv_transpose2d max_pool2d avg_pool2d")
 def _within_each_token(function: Function, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     """A convolution or pooling whose batch axis is the tokens, so that its windows slide along features."""
     batched_ndim = 2 + next(int(each) for each in function.__name__ if each.isdigit())
