@@ -14,7 +14,14 @@ VIDEO = ["pillow", "torchvision"]  # for transformers' processors
 S3 = ["s3fs>=2025.3"]
 PLOT = ["matplotlib>=3.8"]
 CHECKS = ["pytest>=8", "pytest-timeout", "pytest-xdist", "ruff", "mypy", "import-linter>=2.18"]
-TESTED_WITH = ["peft>=0.22", "liger-kernel>=0.8", "omegaconf", "pillow", 'triton>=3.6; sys_platform == "linux"']
+TESTED_WITH = [
+    "peft>=0.22",
+    "diffusers>=0.44",
+    "liger-kernel>=0.8",
+    "omegaconf",
+    "pillow",
+    'triton>=3.6; sys_platform == "linux"',
+]
 TEST_HELPERS = ["packaging", "setuptools>=70.1"]
 BENCHMARK_PEERS = ["axolotl-ringmaster==0.2.7"]  # benchmarks/training gives it a CPU kernel through a private name
 

@@ -10,6 +10,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 from ringspan.errors import UnsupportedError
 from ringspan.sharded import attention
@@ -49,10 +50,13 @@ class PairTensor(ShardedTensor):
 
     def built(self, beside: Form | None = None) -> ShardedTensor:
         """An ordinary sharded tensor with these values. `beside` is the form of scores that it will be broadcast to."""
-        if beside is None:
-            return wrap(self._build(), self.form)
-        shape = tuple(beside.shape[axis] if axis in beside.token_axes else size for axis, size in enumerate(self.shape))
-        return PairTensor.of(_Reader(self), Form(shape, beside.token_axes, beside.spread), self.dtype).built()
+        if beside is not None:
+            shape = tuple(beside.shape[a] if a in beside.token_axes else size for a, size in enumerate(self.shape))
+            form = Form(shape, beside.token_axes, beside.spread)
+            return PairTensor.of(_Reader(self), form, self.dtype, self.has_gradient).built()
+        if self.has_gradient:  # a lookup would keep an index for each pair until the backward
+            return wrap(checkpoint(self._build, use_reentrant=False, preserve_rng_state=False), self.form)
+        return wrap(self._build(), self.form)
 
     def _build(self) -> Tensor:
         form, ones = self.form, [1] * len(self.form.feature_axes)
