@@ -153,8 +153,5 @@ def test_the_mask_of_the_manual_passes_its_test():
     ("start", "stop", "rule"),
     [([0, 0, 0], [1, 1, 3], "see itself"), ([0, 1, 0], [1, 2, 3], "start must"), ([0, 0, 0], [3, 2, 3], "stop must")],
 )
-def test_a_mask_that_breaks_a_rule_is_refused(start, stop, rule, monkeypatch):
-    monkeypatch.setattr(Mask, "documents", lambda *_: Mask.of_each_query(torch.tensor(start), torch.tensor(stop)))
-    q = torch.zeros(1, 1, 3, 8)
-    with pytest.raises(ValueError, match=rule):
-        play_ring(1, lambda transport: ring_attention(q, q, q, Layout.zigzag([3], 1), transport))
+def test_a_broken_rule_is_named(start, stop, rule):
+    assert rule in Mask.of_each_query(torch.tensor(start), torch.tensor(stop)).broken_rule()

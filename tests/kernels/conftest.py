@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from ringspan import kernels
-from ringspan.kernels import FLASH_2, FLASH_3, FLASH_4, FLASH_MLA, LISTED, self_check
+from ringspan.kernels import FLASH_2, FLASH_3, FLASH_4, FLASH_MLA, FLEX, LISTED, self_check
 from tests.support import dense_stand_in, flash_stand_in, hub_stand_in, sparse_stand_in
 
 
@@ -22,7 +22,7 @@ def pretend_gpu(monkeypatch, hub):
 
     def pretend(generation, packages=()):
         monkeypatch.setattr(kernels, "generation", lambda device: generation)
-        for package in FLASH_2, FLASH_3, FLASH_4, FLASH_MLA, LISTED:
+        for package in FLASH_2, FLASH_3, FLASH_4, FLASH_MLA, FLEX, LISTED:
             monkeypatch.setattr(package, "installed", package.name in packages)
 
     monkeypatch.setattr(self_check, "_verdicts", {})

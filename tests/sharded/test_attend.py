@@ -2,11 +2,11 @@
 
 import pytest
 import torch
-from torch.nn.attention.flex_attention import create_block_mask
+from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, flex_attention
 
 from ringspan.attention import masked
 from ringspan.comm.in_process import play_ring
-from ringspan.errors import RingError
+from ringspan.errors import RingError, UnsupportedError
 from ringspan.kernels import tiled
 from ringspan.options import Options
 from ringspan.schedule import any_mask
@@ -158,6 +158,53 @@ def test_regular_masks_need_no_kernel_that_reads_them(mask, monkeypatch):
     assert_exact(mask=mask)
 
 
+@pytest.mark.parametrize("kinds", [("zigzag", "zigzag"), slow(("plain", "uneven"))])
+def test_a_score_mod_that_lowers_all_of_a_querys_scores(kinds):
+    lowered = additive(left_padded())
+    assert_exact(kinds, bias=lambda table: lambda x, b, h, q, kv: x + table[h, kv % 9] + lowered[b, 0, q, kv])
+
+
+@pytest.mark.parametrize("kinds", [("random", "zigzag"), ("plain", "zigzag")])
+def test_the_backward_drops_what_the_forward_dropped(kinds):
+    """With the identity for V, the output is the weights that were kept."""
+    q, k, grad = (random(BATCH, HEADS, LENGTH, LENGTH, seed=seed) for seed in range(3))
+    identity, mask = torch.eye(LENGTH, dtype=torch.float64).expand_as(k), MASKS["block_diffusion"](LENGTH)
+
+    def play(transport):
+        group, leaves = ShardGroup(transport, q.device, BATCH, 0), [x.clone().requires_grad_() for x in (q, k)]
+        operands = (sharded(x, group, kind) for x, kind in zip((*leaves, identity), (*kinds, kinds[1]), strict=True))
+        out = all_plain(attend(*operands, mask=mask, scale=0.1, dropout=0.25))
+        weights = dense_attention(*leaves, identity, mask, scale=0.1)
+        assert 0.72 < out.count_nonzero() / weights.count_nonzero() < 0.78
+        found, expected = ([x, *torch.autograd.grad(x, leaves, grad)] for x in (out, weights * (out > 0) / 0.75))
+        torch.testing.assert_close(found, expected, atol=1e-12, rtol=0)
+
+    play_ring(2, play)
+
+
+@pytest.mark.parametrize("is_compiled", [False, slow(True)])
+def test_flex_attention(is_compiled):
+    function = torch.compile(flex_attention) if is_compiled else flex_attention
+    mask_mod = MASKS["packed_documents"](LENGTH)
+    blocks = create_block_mask(mask_mod, BATCH, None, LENGTH, LENGTH, "cpu", 16)
+    inputs = [random(BATCH, heads, LENGTH, 16, seed=seed) for seed, heads in enumerate([HEADS, 2, 2])]
+
+    def play(transport):
+        leaves = [x.clone().requires_grad_() for x in (*inputs, random(HEADS, 9))]
+        group, bias = ShardGroup(transport, torch.device("cpu"), BATCH, 0), relative_bias(leaves[3])
+        operands = [sharded(x, group, "zigzag") for x in leaves[:3]]
+        out = all_plain(function(*operands, bias, blocks, enable_gqa=True) + function(*operands, enable_gqa=True))
+        exact = dense_attention(*leaves[:3], mask_mod, score_mod=bias) + dense_attention(*leaves[:3])
+        found, expected = ([x, *torch.autograd.grad(x, leaves, inputs[0])] for x in (out, exact))
+        torch.testing.assert_close(found, expected, atol=1e-12, rtol=0)
+        with pytest.raises(UnsupportedError, match="log-sum-exp"):
+            flex_attention(*operands, enable_gqa=True, return_aux=AuxRequest(lse=True))
+
+    play_ring(1 if is_compiled else 2, play)  # dynamo holds a lock, so its ranks cannot take turns
+    with pytest.raises(NotImplementedError, match="backward on CPU"):  # plain tensors go their usual way
+        flex_attention(*[inputs[0].requires_grad_()] * 3)
+
+
 def test_a_plan_serves_all_layers_until_the_mask_changes(monkeypatch):
     plans, build = [], any_mask.AnyMask.build
     monkeypatch.setattr(any_mask.AnyMask, "build", lambda *args: plans.append(1) or build(*args))
@@ -189,5 +236,5 @@ def test_ranks_with_different_masks_raise():
         q = sharded(random(1, 2, LENGTH, 4), ShardGroup(transport, torch.device("cpu"), 1, 0), "zigzag")
         attend(q, q, q, mask=lambda b, h, i, j: i - j < 5 + transport.rank, scale=1.0)
 
-    with pytest.raises(RingError, match="out of step"):
+    with pytest.raises(RingError, match="differ in attention's mask"):
         play_ring(2, play)

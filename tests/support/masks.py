@@ -2,6 +2,9 @@
 
 import torch
 
+from ringspan import ring_attention
+from ringspan.comm.in_process import play_ring
+
 
 def prefix_lm(n):
     return lambda b, h, q, kv: (kv < n // 4 + 1) | (q >= kv)
@@ -86,3 +89,17 @@ def dense_attention(q, k, v, mask=None, causal=False, score_mod=None, scale=None
         scores = scores.masked_fill(torch.ones(scores.shape[2:], dtype=torch.bool).triu(1), -torch.inf)
     sees_nothing = (scores == -torch.inf).all(3, keepdim=True)
     return scores.masked_fill(sees_nothing, 0).softmax(3).masked_fill(sees_nothing, 0) @ v
+
+
+def masked_ring(inputs, table, layout, bias=None, **arguments):
+    """The output of `ring_attention`, then the gradients of q, k, v and the table from which `bias` makes a score_mod."""
+
+    def play(transport):
+        *leaves, grad = (layout.shard(x, transport.rank, dim=2) for x in inputs)
+        leaves = [x.detach().clone().requires_grad_() for x in (*leaves, table)]
+        out = ring_attention(*leaves[:3], layout, transport, score_mod=bias and bias(leaves[3]), **arguments)
+        return [out.detach(), *torch.autograd.grad(out, leaves, grad, materialize_grads=True)]
+
+    *by_token, table_grads = zip(*play_ring(layout.cp, play), strict=True)
+    order = torch.cat([layout.indices(rank) for rank in range(layout.cp)]).argsort()
+    return [*(torch.cat(parts, dim=2)[:, :, order] for parts in by_token), sum(table_grads)]

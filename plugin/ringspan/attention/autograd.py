@@ -10,6 +10,7 @@ from torch.autograd.function import once_differentiable
 
 from ringspan.attention.cache import AttentionCache
 from ringspan.attention.executor import Executor
+from ringspan.attention.shifts import forward_with_shifts, shifted
 from ringspan.attention.tickets import redeem, ticket_for
 from ringspan.comm.host_memory import Offloader, Parked
 from ringspan.kernels.base import at_least_fp32
@@ -35,20 +36,22 @@ class RingFunction(torch.autograd.Function):
         *captured: Tensor,
     ) -> Tensor:
         """`captured` are the tensors of any mods. They are saved so that autograd notices an edit."""
-        run_ring = partial(executor.forward, q, k, v, sinks, expansion)
-        out, lse = cache.recall_or(run_ring) if cache else run_ring()
+        run_ring = partial(forward_with_shifts, executor, q, k, v, sinks, expansion)
+        out, lse, *shifts = cache.recall_or(run_ring) if cache else run_ring()
         ctx.executor, ctx.has_ticket, saved = _selecting(executor, None), offloader is not None, [q, k, v, out]
         if offloader:
             # A ticket both times, because a checkpoint insists that its recompute saves what the forward did.
             saved = [ticket_for([offloader.park_now(x) if offloader.is_finished else x.detach() for x in saved])]
-        ctx.save_for_backward(lse, sinks, expansion, executor.scoring.selected, *captured, *saved)
+        ctx.save_for_backward(
+            lse, sinks, expansion, executor.scoring.selected, shifts[0] if shifts else None, *captured, *saved
+        )
         ctx.captured = len(captured)
         return out
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        lse, sinks, expansion, selected, *saved = ctx.saved_tensors
+        lse, sinks, expansion, selected, shifts, *saved = ctx.saved_tensors
         captured, saved = saved[: ctx.captured], saved[ctx.captured :]
         if ctx.has_ticket:
             saved = [x.fetch() if isinstance(x, Parked) else x for x in redeem(saved[0])]
@@ -57,7 +60,7 @@ class RingFunction(torch.autograd.Function):
             torch.zeros_like(x, dtype=at_least_fp32(x.dtype)) if is_wanted else None
             for x, is_wanted in zip(captured, ctx.needs_input_grad[8:], strict=True)
         ]
-        executor = _adding_to(_selecting(ctx.executor, selected), totals)
+        executor = _adding_to(shifted(_selecting(ctx.executor, selected), shifts), totals)
         dq, dk, dv, *more = executor.backward(grad, q, k, v, out, lse, expansion)
         dsinks = sink_gradient(grad, out, lse, sinks) if ctx.needs_input_grad[3] else None
         return dq, dk, dv, dsinks, more[0] if more else None, None, None, None, *totals

@@ -146,7 +146,6 @@ class _Calls:
             start, stop = (self._timetable.keys_before(tiles) + edge for edge in (call.keys.start, call.keys.stop))
             scoring = replace(scoring, selected=selected_among(scoring.selected[call.queries], start, stop))
         if tiles.is_irregular:
-            assert self._mods and self._mods.queries is not None and self._mods.keys is not None
-            keys = self._mods.keys[self._timetable.keys_before(tiles) :][call.keys]
-            scoring = replace(scoring, mods=replace(self._mods, queries=self._mods.queries[call.queries], keys=keys))
+            assert self._mods is not None
+            scoring = replace(scoring, mods=self._mods.of_call(call, self._timetable.keys_before(tiles)))
         return scoring

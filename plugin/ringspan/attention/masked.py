@@ -57,6 +57,11 @@ class MaskedAttention:
         runs = (x for layout in layouts for x in (layout.sizes, layout.owners))
         return digest(f"{self.mask.fingerprint} {self.modifies_all_scores} {self.travels}", self.limits, *runs)
 
+    @property
+    def outline(self) -> str:
+        """What the ranks must agree on. A score_mod's tensors do not change the plan, so they are not read."""
+        return f"{self.fingerprint} {self.score_mod and self.score_mod.outline}"
+
     def __call__(
         self,
         q: Tensor,

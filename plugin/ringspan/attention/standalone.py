@@ -9,22 +9,25 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from ringspan.attention.masked import MaskedAttention
 from ringspan.attention.ring import RingAttention, autocast_operands
 from ringspan.comm.agreement import require_agreement
 from ringspan.comm.transport import Transport, as_transport
 from ringspan.errors import PerformanceWarning
 from ringspan.kernels.base import Scoring
 from ringspan.options import OptionArguments, Options
-from ringspan.schedule.layout import Layout, has_sub_rings
+from ringspan.schedule.any_mask import AnyMask, MaskArgument, Sizes, documents
+from ringspan.schedule.layout import Layout, has_sub_rings, repeated
 from ringspan.schedule.mask import Mask
+from ringspan.schedule.traced import Mod
 
 # A layout's plans last as long as the layout does.
 _planned: WeakKeyDictionary[Layout, dict[object, RingAttention]] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
-class _MaskArguments:
-    """The arguments that choose the mask. Ranks are compared by these fields, and they key the cache of plans."""
+class _Limits:
+    """What limits a query's keys. Ranks are compared by these fields, and they key the cache of plans."""
 
     causal: bool
     window: int | None
@@ -34,9 +37,6 @@ class _MaskArguments:
             return f"window must be None or a whole number of at least 1, not {self.window!r}."
         return None
 
-    def build(self, doc_lengths: tuple[int, ...]) -> Mask:
-        return Mask.documents(doc_lengths, self.causal, self.window)
-
 
 @torch.compiler.disable
 def ring_attention(
@@ -45,9 +45,12 @@ def ring_attention(
     v: Tensor,
     layout: Layout,
     group: ProcessGroup | Transport | None,
-    causal: bool = True,
+    causal: bool | None = None,
     window: int | None = None,
     scale: float | None = None,
+    *,
+    mask: MaskArgument | None = None,
+    score_mod: Mod | None = None,
     **options: Unpack[OptionArguments],
 ) -> Tensor:
     """Exact, differentiable attention over a row whose tokens are spread over the ranks of a ring.
@@ -59,14 +62,19 @@ def ring_attention(
         q: [batch, heads, local tokens, dim], for the tokens of `layout.indices(rank)`.
         k: [batch, K/V heads, local tokens, dim]. The K/V heads must divide the heads.
         v: [batch, K/V heads, local tokens, V dim]. Its dim may differ from that of q and k.
-        layout: Which rank holds each token, from `Layout.zigzag` or `Layout.contiguous`. Its documents
+        layout: Which rank holds each token, from `Layout.zigzag`, `contiguous` or `balanced`. Its documents
             do not see each other. All rows of the batch have this layout.
         group: The ring's process group, such as `init_mesh(cp=N).get_group("cp")`, or None for the
             default group.
-        causal: Whether a query sees only itself and earlier keys.
+        causal: Whether a query sees only itself and earlier keys. None is true without a `mask`, and false with one.
         window: How many keys a query sees, its own included; without `causal`, that many in each
             direction. None is the whole document.
         scale: What query-key products are multiplied by. None is 1 / sqrt(dim).
+        mask: A FlexAttention `mask_mod(b, h, q_idx, kv_idx)` or `BlockMask`, or a boolean or additive tensor that
+            broadcasts to [batch, heads, all tokens, all tokens]. It is over the full sequence, and hides keys on top
+            of the documents, `causal` and `window`. A query that sees no key gets zeros.
+        score_mod: A FlexAttention `score_mod(score, b, h, q_idx, kv_idx)`, such as ALiBi. A trainable tensor that it
+            reads gets the gradient from this rank's share of the work, as a weight does.
         **options: See `help(ringspan.options.Options)`. `route`, `head_parallel`, `kernel` and
             `tile_kv_heads` act here. The others concern a whole model, and have no effect.
 
@@ -75,27 +83,40 @@ def ring_attention(
 
     Raises:
         ValueError: An argument or option is invalid, or the shapes do not fit each other or the layout.
-        UnsupportedError: The kernel that `kernel` names cannot run this call.
+        UnsupportedError: The kernel that `kernel` names cannot run this call, or a mod branches on its arguments.
         RingError: The ranks were given different arguments, or one of them did not answer.
     """
     transport, settings = as_transport(group), Options.parse(options)
     if not isinstance(layout, Layout):
-        raise ValueError(f"layout must come from Layout.zigzag or Layout.contiguous, not be {layout!r}.")
-    mask = _MaskArguments(causal, window)
+        raise ValueError(f"layout must come from Layout.zigzag, contiguous or balanced, not be {layout!r}.")
+    limits = _Limits(mask is None if causal is None else causal, window)
     problem = (
-        _group_problem(layout, transport) or mask.problem() or _tensor_problem(q, k, v, layout.counts[transport.rank])
+        _group_problem(layout, transport) or limits.problem() or _tensor_problem(q, k, v, layout.counts[transport.rank])
     )
 
-    rings, key = _planned.setdefault(layout, {}), (group, mask, settings, q.device)
+    if mask is not None or score_mod is not None:
+        call = None
+        if not problem:
+            try:
+                call = _read(q, layout, limits, mask, score_mod)
+            except ValueError as error:
+                problem = str(error)
+        # At every call, because one rank's mask may have changed while the others find their plans cached.
+        _compare_ranks(q, k, v, layout, transport, (call and call.outline, scale, settings), problem)
+        if call is None:
+            raise ValueError(problem)
+        flat = (x.transpose(1, 2).flatten(0, 1) for x in (q, k, v))
+        out = call(*flat, Scoring(q.shape[-1] ** -0.5 if scale is None else scale), transport, settings)
+        return out.unflatten(0, (len(q), q.shape[2])).transpose(1, 2)
+
+    rings, key = _planned.setdefault(layout, {}), (group, limits, settings, q.device)
     is_first_use = key not in rings
     if is_first_use:  # before this rank raises, so that the others hear of its problem
-        _compare_ranks(q, k, v, layout, transport, (mask, scale, settings), problem)
+        _compare_ranks(q, k, v, layout, transport, (limits, scale, settings), problem)
     if problem:
         raise ValueError(problem)
     if is_first_use:
-        intervals = mask.build(layout.doc_lengths)
-        if rule := intervals.broken_rule():
-            raise ValueError(f"In a Mask, {rule}.")
+        intervals = Mask.documents(layout.doc_lengths, limits.causal, limits.window)
         if settings.route == "neighbour" and has_sub_rings(layout):
             warnings.warn(
                 'route="neighbour" takes every block round the whole ring, so the ranks of a sub-ring wait for each '
@@ -108,6 +129,16 @@ def ring_attention(
     scoring = Scoring(q.shape[-1] ** -0.5 if scale is None else scale)
     # The ring works token-major: [batch, tokens, heads, dim].
     return rings[key](q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), scoring).transpose(1, 2)
+
+
+def _read(
+    q: Tensor, layout: Layout, limits: _Limits, mask: MaskArgument | None, score_mod: Mod | None
+) -> MaskedAttention:
+    """Sequences may differ in their masks, so they lie end to end."""
+    tokens, sequences = sum(layout.doc_lengths), repeated(layout, len(q))
+    read = AnyMask.read(mask, Sizes(len(q), q.shape[1], tokens, tokens), q.device)
+    regions = documents(layout.doc_lengths, limits.causal, limits.window)
+    return MaskedAttention.of(sequences, sequences, read, regions, score_mod, q)
 
 
 def _group_problem(layout: Layout, transport: Transport) -> str | None:

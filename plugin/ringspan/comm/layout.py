@@ -1,15 +1,20 @@
-"""The public layout: the schedule's own, with the one method that talks to other ranks."""
+"""The public layout: the schedule's own, with `balanced` and the one method that talks to other ranks."""
 
+from collections.abc import Sequence
+from typing import Self
+
+import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from ringspan.comm.collectives import unshard
 from ringspan.comm.transport import Transport, as_transport
-from ringspan.schedule import layout
+from ringspan.schedule import balance, layout
+from ringspan.schedule.any_mask import AnyMask, MaskArgument, Sizes, documents
 
 
 class Layout(layout.Layout):
-    """Which tokens of a sequence each rank of a ring holds. Make one with `Layout.zigzag` or `Layout.contiguous`.
+    """Which tokens of a sequence each rank of a ring holds. Make one with `zigzag`, `contiguous` or `balanced`.
 
     A row is one sequence, which may be packed with several documents. It is cut into runs of
     consecutive tokens, and a rank holds its runs in the row's order:
@@ -24,6 +29,42 @@ class Layout(layout.Layout):
         sizes: [runs], the tokens in each run.
         owners: [runs], the rank that holds each run.
     """
+
+    @classmethod
+    def balanced(
+        cls,
+        doc_lengths: Sequence[int],
+        cp: int,
+        mask: MaskArgument,
+        *,
+        causal: bool = False,
+        window: int | None = None,
+        batch: int = 1,
+        heads: int = 1,
+    ) -> Self:
+        """Give the ranks equal tokens, and equal work under a mask, with as few runs as that takes.
+
+        Args:
+            doc_lengths: The tokens in each document of the sequence, in order: [S] for one document.
+            cp: The number of ranks in the ring.
+            mask: As for `ring_attention`: a `mask_mod`, a `BlockMask`, or a boolean or additive tensor.
+            causal: As for `ring_attention`.
+            window: As for `ring_attention`.
+            batch: The batch size, for a `mask_mod` that reads `b`.
+            heads: The number of query heads, for a `mask_mod` that reads `h`.
+
+        Returns:
+            The layout, which is the same on every rank that passes the same arguments.
+
+        Raises:
+            ValueError: For the same arguments as `zigzag`, or the mask does not fit the sequence.
+        """
+        docs = cls.contiguous(doc_lengths, cp).doc_lengths
+        own_batch, own_heads, *_ = (1, 1, 1, 1, *getattr(mask, "shape", ()))[-4:]
+        sizes = Sizes(max(batch, own_batch), max(heads, own_heads), sum(docs), sum(docs))
+        built = AnyMask.read(mask, sizes, torch.device("cpu")).build(documents(docs, causal, window))
+        found = balance.balanced(docs, cp, built)
+        return cls(docs, cp, found.sizes, found.owners)
 
     def unshard(self, local: Tensor, group: ProcessGroup | Transport | None, dim: int) -> Tensor:
         """Gather the full sequence from the ranks' shards. Every rank of the ring must call it.

@@ -19,12 +19,14 @@ from ringspan.kernels.flash import FlashKernel
 from ringspan.kernels.flash3 import FLASH_3
 from ringspan.kernels.flash_mla import FLASH_MLA
 from ringspan.kernels.flash_packages import FLASH_2, FLASH_4
+from ringspan.kernels.flex import FlexKernel
 from ringspan.kernels.listed import LISTED
 from ringspan.kernels.self_check import agrees_with_gathered, agrees_with_tiled
 from ringspan.kernels.sparse import GatheredKernel, SparseKernel
 from ringspan.kernels.tiled import TiledKernel
 from ringspan.schedule.tiles import Tiles
 
+FLEX = FlexKernel()
 # Fastest first.
 KERNELS: list[Kernel[Any]] = [
     FLASH_3,
@@ -34,6 +36,7 @@ KERNELS: list[Kernel[Any]] = [
     FLASH_2,
     EfficientKernel(),
     CpuKernel(),
+    FLEX,
     TiledKernel(),
 ]
 # For queries that have selected their keys.
@@ -145,14 +148,16 @@ def generation(device: torch.device) -> int:
 def _describe(q: Tensor, scoring: Scoring) -> str:
     softcap = " and a softcap" if scoring.softcap else ""
     dropout = " and dropout" if scoring.dropout else ""
-    return f"{q.dtype} on {q.device} with head dim {q.shape[-1]}{softcap}{dropout}"
+    mods = " and an irregular mask or a score_mod" if scoring.mods else ""
+    return f"{q.dtype} on {q.device} with head dim {q.shape[-1]}{softcap}{dropout}{mods}"
 
 
 @cache
 def _warn_of_tiled(call: str) -> None:
     warnings.warn(
         f"No fused attention kernel runs {call}, so ringspan uses its tiled one, which is exact but much slower. "
-        "A softcap needs bf16 or fp16 and a flash-attn package, and no fused kernel takes dropout or float64. "
+        "Dropout, irregular masks and score_mods need Triton and a head dim from 16 to 256. So does a softcap, "
+        "without a flash-attn package. No fused kernel takes float64. "
         f"{remedies.option('kernel', 'tiled')} silences this warning.",
         PerformanceWarning,
         stacklevel=1,

@@ -56,12 +56,18 @@ class Mods:
     heads: Tensor | None = None
     queries: Tensor | None = None
     keys: Tensor | None = None
+    shifts: Tensor | None = None  # [queries, heads], taken off the score_mod's results
     gradients: tuple[Tensor | None, ...] = ()  # the backward adds those of the score_mod's tensors to these
 
     @property
     def tensors(self) -> list[Tensor]:
         """The score_mod's, and then the mask_mod's."""
         return [x for mod in (self.score, self.mask) if mod for x in mod.tensors]
+
+    def of_call(self, call: "Call", keys_before: int = 0) -> "Mods":
+        assert self.queries is not None and self.keys is not None
+        shifts = None if self.shifts is None else self.shifts[call.queries]
+        return replace(self, queries=self.queries[call.queries], keys=self.keys[keys_before:][call.keys], shifts=shifts)
 
     def indices(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """The mods' arguments b, h, q_idx and kv_idx, which broadcast to [heads, queries, keys]."""
@@ -85,6 +91,11 @@ class Mods:
         for total, grad in zip((x for x in self.gradients if x is not None), found[len(inputs) :], strict=True):
             total.add_(grad)
         return found[: len(inputs)]
+
+
+def lowest_score(dtype: torch.dtype) -> float:
+    """Kernels raise a score_mod's lower results to this, but for -inf. It leaves room for `no_keys_lse` below it."""
+    return torch.finfo(dtype).min / 4
 
 
 def no_keys_lse(dtype: torch.dtype) -> float:

@@ -6,27 +6,35 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ringspan.kernels.base import Scoring, TileCall, widen
+from ringspan.kernels.base import Scoring, TileCall, no_keys_lse, widen
 from ringspan.kernels.dense import DenseKernel, additive_mask, needs_mask, shaped_like
 from ringspan.schedule.tiles import Tile, Tiles
 
 # Measured: narrower strips, or taller ones, lose more to merging than they save.
 _STRIP_QUERIES, _STRIP_KEYS = 1024, 128
+_IRREGULAR_SIDES = 512, 2048  # the queries and keys of a piece whose mask is built
 
 
 class CpuKernel(DenseKernel):
     name = "cpu"
+    reads_mods = True
 
     def supports(self, q: Tensor, v: Tensor, scoring: Scoring) -> bool:
-        return q.device.type == "cpu" and not scoring.softcap and not scoring.dropout
+        has_score_mod = scoring.mods and scoring.mods.score
+        return q.device.type == "cpu" and not (scoring.softcap or scoring.dropout or has_score_mod)
 
     def calls(self, tiles: Tiles, batch: int, device: torch.device) -> Iterator[TileCall]:
+        if tiles.is_irregular:
+            return (TileCall.of(piece) for tile in tiles for piece in tile.split(*_IRREGULAR_SIDES))
         return (TileCall.of(strip) for call in super().calls(tiles, batch, device) for strip in _strips(call.tile))
 
     def forward(self, call: TileCall, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> tuple[Tensor, Tensor]:
+        arguments = _arguments(call.tile, q, scoring)
         out, lse = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
-            *(x.transpose(1, 2) for x in widen(q, k, v)), **_arguments(call.tile, q, scoring)
+            *(x.transpose(1, 2) for x in widen(q, k, v)), **arguments
         )
+        if scoring.mods:  # the op gives a query without keys a log-sum-exp of 0
+            lse.masked_fill_(arguments["attn_mask"].amax(3) < 0, no_keys_lse(lse.dtype))
         return shaped_like(out, v), lse.transpose(1, 2)
 
     def backward(
@@ -51,5 +59,7 @@ def _strips(tile: Tile) -> Iterator[Tile]:
 
 
 def _arguments(tile: Tile, q: Tensor, scoring: Scoring) -> dict[str, Any]:
-    mask = additive_mask(tile, q) if needs_mask(tile) else None
+    mask = additive_mask(tile, q) if needs_mask(tile) or scoring.mods else None
+    if mask is not None and scoring.mods and scoring.mods.mask:
+        mask = mask.where(scoring.mods.mask.on_grid(*scoring.mods.indices()), -torch.inf)[None].contiguous()
     return {"dropout_p": 0.0, "is_causal": tile.cuts_high and mask is None, "attn_mask": mask, "scale": scoring.scale}

@@ -6,6 +6,7 @@ They call functions of libraries that change often, and a changed convention can
 import warnings
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 from threading import Lock
 from typing import Any, NamedTuple
@@ -14,10 +15,11 @@ import torch
 from torch import Tensor
 
 from ringspan.errors import PerformanceWarning
-from ringspan.kernels.base import Kernel, Scoring, at_least_fp32
+from ringspan.kernels.base import Call, Kernel, Mods, Scoring, at_least_fp32
 from ringspan.kernels.sparse import NO_KEY, GatheredKernel
 from ringspan.kernels.tiled import TiledKernel
 from ringspan.schedule.tiles import Tile, Tiles
+from ringspan.schedule.traced import TracedMod
 
 _verdicts: dict[str, bool] = {}
 _lock = Lock()
@@ -88,6 +90,9 @@ def agrees_with_tiled(kernel: Kernel[Any], q: Tensor, v: Tensor, scoring: Scorin
     """Whether a dense kernel's results and gradients match the tiled kernel's, for this dtype and these heads."""
     group, dims, softcap = q.shape[2] // v.shape[2], (q.shape[3], v.shape[3]), bool(scoring.softcap)
     subject = f"the {kernel.name} kernel for {q.dtype} ({dims=}, {group=}, {softcap=})"
+    if scoring.mods:
+        trial = partial(_compare_mods, kernel, q.device, q.dtype, group, dims, scoring.mods.score is not None)
+        return q.is_meta or passes(f"{subject} with a {'score' if scoring.mods.score else 'mask'}_mod", q.device, trial)
     return q.is_meta or passes(subject, q.device, partial(_compare, kernel, q.device, q.dtype, group, dims, softcap))
 
 
@@ -111,6 +116,35 @@ def _compare(
         exact = _attend(TiledKernel(), tiles, scoring, *(x.double() for x in (grad, q, k, v)))
         results = _attend(kernel, tiles, scoring, grad, q, k, v)
         require_close(results.values(), exact, tolerance=max(4 * torch.finfo(dtype).eps, 1e-4))
+
+
+def _compare_mods(
+    kernel: Kernel[Any], device: torch.device, dtype: torch.dtype, group: int, dims: tuple[int, int], has_bias: bool
+) -> None:
+    """On irregular tiles in two sequences, with queries that see no key, and a bias table that needs a gradient."""
+    generator, heads, length = torch.Generator().manual_seed(0), 2 * group, 300
+
+    def random(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=generator, device="cpu").to(device, dtype)
+
+    def mask_mod(b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
+        return ((i + j + b + h) % 3 > 0) & (i % 7 > 0)
+
+    tiles = replace(_lay_out([_TileShape(150, 200), _TileShape(140, 140, cuts_high=True)]), is_irregular=True)
+    queries, keys, table = tiles.query_stop, tiles.key_stop, random(heads, 16).float()
+    grad, q, k, v = (
+        random(1, *shape)
+        for shape in [(queries, heads, dims[1]), (queries, heads, dims[0]), (keys, 2, dims[0]), (keys, 2, dims[1])]
+    )
+    score = TracedMod.of(lambda x, b, h, i, j: x + table[h, (i - j) % 16], device, torch.float32) if has_bias else None
+    numbers = [torch.arange(count, device=device) + first for count, first in ((heads, 0), (queries, 150), (keys, 9))]
+    results = []
+    for each, operands in (TiledKernel(), [x.double() for x in (grad, q, k, v)]), (kernel, [grad, q, k, v]):
+        total = torch.zeros_like(table)
+        mods = Mods(TracedMod.of(mask_mod, device), score, (length, length), *numbers, gradients=(total,) * has_bias)
+        found = _attend(each, tiles, Scoring(0.7 * dims[0] ** -0.5, mods=mods), *operands)
+        results.append(found | ({"the bias's gradient": total} if has_bias else {}))
+    require_close(results[1].values(), results[0], tolerance=max(4 * torch.finfo(dtype).eps, 1e-4))
 
 
 def agrees_with_gathered(kernel: Kernel[Any], q: Tensor, v: Tensor, scoring: Scoring) -> bool:
@@ -164,18 +198,22 @@ def _attend(
     kernel: Kernel[Any], tiles: Tiles, scoring: Scoring, grad: Tensor, q: Tensor, k: Tensor, v: Tensor
 ) -> dict[str, Tensor]:
     """One ring step, forward and backward. The softmax's sum starts above zero, as if other ranks had keys too."""
+
+    def of(call: Call) -> Scoring:
+        return replace(scoring, mods=scoring.mods.of_call(call)) if scoring.mods else scoring
+
     calls = list(kernel.calls(tiles, len(q), q.device))
     out, dq, dk, dv = (x.new_zeros(x.shape, dtype=torch.float64) for x in (grad, q, k, v))
     total = out.new_full(q.shape[:3], 10)
     for call in calls:
-        part, lse = kernel.forward(call, q[:, call.queries], k[:, call.keys], v[:, call.keys], scoring)
+        part, lse = kernel.forward(call, q[:, call.queries], k[:, call.keys], v[:, call.keys], of(call))
         total[:, call.queries] += lse.double().exp()
         out[:, call.queries] += part * lse.double().exp()[..., None]
     out, lse = (out / total[..., None]).to(q.dtype), total.log().to(at_least_fp32(q.dtype))
     for call in calls:
         queries, keys = call.queries, call.keys
         operands = grad[:, queries], q[:, queries], k[:, keys], v[:, keys], out[:, queries], lse[:, queries]
-        call_dq, call_dk, call_dv = kernel.backward(call, *operands, scoring)
+        call_dq, call_dk, call_dv = kernel.backward(call, *operands, of(call))
         dq[:, queries] += call_dq
         dk[:, keys] += call_dk
         dv[:, keys] += call_dv

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from ringspan.kernels.base import Kernel, Mods, Scoring, TileCall, at_least_fp32, no_keys_lse
+from ringspan.kernels.base import Kernel, Mods, Scoring, TileCall, at_least_fp32, lowest_score, no_keys_lse
 from ringspan.schedule.tiles import Tiles
 from ringspan.schedule.traced import TracedMod
 
@@ -123,6 +123,11 @@ def _differentiably_modified(scores: Tensor, mods: Mods | None) -> tuple[Tensor,
 
 
 def _masked(scores: Tensor, call: TileCall, bias: Tensor | None, mods: Mods | None) -> Tensor:
+    if mods and mods.score:
+        is_hidden = scores == -torch.inf
+        scores.clamp_(min=lowest_score(scores.dtype)).masked_fill_(is_hidden, -torch.inf)
+        if mods.shifts is not None:
+            scores -= mods.shifts.T.unflatten(0, scores.shape[1:3])[..., None]
     if mods and mods.mask:
         hidden = ~mods.mask.on_grid(*mods.indices())
         scores.masked_fill_(hidden.unflatten(0, scores.shape[1:3]) if len(hidden) > 1 else hidden, -torch.inf)

@@ -11,5 +11,14 @@ Read the modules in this order:
     plan        what one rank receives, computes and sends in each ring step
     pacing      ring steps halved or joined, so that transfers hide behind the kernels
 
+A caller's own mask becomes a `Mask` by way of these:
+
+    traced      a mask_mod or score_mod, recorded as torch operations
+    bounds      interval arithmetic on such a record
+    regions     tables of rectangles and bands, and the `Mask` that they add up to
+    classify    which regions are empty, regular or irregular
+    any_mask    from a mask_mod, a BlockMask or a tensor to those regions
+    balance     a layout for the mask's real area
+
 A *row* is one sequence of the batch, which may be packed with several documents.
 """

@@ -10,10 +10,11 @@ Reading a mask is cheap, and gives a fingerprint. `AnyMask.build` does the work,
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.attention.flex_attention import BlockMask
 from torch.nn.functional import pad
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -23,6 +24,7 @@ from ringspan.schedule.classify import classify
 from ringspan.schedule.mask import Mask
 from ringspan.schedule.traced import Mod, TracedMod, digest, unexpanded
 
+MaskArgument = Mod | BlockMask | Tensor
 BLOCK = 128  # tokens on each side of the smallest region that is classified, as in FlexAttention
 _FEW_GAPS = 64  # in a key-padding mask. With more, and more than one in a block, kernels read the mask.
 _FULL, _PARTIAL, _BIASED = 1, 2, 3
@@ -54,13 +56,13 @@ class AnyMask:
     add_bias: Mod | None = None  # a score_mod for the irregular regions of an additive mask
 
     @classmethod
-    def read(cls, mask: Any, sizes: Sizes, device: torch.device) -> "AnyMask":
+    def read(cls, mask: MaskArgument | None, sizes: Sizes, device: torch.device) -> "AnyMask":
         """From None, a `mask_mod`, a `BlockMask`, or a boolean or additive tensor."""
         if mask is None:
             return cls(sizes, None)
         if isinstance(mask, Tensor):
             return _from_tensor(mask, sizes)
-        if hasattr(mask, "kv_indices"):  # importing FlexAttention takes a second
+        if isinstance(mask, BlockMask):
             return _from_block_mask(mask, sizes, device)
         if not callable(mask):
             raise ValueError(f"mask must be a mask_mod, a BlockMask or a tensor, not {mask!r}.")
@@ -129,18 +131,17 @@ def _from_tensor(mask: Tensor, sizes: Sizes) -> AnyMask:
         return AnyMask(sizes, TracedMod.of(_reader(mask), mask.device), partial(_tensor_blocks, mask, None, sizes), "-")
 
     # The dtype's lowest number hides a key, unless the query has no other key: SDPA then averages over them.
-    # Taking off each query's greatest entry keeps that exact, because the sum of such numbers would overflow.
     values, lowest = mask.detach(), max(torch.finfo(mask.dtype).min, -1e30)
-    top = values.amax(3, keepdim=True).nan_to_num(neginf=0)
+    top = values.amax(3, keepdim=True)
     shown = ~((values == -torch.inf) | ((values <= lowest) & (top > lowest / 2)))
     biased = shown if mask.requires_grad else shown & (values != 0)
     read = AnyMask(sizes, TracedMod.of(_reader(shown), mask.device), partial(_tensor_blocks, shown, biased, sizes))
     if not biased.any():
         return replace(read, blocks_fingerprint="-")
-    bias_at, top_at = _reader(mask), _reader(top)
+    bias_at = _reader(mask)
 
     def add_bias(score: Tensor, *pair: Tensor) -> Tensor:
-        return score + bias_at(*pair) - top_at(*pair)
+        return score + bias_at(*pair)
 
     return replace(read, blocks_fingerprint=digest("", biased), add_bias=add_bias)
 
@@ -185,13 +186,13 @@ def _run_regions(row: Tensor, start: Tensor, stop: Tensor, queries: int, keys: i
     return regions.cropped(regions.rectangles(row * queries, q_stop, start * keys, k_stop))
 
 
-def _from_block_mask(mask: Any, sizes: Sizes, device: torch.device) -> AnyMask:
+def _from_block_mask(mask: BlockMask, sizes: Sizes, device: torch.device) -> AnyMask:
     """As in FlexAttention's kernels, the lists say which blocks are empty or full, and the mask_mod rules the rest."""
     (batch, heads), (queries, keys) = mask.kv_num_blocks.shape[:2], mask.BLOCK_SIZE
     is_one_block = queries >= sizes.queries and keys >= sizes.keys and tuple(mask.seq_lengths) == (1, 1)
     fits = is_one_block or tuple(mask.seq_lengths) == sizes[2:4]
     if batch not in (1, sizes.batch) or heads not in (1, sizes.heads) or not fits:
-        raise ValueError(f"A BlockMask of shape {list(mask.shape)} does not fit attention of {list(sizes[:4])}.")
+        raise ValueError(f"A BlockMask of shape {[batch, heads, *mask.seq_lengths]} does not fit {list(sizes[:4])}.")
     lists = [(mask.full_kv_num_blocks, mask.full_kv_indices), (mask.kv_num_blocks, mask.kv_indices)]
     tensors = [x for pair in lists for x in pair if x is not None]
     state = sizes, queries, keys, [(id(x), 0 if x.is_inference() else x._version) for x in tensors]

@@ -110,12 +110,15 @@ class TracedMod:
         """Whether the result may depend on an argument. `and_masks` takes only the device from `b`."""
         return any(Value(argument) in step.operands() for step in self.steps if not step.name.startswith("new_"))
 
+    @property
+    def outline(self) -> str:
+        """All but the tensors' values. It is the same for equal functions in every process."""
+        steps = [(step.name, _mapped(_portable, (step.args, list(step.kwargs.items())))) for step in self.steps]
+        return repr((steps, self.result, [(x.shape, x.dtype) for x in self.tensors]))
+
     def fingerprint(self) -> str:
-        """Equal for equal functions, in every process. It reads the tensors, because not every edit is counted."""
-        steps = [
-            (step.name, _mapped(_portable, (step.args, list(step.kwargs.items()))), step.dtype) for step in self.steps
-        ]
-        return digest(repr((steps, self.result)), *self.tensors)
+        """It reads the tensors, because an edit through `.data` or NumPy is not counted."""
+        return digest(self.outline, *self.tensors)
 
 
 def digest(text: str, *tensors: Tensor) -> str:

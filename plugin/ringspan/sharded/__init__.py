@@ -24,6 +24,7 @@ The other modules hold the rules:
     products    linear layers, norms and matmul
     einsum      products of two sharded tensors
     sdpa        scaled_dot_product_attention, by way of `attention` or `local_attention`
+    flex        FlexAttention
     sums        sums over the tokens, losses and counts
     statistics  maxima, variances, norms and softmax over the tokens
 
@@ -35,6 +36,7 @@ from ringspan.sharded import (  # noqa: F401  (they register their rules)
     attention,
     draws,
     einsum,
+    flex,
     indexing,
     joining,
     lookups,

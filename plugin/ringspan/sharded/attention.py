@@ -18,9 +18,10 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ringspan.attention.cache import AttentionCache
 from ringspan.attention.masked import MaskedAttention
 from ringspan.attention.ring import Travels, autocast_operands
+from ringspan.comm.agreement import require_agreement
 from ringspan.kernels.base import Scoring
 from ringspan.options import Options
-from ringspan.schedule.any_mask import AnyMask, Sizes, all_pairs
+from ringspan.schedule.any_mask import AnyMask, MaskArgument, Sizes, all_pairs
 from ringspan.schedule.layout import Layout, from_owners, on_one_rank, repeated
 from ringspan.schedule.traced import Mod
 from ringspan.sharded.dispatch import Function, rule_for
@@ -39,7 +40,7 @@ def attend(
     key: Tensor,
     value: Tensor,
     *,
-    mask: Any = None,
+    mask: MaskArgument | None = None,
     causal: bool = False,
     score_mod: Mod | None = None,
     scale: float,
@@ -52,7 +53,7 @@ def attend(
     `mask` is a `mask_mod`, a `BlockMask`, or a boolean or additive tensor. Trainable tensors that `score_mod` captures
     get this rank's share of their gradient, so pass them through `ShardGroup.use`, or set `shares_gradients`.
     """
-    ring = next(x for x in (query, key, value) if isinstance(x, ShardedTensor)).form.spread.ring
+    ring = _group_of(query, key, value)
     query, key, value = autocast_operands(query, key, value)
     is_dense = isinstance(mask, ShardedTensor) and not _is_key_padding(mask)
     is_dense |= isinstance(mask, Tensor) and mask.requires_grad and torch.is_grad_enabled()
@@ -83,11 +84,21 @@ def attend(
         score = call.score_mod.with_tensors(lambda x: ring.use(all_plain(x)) if shares_gradients else all_plain(x))
         call = replace(call, score_mod=score)
 
-    ring.meet("attention", call.fingerprint)
+    agreed = {"attention's mask, score_mod or tokens": call.outline}
+    require_agreement(agreed, ring.transport, ring.device, "All ranks of a ring must make the same calls.")
     q, k, v = _flat(query, q_form, ring), _flat(key, k_form, ring), _flat(value, k_form, ring)
     options = _fitting(ring.options, query.shape[1], key.shape[1])
     out = call(q, k, v, Scoring(scale, dropout=dropout), ring.transport, options, cache)
     return _unflattened(out, query, q_form)
+
+
+def attention_cache(*operands: Tensor) -> AttentionCache | None:
+    ring = _group_of(*operands)
+    return ring.attention_cache() if hasattr(ring, "attention_cache") else None
+
+
+def _group_of(*operands: Tensor) -> ShardGroup:
+    return next(x for x in operands if isinstance(x, ShardedTensor)).form.spread.ring
 
 
 @rule_for("multi_head_attention_forward")
