@@ -25,6 +25,7 @@ The other modules hold the rules:
     einsum      products of two sharded tensors
     sdpa        scaled_dot_product_attention, by way of `attention` or `local_attention`
     multi_head  nn.MultiheadAttention
+    flex        FlexAttention
     sums        sums over the tokens, losses and counts
     statistics  maxima, variances, norms and softmax over the tokens
 
@@ -38,6 +39,7 @@ from ringspan.sharded import (  # noqa: F401  (they register their rules)
     attention,
     draws,
     einsum,
+    flex,
     indexing,
     joining,
     lookups,
