@@ -22,6 +22,8 @@ BENCHMARKS = {
     "graphs": "graphs",
     "own_losses": "outputs",
     "general_path": "general_path",
+    "wan": "modules",
+    "wan_slow_link": "modules",
     "encoders": "encoders",
     "shared_prefixes": "prefixes",
     "generation": "generation",
@@ -30,7 +32,7 @@ BENCHMARKS = {
     "export": "export",
     "planning": "host",
 }
-NEED_PRIVATE_LINK = "wire_bytes", "slow_link"
+NEED_PRIVATE_LINK = "wire_bytes", "slow_link", "wan_slow_link"
 SHOWN_IN_DOCS = "wire_bytes", "slow_link", "balance"
 DOCS_IMAGES = Path(__file__).parents[1] / "docs" / "images"
 

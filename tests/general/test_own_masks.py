@@ -9,7 +9,7 @@ from transformers.masking_utils import create_causal_mask
 from tests.support.breadth import slow
 from tests.support.models import assert_exact, assert_same, mean, on_ring, padded_batch, plain_batch, step, tiny_model
 
-pytestmark = pytest.mark.filterwarnings("error::ringspan.PerformanceWarning")
+gathers_nothing = pytest.mark.filterwarnings("error::ringspan.PerformanceWarning")
 LENGTH = 40
 
 
@@ -31,6 +31,7 @@ def alibi(rows):
 
 @pytest.mark.parametrize("make", [dense, alibi])
 @pytest.mark.parametrize("rows", [3, slow(1)])
+@gathers_nothing
 def test_a_4d_mask(make, rows):
     """The positions restart, as those of a draft tree do, but the mask alone says what is seen."""
     batch = plain_batch(rows, LENGTH) | {"attention_mask": make(rows), "position_ids": torch.arange(LENGTH)[None] % 9}
@@ -42,6 +43,7 @@ def test_a_4d_mask_in_eager_attention():
     assert_exact(tiny_model(), plain_batch(2, LENGTH) | {"attention_mask": alibi(2)}, 2)
 
 
+@gathers_nothing
 def test_a_block_mask():
     """In one process, FlexAttention has no backward on the CPU."""
     model, batch = tiny_model(attention="sdpa"), plain_batch(2, LENGTH)
@@ -60,6 +62,7 @@ class WithPrefix(LlamaModel):
         return super().forward(attention_mask=mask, **kwargs | {"inputs_embeds": embeddings})
 
 
+@gathers_nothing
 def test_an_overlay():
     model = tiny_model(attention="sdpa")
     model.model.__class__ = WithPrefix

@@ -62,6 +62,8 @@ def train_and_generate(folder, name, backend, cp):
     arguments["per_device_eval_batch_size"] = arguments["per_device_train_batch_size"]
     model, loss = case(name, batch=4)
     rows = [{key: x[row] for key, x in loss.args[0].items()} for row in range(4)] * 4
+    if name == "bart":  # label smoothing takes the labels away from the model
+        rows = [row | {"decoder_input_ids": row["labels"].roll(1).clamp(min=0)} for row in rows]
     trainer = Seq2SeqTrainer(
         model,
         Seq2SeqTrainingArguments(**arguments, label_smoothing_factor=0.1 * (name == "bart")),

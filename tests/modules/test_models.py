@@ -55,6 +55,7 @@ def test_a_rank_has_its_share_of_the_arithmetic_and_of_the_activations(name):
     ("name", "reentrant"),
     cases(["t5", "t5, unpadded", "bart", "whisper"], [False, True], quick=[("t5", False), ("t5", True)]),
 )
+@pytest.mark.filterwarnings("ignore::FutureWarning")
 def test_checkpointing_in_transformers(name, reentrant):
     model, loss = case(name)
     model.gradient_checkpointing_enable({"use_reentrant": reentrant})

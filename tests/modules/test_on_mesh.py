@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 import torch.distributed as dist
+from safetensors.torch import load_file
 from torch.distributed.fsdp import FSDPModule
 
 import ringspan
@@ -72,8 +73,6 @@ def check_diffusers(folder):
     model.save_lora_adapter(folder / "ring")
     plain.save_lora_adapter(folder / f"plain{dist.get_rank()}")
     ours, theirs = (next((folder / each).iterdir()) for each in ("ring", f"plain{dist.get_rank()}"))
-    from safetensors.torch import load_file
-
     assert_same(load_file(ours), load_file(theirs), 0)
 
     plain, _ = case("wan")

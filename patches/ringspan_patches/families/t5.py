@@ -97,12 +97,13 @@ def _handed_on(result: Any) -> Any:
 
 
 def _shards(ring: ModuleOnRing, queries: int) -> bool:
-    return ring.running is not None and ring.running.shards and ring.layouts.is_worth_sharding(queries)
+    step = ring.running or ring.step_being_recomputed()
+    return step is not None and step.shards and ring.layouts.is_worth_sharding(queries)
 
 
 def _is_private(ring: ModuleOnRing, layer: Any) -> bool:
     """Whether only stock code is given the bias."""
-    step = ring.running
+    step: Any = ring.running or ring.step_being_recomputed()
     if _Attention not in step.choices:
         models = (each for each in ring.root.modules() if isinstance(each, PreTrainedModel))
         stacks = [model for model in models if any(isinstance(x, nn.ModuleList) for x in model.children())]

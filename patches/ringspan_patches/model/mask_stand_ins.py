@@ -17,6 +17,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from ringspan.errors import UnsupportedError
 from ringspan.modules.layouts import Layouts
+from ringspan.schedule.traced import TracedMod
 from ringspan.sharded import Form, ShardedTensor
 from ringspan.sharded.fallback import gathered
 from ringspan.sharded.pairs import PairFunction, PairTensor
@@ -97,7 +98,7 @@ def mask_from_function(form: Form, arguments: dict[str, Any]) -> PairTensor:
     )
     padding = masking_utils.prepare_padding_mask(arguments.get("attention_mask"), form.shape[3], first_key)
     padding = None if padding is None else gathered(padding, "A padding mask").to(torch.bool, copy=True)
-    function = _for_tensors(function) if arguments.get("use_vmap") else function
+    function = _for_tensors(function, form.spread.ring.device) if arguments.get("use_vmap") else function
     sees_all = function is masking_utils.bidirectional_mask_function
 
     def is_seen(sequence: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
@@ -113,18 +114,10 @@ def in_dtype(seen: Any, dtype: torch.dtype) -> Any:
     return seen if dtype == torch.bool else torch.where(seen, seen.new_zeros((), dtype=dtype), torch.finfo(dtype).min)
 
 
-def _for_tensors(function: PairFunction) -> PairFunction:
-    """For a user's overlay, which transformers calls on single indices under `vmap`."""
-    from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
-
-    def on_tensors(*indices: Any) -> Any:
-        if not all(type(each) is Tensor for each in indices):  # the planner's intervals
-            return function(*indices)
-        indices = torch.broadcast_tensors(*indices)
-        with TransformGetItemToIndex():
-            return torch.vmap(function)(*(each.flatten() for each in indices)).view(indices[0].shape)
-
-    return on_tensors
+def _for_tensors(function: PairFunction, device: torch.device) -> PairFunction:
+    """For a user's overlay, which is written for single indices."""
+    traced = TracedMod.of(function, device)
+    return lambda *indices: traced.on_grid(*indices) if indices[0].ndim else traced(*indices)
 
 
 def _flash_as_sdpa(flash: Callable[..., Any], module: Any, *args: Any, **kwargs: Any) -> Any:

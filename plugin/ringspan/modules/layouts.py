@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.weak import WeakIdKeyDictionary
 
 from ringspan.comm.transport import Transport
 from ringspan.options import Options
@@ -28,7 +27,7 @@ class Layouts:
 
     def __setstate__(self, state: Any) -> None:
         self._root, self._transport, self._options = state
-        self._is_own_weight = WeakIdKeyDictionary()
+        self._weights: set[Tensor] = set()
         self._group = ShardGroup(self._transport, torch.device("cpu"), rows=1, few=0, options=self._options)
         self._spreads: dict[object, Spread] = {}
 
@@ -65,9 +64,9 @@ class Layouts:
         """Whether x is a parameter of the module. FSDP puts its gathered copies there only while a block runs."""
         if not isinstance(x, nn.Parameter):
             return False
-        if x not in self._is_own_weight:
-            self._is_own_weight.update({x: False} | dict.fromkeys(self._root.parameters(), True))
-        return bool(self._is_own_weight[x])
+        if x not in self._weights:
+            self._weights.update(self._root.parameters())
+        return x in self._weights
 
 
 class _Shard(torch.autograd.Function):

@@ -16,6 +16,7 @@ from ringspan.errors import UnsupportedError
 from ringspan.sharded import attention
 from ringspan.sharded.dispatch import ABOUT_THE_TENSOR, edits_in_place, name_of
 from ringspan.sharded.form import Form
+from ringspan.sharded.indexing import indices_along
 from ringspan.sharded.operands import map_tensors, tensors_in
 from ringspan.sharded.tensor import ShardedTensor, all_plain, wrap
 
@@ -210,6 +211,6 @@ def _attention(
 def _same_for_all_queries(read: PairFunction, scores: tuple[int, ...], device: torch.device) -> Tensor | None:
     """[batch or 1, heads or 1, 1, keys] for a function that ignores the query, as a padding mask does."""
     sizes = *scores[:2], min(2, scores[2]), scores[3]
-    values = read(*(torch.arange(size, device=device).view(-1, *[1] * (3 - axis)) for axis, size in enumerate(sizes)))
+    values = read(*(indices_along(axis, sizes, device) for axis in range(4)))
     values = values[(None,) * (4 - values.ndim)]
     return values.expand(-1, -1, 1, scores[3]) if values.shape[2] == 1 else None
