@@ -56,6 +56,8 @@ COMPLETIONS = {
     "qwen4_exp": {"text_config": _QWEN4_EXP},
     "qwen4_exp_text": _QWEN4_EXP,
     "step3p7": {"text_config": {"sliding_window": 512}},
+    **{kind: {"vocab_size": 32} for kind in ("wav2vec2-bert", "wav2vec2-conformer")},
+    "nllb-moe": {"encoder_sparse_step": 2, "decoder_sparse_step": 2},
     "xmod": {"default_language": "en_XX"},
 }
 
@@ -63,9 +65,6 @@ COMPLETIONS = {
 LEFT_OUT = {
     "It needs `timm` or `scipy`, which the tests do not install.": [
         *("fast_vlm", "gemma3n", "inkling_mm_model", "perception_lm"),
-    ],
-    "It is an encoder-decoder model, and those are refused.": [
-        *("pix2struct", "pp_formulanet", "t5gemma2", "udop", "vision-encoder-decoder"),
     ],
     "It drafts tokens from another model's K/V, and has no loss.": ["gemma4_assistant", "gemma4_unified_assistant"],
     "It denoises a block of tokens after an encoder's cache, and has no loss.": ["diffusion_gemma"],
@@ -87,7 +86,7 @@ def fitted(model, batches):
 
 def _with_required_inputs(model, batch):
     """Some types do not train without token types, or without an image in each row."""
-    kind, ids = model.config.model_type, batch["input_ids"]
+    kind, ids = model.config.model_type, batch.get("input_ids")
     if kind == "molmo2":
         return {"mm_token_type_ids": torch.zeros_like(ids)} | batch
     if (

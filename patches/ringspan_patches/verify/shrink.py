@@ -33,6 +33,8 @@ _LIMITS = {
     r"mm_tokens_per_image|(attention_|mamba_)?chunk_size|original_max_position_embeddings": 16,
     r"log_scaling_n_floor": 16,
     r"max_position_embeddings|n_positions|max_seq_len|max_target_positions": 512,
+    r"max_source_positions": 48,
+    r"conv_dim|num_conv_pos_embeddings|d_kv": _HEAD_DIM,
     r"num_nextn_predict_layers|.*mtp.*layers": 0,
 }
 # Sizes that some default configs leave open.
@@ -43,8 +45,21 @@ _FOR_UNSET = {
     "n_routed_experts": 4,
     "n_shared_experts": 1,
 }
-_LAYER_COUNTS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "decoder_layers", "encoder_layers", "depth")
-_RANDOM = r".*(dropout|pdrop|layerdrop|jitter|drop_path|drop_rate).*"
+_LAYER_COUNTS = (
+    "num_decoder_layers",
+    "speech_encoder_layers",
+    "encoder_num_hidden_layers",
+    "decoder_num_hidden_layers",
+    "num_encoder_layers",
+    "num_hidden_layers",
+    "n_layer",
+    "n_layers",
+    "num_layers",
+    "decoder_layers",
+    "encoder_layers",
+    "depth",
+)
+_RANDOM = r".*(dropout|pdrop|layerdrop|jitter|drop_path|drop_rate|mask_time_prob|mask_feature_prob).*"
 
 
 def shrink(config: Any) -> Any:
@@ -92,6 +107,9 @@ def _shrunk(values: dict[str, Any]) -> dict[str, Any]:
     heads = values.get("num_attention_heads")
     if heads and (values.get("kv_lora_rank") or values.get("num_key_value_heads") == heads):  # no groups
         small["num_key_value_heads"] = small["num_attention_heads"]
+    for side in "encoder", "decoder":
+        if (name := f"{side}_num_key_value_heads") in small and values[name] == values[f"{side}_num_attention_heads"]:
+            small[name] = _HEADS
     if {"linear_attention", "indexed_attention"} <= set(small.get("layer_types") or ()):
         # Its packed row is compared with each document alone, where ties fall otherwise. Few heads give many ties.
         small |= {name: 32 for name in ("index_n_heads", "indexer_n_heads") if name in small}

@@ -25,8 +25,11 @@ The other modules hold the rules:
     einsum      products of two sharded tensors
     sdpa        scaled_dot_product_attention, by way of `attention` or `local_attention`
     flex        FlexAttention
+    multi_head  nn.MultiheadAttention
     sums        sums over the tokens, losses and counts
     statistics  maxima, variances, norms and softmax over the tokens
+
+`pairs` has the masks and biases that are computed on demand.
 
 torch's DTensor cannot do this, because it deals a shard's tokens evenly and in order along a single axis.
 """
@@ -40,6 +43,7 @@ from ringspan.sharded import (  # noqa: F401  (they register their rules)
     indexing,
     joining,
     lookups,
+    multi_head,
     per_token,
     products,
     scattering,
