@@ -12,7 +12,8 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask
 
 from ringspan import Layout
-from ringspan.schedule.any_mask import BLOCK, AnyMask, MaskArgument, Sizes, documents
+from ringspan.schedule.any_mask import AnyMask, MaskArgument, documents
+from ringspan.schedule.blocks import BLOCK, Sizes
 from ringspan.schedule.pacing import make_timetable
 from ringspan.schedule.plan import Plan, make_plan
 from ringspan.schedule.traced import Mod
@@ -61,9 +62,9 @@ MASKS: dict[str, Callable[[int], Mod]] = {
 def plan(mask: MaskArgument, layout: Layout, rank: int) -> Plan:
     """All that one rank does at a new mask's first use."""
     tokens = sum(layout.doc_lengths)
-    read = AnyMask.read(mask, Sizes(1, 1, tokens, tokens), torch.device("cpu"))
+    read = AnyMask.read(mask, Sizes(1, 1, tokens, tokens), documents([tokens], False), torch.device("cpu"))
     assert read.fingerprint
-    built = read.build(documents([tokens], causal=False))
+    built = read.build()
     make_timetable(result := make_plan(layout, built, rank), layout, built)
     return result
 
@@ -84,7 +85,7 @@ def shown(mask_mod: Mod, layout: Layout) -> tuple[int, int]:
 
 def as_block_mask(mask_mod: Mod, tokens: int) -> BlockMask:
     """From the classified mask, because `create_block_mask` evaluates all 10^12 pairs of a million tokens."""
-    built = AnyMask.read(mask_mod, Sizes(1, 1, tokens, tokens), torch.device("cpu")).build(documents([tokens], False))
+    built = AnyMask.read(mask_mod, Sizes(1, 1, tokens, tokens), documents([tokens], False), torch.device("cpu")).build()
     blocks = torch.arange(tokens // BLOCK)
     touched, full = torch.zeros(2, len(blocks), len(blocks), dtype=torch.bool)
     for part in built, *built.others, *built.irregular:

@@ -1,5 +1,8 @@
 """The FlexAttention kernel, as far as a CPU can run it."""
 
+import sys
+from importlib import import_module
+
 import pytest
 import torch
 from torch.nn.attention import flex_attention as library
@@ -9,6 +12,7 @@ from ringspan.kernels import FLEX, choose_kernel, flex, self_check
 from ringspan.kernels.base import Mods, Scoring
 from ringspan.schedule.tiles import Tile, Tiles
 from ringspan.schedule.traced import TracedMod
+from tests.support import flex_stand_in
 from tests.support.dense import errors, random_inputs
 from tests.support.masks import MASKS, dense_attention, masked_ring
 
@@ -18,22 +22,8 @@ CPU = torch.device("cpu")
 
 @pytest.fixture
 def unfused(pretend_gpu, monkeypatch):
-    """A dense stand-in that, like the compiled kernel and unlike the eager one, obeys the lists of blocks."""
-
-    def attend(q, k, v, score_mod, blocks, scale):
-        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
-        scores = q @ k.mT * scale
-        indices = torch.meshgrid(*map(torch.arange, scores.shape), indexing="ij")
-        listed = blocks.to_dense()[0, 0][indices[2] // 128, indices[3] // 128].bool()
-        scores = score_mod(scores, *indices).masked_fill(~(listed & blocks.mask_mod(*indices)), -torch.inf)
-        is_empty = (scores == -torch.inf).all(3, keepdim=True)
-        scores = scores.masked_fill(is_empty, 0)
-        return scores.softmax(3).masked_fill(is_empty, 0) @ v, scores.logsumexp(3).masked_fill(
-            is_empty[..., 0], -torch.inf
-        )
-
     pretend_gpu(8, ["flex"])
-    monkeypatch.setattr(flex, "_compiled", lambda: attend)
+    monkeypatch.setitem(sys.modules, "ringspan.kernels.flex_compiled", flex_stand_in)
     monkeypatch.setattr(kernels, "KERNELS", [each for each in kernels.KERNELS if each.name != "cpu"])
 
 
@@ -94,7 +84,8 @@ def test_dynamo_traces_the_call_into_torchs_own_operator(pretend_gpu, monkeypatc
     """torch refuses the CPU a backward, though the unfused form of its operator has one. Only inductor is left out."""
     pretend_gpu(8, ["flex"])
     monkeypatch.setattr(library, "_validate_device", lambda *_: None)
-    monkeypatch.setattr(flex, "_compiled", lambda: torch.compile(flex._flex, fullgraph=True, backend="aot_eager"))
+    module = import_module("ringspan.kernels.flex_compiled")
+    monkeypatch.setattr(module, "_compiled", torch.compile(module._flex, fullgraph=True, backend="aot_eager"))
     self_check._compare_mods(FLEX, CPU, torch.float32, 2, (16, 16), has_bias=True)
     self_check._compare(FLEX, CPU, torch.float32, 2, (16, 16), softcap=True)
     q, k, v, grad = random_inputs(64, dim=16, dtype=torch.float32)

@@ -7,20 +7,21 @@ import torch
 from torch.nn.attention.flex_attention import BlockMask, and_masks, create_block_mask, or_masks
 
 from ringspan import Layout, UnsupportedError
-from ringspan.schedule import any_mask, classify
-from ringspan.schedule.any_mask import AnyMask, Sizes, all_pairs
+from ringspan.schedule import classify
+from ringspan.schedule.any_mask import AnyMask, all_pairs
+from ringspan.schedule.blocks import Sizes
 from ringspan.schedule.layout import from_owners, runs_of
 from ringspan.schedule.pacing import make_timetable
 from ringspan.schedule.plan import make_plan
 from ringspan.schedule.traced import TracedMod
 from tests.support.breadth import slow
-from tests.support.masks import MASKS, as_tensor
+from tests.support.masks import MASKS, as_tensor, use_blocks_of
 
 CPU = torch.device("cpu")
 
 
 def build(mask, sizes, causal=False):
-    return AnyMask.read(mask, sizes, CPU).build(all_pairs(sizes, causal))
+    return AnyMask.read(mask, sizes, all_pairs(sizes, causal), CPU).build()
 
 
 def computed(mask, queries, keys, route="direct"):
@@ -73,7 +74,8 @@ def random_number(rng, depth):
 
 def random_truth(rng, depth):
     if depth and rng.random() < 0.5:
-        return f"({rng.choice(['', '~'])}{random_truth(rng, depth - 1)} {rng.choice('&|&|^')} {random_truth(rng, depth - 1)})"
+        a, b = random_truth(rng, depth - 1), random_truth(rng, depth - 1)
+        return f"({rng.choice(['', '~'])}{a} {rng.choice('&|&|^')} {b})"
     other = rng.choice([random_number(rng, rng.randint(0, depth)), str(rng.randint(0, 30))])
     return f"({random_number(rng, depth)} {rng.choice(['<', '<=', '>', '>=', '==', '!='])} {other})"
 
@@ -82,7 +84,7 @@ def random_truth(rng, depth):
 def test_random_masks_in_every_form(seeds, monkeypatch):
     for seed in seeds:
         rng = random.Random(seed)
-        monkeypatch.setattr(any_mask, "BLOCK", rng.choice([1, 4, 8]))
+        use_blocks_of(rng.choice([1, 4, 8]), monkeypatch)
         ids = torch.tensor([rng.random() < 0.1 for _ in range(64)]).cumsum(0)
         source = f"lambda b, h, q, kv: {random_truth(rng, rng.randint(0, 2))}"
         mask = mask_mod = eval(source, {"torch": torch, "ids": ids, "small": (ids * 9).to(torch.uint8)})

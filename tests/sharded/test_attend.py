@@ -3,8 +3,11 @@
 import pytest
 import torch
 from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, flex_attention
+from torch.utils.checkpoint import checkpoint
 
 from ringspan.attention import masked
+from ringspan.attention.cache import AttentionCache
+from ringspan.attention.executor import Executor
 from ringspan.comm.in_process import play_ring
 from ringspan.errors import RingError, UnsupportedError
 from ringspan.kernels import tiled
@@ -13,7 +16,7 @@ from ringspan.schedule import any_mask
 from ringspan.sharded import Form, ShardGroup, Spread, all_plain, wrap
 from ringspan.sharded.attention import attend
 from tests.support.breadth import slow
-from tests.support.masks import MASKS, dense_attention
+from tests.support.masks import MASKS, dense_attention, use_blocks_of
 
 pytestmark = pytest.mark.filterwarnings("error::ringspan.errors.PerformanceWarning")
 BATCH, HEADS, LENGTH = 2, 4, 48
@@ -22,7 +25,7 @@ LOWEST = torch.finfo(torch.float64).min
 
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch):
-    monkeypatch.setattr(any_mask, "BLOCK", 8)
+    use_blocks_of(8, monkeypatch)
 
 
 def random(*shape, seed=0):
@@ -202,7 +205,48 @@ def test_flex_attention(is_compiled):
 
     play_ring(1 if is_compiled else 2, play)  # dynamo holds a lock, so its ranks cannot take turns
     with pytest.raises(NotImplementedError, match="backward on CPU"):  # plain tensors go their usual way
-        flex_attention(*[inputs[0].requires_grad_()] * 3)
+        flex_attention(*[inputs[0].clone().requires_grad_()] * 3)
+    if is_compiled:
+        out = torch.compile(flex_attention, fullgraph=True, backend="aot_eager")(*inputs, enable_gqa=True)
+        torch.testing.assert_close(out, dense_attention(*inputs))
+
+
+@pytest.mark.parametrize("queries", [1, LENGTH])
+def test_a_causal_query_that_has_only_the_lowest_number_averages(queries):
+    assert_exact(mask=additive(padding().flip(3).expand(-1, -1, queries, -1)), causal=True)
+
+
+def test_a_mask_mod_may_read_a_sharded_tensor():
+    x, doc = random(BATCH, 2, LENGTH, 4), (random(BATCH, LENGTH) > 1).cumsum(1)
+
+    def play(transport):
+        group = ShardGroup(transport, x.device, BATCH, 0)
+        q, ids = sharded(x, group, "zigzag"), sharded(doc[:, None, :, None], group, "random")[:, 0, :, 0]
+        return all_plain(attend(q, q, q, mask=lambda b, h, i, j: ids[b, i] == ids[b][j], scale=0.5))
+
+    exact = dense_attention(x, x, x, (doc[:, :, None] == doc[:, None])[:, None])
+    torch.testing.assert_close(play_ring(2, play), [exact] * 2, atol=1e-12, rtol=0)
+
+
+def test_a_recompute_takes_the_kept_output(monkeypatch):
+    x, forwards, forward = random(BATCH, HEADS, LENGTH, 4), [], Executor.forward
+    monkeypatch.setattr(Executor, "forward", lambda *args: forwards.append(1) or forward(*args))
+    mask_mod = MASKS["block_diffusion"](LENGTH)
+
+    def play(transport):
+        group, cache = ShardGroup(transport, x.device, BATCH, 0), AttentionCache()
+        whole, table = leaves = [x.clone().requires_grad_(), random(HEADS, 9).requires_grad_()]
+
+        def layer(q):
+            return attend(q, q, q, mask=mask_mod, score_mod=relative_bias(group.use(table)), scale=0.5, cache=cache)
+
+        out = all_plain(checkpoint(layer, sharded(whole, group, "zigzag"), use_reentrant=False))
+        cache.recording = False
+        exact = dense_attention(whole, whole, whole, mask_mod, score_mod=relative_bias(table))
+        torch.testing.assert_close(*(torch.autograd.grad(y, leaves, x) for y in (out, exact)), atol=1e-12, rtol=0)
+
+    play_ring(2, play)
+    assert len(forwards) == 2
 
 
 def test_a_plan_serves_all_layers_until_the_mask_changes(monkeypatch):

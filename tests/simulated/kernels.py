@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tests.simulated import library
-from tests.support import dense_stand_in, flash_stand_in
+from tests.support import dense_stand_in, flash_stand_in, flex_stand_in
 
 _aten = torch.library.Library("aten", "IMPL")
 
@@ -115,3 +115,4 @@ def install():
         _aten.impl("histc", kernel("histc", _histc), "CUDA")
     sys.modules["ringspan.kernels.fused_merge"] = _fused_merge()
     sys.modules["ringspan.kernels.listed_programs"] = _listed_programs()
+    sys.modules["ringspan.kernels.flex_compiled"] = flex_stand_in

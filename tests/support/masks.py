@@ -4,6 +4,7 @@ import torch
 
 from ringspan import ring_attention
 from ringspan.comm.in_process import play_ring
+from ringspan.schedule import any_mask, blocks
 
 
 def prefix_lm(n):
@@ -69,6 +70,12 @@ MASKS = {
 }
 
 
+def use_blocks_of(tokens, monkeypatch):
+    """So that a short sequence has regions of every kind."""
+    for module in any_mask, blocks:
+        monkeypatch.setattr(module, "BLOCK", tokens)
+
+
 def as_tensor(mask_mod, batch, heads, queries, keys):
     """[batch, heads, queries, keys]. b and h are scalars, as in FlexAttention."""
     q, kv = torch.arange(queries)[:, None], torch.arange(keys)
@@ -92,7 +99,7 @@ def dense_attention(q, k, v, mask=None, causal=False, score_mod=None, scale=None
 
 
 def masked_ring(inputs, table, layout, bias=None, **arguments):
-    """The output of `ring_attention`, then the gradients of q, k, v and the table from which `bias` makes a score_mod."""
+    """The output, then the gradients of q, k, v and the table from which `bias` makes a score_mod."""
 
     def play(transport):
         *leaves, grad = (layout.shard(x, transport.rank, dim=2) for x in inputs)

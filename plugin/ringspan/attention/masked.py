@@ -30,15 +30,12 @@ class MaskedAttention:
     queries: Layout
     keys: Layout
     mask: AnyMask
-    limits: Tensor  # as for `AnyMask.build`
     score_mod: TracedMod | None  # with the bias of an additive mask
     modifies_all_scores: bool
     travels: Travels = "keys"
 
     @classmethod
-    def of(
-        cls, queries: Layout, keys: Layout, mask: AnyMask, limits: Tensor, score_mod: Mod | None, like: Tensor
-    ) -> "MaskedAttention":
+    def of(cls, queries: Layout, keys: Layout, mask: AnyMask, score_mod: Mod | None, like: Tensor) -> "MaskedAttention":
         """`like` has the dtype and device of the queries."""
         mods = [mod for mod in (score_mod, mask.add_bias) if mod is not None]
 
@@ -48,14 +45,14 @@ class MaskedAttention:
             return score
 
         traced = TracedMod.of(both, like.device, at_least_fp32(like.dtype)) if mods else None
-        return cls(queries, keys, mask, limits, traced, score_mod is not None)
+        return cls(queries, keys, mask, traced, score_mod is not None)
 
     @cached_property
     def fingerprint(self) -> str:
         """Of all that the ranks' plans follow from, but for the layouts of what every rank has."""
         layouts = {"keys": (self.queries, self.keys), "outputs": (self.keys,), "nothing": ()}[self.travels]
         runs = (x for layout in layouts for x in (layout.sizes, layout.owners))
-        return digest(f"{self.mask.fingerprint} {self.modifies_all_scores} {self.travels}", self.limits, *runs)
+        return digest(f"{self.mask.fingerprint} {self.modifies_all_scores} {self.travels}", *runs)
 
     @property
     def outline(self) -> str:
@@ -78,13 +75,13 @@ class MaskedAttention:
 
         def plan() -> RingAttention:
             with torch.inference_mode(False):
-                mask = self.mask.build(self.limits, self.modifies_all_scores)
+                mask = self.mask.build(self.modifies_all_scores)
                 return RingAttention(self.queries, mask, transport, options, q.device, None, self.keys, self.travels)
 
         own_queries = digest("", self.queries.sizes, self.queries.owners) if self.travels == "nothing" else ""
         plans = _recall(_plans, getattr(transport, "group", transport), OrderedDict)
         ring = _recall(plans, (self.fingerprint, own_queries, options, q.device), plan)
-        if self.mask.mod or self.score_mod:
+        if ring.reads_mods or self.score_mod:
             sizes = self.mask.sizes
             mask_mod = self.mask.mod and self.mask.mod.with_tensors(Tensor.detach)
             scoring = replace(scoring, mods=Mods(mask_mod, self.score_mod, (sizes.queries, sizes.keys)))

@@ -80,7 +80,7 @@ class RingAttention:
             layout = layout.merged(degree)
         self.transport, self._tokens, self._device = transport, sum(layout.doc_lengths), device
         self._common_keys = mask.common.count if mask.common else 0
-        self._layout = layout
+        self._layout, self.reads_mods = layout, bool(mask.irregular)
         with named("plan"):
             if travels == "keys":
                 self.plan = make_plan(layout, mask, transport.rank, options.route, key_layout)

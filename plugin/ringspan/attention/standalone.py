@@ -2,6 +2,7 @@
 
 import warnings
 from dataclasses import dataclass
+from enum import IntEnum
 from typing import Unpack
 from weakref import WeakKeyDictionary
 
@@ -16,13 +17,20 @@ from ringspan.comm.transport import Transport, as_transport
 from ringspan.errors import PerformanceWarning
 from ringspan.kernels.base import Scoring
 from ringspan.options import OptionArguments, Options
-from ringspan.schedule.any_mask import AnyMask, MaskArgument, Sizes, documents
+from ringspan.schedule.any_mask import AnyMask, MaskArgument, documents
+from ringspan.schedule.blocks import Sizes
 from ringspan.schedule.layout import Layout, has_sub_rings, repeated
 from ringspan.schedule.mask import Mask
 from ringspan.schedule.traced import Mod
 
 # A layout's plans last as long as the layout does.
 _planned: WeakKeyDictionary[Layout, dict[object, RingAttention]] = WeakKeyDictionary()
+
+
+class _Causal(IntEnum):
+    """The default of `causal`. It equals True, but can be told from a caller's own True."""
+
+    WITHOUT_A_MASK = True
 
 
 @dataclass(frozen=True)
@@ -45,7 +53,7 @@ def ring_attention(
     v: Tensor,
     layout: Layout,
     group: ProcessGroup | Transport | None,
-    causal: bool | None = None,
+    causal: bool | _Causal = _Causal.WITHOUT_A_MASK,
     window: int | None = None,
     scale: float | None = None,
     *,
@@ -66,7 +74,7 @@ def ring_attention(
             do not see each other. All rows of the batch have this layout.
         group: The ring's process group, such as `init_mesh(cp=N).get_group("cp")`, or None for the
             default group.
-        causal: Whether a query sees only itself and earlier keys. None is true without a `mask`, and false with one.
+        causal: Whether a query sees only itself and earlier keys. The default is true, but false with a `mask`.
         window: How many keys a query sees, its own included; without `causal`, that many in each
             direction. None is the whole document.
         scale: What query-key products are multiplied by. None is 1 / sqrt(dim).
@@ -89,7 +97,7 @@ def ring_attention(
     transport, settings = as_transport(group), Options.parse(options)
     if not isinstance(layout, Layout):
         raise ValueError(f"layout must come from Layout.zigzag, contiguous or balanced, not be {layout!r}.")
-    limits = _Limits(mask is None if causal is None else causal, window)
+    limits = _Limits(mask is None if causal is _Causal.WITHOUT_A_MASK else bool(causal), window)
     problem = (
         _group_problem(layout, transport) or limits.problem() or _tensor_problem(q, k, v, layout.counts[transport.rank])
     )
@@ -105,8 +113,8 @@ def ring_attention(
         _compare_ranks(q, k, v, layout, transport, (call and call.outline, scale, settings), problem)
         if call is None:
             raise ValueError(problem)
-        flat = (x.transpose(1, 2).flatten(0, 1) for x in (q, k, v))
-        out = call(*flat, Scoring(q.shape[-1] ** -0.5 if scale is None else scale), transport, settings)
+        flat_q, flat_k, flat_v = (x.transpose(1, 2).flatten(0, 1) for x in (q, k, v))
+        out = call(flat_q, flat_k, flat_v, Scoring(q.shape[-1] ** -0.5 if scale is None else scale), transport, settings)
         return out.unflatten(0, (len(q), q.shape[2])).transpose(1, 2)
 
     rings, key = _planned.setdefault(layout, {}), (group, limits, settings, q.device)
@@ -136,9 +144,9 @@ def _read(
 ) -> MaskedAttention:
     """Sequences may differ in their masks, so they lie end to end."""
     tokens, sequences = sum(layout.doc_lengths), repeated(layout, len(q))
-    read = AnyMask.read(mask, Sizes(len(q), q.shape[1], tokens, tokens), q.device)
     regions = documents(layout.doc_lengths, limits.causal, limits.window)
-    return MaskedAttention.of(sequences, sequences, read, regions, score_mod, q)
+    read = AnyMask.read(mask, Sizes(len(q), q.shape[1], tokens, tokens), regions, q.device)
+    return MaskedAttention.of(sequences, sequences, read, score_mod, q)
 
 
 def _group_problem(layout: Layout, transport: Transport) -> str | None:

@@ -10,7 +10,8 @@ from torch.distributed import ProcessGroup
 from ringspan.comm.collectives import unshard
 from ringspan.comm.transport import Transport, as_transport
 from ringspan.schedule import balance, layout
-from ringspan.schedule.any_mask import AnyMask, MaskArgument, Sizes, documents
+from ringspan.schedule.any_mask import AnyMask, MaskArgument, documents
+from ringspan.schedule.blocks import Sizes
 
 
 class Layout(layout.Layout):
@@ -62,7 +63,7 @@ class Layout(layout.Layout):
         docs = cls.contiguous(doc_lengths, cp).doc_lengths
         own_batch, own_heads, *_ = (1, 1, 1, 1, *getattr(mask, "shape", ()))[-4:]
         sizes = Sizes(max(batch, own_batch), max(heads, own_heads), sum(docs), sum(docs))
-        built = AnyMask.read(mask, sizes, torch.device("cpu")).build(documents(docs, causal, window))
+        built = AnyMask.read(mask, sizes, documents(docs, causal, window), torch.device("cpu")).build()
         found = balance.balanced(docs, cp, built)
         return cls(docs, cp, found.sizes, found.owners)
 

@@ -14,13 +14,12 @@ the call under autograd, and passes it the gradients that merging gives its own 
 import copy
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cache
+from importlib import import_module
 from importlib.util import find_spec
-from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
+from torch.nn.attention.flex_attention import BlockMask
 from torch.nn.functional import pad
 
 from ringspan.kernels.base import HALF_PRECISION, Call, Kernel, Mods, Scoring, lowest_score, no_keys_lse
@@ -29,7 +28,6 @@ from ringspan.schedule.tiles import Tiles
 from ringspan.schedule.traced import Mod, TracedMod
 
 _BLOCK = 128
-_MOST_VARIANTS = 256  # of the compiled function: one for each mod, dtype and head shape, with and without autograd
 _LOW_BITS = 2**32 - 1
 
 
@@ -61,11 +59,11 @@ class FlexKernel(Kernel[FlexCall]):
         edges[:, query - first_query] = torch.stack([k_start.maximum(query + low), k_stop.minimum(query + high + 1)])
         edges[:, query - first_query] -= first_key
         start, stop = to_device(edges.int(), device)
-        blocks = _block_mask(*edges, keys, device)
+        blocks = _block_mask(edges[0], edges[1], keys, device)
         yield FlexCall(slice(first_query, tiles.query_stop), slice(first_key, tiles.key_stop), blocks, start, stop)
 
     def forward(self, call: FlexCall, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> tuple[Tensor, Tensor]:
-        score = scoring.mods and scoring.mods.score and scoring.mods.score.with_tensors(Tensor.detach)
+        score = scoring.mods.score.with_tensors(Tensor.detach) if scoring.mods and scoring.mods.score else None
         return _attend(call, q.detach(), k.detach(), v.detach(), scoring, score)
 
     def backward(
@@ -97,7 +95,7 @@ def _attend(
     call: FlexCall, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, score: TracedMod | None
 ) -> tuple[Tensor, Tensor]:
     pair_of = _pair_reader(scoring.mods)
-    score_mod, mask = _score_mod(scoring, score, pair_of), scoring.mods and scoring.mods.mask
+    score_mod, mask = _score_mod(scoring, score, pair_of), scoring.mods.mask if scoring.mods else None
     start, stop = _padded(call.start), _padded(call.stop)
 
     def shown(b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
@@ -107,8 +105,8 @@ def _attend(
     def run(mask_mod: Mod) -> tuple[Tensor, Tensor]:
         blocks = copy.copy(call.blocks)
         blocks.mask_mod = mask_mod
-        with torch.compiler.config.patch(recompile_limit=_MOST_VARIANTS):  # type: ignore[attr-defined]
-            out, lse = _compiled()(*(x.transpose(1, 2) for x in (q, k, v)), score_mod, blocks, scoring.scale)
+        compiled = import_module("ringspan.kernels.flex_compiled")  # importing the compiler takes seconds
+        out, lse = compiled.attend(*(x.transpose(1, 2) for x in (q, k, v)), score_mod, blocks, scoring.scale)
         return out.transpose(1, 2), lse.transpose(1, 2).clamp(min=no_keys_lse(lse.dtype))
 
     out, lse = run(shown)
@@ -129,7 +127,7 @@ def _pair_reader(mods: Mods | None) -> Callable[..., tuple[Tensor, ...]]:
 
 
 def _score_mod(scoring: Scoring, score: TracedMod | None, pair_of: Callable[..., tuple[Tensor, ...]]) -> Mod:
-    softcap, shifts = scoring.softcap, scoring.mods and scoring.mods.shifts
+    softcap, shifts = scoring.softcap, scoring.mods.shifts if scoring.mods else None
     shifts = None if shifts is None else _padded(shifts.T)
 
     def score_mod(x: Tensor, b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
@@ -156,14 +154,3 @@ def random_bits(seed: Tensor, *indices: Tensor) -> Tensor:
         for _ in range(2):
             bits = ((bits ^ (bits >> 16)) * 0x45D9F3B) & _LOW_BITS
     return bits ^ (bits >> 16)
-
-
-def _flex(q: Tensor, k: Tensor, v: Tensor, score_mod: Mod, blocks: BlockMask, scale: float) -> tuple[Tensor, Any]:
-    out, aux = flex_attention(q, k, v, score_mod, blocks, scale, enable_gqa=True, return_aux=AuxRequest(lse=True))
-    return out, aux.lse
-
-
-@cache
-def _compiled() -> Callable[..., tuple[Tensor, Tensor]]:
-    """Shapes become dynamic when they first change. Eager FlexAttention would build all the scores."""
-    return torch.compile(_flex, fullgraph=True)

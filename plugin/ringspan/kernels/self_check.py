@@ -137,11 +137,11 @@ def _compare_mods(
         for shape in [(queries, heads, dims[1]), (queries, heads, dims[0]), (keys, 2, dims[0]), (keys, 2, dims[1])]
     )
     score = TracedMod.of(lambda x, b, h, i, j: x + table[h, (i - j) % 16], device, torch.float32) if has_bias else None
-    numbers = [torch.arange(count, device=device) + first for count, first in ((heads, 0), (queries, 150), (keys, 9))]
+    h, i, j = (torch.arange(count, device=device) + first for count, first in ((heads, 0), (queries, 150), (keys, 9)))
     results = []
     for each, operands in (TiledKernel(), [x.double() for x in (grad, q, k, v)]), (kernel, [grad, q, k, v]):
         total = torch.zeros_like(table)
-        mods = Mods(TracedMod.of(mask_mod, device), score, (length, length), *numbers, gradients=(total,) * has_bias)
+        mods = Mods(TracedMod.of(mask_mod, device), score, (length, length), h, i, j, gradients=(total,) * has_bias)
         found = _attend(each, tiles, Scoring(0.7 * dims[0] ** -0.5, mods=mods), *operands)
         results.append(found | ({"the bias's gradient": total} if has_bias else {}))
     require_close(results[1].values(), results[0], tolerance=max(4 * torch.finfo(dtype).eps, 1e-4))

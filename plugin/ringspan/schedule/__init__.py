@@ -17,7 +17,8 @@ A caller's own mask becomes a `Mask` by way of these:
     bounds      interval arithmetic on such a record
     regions     tables of rectangles and bands, and the `Mask` that they add up to
     classify    which regions are empty, regular or irregular
-    any_mask    from a mask_mod, a BlockMask or a tensor to those regions
+    blocks      the full and partial blocks of a tensor or a BlockMask
+    any_mask    a mask in any of its forms, by way of the two above
     balance     a layout for the mask's real area
 
 A *row* is one sequence of the batch, which may be packed with several documents.

@@ -13,14 +13,16 @@ import hashlib
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 from torch.overrides import TorchFunctionMode
 
 from ringspan.errors import UnsupportedError
+from ringspan.schedule.ranges import to_device
 
 Mod = Callable[..., Tensor]
 _READS_A_VALUE = {"__bool__", "__int__", "__float__", "__index__", "item", "tolist", "numpy", "is_nonzero", "equal"}
@@ -108,7 +110,7 @@ class TracedMod:
 
     def reads(self, argument: int) -> bool:
         """Whether the result may depend on an argument. `and_masks` takes only the device from `b`."""
-        return any(Value(argument) in step.operands() for step in self.steps if not step.name.startswith("new_"))
+        return any(Value(argument) in step.operands()[step.name.startswith("new_") :] for step in self.steps)
 
     @property
     def outline(self) -> str:
@@ -125,10 +127,23 @@ def digest(text: str, *tensors: Tensor) -> str:
     total = hashlib.sha1(text.encode(), usedforsecurity=False)
     for x in tensors:
         total.update(repr((x.shape, x.dtype)).encode())
-        if x.numel():
-            flat = unexpanded(x.detach()).to("cpu", memory_format=torch.contiguous_format, copy=True).view(-1)
-            total.update(flat.view(torch.uint8).numpy().data)
+        if x.numel() and not x.is_meta:
+            dense = unexpanded(x.detach()).contiguous()
+            raw = dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)  # one element may have any stride
+            total.update((raw if raw.is_cpu else _checksums(raw).cpu()).numpy().data)
     return total.hexdigest()
+
+
+def _checksums(raw: Tensor) -> Tensor:
+    """A weighted sum of each 4,096 bytes, so that little must be copied to the host."""
+    weights = _checksum_weights(raw.device)
+    rows = (pad(part, (0, -len(part) % len(weights))).view(-1, len(weights)) for part in raw.split(2**24))
+    return torch.cat([(each * weights).sum(1) for each in rows])
+
+
+@cache
+def _checksum_weights(device: torch.device) -> Tensor:
+    return to_device(torch.randint(2**62, (4096,), generator=torch.Generator().manual_seed(0), device="cpu"), device)
 
 
 def unexpanded(x: Tensor, axes: int | None = None) -> Tensor:

@@ -21,7 +21,8 @@ from ringspan.attention.ring import Travels, autocast_operands
 from ringspan.comm.agreement import require_agreement
 from ringspan.kernels.base import Scoring
 from ringspan.options import Options
-from ringspan.schedule.any_mask import AnyMask, MaskArgument, Sizes, all_pairs
+from ringspan.schedule.any_mask import AnyMask, MaskArgument, all_pairs
+from ringspan.schedule.blocks import Sizes
 from ringspan.schedule.layout import Layout, from_owners, on_one_rank, repeated
 from ringspan.schedule.traced import Mod
 from ringspan.sharded.dispatch import Function, rule_for
@@ -76,10 +77,10 @@ def attend(
     q_form = query.form if isinstance(query, ShardedTensor) and travels != "outputs" else None
     k_form = None if travels == "nothing" else next(x.form for x in (key, value) if isinstance(x, ShardedTensor))
     sizes = Sizes(len(query), query.shape[1], query.shape[2], key.shape[2], shares_keys=len(key) < len(query))
-    read = AnyMask.read(mask, sizes, query.device)
+    read = AnyMask.read(mask, sizes, all_pairs(sizes, causal), query.device)
     read = replace(read, mod=read.mod and read.mod.with_tensors(all_plain))
     layouts = _layout(query, q_form, ring), _layout(key, k_form, ring)
-    call = replace(MaskedAttention.of(*layouts, read, all_pairs(sizes, causal), score_mod, query), travels=travels)
+    call = replace(MaskedAttention.of(*layouts, read, score_mod, query), travels=travels)
     if call.score_mod:
         score = call.score_mod.with_tensors(lambda x: ring.use(all_plain(x)) if shares_gradients else all_plain(x))
         call = replace(call, score_mod=score)

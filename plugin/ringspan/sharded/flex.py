@@ -1,9 +1,14 @@
 """The rule for FlexAttention.
 
 `flex_attention` checks its arguments, and then calls one higher-order operator inside `torch.compile`, which cannot
-trace a sharded tensor. So for sharded operands, and only for those, its check of the device also turns that off.
+trace a sharded tensor. So no `__torch_function__` can catch the call. Instead, two names in its module are wrapped,
+and both stay what they were for plain tensors:
+
+    _validate_device      for sharded operands, turns the inner compile off until the operator is reached
+    flex_attention_hop    for sharded operands, is `attend`
 """
 
+from itertools import product
 from typing import Any, NoReturn
 
 import torch
@@ -13,21 +18,33 @@ from torch.nn.attention import flex_attention as library
 from ringspan.errors import UnsupportedError
 from ringspan.schedule.traced import Mod
 from ringspan.sharded.attention import attend, attention_cache
-from ringspan.sharded.dispatch import Function, rule_for
 from ringspan.sharded.tensor import ShardedTensor
 
 _RUNS_EAGERLY = "_FLEX_ATTENTION_DISABLE_COMPILE_DEBUG"
-_validate_plain = library._validate_device
+_plain_validation, _plain_operator = library._validate_device, library.flex_attention_hop
 _settings: list[bool] = []  # the caller's own, while it is replaced
 
 
+def _any_is_sharded(query: Tensor, key: Tensor, value: Tensor) -> bool:
+    return isinstance(query, ShardedTensor) or isinstance(key, ShardedTensor) or isinstance(value, ShardedTensor)
+
+
 def _validate_device(query: Tensor, key: Tensor, value: Tensor) -> None:
-    if any(isinstance(x, ShardedTensor) for x in (query, key, value)):
+    if _any_is_sharded(query, key, value):
         _run_eagerly()
         return
     if not torch.compiler.is_compiling():
-        _restore()  # if the last call failed before it came to the rule
-    _validate_plain(query, key, value)
+        _restore()  # if the last call failed before it came to the operator
+    _plain_validation(query, key, value)
+
+
+def _operator(query: Tensor, key: Tensor, value: Tensor, *others: Any) -> Any:
+    if _any_is_sharded(query, key, value):
+        return _on_the_ring(query, key, value, *others)
+    return _plain_operator(query, key, value, *others)
+
+
+vars(library).update(_validate_device=_validate_device, flex_attention_hop=_operator)
 
 
 @torch.compiler.disable
@@ -42,9 +59,6 @@ def _restore() -> None:
         setattr(library, _RUNS_EAGERLY, _settings.pop())
 
 
-library._validate_device = _validate_device
-
-
 class _NotComputed:
     """The log-sum-exp or the greatest score. `flex_attention` asks for their size only if its caller wants them."""
 
@@ -55,21 +69,18 @@ class _NotComputed:
         )
 
 
-@rule_for("flex_attention")
-def _flex_attention(
-    function: Function, q: Tensor, k: Tensor, v: Tensor, score_mod: Mod, blocks: tuple[Any, ...], scale: float, *_: Any
+@torch.compiler.disable
+def _on_the_ring(
+    q: Tensor, k: Tensor, v: Tensor, score_mod: Mod | None, blocks: Any, scale: float, kernel_options: Any
 ) -> tuple[Tensor, _NotComputed, _NotComputed]:
-    """`blocks` is `BlockMask.as_tuple()`."""
+    """`blocks` is `BlockMask.as_tuple()`: two lengths, the lists, two block sizes and the mask_mod."""
     _restore()
-    mask = library.BlockMask(blocks[:2], *blocks[2:10], BLOCK_SIZE=blocks[-3:-1], mask_mod=blocks[-1])  # type: ignore[misc]
-    out = attend(
-        q,
-        k,
-        v,
-        mask=mask,
-        score_mod=None if score_mod is library._identity else score_mod,
-        scale=scale,
-        cache=attention_cache(q, k, v),
-        shares_gradients=True,
-    )
+    lists = {
+        f"{kind}{side}_{name}": blocks[2 + number]
+        for number, (side, kind, name) in enumerate(product(("kv", "q"), ("", "full_"), ("num_blocks", "indices")))
+    }
+    mask = library.BlockMask(seq_lengths=blocks[:2], **lists, BLOCK_SIZE=blocks[-3:-1], mask_mod=blocks[-1])
+    score_mod = None if score_mod is library._identity else score_mod
+    cache = attention_cache(q, k, v)
+    out = attend(q, k, v, mask=mask, score_mod=score_mod, scale=scale, cache=cache, shares_gradients=True)
     return out, _NotComputed(), _NotComputed()
