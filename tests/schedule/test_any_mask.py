@@ -132,6 +132,12 @@ def test_a_balanced_layout_evens_out_tokens_and_work(name):
     assert set(layout.counts) == {tokens // 8} and max(work) * 8 <= 1.05 * sum(work)
 
 
+def test_a_block_causal_mask_reads_each_key_a_few_times():
+    mask, layout = build(lambda b, h, q, kv: q // 8 >= kv // 8, Sizes(1, 1, 500, 500)), Layout.zigzag([500], 1)
+    assert computed(mask, layout, layout)[0].equal((torch.arange(500)[:, None] // 8 >= torch.arange(500) // 8).long())
+    assert sum(tile.key_count for tile in make_plan(layout, mask, 0).local) < 4 * 500  # steps would read 32 x 500
+
+
 def test_keys_that_no_query_sees_are_not_sent():
     mask = build(lambda b, h, q, kv: (q >= kv) & ((q - kv < 100) | (kv < 4)), Sizes(1, 1, 4000, 4000))
     steps = make_plan(Layout.contiguous([4000], 4), mask, 3).steps

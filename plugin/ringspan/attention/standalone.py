@@ -114,7 +114,9 @@ def ring_attention(
         if call is None:
             raise ValueError(problem)
         flat_q, flat_k, flat_v = (x.transpose(1, 2).flatten(0, 1) for x in (q, k, v))
-        out = call(flat_q, flat_k, flat_v, Scoring(q.shape[-1] ** -0.5 if scale is None else scale), transport, settings)
+        out = call(
+            flat_q, flat_k, flat_v, Scoring(q.shape[-1] ** -0.5 if scale is None else scale), transport, settings
+        )
         return out.unflatten(0, (len(q), q.shape[2])).transpose(1, 2)
 
     rings, key = _planned.setdefault(layout, {}), (group, limits, settings, q.device)

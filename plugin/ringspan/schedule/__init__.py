@@ -8,6 +8,7 @@ Read the modules in this order:
     mask        which keys each query sees
     forest      the layout and the mask of documents that share prefixes
     tiles       the pieces of the attention matrix that a kernel can compute
+    stairs      a few tall tiles in place of many flat ones
     plan        what one rank receives, computes and sends in each ring step
     pacing      ring steps halved or joined, so that transfers hide behind the kernels
 

@@ -30,6 +30,7 @@ from ringspan.options import Route
 from ringspan.schedule.layout import Layout
 from ringspan.schedule.mask import CommonKeys, Mask
 from ringspan.schedule.ranges import Ranges
+from ringspan.schedule.stairs import without_stairs
 from ringspan.schedule.sub_rings import partner
 from ringspan.schedule.tiles import Tiles, cut_tiles
 
@@ -197,7 +198,7 @@ def _tiles(queries: Sequence[Mask], keys: _Runs, ranks: Sequence[int]) -> list[T
         cut_tiles(part.queries, keys.held_before(owners, part.start), keys.held_before(owners, part.stop))
         for part in queries
     ]
-    return [Tiles(torch.cat([tiles.table for tiles in parts])) for parts in zip(*by_part, strict=True)]
+    return [Tiles(torch.cat([without_stairs(tiles).table for tiles in parts])) for parts in zip(*by_part, strict=True)]
 
 
 def _with_common_keys(local: Tiles, common: CommonKeys | None, runs: _Runs, rank: int) -> Tiles:

@@ -8,7 +8,7 @@ plain or few        sharded             local calls against each rank's keys, me
 
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -68,7 +68,7 @@ def attend(
     is_sdpa = score_mod is None and (mask is None or isinstance(mask, Tensor)) and not causal
     if is_sdpa and isinstance(query, ShardedTensor) and (travels == "nothing" or (is_dense and travels == "keys")):
         sdpa = partial(F.scaled_dot_product_attention, scale=scale, enable_gqa=query.shape[1] != key.shape[1])
-        return local_queries(sdpa, query, key, value, mask, False, dropout)
+        return local_queries(sdpa, query, key, value, cast(Tensor | None, mask), False, dropout)
     if travels == "nothing" and not isinstance(query, ShardedTensor):
         travels, key, value = "outputs", *_dealt(key, value, ring)  # so that each rank still has a share of the work
     if isinstance(mask, Tensor):
