@@ -10,11 +10,13 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 from ringspan.errors import UnsupportedError
 from ringspan.sharded import attention
 from ringspan.sharded.dispatch import ABOUT_THE_TENSOR, edits_in_place, name_of
 from ringspan.sharded.form import Form
+from ringspan.sharded.indexing import indices_along
 from ringspan.sharded.operands import map_tensors, tensors_in
 from ringspan.sharded.tensor import ShardedTensor, all_plain, wrap
 
@@ -49,10 +51,13 @@ class PairTensor(ShardedTensor):
 
     def built(self, beside: Form | None = None) -> ShardedTensor:
         """An ordinary sharded tensor with these values. `beside` is the form of scores that it will be broadcast to."""
-        if beside is None:
-            return wrap(self._build(), self.form)
-        shape = tuple(beside.shape[axis] if axis in beside.token_axes else size for axis, size in enumerate(self.shape))
-        return PairTensor.of(_Reader(self), Form(shape, beside.token_axes, beside.spread), self.dtype).built()
+        if beside is not None:
+            shape = tuple(beside.shape[a] if a in beside.token_axes else size for a, size in enumerate(self.shape))
+            form = Form(shape, beside.token_axes, beside.spread)
+            return PairTensor.of(_Reader(self), form, self.dtype, self.has_gradient).built()
+        if self.has_gradient:  # a lookup would keep an index for each pair until the backward
+            return wrap(checkpoint(self._build, use_reentrant=False, preserve_rng_state=False), self.form)
+        return wrap(self._build(), self.form)
 
     def _build(self) -> Tensor:
         form, ones = self.form, [1] * len(self.form.feature_axes)
@@ -206,6 +211,6 @@ def _attention(
 def _same_for_all_queries(read: PairFunction, scores: tuple[int, ...], device: torch.device) -> Tensor | None:
     """[batch or 1, heads or 1, 1, keys] for a function that ignores the query, as a padding mask does."""
     sizes = *scores[:2], min(2, scores[2]), scores[3]
-    values = read(*(torch.arange(size, device=device).view(-1, *[1] * (3 - axis)) for axis, size in enumerate(sizes)))
+    values = read(*(indices_along(axis, sizes, device) for axis in range(4)))
     values = values[(None,) * (4 - values.ndim)]
     return values.expand(-1, -1, 1, scores[3]) if values.shape[2] == 1 else None
