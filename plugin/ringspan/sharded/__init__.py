@@ -24,13 +24,8 @@ The other modules hold the rules:
     products    linear layers, norms and matmul
     einsum      products of two sharded tensors
     sdpa        scaled_dot_product_attention, by way of `attention` or `local_attention`
-<<<<<<< HEAD
-    flex        FlexAttention
-    multi_head  nn.MultiheadAttention
-=======
     multi_head  nn.MultiheadAttention
     flex        FlexAttention
->>>>>>> main
     sums        sums over the tokens, losses and counts
     statistics  maxima, variances, norms and softmax over the tokens
 
