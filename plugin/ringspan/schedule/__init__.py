@@ -8,6 +8,7 @@ Read the modules in this order:
     mask        which keys each query sees
     forest      the layout and the mask of documents that share prefixes
     tiles       the pieces of the attention matrix that a kernel can compute
+    stairs      a few tall tiles in place of many flat ones
     plan        what one rank receives, computes and sends in each ring step
     pacing      ring steps halved or joined, so that transfers hide behind the kernels
 
@@ -17,7 +18,8 @@ A caller's own mask becomes a `Mask` by way of these:
     bounds      interval arithmetic on such a record
     regions     tables of rectangles and bands, and the `Mask` that they add up to
     classify    which regions are empty, regular or irregular
-    any_mask    from a mask_mod, a BlockMask or a tensor to those regions
+    blocks      the full and partial blocks of a tensor or a BlockMask
+    any_mask    a mask in any of its forms, by way of the two above
     balance     a layout for the mask's real area
 
 A *row* is one sequence of the batch, which may be packed with several documents.

@@ -8,7 +8,7 @@ plain or few        sharded             local calls against each rank's keys, me
 
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -21,7 +21,8 @@ from ringspan.attention.ring import Travels, autocast_operands
 from ringspan.comm.agreement import require_agreement
 from ringspan.kernels.base import Scoring
 from ringspan.options import Options
-from ringspan.schedule.any_mask import AnyMask, MaskArgument, Sizes, all_pairs
+from ringspan.schedule.any_mask import AnyMask, MaskArgument, all_pairs
+from ringspan.schedule.blocks import Sizes
 from ringspan.schedule.layout import Layout, from_owners, on_one_rank, repeated
 from ringspan.schedule.traced import Mod
 from ringspan.sharded.dispatch import Function, rule_for
@@ -55,19 +56,20 @@ def attend(
     """
     ring = _group_of(query, key, value)
     query, key, value = autocast_operands(query, key, value)
-    is_dense = isinstance(mask, ShardedTensor) and not _is_key_padding(mask)
-    is_dense |= isinstance(mask, Tensor) and mask.requires_grad and torch.is_grad_enabled()
-    if not is_dense and isinstance(mask, ShardedTensor):
+    if isinstance(mask, ShardedTensor) and _is_key_padding(mask):
         mask = mask.full_tensor()
     query, key, value = (x if _has_sharded_sequences(x) else gathered(x, _OFF_THE_RING) for x in (query, key, value))
     travels = _what_travels(query, key, value, ring)
 
     if travels == "nothing":
         key, value = all_plain((key, value))
+    # torch's own kernel takes these as they are, and the ring would need all of a sharded or trainable mask.
+    is_trained = isinstance(mask, Tensor) and mask.requires_grad and torch.is_grad_enabled()
+    is_dense = is_trained or isinstance(mask, ShardedTensor)
     is_sdpa = score_mod is None and (mask is None or isinstance(mask, Tensor)) and not causal
     if is_sdpa and isinstance(query, ShardedTensor) and (travels == "nothing" or (is_dense and travels == "keys")):
         sdpa = partial(F.scaled_dot_product_attention, scale=scale, enable_gqa=query.shape[1] != key.shape[1])
-        return local_queries(sdpa, query, key, value, mask, False, dropout)
+        return local_queries(sdpa, query, key, value, cast(Tensor | None, mask), False, dropout)
     if travels == "nothing" and not isinstance(query, ShardedTensor):
         travels, key, value = "outputs", *_dealt(key, value, ring)  # so that each rank still has a share of the work
     if isinstance(mask, Tensor):
@@ -76,10 +78,10 @@ def attend(
     q_form = query.form if isinstance(query, ShardedTensor) and travels != "outputs" else None
     k_form = None if travels == "nothing" else next(x.form for x in (key, value) if isinstance(x, ShardedTensor))
     sizes = Sizes(len(query), query.shape[1], query.shape[2], key.shape[2], shares_keys=len(key) < len(query))
-    read = AnyMask.read(mask, sizes, query.device)
-    read = replace(read, mod=read.mod and read.mod.with_tensors(all_plain))
+    read = AnyMask.read(mask, sizes, all_pairs(sizes, causal), query.device)
+    read = replace(read, mod=read.mod and read.mod.with_tensors(all_plain))  # such as sharded document numbers
     layouts = _layout(query, q_form, ring), _layout(key, k_form, ring)
-    call = replace(MaskedAttention.of(*layouts, read, all_pairs(sizes, causal), score_mod, query), travels=travels)
+    call = replace(MaskedAttention.of(*layouts, read, score_mod, query), travels=travels)
     if call.score_mod:
         score = call.score_mod.with_tensors(lambda x: ring.use(all_plain(x)) if shares_gradients else all_plain(x))
         call = replace(call, score_mod=score)
@@ -163,7 +165,7 @@ def _flat(x: Tensor, form: Form | None, ring: ShardGroup) -> Tensor:
 
 
 def _unflattened(out: Tensor, query: Tensor, form: Form | None) -> Tensor:
-    """The opposite, for the output. Like a fused kernel's, it has the tokens before the heads in memory."""
+    """The opposite, for the output. Like a fused kernel's, its axes lie in memory as the query's do."""
     (batch, heads, tokens, _), dim = query.shape, out.shape[2]
     if form is None:
         out = out.view(batch, tokens, heads, dim).transpose(1, 2)
@@ -173,8 +175,6 @@ def _unflattened(out: Tensor, query: Tensor, form: Form | None) -> Tensor:
         out = form.cut(out)
     elif 0 not in form.token_axes:
         out = out.view(batch, form.spread.count, heads, dim).transpose(0, 1)
-    strides = tokens * heads * dim, dim, heads * dim, 1
     is_token_major = strides_of(query)[1] < strides_of(query)[2]
-    return wrap(
-        out, Form((batch, heads, tokens, dim), form.token_axes, form.spread), strides if is_token_major else None
-    )
+    strides = (tokens * heads * dim, dim, heads * dim, 1) if is_token_major else None
+    return wrap(out, Form((batch, heads, tokens, dim), form.token_axes, form.spread), strides)

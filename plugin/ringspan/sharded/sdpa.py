@@ -77,7 +77,6 @@ def _fits_the_ring(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | Non
     if mask is None:
         return True
     sizes = zip(reversed(mask.shape), (key.shape[-2], *reversed(query.shape[:-1])), strict=False)
-    has_a_valid_dtype = mask.dtype in (torch.bool, torch.float32, query.dtype) or torch.is_autocast_enabled(
-        mask.device.type
-    )
+    is_cast = mask.is_floating_point() and not mask.is_meta and torch.is_autocast_enabled(mask.device.type)
+    has_a_valid_dtype = is_cast or mask.dtype in (torch.bool, torch.float32, query.dtype)
     return has_a_valid_dtype and 2 <= mask.ndim <= query.ndim and all(size in (1, full) for size, full in sizes)
