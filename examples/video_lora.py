@@ -3,7 +3,7 @@
 accelerate launch --config_file configs/torch.yaml examples/video_lora.py
 accelerate launch --config_file configs/torch.yaml examples/video_lora.py --model MODEL --clips FOLDER
 
-Without arguments, a small random model learns clips of a moving blob. Each .safetensors file in FOLDER is one clip, with
+Without arguments, a small random model learns clips of a moving blob. Each .safetensors file in FOLDER is one clip:
 "latents" [channels, frames, height, width] from the model's VAE, and "text" [tokens, width] from its text encoder.
 """
 
