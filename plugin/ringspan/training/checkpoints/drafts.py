@@ -108,6 +108,12 @@ class DiskDraft(Draft):
         file.flush()
         os.fsync(file.fileno())
 
+    def leave_receipt(self, files: dict[str, Any]) -> None:
+        """The rename comes last. From then on, another rank may publish the draft, and so move its folder."""
+        unfinished = atomic.partial(receipt := self._receipt_of(self._rank))
+        unfinished.write_text(json.dumps(files))
+        unfinished.replace(receipt)
+
     def publish(self, files: dict[str, Any]) -> None:
         manifest.write(self.folder, self._step, files)
         for rank in range(self._world):
