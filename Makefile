@@ -63,6 +63,7 @@ sweep: $(VENV)/installed
 
 bench: $(VENV)/installed
 	$(BIN)/python -m benchmarks.bench
+	$(BIN)/python -m benchmarks.masks
 	$(BIN)/python -m benchmarks.waits
 	$(BIN)/python -m tests.simulated $(BIN)/python -m benchmarks.operators
 	$(BIN)/python -m benchmarks.training

@@ -11,6 +11,7 @@ WANDB = ["wandb>=0.32"]
 DEEPSPEED = ["deepspeed>=0.20.3,<0.21"]
 TRL = ["trl>=1.20,<2"]
 VIDEO = ["pillow", "torchvision"]  # for transformers' processors
+DIFFUSION = ["diffusers>=0.44", "peft>=0.22"]  # for examples/video_lora.py
 S3 = ["s3fs>=2025.3"]
 PLOT = ["matplotlib>=3.8"]
 CHECKS = ["pytest>=8", "pytest-timeout", "pytest-xdist", "ruff", "mypy", "import-linter>=2.18"]
@@ -63,6 +64,7 @@ setup(
         "plot": PLOT,
         "s3": S3,
         "video": VIDEO,
+        "diffusion": DIFFUSION,
         "dev": EXAMPLES + WANDB + DEEPSPEED + TRL + PLOT + S3 + CHECKS + TESTED_WITH + TEST_HELPERS + BENCHMARK_PEERS,
     },
     entry_points={"console_scripts": ["ringspan = ringspan.__main__:main"]},

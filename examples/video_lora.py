@@ -24,7 +24,7 @@ try:
     from diffusers import WanTransformer3DModel
     from peft import LoraConfig
 except ModuleNotFoundError as error:
-    raise SystemExit(f"{error}. This example needs: pip install diffusers peft") from None
+    raise SystemExit(f'{error}. This example needs: pip install "ringspan[diffusion]"') from None
 
 
 def parse_arguments() -> argparse.Namespace:

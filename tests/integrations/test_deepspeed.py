@@ -202,8 +202,6 @@ def check_bad_input(folder):
     for changes, message in refused:
         with pytest.raises(ValueError, match=message):
             start(zero_config(1, **BATCH) | changes)
-    with pytest.raises(ValueError, match="not a transformers model"):
-        start(zero_config(1, 2, **BATCH), torch.nn.Linear(2, 2))
     with pytest.raises(UnsupportedError, match="mesh_param"):
         start(zero_config(1, 2, **BATCH), mesh_param=(2, 1))
 

@@ -1,7 +1,5 @@
 """What sets model families apart is exact, or refused with the layer's name."""
 
-import re
-
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
@@ -166,7 +164,7 @@ def test_an_unknown_keyword_is_refused_by_name():
     assert_refused(tiny_model(), r"layers\.0\.self_attn.*'tilt'", plain_batch() | {"tilt": 0.5})
 
 
-def test_an_unknown_mask_overlay_is_refused(monkeypatch):
+def test_an_unknown_mask_overlay(monkeypatch):
     def first_token(batch, head, query, key):
         return key == 0
 
@@ -174,7 +172,7 @@ def test_an_unknown_mask_overlay_is_refused(monkeypatch):
         return masking_utils.create_causal_mask(**inputs, or_mask_function=first_token)
 
     monkeypatch.setattr(modeling_llama, "create_causal_mask", create)
-    assert_refused(tiny_model(), r"layers\.0\.self_attn.*overlay.*first_token")
+    assert_exact(tiny_model("llama", attention="sdpa"), packed_batch([13, 27]), 3)
 
 
 class Centring(torch.nn.Module):
@@ -192,21 +190,17 @@ def test_mixing_inside_an_attention_layer():
     assert_exact(model, plain_batch(), 2)
 
 
+def test_a_refused_family():
+    verdict, remark = sweep.check("reformer")
+    assert verdict == "refused" and "reversible layers" in remark
+
+
 @pytest.mark.parametrize(
-    ("kind", "reason"),
+    "kind",
     [
-        ("rwkv", "never calls"),
-        ("florence2", "is an encoder-decoder model"),
+        *("deepseek_v3", "phimoe", "nemotron", "openai-gpt", "umt5/seq2seq"),
+        *map(slow, ["stablelm", "cohere", "qwen3_moe", "florence2", "rwkv", "SD3Transformer2DModel/diffusers"]),
     ],
-)
-def test_refused_families(kind, reason):
-    verdict, remark = sweep.check(kind)
-    assert verdict == "refused"
-    assert re.search(reason, remark)
-
-
-@pytest.mark.parametrize(
-    "kind", ["deepseek_v3", "phimoe", "nemotron", slow("stablelm"), slow("cohere"), slow("qwen3_moe")]
 )
 def test_a_sample_of_the_sweep(kind):
     assert sweep.check(kind)[0] == "exact"

@@ -196,7 +196,7 @@ def test_the_default_is_whole_unless_that_cannot_fit(monkeypatch):
     assert on_ring(tiny_model(), 2, kind_of_logits, outputs="whole") == [torch.Tensor] * 2
     with pytest.warns(UserWarning, match='With outputs="sharded"'):
         assert on_ring(tiny_model(), 2, kind_of_logits) == [torch.Tensor] * 2
-    monkeypatch.setattr(decide, "_memory_of", lambda device: 40 * VOCABULARY)
+    monkeypatch.setattr(decide, "memory_of", lambda device: 40 * VOCABULARY)
     assert on_ring(tiny_model(), 2, kind_of_logits) == [ShardedTensor] * 2
 
 

@@ -40,7 +40,7 @@ def check_wrong_orders():
         early.step()
     with pytest.raises(UnsupportedError, match="Resize before"):
         model.resize_token_embeddings(100)
-    with pytest.raises(UnsupportedError, match="holds 2 transformers models"):
+    with pytest.raises(UnsupportedError, match="Parallelize each"):
         ringspan.parallelize(nn.ModuleList([tiny_model(), tiny_model()]), mesh)
     with pytest.raises(TypeError, match=r"pipe\.step"):
         ringspan.pipeline(tiny_model(), mesh)(**plain_batch())

@@ -128,7 +128,6 @@ def check_bad_input():
         (plain_batch(length=30 + rank), RingError, "differ in input_ids"),
         (batch | {"labels": swapped}, RingError, "differ in labels"),
         ({"inputs_embeds": torch.full((1, 9, 32), 1.0 + rank)}, RingError, "differ in inputs_embeds"),
-        (batch | {"attention_mask": torch.ones(1, 1, 40, 40)}, UnsupportedError, "4-D attention_mask"),
         (batch | {"attention_mask": torch.ones(1, 39)}, ValueError, r"attention_mask is \[1, 39\]"),
         (batch | {"labels": batch["labels"][:, 1:]}, ValueError, "labels must be int64"),
         (batch | {"labels": batch["labels"].index_fill(1, torch.tensor(5), 97)}, ValueError, "97.*vocabulary"),
@@ -148,8 +147,8 @@ def check_bad_input():
         model.model.forward(batch["input_ids"])
     with pytest.raises(ValueError, match="already on a ring"):
         ringspan.parallelize(model, mesh)
-    with pytest.raises(ValueError, match="not a transformers model"):
-        ringspan.parallelize(torch.nn.Linear(2, 2), mesh)
+    with pytest.raises(ValueError, match=r"must be a torch\.nn\.Module"):
+        ringspan.parallelize(print, mesh)
     with pytest.raises(ValueError, match="data_parallel must be"):
         ringspan.parallelize(tiny_model(), mesh, "zero")
     with pytest.raises(UnsupportedError, match="became trainable after"):

@@ -55,7 +55,13 @@ def third_party_imports(path):
 
 @pytest.mark.parametrize(
     ("folder", "extras"),
-    [("plugin", []), ("patches", []), ("examples", ["examples", "trl"]), ("tests", ["dev"]), ("benchmarks", ["dev"])],
+    [
+        ("plugin", []),
+        ("patches", []),
+        ("examples", ["examples", "trl", "diffusion"]),
+        ("tests", ["dev"]),
+        ("benchmarks", ["dev"]),
+    ],
 )
 def test_every_import_is_declared(folder, extras):
     files = [path.relative_to(ROOT) for path in (ROOT / folder).rglob("*.py")]

@@ -3,11 +3,8 @@
 import pytest
 import torch
 from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, flex_attention
-from torch.utils.checkpoint import checkpoint
 
 from ringspan.attention import masked
-from ringspan.attention.cache import AttentionCache
-from ringspan.attention.executor import Executor
 from ringspan.comm.in_process import play_ring
 from ringspan.errors import RingError, UnsupportedError
 from ringspan.kernels import tiled
@@ -201,7 +198,7 @@ def test_flex_attention(is_compiled):
         found, expected = ([x, *torch.autograd.grad(x, leaves, inputs[0])] for x in (out, exact))
         torch.testing.assert_close(found, expected, atol=1e-12, rtol=0)
         with pytest.raises(UnsupportedError, match="log-sum-exp"):
-            flex_attention(*operands, enable_gqa=True, return_aux=AuxRequest(lse=True))
+            flex_attention(*operands, enable_gqa=True, return_aux=AuxRequest(lse=True))[1].lse.to(torch.half).exp()
 
     play_ring(1 if is_compiled else 2, play)  # dynamo holds a lock, so its ranks cannot take turns
     with pytest.raises(NotImplementedError, match="backward on CPU"):  # plain tensors go their usual way
@@ -226,27 +223,6 @@ def test_a_mask_mod_may_read_a_sharded_tensor():
 
     exact = dense_attention(x, x, x, (doc[:, :, None] == doc[:, None])[:, None])
     torch.testing.assert_close(play_ring(2, play), [exact] * 2, atol=1e-12, rtol=0)
-
-
-def test_a_recompute_takes_the_kept_output(monkeypatch):
-    x, forwards, forward = random(BATCH, HEADS, LENGTH, 4), [], Executor.forward
-    monkeypatch.setattr(Executor, "forward", lambda *args: forwards.append(1) or forward(*args))
-    mask_mod = MASKS["block_diffusion"](LENGTH)
-
-    def play(transport):
-        group, cache = ShardGroup(transport, x.device, BATCH, 0), AttentionCache()
-        whole, table = leaves = [x.clone().requires_grad_(), random(HEADS, 9).requires_grad_()]
-
-        def layer(q):
-            return attend(q, q, q, mask=mask_mod, score_mod=relative_bias(group.use(table)), scale=0.5, cache=cache)
-
-        out = all_plain(checkpoint(layer, sharded(whole, group, "zigzag"), use_reentrant=False))
-        cache.recording = False
-        exact = dense_attention(whole, whole, whole, mask_mod, score_mod=relative_bias(table))
-        torch.testing.assert_close(*(torch.autograd.grad(y, leaves, x) for y in (out, exact)), atol=1e-12, rtol=0)
-
-    play_ring(2, play)
-    assert len(forwards) == 2
 
 
 def test_a_plan_serves_all_layers_until_the_mask_changes(monkeypatch):

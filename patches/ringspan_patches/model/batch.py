@@ -19,8 +19,8 @@ from ringspan_patches.model.documents import PlainModel, document_starts, slots_
 PositionRule = Callable[[Tensor, Tensor], Tensor]
 
 READY_MADE_MASK = (
-    "Here attention_mask must be a [batch, length] padding mask. A 4-D mask or a BlockMask works in a forward with cp "
-    "alone, but not with tensor or pipeline parallelism, or in generation."
+    "A 4-D attention_mask or a BlockMask works in a forward with cp alone, but not with tensor or pipeline "
+    "parallelism, or in generation. Pass a [batch, length] padding mask."
 )
 
 

@@ -124,6 +124,8 @@ class Placement:
             raise UnsupportedError(
                 f'expert_parallel={ep} needs data_parallel="fsdp". For copies of the weights, set `replicas`.'
             )
+        if isinstance(model, nn.ModuleList | nn.ModuleDict):
+            raise UnsupportedError(f"A {type(model).__name__} has no forward. Parallelize each of the models in it.")
         check_attachable(model, Topology(*mesh.shape), options, blocks)
         inner = transformers_model(model)
         self.blocks = None if has_decoder(model, blocks) else find_blocks(model, blocks)

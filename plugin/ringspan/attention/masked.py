@@ -9,7 +9,6 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from ringspan.attention.cache import AttentionCache
 from ringspan.attention.ring import RingAttention, Travels
 from ringspan.comm.transport import Transport
 from ringspan.kernels.base import Mods, Scoring, at_least_fp32
@@ -67,7 +66,6 @@ class MaskedAttention:
         scoring: Scoring,
         transport: Transport,
         options: Options,
-        cache: AttentionCache | None = None,
     ) -> Tensor:
         """q and the result are [local tokens, heads, dim]."""
         if self.travels != "keys":
@@ -85,7 +83,7 @@ class MaskedAttention:
             sizes = self.mask.sizes
             mask_mod = self.mask.mod and self.mask.mod.with_tensors(Tensor.detach)
             scoring = replace(scoring, mods=Mods(mask_mod, self.score_mod, (sizes.queries, sizes.keys)))
-        return ring(q[None], k[None], v[None], scoring, cache=cache).squeeze(0)
+        return ring(q[None], k[None], v[None], scoring).squeeze(0)
 
 
 def _recall(cache: OrderedDict[Hashable, Cached], key: Hashable, make: Callable[[], Cached]) -> Cached:

@@ -8,14 +8,13 @@ plain or few        sharded             local calls against each rank's keys, me
 
 from dataclasses import replace
 from functools import partial
-from typing import Any, cast
+from typing import cast
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ringspan.attention.cache import AttentionCache
 from ringspan.attention.masked import MaskedAttention
 from ringspan.attention.ring import Travels, autocast_operands
 from ringspan.comm.agreement import require_agreement
@@ -25,11 +24,10 @@ from ringspan.schedule.any_mask import AnyMask, MaskArgument, all_pairs
 from ringspan.schedule.blocks import Sizes
 from ringspan.schedule.layout import Layout, from_owners, on_one_rank, repeated
 from ringspan.schedule.traced import Mod
-from ringspan.sharded.dispatch import Function, rule_for
 from ringspan.sharded.fallback import gathered
 from ringspan.sharded.form import Form
 from ringspan.sharded.local_attention import local_queries
-from ringspan.sharded.spread import NotLocal, ShardGroup, Spread
+from ringspan.sharded.spread import ShardGroup, Spread
 from ringspan.sharded.tensor import ShardedTensor, all_plain, part_of_any, strides_of, wrap
 
 _OFF_THE_RING = "Attention whose sequence axis is not sharded, or whose mask is,"
@@ -46,7 +44,6 @@ def attend(
     score_mod: Mod | None = None,
     scale: float,
     dropout: float = 0.0,
-    cache: AttentionCache | None = None,
     shares_gradients: bool = False,
 ) -> Tensor:
     """Attention on [batch, heads, tokens, dim], of which at least one is sharded. The result is sharded as `query` is.
@@ -90,25 +87,12 @@ def attend(
     require_agreement(agreed, ring.transport, ring.device, "All ranks of a ring must make the same calls.")
     q, k, v = _flat(query, q_form, ring), _flat(key, k_form, ring), _flat(value, k_form, ring)
     options = _fitting(ring.options, query.shape[1], key.shape[1])
-    out = call(q, k, v, Scoring(scale, dropout=dropout), ring.transport, options, cache)
+    out = call(q, k, v, Scoring(scale, dropout=dropout), ring.transport, options)
     return _unflattened(out, query, q_form)
-
-
-def attention_cache(*operands: Tensor) -> AttentionCache | None:
-    ring = _group_of(*operands)
-    return ring.attention_cache() if hasattr(ring, "attention_cache") else None
 
 
 def _group_of(*operands: Tensor) -> ShardGroup:
     return next(x for x in operands if isinstance(x, ShardedTensor)).form.spread.ring
-
-
-@rule_for("multi_head_attention_forward")
-def _multi_head(function: Function, *args: Any, **kwargs: Any) -> Any:
-    """`nn.MultiheadAttention` is Python code, whose operations have rules. Older torch cannot run it on a subclass."""
-    if not hasattr(torch.overrides, "redispatch_function"):
-        raise NotLocal
-    return torch.overrides.redispatch_function(function, (ShardedTensor,), args, kwargs)
 
 
 def _has_sharded_sequences(x: Tensor) -> bool:

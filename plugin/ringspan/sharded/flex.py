@@ -9,7 +9,7 @@ and both stay what they were for plain tensors:
 """
 
 from itertools import product
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Self
 
 import torch
 from torch import Tensor
@@ -17,7 +17,7 @@ from torch.nn.attention import flex_attention as library
 
 from ringspan.errors import UnsupportedError
 from ringspan.schedule.traced import Mod
-from ringspan.sharded.attention import attend, attention_cache
+from ringspan.sharded.attention import attend
 from ringspan.sharded.tensor import ShardedTensor
 
 _RUNS_EAGERLY = "_FLEX_ATTENTION_DISABLE_COMPILE_DEBUG"
@@ -60,13 +60,28 @@ def _restore() -> None:
 
 
 class _NotComputed:
-    """The log-sum-exp or the greatest score. `flex_attention` asks for their size only if its caller wants them."""
+    """The log-sum-exp or the greatest score. It can be scaled and cast: on a GPU, transformers does so and drops it."""
 
-    def numel(self) -> NoReturn:
+    def numel(self) -> int:
+        return 1
+
+    def to(self, *_: Any, **__: Any) -> Self:
+        return self
+
+    __mul__ = to
+
+    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
         raise UnsupportedError(
-            "flex_attention on sharded tensors does not return the log-sum-exp or the greatest scores. "
-            "Call it without `return_aux` and `return_lse`."
+            "flex_attention on sharded tensors does not return the log-sum-exp or the greatest scores."
         )
+
+    __torch_function__ = classmethod(_refuse)  # type: ignore[arg-type, var-annotated]
+    __getitem__ = __add__ = __radd__ = __sub__ = __rsub__ = __neg__ = __truediv__ = _refuse
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if not hasattr(Tensor, name) or name.startswith("__"):
+            raise AttributeError(name)
+        self._refuse()
 
 
 @torch.compiler.disable
@@ -81,6 +96,5 @@ def _on_the_ring(
     }
     mask = library.BlockMask(seq_lengths=blocks[:2], **lists, BLOCK_SIZE=blocks[-3:-1], mask_mod=blocks[-1])
     score_mod = None if score_mod is library._identity else score_mod
-    cache = attention_cache(q, k, v)
-    out = attend(q, k, v, mask=mask, score_mod=score_mod, scale=scale, cache=cache, shares_gradients=True)
+    out = attend(q, k, v, mask=mask, score_mod=score_mod, scale=scale, shares_gradients=True)
     return out, _NotComputed(), _NotComputed()

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ringspan.kernels.base import Scoring
-from ringspan.sharded.attention import attend, attention_cache
+from ringspan.sharded.attention import attend
 from ringspan.sharded.dispatch import Function, rule_for
 from ringspan.sharded.local_attention import local_queries
 from ringspan.sharded.spread import NotLocal
@@ -50,8 +50,7 @@ def _sdpa(
         query = all_plain(query) if query.shape[-2] == 1 else query  # its only token axis is the batch
         query = query.expand(len(key), *query.shape[1:]) if len(query) == 1 < len(key) else query
     if _fits_the_ring(query, key, value, attn_mask, enable_gqa):
-        cache = attention_cache(query, key, value)
-        on_the_ring = partial(attend, causal=is_causal, scale=scale, dropout=dropout_p, cache=cache)
+        on_the_ring = partial(attend, causal=is_causal, scale=scale, dropout=dropout_p)
         if query.ndim == 4:
             return on_the_ring(query, key, value, mask=attn_mask)
         mask = attn_mask[:, None] if attn_mask is not None and attn_mask.ndim == 3 else attn_mask

@@ -90,9 +90,11 @@ def unwrap_for_the_ring(plain: Function, wrapped: Any, *args: Any, **kwargs: Any
     with plain(wrapped, *args, **kwargs) as model, ExitStack() as stack:
         # A rollout_func is the user's own loop, where `model.generate` means what it means anywhere else.
         if (ring := current_ring()) and _rollout and _rollout.own_code != "rollout_func":
+            on_ring: Any
             (on_ring,) = ring.attach(model)
             stack.callback(_forget_the_order_of_modules, wrapped)
-            stack.enter_context(intercepting(on_ring.model, partial(_sample, _rollout, on_ring), "generate"))
+            if hasattr(on_ring, "decoder"):  # any other model decodes on every rank
+                stack.enter_context(intercepting(on_ring.model, partial(_sample, _rollout, on_ring), "generate"))
             if getattr(_rollout.trainer, "use_transformers_continuous_batching", False):
                 _warn_of_whole_rows(_rollout.trainer, "Turn use_transformers_continuous_batching off for long prompts.")
         yield model

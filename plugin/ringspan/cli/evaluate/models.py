@@ -34,7 +34,9 @@ class ModelSource:
             raise self._unreadable("config", error) from error
         refuse_unsupported(config)
         if not is_decoder(config):
-            raise UnsupportedError(f"{self.name} is no decoder-only model. Give one that predicts the next token.")
+            raise UnsupportedError(
+                f"{self.name} is an encoder-decoder, or not one stack of layers. Give a causal decoder."
+            )
         if getattr(config, "quantization_config", None):  # its weights would be read without their scales
             raise UnsupportedError(f"{self.name} is quantized, and FSDP cannot shard that. Give the unquantized model.")
         if (auto := auto_class(config)) is AutoModelForMaskedLM:
