@@ -63,7 +63,7 @@ def test_results_outlive_a_length_that_does_not_fit(ranks, fresh_ranks, model, t
 
 
 def test_a_second_model_is_refused_before_the_first_is_measured(ranks, model, tmp_path):
-    arguments = model, save_model(tmp_path, "t5"), *ONE_NEEDLE, "--output", tmp_path
+    arguments = model, save_model(tmp_path, "opt", layerdrop=0.1), *ONE_NEEDLE, "--output", tmp_path
     for code, table, errors in ranks(2, run_command, *arguments):
         assert code == REFUSED and f"refused. {tmp_path}" in errors and not table, errors
     assert not (tmp_path / "eval.json").exists()

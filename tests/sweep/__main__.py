@@ -12,6 +12,7 @@ os.environ.update(TRANSFORMERS_VERBOSITY="critical", PYTHONWARNINGS="ignore", TO
 import resource
 import sys
 from collections import Counter
+from importlib.metadata import version
 from pathlib import Path
 
 import transformers
@@ -36,7 +37,14 @@ BESIDE_THE_RING = {
     "ddp": "Text alone, DDP",
     "fsdp": "Text alone, FSDP",
 }
-DECLARED = {kind for family in families() if family.layers for kind in family.model_types}
+TITLES = {
+    "": "language and image-text models",
+    "seq2seq": "sequence to sequence, `/seq2seq`",
+    "speech": "speech to text, `/speech`",
+    "ctc": "CTC, `/ctc`",
+    "diffusers": "diffusers' transformers, `/diffusers`",
+}
+DECLARED = {kind for family in families() if family.layers and family.is_decoder for kind in family.model_types}
 
 
 def check_all_ways(kind, ranks):
@@ -66,21 +74,24 @@ def page(results):
     def listed(names):
         return ", ".join(f"`{name}`" for name in names)
 
-    def counted(way):
-        return " | ".join(str(len(kinds(verdict, way))) for verdict in ("exact", "refused", "WRONG"))
+    def counted(way, task=""):
+        found = (kinds(verdict, way) for verdict in ("exact", "refused", "WRONG"))
+        return " | ".join(str(sum(kind.partition("/")[2] == task for kind in each)) for each in found)
 
     exact, unbuilt = kinds("exact"), kinds("not built")
     lines = [
         "# Supported models\n",
-        f"`make sweep` writes this page. It was measured on CPU with transformers {transformers.__version__}, on a",
-        "tiny model of each causal-LM and image-text type. Each model is saved, loaded from its files, and switched",
+        f"`make sweep` writes this page. It was measured on CPU with transformers {transformers.__version__} and",
+        f"diffusers {version('diffusers')}, on a tiny model of each type. A type without a suffix is a causal-LM or image-text",
+        "model. Each transformers model is saved and loaded from its files, and all are switched",
         "between `eval()` and `train()` before each step. Exact means that the loss and every gradient are within",
         f"{TOLERANCE:g} of one process, in fp32 or, where rounding alone exceeds that, in fp64.\n",
         "| Check | Exact | Refused | Wrong |\n|---|---|---|---|",
-        f"| The ring | {counted('ring')} |",
+        *(f"| The ring: {title} | {counted('ring', task)} |" for task, title in TITLES.items()),
         *(f"| {title} | {counted(way)} |" for way, title in BESIDE_THE_RING.items()),
         f"\nThe ring has {CP} ranks, and gets plain, packed and padded rows of {LENGTH} tokens, and one with an image.",
-        "The other checks cover the types that are exact on the ring: shared prefixes, padding and generation those",
+        "transformers' models are loaded with eager attention, which [outside a decoder](any-model.md) gathers K and V.",
+        "The other checks cover the language and image-text types that are exact on the ring: shared prefixes, padding and generation those",
         "whose family declares layers, tp and pp those that have a plan, and",
         '"text alone" the image-text types, on two replicas of which first none and then one has an image.\n',
         "## Exact on the ring\n",
