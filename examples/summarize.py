@@ -8,6 +8,7 @@ that JSON Lines file has a "text" and a "summary". The other arguments are those
 
 from pydoc_data.topics import topics
 
+import torch
 from datasets import Dataset
 from transformers import (
     AutoModelForSeq2SeqLM,
@@ -28,6 +29,7 @@ parser.add_argument("model", help="a name on the Hugging Face hub, or a folder")
 parser.add_argument("--data", help="a JSON Lines file")
 parser.add_argument("--max_input_tokens", type=int, default=2048, help="longer texts are cut")
 parser.set_defaults(per_device_train_batch_size=1, num_train_epochs=1, logging_steps=1, learning_rate=3e-4)
+parser.set_defaults(use_cpu=not torch.cuda.is_available())
 args, task = parser.parse_args_into_dataclasses()
 
 if task.data:

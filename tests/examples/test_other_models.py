@@ -36,7 +36,7 @@ def test_the_summaries_are_learned_and_saved(tmp_path):
     PreTrainedTokenizerFast(tokenizer_object=bytes_only._tokenizer, pad_token="<pad>").save_pretrained(tmp_path / "t5")
     sizes = {"vocab_size": 257, "d_model": 32, "d_ff": 32, "num_layers": 1, "num_heads": 2, "decoder_start_token_id": 0}
     AutoModelForSeq2SeqLM.from_config(AutoConfig.for_model("t5", **sizes)).save_pretrained(tmp_path / "t5")
-    arguments = "--output_dir", tmp_path / "out", "--max_input_tokens", 256, "--learning_rate", 0.03, "--use_cpu"
+    arguments = "--output_dir", tmp_path / "out", "--max_input_tokens", 256, "--learning_rate", 0.03
     output = launch("configs/ddp.yaml", "examples/summarize.py", tmp_path / "t5", *arguments)
     losses = list(map(float, re.findall(r"'loss': '?([\d.]+)", output)))
     assert losses[-1] < losses[0] - 0.5

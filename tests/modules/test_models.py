@@ -8,6 +8,8 @@ from functools import partial
 import pytest
 import torch
 from torch import nn
+from torch.nn import functional as F
+from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 from torch.utils.checkpoint import checkpoint
 
 import ringspan
@@ -200,3 +202,39 @@ def test_verify_finds_a_module_that_reads_its_rank():
 def test_other_axes_of_the_mesh_are_refused():
     with pytest.raises(UnsupportedError, match="expert_parallel=2 needs a decoder-only"):
         on_ring(Stack(), 2, print, expert_parallel=2)
+
+
+@pytest.mark.parametrize("make_mask", [causal_lower_right, causal_upper_left])
+def test_torchs_causal_biases(make_mask):
+    class Suffix(nn.Linear):
+        def forward(self, x):
+            x = super().forward(x)[:, None]
+            return F.scaled_dot_product_attention(x[:, :, 9:], x, x, make_mask(21, 30))
+
+    assert_exact(Suffix(WIDTH, WIDTH), lambda model: model(drawn(2, 30, WIDTH)).square().sum(), 3)
+
+
+def test_the_ranks_get_the_first_ones_buffers():
+    class Projected(Stack):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("projection", torch.randn(WIDTH, WIDTH))
+            self.shift = torch.randn(WIDTH)
+
+        def forward(self, x):
+            return self.layers(x) @ self.projection + self.shift
+
+    models = [Projected(), Projected()]
+    models[1].layers.load_state_dict(models[0].layers.state_dict())
+    expected = models[0](drawn(2, 20, WIDTH))
+    for result in play_ring(2, lambda ring: attach(models[ring.rank], ring, Options()).root(drawn(2, 20, WIDTH))):
+        assert_same({"output": result}, {"output": expected})
+
+
+def test_forward_mode_derivatives():
+    def tangent(model):
+        return {"tangent": torch.func.jvp(model, (drawn(2, 20, WIDTH),), (drawn(2, 20, WIDTH, seed=1),))[1]}
+
+    model = nn.Sequential(Block(True, 20), Block(True, 20))
+    with pytest.warns(PerformanceWarning, match="forward-mode"):
+        assert_same(on_ring(model, 1, tangent)[0], tangent(model))

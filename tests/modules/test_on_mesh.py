@@ -103,3 +103,19 @@ def check_t5_from_files(folder):
 
 def test_t5_is_loaded_generates_and_is_saved_under_fsdp(ranks, tmp_path):
     ranks(2, check_t5_from_files, tmp_path)
+
+
+def check_layer_drop_and_second_derivatives():
+    mesh, (plain, loss) = ringspan.init_mesh(cp=2), case("wav2vec2")
+    plain.config.layerdrop = 0.99
+    model = ringspan.parallelize(copy.deepcopy(plain), mesh)
+    assert_same(step(model, loss), expected := step(plain, loss), 1e-4)  # CTC's rounding in fp32
+    assert not any(".encoder.layers." in name for name in expected)
+
+    model, x = ringspan.parallelize(case("torch encoder")[0], mesh), torch.randn(2, 20, 16, requires_grad=True)
+    with pytest.raises(ringspan.UnsupportedError, match="create_graph=True"):
+        torch.autograd.grad(model(x).square().sum(), x, create_graph=True)
+
+
+def test_layer_drop_and_second_derivatives_under_fsdp(ranks):
+    ranks(2, check_layer_drop_and_second_derivatives)

@@ -1,6 +1,7 @@
 """The comparison of `ringspan.generate` with the untouched model's `generate`."""
 
 import copy
+from contextlib import nullcontext
 
 import torch
 
@@ -8,6 +9,7 @@ import ringspan
 from ringspan.comm.in_process import play_ring
 from ringspan.options import Options
 from ringspan_patches.attach import attach
+from ringspan_patches.verify.compare import NoFloat32
 from tests.support.models import padded_batch
 
 WITH_SCORES = {"return_dict_in_generate": True, "output_scores": True, "output_logits": True}
@@ -56,7 +58,8 @@ def assert_generates(model, cp, options=None, **arguments):
     arguments = {"max_new_tokens": 8, **WITH_SCORES, **arguments}
 
     def play(own, rank):
-        return seeded(rank, ringspan.generate, own, **arguments)
+        with NoFloat32() if own.dtype == torch.float64 else nullcontext():
+            return seeded(rank, ringspan.generate, own, **arguments)
 
     results = on_each_rank(model, cp, play, **options or {})
     expected, random_state = seeded(0, copy.deepcopy(model).generate, **arguments)

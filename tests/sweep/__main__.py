@@ -90,7 +90,7 @@ def page(results):
         *(f"| The ring: {title} | {counted('ring', task)} |" for task, title in TITLES.items()),
         *(f"| {title} | {counted(way)} |" for way, title in BESIDE_THE_RING.items()),
         f"\nThe ring has {CP} ranks, and gets plain, packed and padded rows of {LENGTH} tokens, and one with an image.",
-        "transformers' models have eager attention, which [outside a decoder](any-model.md) gathers K and V.",
+        "Decoders have eager attention, and [other models](any-model.md) SDPA if they support it.",
         "The other checks cover the language and image-text types that are exact on the ring: shared prefixes,",
         "padding and generation those",
         "whose family declares layers, tp and pp those that have a plan, and",

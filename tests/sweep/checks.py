@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+from contextlib import nullcontext
 from functools import cache
 
 import torch
@@ -23,7 +24,7 @@ from ringspan_patches.verify.compare import (
     to_float64,
 )
 from ringspan_patches.verify.images import has_vision
-from ringspan_patches.verify.models import build_model
+from ringspan_patches.verify.models import build_model, with_ring_attention
 from ringspan_patches.verify.shrink import without_randomness
 from tests.parallel.training import backward, on_mesh
 from tests.support.generation import assert_generates
@@ -57,7 +58,7 @@ def _build(kind):
         config.is_decoder = True
     for name in ("decoder_start_token_id", "pad_token_id") if config.is_encoder_decoder else ():
         setattr(config, name, getattr(config, name, None) or 0)
-    model = saved_and_loaded(build_model(config, None, cls=TASKS.get(task))).train()
+    model = with_ring_attention(saved_and_loaded(build_model(config, None, cls=TASKS.get(task)))).train()
     batches = fitted(model, make_batches(model, LENGTH))
     assert step(copy.deepcopy(model), lambda own: loss_or_outputs(own, batches["plain"]))["loss"].isfinite()
     return model, batches
@@ -131,7 +132,11 @@ def check_capability(kind, capability):
 
 
 def _error_in(plain, batch):
-    return relative_errors(mean(on_ring(plain, CP, lambda own: step(own, batch))), step(plain, batch))[0]
+    def play(own):
+        with NoFloat32() if plain.dtype == torch.float64 else nullcontext():  # a mode holds only in its own thread
+            return step(own, batch)
+
+    return relative_errors(mean(on_ring(plain, CP, play)), step(plain, batch))[0]
 
 
 def _with_shared_prefixes(plain, batches):
@@ -142,14 +147,19 @@ def _with_shared_prefixes(plain, batches):
 
 
 def _with_padding_computed(plain, batches):
-    """On the right. A query in padding on the left sees no key, and what it then gets depends on the kernel."""
+    """A query whose window has only padding gets SDPA's result, so the plain model uses that if it can."""
+    if plain._supports_sdpa:
+        plain.set_attn_implementation("sdpa")
     batch = {name: x[1:] if torch.is_tensor(x) else x for name, x in batches["padded"].items()}
     return _error_in(plain, batch | {"labels": batch["input_ids"]})
 
 
 def _with_decoding(plain, batches):
     prompts = {name: batches["padded"][name][:2] for name in ("input_ids", "attention_mask")}
-    assert_generates(plain.eval(), CP, **prompts, max_new_tokens=3, do_sample=False)
+    try:
+        assert_generates(plain.eval(), CP, **prompts, max_new_tokens=3, do_sample=False)
+    except AssertionError as failure:  # a near miss runs again in fp64
+        return float(str(failure).partition("off by ")[2] or "inf"), str(failure)
     return 0.0, ""
 
 

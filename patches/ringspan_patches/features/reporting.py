@@ -48,7 +48,9 @@ class TokenCounter(Feature):
         self._ring, self._has_run = ring, False
 
     def after_module(self, largest: Form | None) -> None:
-        if largest and torch.is_grad_enabled():
+        if not torch.is_grad_enabled():
+            return
+        if largest:
             count_forward(largest.tokens / self._ring.transport.size, 0)
         if not (largest or self._has_run or self._ring.transport.size == 1):
             warnings.warn(

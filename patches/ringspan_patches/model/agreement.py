@@ -10,6 +10,7 @@ from ringspan import remedies
 from ringspan.comm.agreement import outline, require_agreement
 from ringspan.comm.host_copies import HostCopies
 from ringspan.comm.host_link import any_rank
+from ringspan.nn.buffers import equalize_buffers
 from ringspan.sharded import ShardedTensor
 from ringspan_patches.model.call import Call
 from ringspan_patches.model.on_ring import ModelOnRing, OnRing
@@ -42,6 +43,8 @@ def agree_on_inputs(
     values = _to_compare(inputs, survey.decoder_modules[0].training)
     has_weight_hooks, *answers = require_agreement(values, ring.transport, device, _remedy(), copies, mine)
     agree_on_weight_hooks(ring, watched, has_weight_hooks, device)
+    if ring.is_first_forward():
+        equalize_buffers([ring.root, *survey.names], ring.transport, device, not isinstance(ring, ModelOnRing))
     return answers
 
 

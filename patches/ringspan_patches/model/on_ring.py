@@ -64,6 +64,7 @@ class OnRing:
         self.caller = Caller(options)
         self.running = None
         self.until_the_next_step = ExitStack()
+        self._has_run = False
 
     # Setting up
 
@@ -82,6 +83,11 @@ class OnRing:
     @property
     def options(self) -> Options:
         return self.caller.options
+
+    def is_first_forward(self) -> bool:
+        """It is true only once."""
+        has_run, self._has_run = self._has_run, True
+        return not has_run
 
     def called_with(self, **changes: Any) -> AbstractContextManager[None]:
         """Inside, `caller` has these values."""

@@ -52,6 +52,8 @@ class ModuleForward:
                 return call()
         if not self._begins_steps:
             return forward(*args, **kwargs)
+        if torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0:
+            return _run_unsharded(ring, call)
         return _run_step(ring, module, Arguments(module, args, kwargs).named, call)
 
     def _enter(self, module: nn.Module, forward: Method, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -96,6 +98,17 @@ def _run_step(ring: ModuleOnRing, module: nn.Module, inputs: dict[str, Any], cal
     return outputs
 
 
+def _run_unsharded(ring: ModuleOnRing, call: Method) -> Any:
+    warnings.warn(
+        "Under torch.func or forward-mode derivatives, every rank runs the whole batch, because sharded tensors "
+        "support neither.",
+        PerformanceWarning,
+        stacklevel=1,
+    )
+    with _running(ring, ModuleStep(shards=False, hooked=set())):
+        return call()
+
+
 @contextmanager
 def _running(ring: ModuleOnRing, step: ModuleStep) -> Iterator[None]:
     make_mask = partial(pair_mask, ring.layouts) if step.shards else None
@@ -116,7 +129,9 @@ def _gathered(ring: ModuleOnRing, outputs: Any, device: torch.device) -> Any:
     plain: dict[int, Tensor] = {}
     for x in sharded_in(outputs):
         if _fits(ring, x, device):
-            plain[id(x)] = link_gradients(x.full_tensor(), x) if has_several else x.full_tensor()
+            whole = x.full_tensor()
+            whole = whole if whole._base is None or not whole.requires_grad else whole.clone()  # FSDP wants no views
+            plain[id(x)] = link_gradients(whole, x) if has_several else whole
     return map_sharded(lambda x: plain.get(id(x), x), outputs)
 
 

@@ -194,6 +194,9 @@ class Placement:
             spread_experts(ring, stacks, self.expert_mesh, mp_policy=mixed_precision(self.compute_dtype))
         if self.data_parallel == "fsdp":
             shard_weights(root, self._fsdp_units()[::-1], self.fsdp_mesh, self.compute_dtype)
+        if self.blocks is not None and _drops_layers(model):
+            for module in list(model.modules())[1:]:  # or transformers would run the dropped layers, for FSDP's sake
+                vars(module).pop("_is_fsdp_managed_module", None)
         if self.blocks is not None and self.compute_dtype:
             cast_inputs(model, self.blocks, self.compute_dtype)
         if self.blank is not None:
@@ -202,10 +205,9 @@ class Placement:
     def _fsdp_units(self) -> list[nn.Module]:
         if self.blocks is None:
             return [module for module in self.model.modules() if isinstance(module, GradientCheckpointingLayer)]
-        # Each ring would skip other layers, whose weights all rings must gather together.
-        configs = configs_of(self.model.modules()) if self.mesh["dp"].size() > 1 else ()
-        skips_layers = any(rate for each in configs for name, rate in vars(each).items() if name.endswith("layerdrop"))
-        return [] if skips_layers else blocks_with_own_weights(self.model, self.blocks)
+        # Under layer drop, each ring would skip other layers, whose weights all rings must gather together.
+        is_unsafe = self.mesh["dp"].size() > 1 and _drops_layers(self.model)
+        return [] if is_unsafe else blocks_with_own_weights(self.model, self.blocks)
 
     def _start_averaging(self, root: nn.Module, ring: OnRing) -> None:
         if self.data_parallel == "ddp":  # it gives all ranks the first one's weights itself
@@ -217,6 +219,11 @@ class Placement:
             self.model.to(self.mesh.device_type)
         if self.blank is None:
             equalize_weights(self.model, self.weight_mesh["replicate" if self.data_parallel else "shard"])
+
+
+def _drops_layers(model: nn.Module) -> bool:
+    settings = (each for config in configs_of(model.modules()) for each in vars(config).items())
+    return any(rate for name, rate in settings if name.endswith("layerdrop"))
 
 
 @torch.compiler.disable

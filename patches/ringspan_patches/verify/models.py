@@ -6,6 +6,8 @@ import torch
 import transformers
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoModelForMaskedLM
 
+from ringspan_patches.model.attention import configs_of
+from ringspan_patches.model.locate import has_decoder
 from ringspan_patches.verify.shrink import shrink, without_randomness
 
 _MOST_TINY_PARAMETERS = 50_000_000
@@ -32,6 +34,17 @@ def architecture_of(config: Any) -> Any:
         if type(config) in auto._model_mapping:
             return auto
     return auto_class(config)
+
+
+def with_ring_attention(model: Any) -> Any:
+    """Outside a decoder, eager attention would gather K and V, and only SDPA runs on the ring."""
+    has_softcap = any(getattr(each, "attn_logit_softcapping", None) for each in configs_of(model.modules()))
+    if not has_decoder(model) and model._supports_sdpa and not has_softcap:
+        model.set_attn_implementation("sdpa")
+        for config in configs_of(model.modules()):  # an encoder and a decoder may each have a copy
+            if config.model_type == model.config.model_type:
+                config._attn_implementation = "sdpa"
+    return model
 
 
 def build_model(config: Any, weights: str | None, trust_remote_code: bool = False, cls: Any = None) -> Any:

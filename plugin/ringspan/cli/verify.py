@@ -15,7 +15,7 @@ from ringspan.errors import UnsupportedError
 from ringspan_patches.verify.batches import make_batches
 from ringspan_patches.verify.compare import TOLERANCE, Outcome, compare, loss_or_outputs
 from ringspan_patches.verify.images import has_vision
-from ringspan_patches.verify.models import architecture_of, build_model
+from ringspan_patches.verify.models import architecture_of, build_model, with_ring_attention
 
 _FOR_OTHER_MODELS = "For a model that is not from transformers, call ringspan.verify(model, batch) in Python."
 EXACT, MISMATCH = 0, 1  # exit codes, beside FAILED and REFUSED
@@ -43,7 +43,9 @@ def _verify(args: argparse.Namespace, device: str) -> int:
         torch.backends.cudnn.allow_tf32 = False
     config = transformers.AutoConfig.from_pretrained(args.model, trust_remote_code=args.trust_remote_code)
     weights = None if args.shrink else args.model
-    model = build_model(config, weights, args.trust_remote_code, architecture_of(config)).to(device)
+    model = with_ring_attention(build_model(config, weights, args.trust_remote_code, architecture_of(config))).to(
+        device
+    )
     if rank == 0:
         print(f"Checking {type(model).__name__}.", flush=True)
     batches, plain = make_batches(model, args.seq_len), copy.deepcopy(model) if rank == 0 else None

@@ -14,6 +14,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_leaves
 
 from ringspan.comm.timeline import waiting
+from ringspan.errors import UnsupportedError
 from ringspan.nn.averaging import CallArguments, WatchedAveraging, call_after_gradient, tensors_in_graph
 from ringspan.nn.fsdp_weights import allow_direct_use, gather_arguments
 from ringspan.nn.gathering import gathers
@@ -181,7 +182,15 @@ class Sharding(WatchedAveraging):
         inputs = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor) and x.grad_fn is not None]
         self._reduced_last[unit] = not inputs
         if inputs:
-            inputs[0].register_hook(lambda _: self._fill(unit))
+            inputs[0].register_hook(lambda _: self._leave_unit(unit))
+
+    def _leave_unit(self, unit: nn.Module) -> None:
+        if torch.is_grad_enabled():
+            raise UnsupportedError(
+                "FSDP frees a layer's weights after its backward, so a gradient with create_graph=True cannot pass "
+                'through it. Use DDP, as with data_parallel="ddp".'
+            )
+        self._fill(unit)
 
     def _note_direct_use(self, shard: DTensor, grad: DTensor | None) -> Tensor | None:
         """Note a gradient that reaches a shard directly. `_track` cannot: FSDP calls its hook for all shards."""

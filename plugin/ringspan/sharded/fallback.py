@@ -14,6 +14,8 @@ from ringspan.sharded.form import Form
 from ringspan.sharded.operands import lead_of, map_tensors, tensors_in
 from ringspan.sharded.tensor import ShardedTensor, wrap
 
+_OURS = "torch", "ringspan", "ringspan_patches"
+
 
 def gathered(x: Tensor, name: str) -> Tensor:
     """All-gather x for the function `name`, with a warning if it is large."""
@@ -101,7 +103,7 @@ def _share_memory(a: Tensor, b: Tensor) -> bool:
 def caller() -> tuple[str, int]:
     """The caller's file and line, and its `stacklevel`, for messages only. `skip_file_prefixes` needs Python 3.12."""
     frame, depth = inspect.currentframe(), 0
-    while frame and frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in ("torch", "ringspan"):
+    while frame and frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in _OURS:
         frame, depth = frame.f_back, depth + 1
     assert frame is not None
     return f"{frame.f_code.co_filename}, line {frame.f_lineno}", depth

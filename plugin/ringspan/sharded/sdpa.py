@@ -35,6 +35,10 @@ def _sdpa(
     dtype = function(*(x.new_zeros(1, 1, 1) for x in (query, key, value))).dtype
     query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
     scale = query.shape[-1] ** -0.5 if scale is None else scale
+    if type(attn_mask).__name__ == "CausalBias" and not is_causal and query.ndim == 4:  # torch's, which holds no values
+        bias: Any = attn_mask
+        ahead = bias.seq_len_kv - bias.seq_len_q if bias.variant.name == "LOWER_RIGHT" else 0
+        return attend(query, key, value, mask=lambda _, __, q, k: k <= q + ahead, scale=scale, dropout=dropout_p)
     run = query.form.spread.ring.run if isinstance(query, ShardedTensor) else None
     heads_fit = query.ndim == key.ndim == 4 and (enable_gqa or key.shape[1] in (1, query.shape[1]))
     if run is not None and heads_fit:

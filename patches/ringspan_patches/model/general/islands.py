@@ -213,7 +213,8 @@ def _form_beside(x: Tensor, lead: Form) -> Form | None:
 
 def _part(x: Tensor, form: Form, run: GeneralRun) -> Tensor:
     if isinstance(x, ShardedTensor):
-        return x.form.spread.move(unwrap(x), form.spread)
+        part = x.form.spread.move(unwrap(x), form.spread)
+        return part.contiguous() if x.is_contiguous() else part  # the module may take a view of it
     if x.requires_grad or x.is_inference():
         return form.cut(x)
     # Such as RoPE's angles, which every layer gets.
