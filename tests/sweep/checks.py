@@ -12,6 +12,7 @@ import ringspan
 from ringspan import UnsupportedError
 from ringspan.comm.in_process import play_ring
 from ringspan.options import Options
+from ringspan_patches.model.attention import configs_of
 from ringspan_patches.model.layers import kind_of
 from ringspan_patches.verify.batches import make_batches
 from ringspan_patches.verify.compare import (
@@ -155,6 +156,8 @@ def _with_padding_computed(plain, batches):
 
 
 def _with_decoding(plain, batches):
+    for config in configs_of(plain.modules()):  # the plain model cannot add a router's loss while it decodes
+        vars(config).update({"output_router_logits": False} if hasattr(config, "output_router_logits") else {})
     prompts = {name: batches["padded"][name][:2] for name in ("input_ids", "attention_mask")}
     try:
         assert_generates(plain.eval(), CP, **prompts, max_new_tokens=3, do_sample=False)
