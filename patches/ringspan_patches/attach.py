@@ -1,6 +1,7 @@
 """Putting the ring into a model: into its decoder if it has one from transformers, and else around its blocks."""
 
 import warnings
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -8,12 +9,14 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from ringspan.comm.topology import Topology
-from ringspan.comm.transport import Transport
+from ringspan.comm.transport import Alone, Transport
 from ringspan.errors import PerformanceWarning, UnsupportedError
 from ringspan.modules.blocks import Blocks, find_blocks
 from ringspan.modules.entries import find_entries
 from ringspan.nn.intercept import Method, intercept, intercept_once
 from ringspan.options import Options
+from ringspan_patches.features.dynamic.pooling import Pooling
+from ringspan_patches.features.dynamic.step import PooledDecoderForward
 from ringspan_patches.features.generation.unsharded import UnshardedGenerate
 from ringspan_patches.features.hub_kernels import HubKernelsAfterTheLayers
 from ringspan_patches.features.indexed.layers import IndexedAttention
@@ -50,6 +53,18 @@ def attach(
     if has_decoder(wrapped, blocks):
         return _attach_to_decoder(wrapped, transport, options, topology, replicas)
     return _attach_to_module(wrapped, find_blocks(wrapped, blocks), transport, options, replicas)
+
+
+def attach_dynamically(
+    wrapped: nn.Module, options: Options, ranks: Transport, pool: Transport, machine: int
+) -> ModelOnRing:
+    """For a model with a decoder, of which each of the data-parallel `ranks` has a batch of its own."""
+    topology = Topology(1, ranks.size, 1, 1)
+    check_attachable(wrapped, topology, options)
+    replicas = ranks if ranks.size > 1 else None
+    return _attach_to_decoder(
+        wrapped, Alone(), options, topology, replicas, partial(Pooling, pool=pool, machine=machine)
+    )
 
 
 def check_attachable(wrapped: nn.Module, topology: Topology, options: Options, blocks: "Blocks | None" = None) -> None:
@@ -93,7 +108,12 @@ def _attach_to_module(
 
 
 def _attach_to_decoder(
-    wrapped: nn.Module, transport: Transport, options: Options, topology: Topology, replicas: Transport | None
+    wrapped: nn.Module,
+    transport: Transport,
+    options: Options,
+    topology: Topology,
+    replicas: Transport | None,
+    make_pooling: Callable[[ModelOnRing], Pooling] | None = None,
 ) -> ModelOnRing:
     """The interceptors go here:
 
@@ -105,7 +125,10 @@ def _attach_to_decoder(
     vars(model)["_ringspan"] = ring = ModelOnRing(wrapped, path, transport, options, replicas, topology.pp > 1)
     embeddings = model.get_output_embeddings()
     with_head = [module for module in path[:-1] if embeddings in module.modules()]
-    intercept(ring.decoder, DecoderForward(ring))
+    if make_pooling:
+        ring.keeps_own_batch = True
+        ring.add(pooling := make_pooling(ring))
+    intercept(ring.decoder, PooledDecoderForward(ring, pooling) if make_pooling else DecoderForward(ring))
     for module in path[:-1]:
         intercept(module, OuterForward(ring, is_trunk=module is not model and module not in with_head))
     intercept(model, ModelForward(ring, with_head[-1] if with_head else None))

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from ringspan_patches.model.family import register_family as register_family
     from ringspan_patches.model.head.logprobs import token_logprobs as token_logprobs
     from ringspan_patches.model.registry import declare as declare
+    from ringspan_patches.parallel.balance import balance as balance
     from ringspan_patches.parallel.parallelize import parallelize as parallelize
     from ringspan_patches.parallel.pipeline import pipeline as pipeline
     from ringspan_patches.verify.function import verify as verify
@@ -33,6 +34,7 @@ else:
             "PerformanceWarning": "ringspan.errors",
             "RingError": "ringspan.errors",
             "UnsupportedError": "ringspan.errors",
+            "balance": "ringspan_patches.parallel.balance",
             "declare": "ringspan_patches.model.registry",
             "enable": "ringspan_patches.integrations.enable",
             "generate": "ringspan_patches.features.generation.function",

@@ -77,7 +77,8 @@ class WorkCounter(Feature):
         in_weights = shard.count * (weights.per_trained_token if trains else weights.per_token) / tp
         in_attention = sum(pairs * flops_per_pair(*sizes) for pairs, sizes in shard.attention.work())
         real = len(shard.batch.stretches) if shard.batch.is_key is None else int(shard.batch.is_key.sum())
-        tokens = real / self._ranks_per_replica if trains else 0
+        pooled = shard.transport.size // self._ring.transport.size  # so many ranks' batches are in this one
+        tokens = real / self._ranks_per_replica / pooled if trains else 0
         count_forward(tokens, in_weights + in_attention * (1 + BACKWARD_COST * trains))
 
     def _flops_in_weights(self, survey: Survey) -> FlopModel:

@@ -84,7 +84,10 @@ def decide(ring: ModelOnRing, call: Call, head: Head | None, history: History) -
     if wants_the_loss and head and _has_one_target_for_each_token(call):
         if (obstacle := _obstacle_in_the_head(ring, call, head, history.rehearsals) or hook) is None:
             choice: HeadChoice = "fused loss" if author == LIGER else "tiled loss"
-            padding = _computes_padding(ring, call, history.caller_reads_padding, for_labels)
+            # With sharded weights, a rank that reads its logits alone could not compute the padding afterwards.
+            may_read_alone = ring.keeps_own_batch and has_unknown_reader and choice == "tiled loss"
+            may_read_alone = may_read_alone and call.inputs["output_logits"] is None and ring.gathers_weights()
+            padding = _computes_padding(ring, call, history.caller_reads_padding or may_read_alone, for_labels)
             return replace(decision, head=choice, computes_padding=padding)
         decision = _on_the_full_batch(ring, decision, obstacle)
     if head and not decision.shards_outputs and _full_logits_cannot_fit(ring, call, head):

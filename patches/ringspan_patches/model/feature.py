@@ -19,6 +19,10 @@ class Feature:
     def equip(self, modules: list[nn.Module]) -> None:
         """Give the decoder's modules their interceptors. It is called again whenever those modules have changed."""
 
+    def runs_plain(self, call: Call) -> bool:
+        """Whether the model is to run as if it were on no ring."""
+        return False
+
     def check(self, survey: Survey) -> None:
         """At the start of a forward of any module. It may refuse the call."""
 

@@ -92,8 +92,14 @@ def _with_a_plain_mask(inputs: Mapping[str, Any]) -> Mapping[str, Any]:
     return {**inputs, "attention_mask": made[0].padding} if made else inputs
 
 
-def make_shard(step: Step, batch: Batch, inputs: Mapping[str, Any], kind: Callable[..., Shard] = Shard) -> Shard:
-    spare = needs_highest_position(step.decoder.config) and step.decision.path != "general"
+def make_shard(
+    step: Step,
+    batch: Batch,
+    inputs: Mapping[str, Any],
+    kind: Callable[..., Shard] = Shard,
+    may_need_a_spare: bool = True,
+) -> Shard:
+    spare = may_need_a_spare and needs_highest_position(step.decoder.config) and step.decision.path != "general"
     return kind(batch, step.transport, step.options, tokens_of(inputs).device, step.survey, spare, _offloader(step))
 
 

@@ -54,6 +54,8 @@ BY_THE_LAYERS_FLAG = ImplicitMask(True)  # this very object stands for either, u
 
 def read_mask(function: MaskFunction, batch: Batch, layer: str) -> Mask:
     """The mask over the batch's real tokens."""
+    if hasattr(batch, "mask"):  # one that several ranks have pooled
+        return batch.mask(function, layer)
     if isinstance(function, ImplicitMask):
         return Mask.documents([batch.length] * batch.rows, function.is_causal)
     if isinstance(function, WithCommonKeys):

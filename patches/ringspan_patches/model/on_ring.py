@@ -58,6 +58,7 @@ class OnRing:
         self.replicas = replicas  # one rank of each ring, if there are several
         self.tensor_parallel: Transport | None = None
         self.is_pipeline_stage = False
+        self.keeps_own_batch = False  # the ring is this rank alone, as under dynamic context parallelism
         self.blocks: list[nn.Module] = []  # those that can be called by hand. A decoder's layers cannot.
         self.averaging = Averaging()
         self.features: list[Feature] = []

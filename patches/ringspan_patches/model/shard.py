@@ -100,6 +100,10 @@ class Shard(DecoderRun):
         local = self.batch.positions[..., self.slots // self.batch.length, self.slots % self.batch.length]
         return to_device(local[..., None, :], self.device)
 
+    def with_own_tokens(self, local: Tensor) -> tuple["Shard", Tensor]:
+        """The shard and its hidden states for the caller's own batch. They differ only where ranks pool theirs."""
+        return self, local
+
     def with_whole_gradient(self, whole: Tensor) -> Tensor:
         """For a caller's own input, whose gradient neither DDP nor FSDP will average over the ring."""
         if not (whole.requires_grad and torch.is_grad_enabled()):
@@ -114,7 +118,7 @@ class Shard(DecoderRun):
 
     def as_whole(self, local: Tensor, few: int) -> ShardedTensor:
         """Like `restore`, but nothing is sent. A result is gathered once it has `few` numbers for each token."""
-        form, part = self._form(local.shape[2:], few), leaving_the_shard(self._for_each_slot(local[0]), self.transport)
+        form, part = self._form(local.shape[2:], few), leaving_the_shard(self.for_each_slot(local[0]), self.transport)
         if self.batch.padded:
             part = part.new_zeros(form.spread.count, *part.shape[1:]).index_copy(0, self._real_among(form), part)
         return wrap(part, form)
@@ -133,26 +137,26 @@ class Shard(DecoderRun):
 
     def _real_among(self, form: Form) -> Tensor:
         """Where this rank's tokens are in its part, which holds some of the padding too."""
-        return to_device(torch.searchsorted(form.spread.mine, self._served_slots), self.device)
+        return to_device(torch.searchsorted(form.spread.mine, self.served_slots), self.device)
 
     @property
-    def _served_slots(self) -> Tensor:
+    def served_slots(self) -> Tensor:
         """Those whose results this rank computes."""
         return self.slots[: self.count]
 
-    def _for_each_slot(self, local: Tensor) -> Tensor:
+    def for_each_slot(self, local: Tensor) -> Tensor:
         """[local tokens, ...] to [served slots, ...]."""
         return local[: self.count]
 
     @cached_property
-    def _token_owners(self) -> Tensor:
+    def token_owners(self) -> Tensor:
         """[real slots]: the rank that serves each."""
         return self.layout.owners.repeat_interleave(self.layout.sizes)
 
     @cached_property
     def owners(self) -> Tensor:
         """[slots]: the rank that holds each. The padding is dealt out evenly."""
-        owners = self._token_owners
+        owners = self.token_owners
         if not self.batch.padded:
             return owners
         real = self.batch.real.flatten()

@@ -10,7 +10,7 @@ In between runs the model's own code, which is what calls the decoder.
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 
@@ -23,13 +23,13 @@ from ringspan.sharded.offload import offloading
 from ringspan_patches.model.absent_cache import note_absent_cache
 from ringspan_patches.model.agreement import compare_inputs
 from ringspan_patches.model.attention import NeedsGeneralPath, naming_the_ring
-from ringspan_patches.model.batch import read_by_the_host, with_padding_mask
+from ringspan_patches.model.batch import Batch, read_by_the_host, with_padding_mask
 from ringspan_patches.model.call import Call, Decision, Step
 from ringspan_patches.model.decide import History, decide, decide_for_a_part
 from ringspan_patches.model.embeddings import full_sequence_noise
 from ringspan_patches.model.general.decoder import run_on_sharded_tensors
 from ringspan_patches.model.head.alone import Head
-from ringspan_patches.model.head.logprobs import forward_logprobs
+from ringspan_patches.model.head.logprobs import forward_logprobs, plain_logprobs
 from ringspan_patches.model.head.loss import forward_on_local_tokens, forward_on_the_full_batch, forward_without_head
 from ringspan_patches.model.inputs import (
     check_inputs,
@@ -42,7 +42,7 @@ from ringspan_patches.model.inputs import (
 from ringspan_patches.model.keywords import CACHE_NAMES, REFUSALS
 from ringspan_patches.model.on_ring import HeadAlone, ModelOnRing, Unsharded
 from ringspan_patches.model.outputs import restore_from_the_general_path, restore_outputs
-from ringspan_patches.model.probe.checks import UNPROBED
+from ringspan_patches.model.probe.checks import UNPROBED, Findings
 from ringspan_patches.model.registry import undeclared_modules
 from ringspan_patches.model.shard import Shard
 from ringspan_patches.model.survey import Survey
@@ -73,7 +73,7 @@ class ModelForward:
         inputs = arguments.named | {"output_logits": output_logits, "_wanted": _wanted}
         with new_step(ring, inputs, partial(decide, head=head, history=self._history)) as step:
             if step is None:
-                return forward(*args, **kwargs)
+                return plain_logprobs(forward, arguments.named) if _wanted == "logprobs" else forward(*args, **kwargs)
             match step.decision.head:
                 case "tiled loss" | "fused loss" if head:
                     return forward_on_local_tokens(step, head, forward, arguments.named, self._run_again)
@@ -93,14 +93,13 @@ class ModelForward:
 def new_step(
     ring: ModelOnRing, inputs: Mapping[str, Any], decide: Callable[[ModelOnRing, Call], Decision] = decide_for_a_part
 ) -> Iterator[Step | None]:
-    """Around a forward. It yields None for one that decodes with a K/V cache, and so runs unsharded on each rank."""
+    """Around a forward. It yields None for one that runs unsharded on each rank, as when it decodes with a cache."""
     if isinstance(ring.running, Unsharded):
         yield None
-    elif _is_decoding(ring, inputs):
+    elif (call := None if _is_decoding(ring, inputs) else _begin(ring, inputs)) is None:
         with ring.unsharded():
             yield None
     else:
-        call = _begin(ring, inputs)
         with ring.run(call), call.cleanup:
             step = Step(**vars(call), decision=decide(ring, call))
             with ring.run(step):
@@ -119,14 +118,16 @@ def current_step(ring: ModelOnRing, inputs: Mapping[str, Any]) -> Iterator[Step 
 
 def _is_decoding(ring: ModelOnRing, inputs: Mapping[str, Any]) -> bool:
     has_cache = any(inputs.get(name) is not None for name in CACHE_NAMES)
-    if has_cache and torch.is_grad_enabled():
+    if has_cache and torch.is_grad_enabled() and not ring.keeps_own_batch:
         raise UnsupportedError(REFUSALS["cache"])
     may_start = not (ring.is_pipeline_stage or inputs.get("_wanted") == "layers")  # a pipeline returns no cache
-    return has_cache or (may_start and inputs.get("use_cache") is True and not torch.is_grad_enabled())
+    return (has_cache and not torch.is_grad_enabled()) or (
+        may_start and inputs.get("use_cache") is True and not torch.is_grad_enabled()
+    )
 
 
 @torch.compiler.disable
-def _begin(ring: ModelOnRing, inputs: Mapping[str, Any]) -> Call:
+def _begin(ring: ModelOnRing, inputs: Mapping[str, Any]) -> Call | None:
     """Walk the modules once, since any may have been replaced, and copy the batch's integers to the host."""
     ring.until_the_next_step.close()
     survey = Survey(ring.root, ring.decoder)
@@ -148,10 +149,19 @@ def _begin(ring: ModelOnRing, inputs: Mapping[str, Any]) -> Call:
         cleanup=ExitStack(),
         open_calls=[],
     )
+    if any(feature.runs_plain(call) for feature in ring.features):
+        return None
     for feature in ring.features if ring.caller.is_checked else ():
         feature.check(survey)
         feature.begin(call)
     return call
+
+
+class Reading(NamedTuple):
+    """What the fast path needs to know of a call."""
+
+    batch: Batch
+    findings: Findings
 
 
 class DecoderForward:
@@ -168,19 +178,27 @@ class DecoderForward:
         with current_step(ring, inputs) as step:
             if step is None:
                 return forward(*args, **kwargs)
-            if (shard := _lay_out_unless_general(ring, step, inputs)) is None:
-                return _on_the_general_path(ring, step, forward, inputs)
-            outputs = run_layers(ring, step, shard, forward, local_inputs(ring, step, shard, inputs))
-            outputs = restore_outputs(step, shard, outputs)
+            reading = _read_unless_general(ring, step, inputs)
+            outputs = self.run(step, forward, inputs, reading)
+        if reading is None:
+            return outputs
         note_absent_cache(decoder, inputs, outputs)
         as_dict = decoder.config.return_dict if inputs.get("return_dict") is None else inputs["return_dict"]
         return outputs if as_dict else outputs.to_tuple()
 
+    def run(self, step: Step, forward: Method, inputs: Mapping[str, Any], reading: Reading | None) -> Any:
+        ring = self.ring
+        if reading is None:
+            return _on_the_general_path(ring, step, forward, inputs)
+        shard = _shard_for(ring, step, inputs, reading)
+        outputs = run_layers(ring, step, shard, forward, local_inputs(ring, step, shard, inputs))
+        return restore_outputs(step, shard, outputs)
+
 
 @torch.compiler.disable
-def _lay_out_unless_general(ring: ModelOnRing, step: Step, inputs: Mapping[str, Any]) -> Shard | None:
+def _read_unless_general(ring: ModelOnRing, step: Step, inputs: Mapping[str, Any]) -> Reading | None:
     try:
-        return None if step.decision.path == "general" else lay_out(ring, step, inputs)
+        return None if step.decision.path == "general" else _read(ring, step, inputs)
     except NeedsGeneralPath:  # the stock code would be wrong on the bare shard
         if step.decision.path == "fast or refuse":
             raise
@@ -189,6 +207,10 @@ def _lay_out_unless_general(ring: ModelOnRing, step: Step, inputs: Mapping[str, 
 
 def lay_out(ring: ModelOnRing, step: Step, inputs: Mapping[str, Any], may_share: bool = True) -> Shard:
     """Spread the decoder's arguments over the ring, for the fast path."""
+    return _shard_for(ring, step, inputs, _read(ring, step, inputs), may_share)
+
+
+def _read(ring: ModelOnRing, step: Step, inputs: Mapping[str, Any]) -> Reading:
     check_masks(inputs)
     check_padding(ring, step, inputs)
     if step.decision.runs_user_code:
@@ -196,7 +218,14 @@ def lay_out(ring: ModelOnRing, step: Step, inputs: Mapping[str, Any], may_share:
         ring.follow_the_first_ranks_draws(step.device)  # for a head with dropout
     check_inputs(step, inputs)
     findings = ring.findings.look_up(ring.decoder, step.survey, inputs)
-    batch = read_inputs(step, inputs, findings)
+    return Reading(read_inputs(step, inputs, findings), findings)
+
+
+@torch.compiler.disable
+def _shard_for(
+    ring: ModelOnRing, step: Step, inputs: Mapping[str, Any], reading: Reading, may_share: bool = True
+) -> Shard:
+    batch, findings = reading
     choices = (feature.choose_shard(step, batch, inputs, findings) for feature in ring.features if may_share)
     kind = next(filter(None, choices), Shard)
     with named("layout"):
@@ -222,7 +251,7 @@ def run_layers(ring: ModelOnRing, step: Step, shard: Shard, forward: Method, loc
     with ExitStack() as stack:
         stack.enter_context(naming_the_ring(step.survey.decoder_modules))
         stack.enter_context(shard.running())
-        stack.enter_context(own_random_stream(ring.transport.rank, shard.device))
+        stack.enter_context(own_random_stream(shard.transport.rank, shard.device))
         share = len(shard.slots) / shard.batch.length
         stack.enter_context(full_sequence_noise(ring.decoder.get_input_embeddings(), share))
         if shard.offloader:

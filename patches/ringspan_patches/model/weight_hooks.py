@@ -14,7 +14,7 @@ MAY_BE_SKIPPED = "_ringspan_may_be_skipped"  # marks a module that a rank's toke
 def watch_weights(ring: OnRing, survey: Survey) -> list[FullGradient]:
     """In the same order on all ranks."""
     watched = []
-    for module, name in survey.trainable if torch.is_grad_enabled() else ():
+    for module, name in survey.trainable if torch.is_grad_enabled() and not ring.keeps_own_batch else ():
         weight = ring.averaging.weight_at(module, name)
         if weight.requires_grad:
             watched.append(

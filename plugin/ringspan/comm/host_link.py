@@ -14,6 +14,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.nn.functional import pad
 
 from ringspan.comm import nccl, stalls, timeouts
 from ringspan.comm.timeline import waiting
@@ -39,6 +40,23 @@ def gather_on_host(mine: Tensor, transport: Transport, device: torch.device, mom
     with transport.naming_silent_peers(range(transport.size), moment):
         link.allgather([list(everyone)], [mine.contiguous()], options).wait()
     return everyone
+
+
+def gather_ragged_on_host(mine: Tensor, sizes: list[int], transport: Transport, device: torch.device) -> list[Tensor]:
+    """Every rank's vector, of these sizes, on the host. `gather_on_host` must have run on this transport before."""
+    everyone = mine.new_empty(sum(sizes))
+    if not (isinstance(transport, GroupTransport) and device.type == "cuda"):
+        transport.exchange([(peer, mine) for peer in range(transport.size)], list(enumerate(everyone.split(sizes))))()
+    elif (link := _links[transport.group]) is None:
+        padded = gather_on_host(pad(mine, (0, max(sizes) - len(mine))), transport, device)
+        return [each[:size] for each, size in zip(padded, sizes, strict=True)]
+    else:
+        options = dist.distributed_c10d.AllToAllOptions()
+        options.timeout = timeouts.limit_of(transport.group) or timedelta(seconds=timeouts.PATIENCE)
+        stalls.count_collective(transport.group)
+        with transport.naming_silent_peers(range(transport.size), "to pool a step"):
+            link.alltoall_base(everyone, mine.repeat(len(sizes)), sizes, [len(mine)] * len(sizes), options).wait()
+    return list(everyone.split(sizes))
 
 
 def any_rank(flags: Sequence[bool], transport: Transport, device: torch.device) -> list[bool]:

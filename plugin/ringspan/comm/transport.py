@@ -121,6 +121,16 @@ def _pause_at_exit() -> None:
     atexit.register(time.sleep, 0.2)
 
 
+class Alone(Transport):
+    """A ring of one, which needs no process group."""
+
+    def __init__(self) -> None:
+        self.rank, self.names = 0, [dist.get_rank() if dist.is_initialized() else 0]
+
+    def _post(self, sends: Messages, receives: Messages) -> Wait:
+        return lambda: None
+
+
 class SubTransport(Transport):
     """Some of another transport's ranks, numbered from zero."""
 

@@ -77,6 +77,25 @@ def _products(
             yield from _products(child, embeddings, visited, share)
 
 
+def flops_per_sequence(model: Any, decoder: Any) -> Callable[[Tensor], Tensor]:
+    """A function from lengths to the FLOPs of each sequence, forward and backward."""
+    config, per_token = decoder.config, FlopModel.of_text(model, decoder).per_trained_token
+    heads = config_value(config, "num_attention_heads")
+    per_pair = (1 + BACKWARD_COST) * flops_per_pair(heads, *head_dims(config)) if heads else 0
+    window, chunk = config_value(config, "sliding_window"), config_value(config, "attention_chunk_size")
+    layers = Counter(layer_types(config))
+
+    def pairs(kind: str, lengths: Tensor) -> Tensor:
+        if kind in ("linear_attention", "mamba", "conv", "mlp", "moe"):
+            return torch.zeros_like(lengths)
+        if kind == "chunked_attention" and chunk:
+            return (lengths // chunk * chunk**2 + (lengths % chunk) ** 2) / 2
+        seen = lengths.clamp(max=window) if kind == "sliding_attention" and window else lengths
+        return seen * (lengths - seen / 2)
+
+    return lambda lengths: per_token * lengths + per_pair * sum(n * pairs(kind, lengths) for kind, n in layers.items())
+
+
 def flops_per_token(model: Any) -> Callable[[Tensor], float]:
     """Work a model's arithmetic out from its config. `Progress` and `Meter` count it by themselves on a ring.
 

@@ -31,19 +31,26 @@ def tiled_logprobs(head: Head, hidden: Tensor, targets: Tensor) -> Tensor:
 
 
 def tiled_loss(head: Head, hidden: Tensor, targets: Tensor, count: Tensor, repeats: Tensor | None = None) -> Tensor:
-    """The cross-entropies' sum over `count`. With `repeats` [tokens], each is in that sum so many times."""
+    """The cross-entropies' sum over `count`. With `repeats` [tokens], each is in that sum so many times.
+
+    With `repeats` [tokens, losses] and `count` [losses], the result is that many losses.
+    """
     repeats = torch.ones_like(targets) if repeats is None else repeats
     device = "cpu" if hidden.is_meta else hidden.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else hidden.dtype
     if dtype == torch.float16:  # its gradients would underflow before the loss scale is known
-        return -(tiled_logprobs(head, hidden, targets) * to_device(repeats, hidden.device)).sum() / count
+        return -_weighted_sum(tiled_logprobs(head, hidden, targets), to_device(repeats, hidden.device)) / count
     rows, *scored = _scored(hidden.device, targets, repeats)
     inputs = hidden.index_select(0, rows), *scored
 
     def share(hidden: Tensor, targets: Tensor, repeats: Tensor) -> Tensor:
-        return (_losses(head, hidden, targets) * repeats).sum() / count
+        return _weighted_sum(_losses(head, hidden, targets), repeats) / count
 
     return sum_in_tiles(share, inputs, tile_size(hidden.shape[-1]))
+
+
+def _weighted_sum(losses: Tensor, repeats: Tensor) -> Tensor:
+    return (losses * repeats).sum() if repeats.ndim == 1 else (losses[:, None] * repeats).sum(0)
 
 
 def _scored(device: torch.device, targets: Tensor, *more: Tensor) -> tuple[Tensor, ...]:
@@ -51,7 +58,9 @@ def _scored(device: torch.device, targets: Tensor, *more: Tensor) -> tuple[Tenso
     scored = targets != IGNORED
     scored[0] = True  # a rank with no target still owes the head a gradient
     rows = scored.nonzero()[:, 0]
-    return to_device(torch.stack([rows, *(x[rows] for x in (targets, *more))]), device).unbind()
+    table = to_device(torch.column_stack([rows, *(x[rows] for x in (targets, *more))]).T.contiguous(), device)
+    rows, ids, rest = table[0], table[1], table[2:]
+    return rows, ids, *(rest[0] if x.ndim == 1 else rest.T for x in more)
 
 
 def token_losses(logits: Tensor, targets: Tensor) -> Tensor:

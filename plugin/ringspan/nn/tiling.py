@@ -36,18 +36,19 @@ def in_tiles(function: Callable[..., Tensor], inputs: Sequence[Tensor], size: in
 
 
 def sum_in_tiles(function: Callable[..., Tensor], inputs: Sequence[Tensor], size: int) -> Tensor:
-    """The sum of a scalar `function` over tiles of the first axis.
+    """The sum of `function`, a scalar or a short vector, over tiles of the first axis.
 
-    Whatever is done to a scalar only scales its gradients, so they are worked out now, and no tile runs twice.
+    Whatever is done to a scalar only scales its gradients, so they are worked out now, and no tile runs twice. The same
+    holds for a vector whose entries are all scaled alike. If they are not, the backward runs the tiles again.
     """
     replay = _Replay(function, size, 0, inputs[0])
     # Hooks of a caller's checkpointing or offloading are not meant for these short-lived graphs.
     with saved_tensors_hooks(Tensor.detach, lambda saved: saved):
         weights = _leaves(function(*(x[:1].detach() for x in inputs)))
         if not weights and not any(x.requires_grad for x in inputs):
-            return torch.stack([function(*tile) for tile in replay.split(inputs)]).sum()
-        scalars, grads = _differentiate(replay, inputs, [x.requires_grad for x in inputs], weights, None)
-    return _Scaled.apply(torch.stack(scalars).sum(), grads, *inputs, *weights)
+            return torch.stack([function(*tile) for tile in replay.split(inputs)]).sum(0)
+        results, grads = _differentiate(replay, inputs, [x.requires_grad for x in inputs], weights, None)
+    return _Scaled.apply(torch.stack(results).sum(0), grads, replay, len(inputs), *inputs, *weights)
 
 
 class _Replay:
@@ -91,27 +92,40 @@ class _Tiled(torch.autograd.Function):
 
 
 class _Scaled(torch.autograd.Function):
-    """A scalar whose gradients are known already."""
+    """A result whose gradients are known already, but for a scale."""
 
     @staticmethod
-    def forward(ctx: Any, total: Tensor, grads: list[Tensor | None], *tensors: Tensor) -> Tensor:
-        ctx.save_for_backward(*grads)
+    def forward(ctx: Any, total: Tensor, grads: list[Any], replay: _Replay, count: int, *tensors: Tensor) -> Tensor:
+        ctx.again, ctx.count = (replay, tensors[count:]) if total.ndim else None, len(grads)
+        ctx.save_for_backward(*grads, *tensors[: count * total.ndim])
         return total.clone()
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
-        grads = [grad if grad is None else grad.clone() for grad in ctx.saved_tensors]
+    def backward(ctx: Any, scales: Tensor) -> tuple[Tensor | None, ...]:
+        saved, scale = ctx.saved_tensors, scales.flatten()[0]
+        if ctx.again and not bool((scales == scale).all()):
+            replay, weights = ctx.again
+            with replay.same_draws():
+                wanted = ctx.needs_input_grad[4:]
+                _, grads = _differentiate(replay, saved[ctx.count :], wanted, weights, None, scales)
+            return None, None, None, None, *grads
+        grads = [grad if grad is None else grad.clone() for grad in saved[: ctx.count]]
         for grad in grads:
             if grad is not None:  # a scale with no axis would be rounded to the gradient's dtype
                 (grad.to_local() if isinstance(grad, DTensor) else grad).mul_(scale.reshape(1))
-        return None, None, *grads
+        return None, None, None, None, *grads
 
 
 def _differentiate(
-    replay: _Replay, inputs: Sequence[Tensor], wanted: Sequence[bool], weights: Sequence[Tensor], grad: Tensor | None
+    replay: _Replay,
+    inputs: Sequence[Tensor],
+    wanted: Sequence[bool],
+    weights: Sequence[Tensor],
+    grad: Tensor | None,
+    scales: Tensor | None = None,
 ) -> tuple[list[Tensor], list[Tensor | None]]:
-    """The gradients of the inputs and weights. Without `grad`, the tiles' results are scalars, and are returned too."""
+    """The gradients of the inputs and weights. Without `grad`, they are those of the tiles' results times `scales`."""
     dinputs = {i: torch.zeros_like(x) for i, x in enumerate(inputs) if wanted[i]}
     tiles, scalars = replay.split(inputs), []
     sums: dict[int, Tensor] = {}
@@ -125,7 +139,8 @@ def _differentiate(
         if grad is None:
             scalars.append(result.detach())
         with torch.autocast(replay.device, enabled=False):
-            shares = torch.autograd.grad(result, leaves, grad if grad is None else part(grad), materialize_grads=True)
+            upstream = part(grad) if grad is not None else torch.ones_like(result) if scales is None else scales
+            shares = torch.autograd.grad(result, leaves, upstream, materialize_grads=True)
         for whole, share in zip(dinputs.values(), shares, strict=False):
             part(whole).copy_(share)
         for i, share in enumerate(shares[len(dinputs) :]):

@@ -33,13 +33,17 @@ class DistinctPredictions(Predictions):
         self.more = [to_device(x[None], shard.device) for x in more]
         self.repeats = torch.cat([counts, counts.new_ones(1)])
         self._tokens = to_device(torch.cat([tokens[examples], tokens.new_zeros(1)]), shard.device)
-        self._of_slot = to_device(of_slot, shard.device)
+        self._of_slot = of_slot
+
+    @property
+    def of_served_slots(self) -> Tensor:
+        return self._of_slot
 
     def hidden(self, local: Tensor) -> Tensor:
         return local.index_select(1, self._tokens)
 
     def restore(self, results: Tensor) -> Tensor:
-        return self._shard.restore_served(results[0, self._of_slot])
+        return self._shard.restore_served(results[0, to_device(self._of_slot, results.device)])
 
 
 def _numbered(numbers: Tensor, *columns: Tensor) -> Tensor:

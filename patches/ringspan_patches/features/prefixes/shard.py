@@ -46,7 +46,7 @@ class ForestShard(Shard):
             self._on_noise()
 
     def restore(self, local: Tensor) -> Tensor:
-        return self.restore_served(self._for_each_slot(local[0]))
+        return self.restore_served(self.for_each_slot(local[0]))
 
     def restore_served(self, by_slot: Tensor) -> Tensor:
         """[served slots, ...] to [rows, length, ...] on every rank."""
@@ -56,7 +56,7 @@ class ForestShard(Shard):
     @cached_property
     def served(self) -> tuple[Tensor, Tensor]:
         """The slots that this rank's tokens stand for, rising, and the local token of each."""
-        mine = self._token_owners == self.transport.rank
+        mine = self.token_owners == self.transport.rank
         return self.batch.slots[mine], torch.searchsorted(self.layout.indices(self.transport.rank), self._sources[mine])
 
     def _make_head_exchange(self) -> HeadExchange:
@@ -79,20 +79,20 @@ class ForestShard(Shard):
         return partial(_forest_mask, self.forest, self.batch)
 
     @property
-    def _served_slots(self) -> Tensor:
+    def served_slots(self) -> Tensor:
         return self.served[0]
 
-    def _for_each_slot(self, local: Tensor) -> Tensor:
+    def for_each_slot(self, local: Tensor) -> Tensor:
         return local[to_device(self.served[1], local.device)]
 
     @cached_property
-    def _token_owners(self) -> Tensor:
+    def token_owners(self) -> Tensor:
         return self.layout.owners.repeat_interleave(self.layout.sizes)[self._sources]
 
     @cached_property
     def _served_by_each_rank(self) -> tuple[Tensor, ...]:
-        by_rank = self.batch.slots[self._token_owners.argsort(stable=True)]
-        return to_device(by_rank, self.device).split(self._token_owners.bincount(minlength=self.layout.cp).tolist())
+        by_rank = self.batch.slots[self.token_owners.argsort(stable=True)]
+        return to_device(by_rank, self.device).split(self.token_owners.bincount(minlength=self.layout.cp).tolist())
 
     @cached_property
     def _sources(self) -> Tensor:

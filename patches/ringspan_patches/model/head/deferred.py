@@ -45,9 +45,9 @@ class DeferredOutputs:
     @torch.compiler.disable
     def of(step: Step, local: LocalHead, outputs: Any, again: Callable[[], Any], has_logits: bool) -> dict[str, Any]:
         """Lazy tensors to replace some of `outputs`, whose logits are a single token's. `again` repeats the forward."""
-        deferred, lazy = DeferredOutputs(step, local, outputs.logits, again), dict[str, Any]()
+        deferred, lazy = DeferredOutputs(step, local, outputs, again), dict[str, Any]()
         if has_logits:
-            shape = local.shard.batch.rows, deferred._length, outputs.logits.shape[-1]
+            shape = deferred._shard.batch.rows, deferred._length, outputs.logits.shape[-1]
             lazy["logits"] = LazyTensor.of(deferred._logits, shape, outputs.loss, outputs.logits.dtype)
         if deferred._may_run_again and (routed := outputs.get("router_logits")):
             lazy["router_logits"] = tuple(
@@ -56,8 +56,10 @@ class DeferredOutputs:
             )
         return lazy
 
-    def __init__(self, step: Step, local: LocalHead, first_logits: Tensor | None, again: Callable[[], Any]) -> None:
-        self._head, self._shard, self._hidden, self._again = local.head, local.shard, local.hidden, again
+    def __init__(self, step: Step, local: LocalHead, outputs: Any, again: Callable[[], Any]) -> None:
+        self._head, self._weights, self._again, first_logits = local.head, local.weights, again, outputs.logits
+        self._shard, self._hidden = local.shard.with_own_tokens(local.hidden)
+        self._first_token, self._loss = local.hidden[:, :1].detach(), outputs.loss
         self._ring, self._options, self._device = local.head.ring, step.options, step.device
         self._first_logits = None if first_logits is None else first_logits.detach()
         self._columns = kept_columns(step.on_host(step.inputs)) if keeps_some(step.inputs) else None
@@ -78,7 +80,7 @@ class DeferredOutputs:
 
     @property
     def _replicas(self) -> Any:
-        return self._ring.replicas_in_step()
+        return None if self._weights else self._ring.replicas_in_step()
 
     def _logits(self) -> Tensor:
         self._begin_a_read()
@@ -86,6 +88,8 @@ class DeferredOutputs:
             return self._second("logits").read()
         shard = self._shard
         local = self._run_head(self._hidden)
+        if self._ring.keeps_own_batch and local.requires_grad:  # the other ranks wait in the loss's backward
+            local = _Beside.apply(local, self._loss)
         logits: Tensor = shard.as_whole(local, few=min(FEW_NUMBERS, local.shape[-1] // 2))
         if shard.batch.padded and logits.requires_grad:
             refuse_a_gradient_at_padding(logits, shard)
@@ -122,7 +126,8 @@ class DeferredOutputs:
                     self._run_head(self._hidden[:, :1])  # only for its check of the weights
 
     def _on_any_rank(self, holds: bool) -> bool:
-        return self._ring.on_any_replica(self._ring.on_any_rank(holds, self._device), self._device)
+        holds = self._ring.on_any_rank(holds, self._device)
+        return self._ring.on_any_replica(holds, self._device) if self._replicas else holds
 
     def _run_head(self, hidden: Tensor) -> Tensor:
         """From [1, local tokens, width] to their logits."""
@@ -141,7 +146,7 @@ class DeferredOutputs:
         before = self._first_logits
         if before is None or before.is_meta or any(map(has_dropout, self._head.modules)):
             return False
-        now = self._head(self._hidden[:, :1]).logits
+        now = self._head(self._first_token).logits
         narrowest = self._autocast[1] if self._autocast[2] else self._hidden.dtype
         return bool((now - before).norm() > max(1e-5, 2 * torch.finfo(narrowest).eps) * before.norm())
 
@@ -161,11 +166,14 @@ class DeferredOutputs:
     @contextmanager
     def _as_in_the_forward(self, modules: list[nn.Module]) -> Iterator[OneCall]:
         """The weights of `modules`, and of FSDP's units around the model, are gathered until the call's `finish`."""
-        units: list[Any] = [each for each in self._ring.root.modules() if isinstance(each, FSDPModule)]
+        units: list[Any] = [x for x in self._ring.root.modules() if isinstance(x, FSDPModule) and not self._weights]
+        modules = [] if self._weights else modules
         idle = [unit for unit in units if unit._get_fsdp_state()._training_state.name != "FORWARD"]
         around = [unit for unit in idle if self._ring.model in unit.modules()]
         with ExitStack() as stack:
             stack.enter_context(self._settings.restored())
+            for module, weights in self._weights.items():
+                stack.enter_context(swapped(module, "_parameters", weights))
             for module, training in self._modes.items():
                 stack.enter_context(swapped(module, "training", training))
             stack.enter_context(undoing_draws(self._device))
@@ -173,6 +181,19 @@ class DeferredOutputs:
             yield stack.enter_context(OneCall([*around, *modules], torch.zeros((), device=self._device)))
         for unit in idle:  # if the backward is over, nothing else would, and the optimizer would leave them stale
             unit.reshard()
+
+
+class _Beside(torch.autograd.Function):
+    """The first tensor. A backward through it also gives the second a gradient, of zero."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, other: Tensor) -> Tensor:
+        ctx.zero = torch.zeros_like(other)
+        return x.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+        return grad, ctx.zero
 
 
 class _Versions:

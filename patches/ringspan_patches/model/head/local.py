@@ -5,12 +5,12 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
-from ringspan.comm.collectives import unshard
 from ringspan.comm.timeline import named
 from ringspan.nn.gathering import OneCall
-from ringspan.nn.loss import IGNORED, tiled_logprobs, tiled_loss
+from ringspan.nn.loss import IGNORED, tiled_logprobs
 from ringspan.nn.randomness import own_random_stream
 from ringspan.schedule.ranges import to_device
 from ringspan_patches.model.call import LocalHiddenStates, Step
@@ -28,11 +28,16 @@ class LocalHead(ExitStack, LocalHiddenStates):
 
     def __init__(self, step: Step, head: Head) -> None:
         super().__init__()
-        self.head = head
+        self.head, self._is_read = head, step.decision.has_unknown_reader and step.decision.head == "tiled loss"
+        self.weights: dict[nn.Module, dict[str, Any]] = {}  # copies of the head's, with which one rank can run it alone
         self.enter_context(head.ring.run(replace(step, receiver=self)))
 
     def receive(self, shard: Shard, hidden: Tensor) -> Tensor:
         self._call = self.enter_context(OneCall(self.head.modules, hidden))
+        if self._is_read and self.head.ring.keeps_own_batch and self.head.ring.gathers_weights():
+            self.weights = {
+                each: tree_map_only(Tensor, Tensor.clone, dict(each._parameters)) for each in self.head.modules
+            }
         return super().receive(shard, hidden)
 
     def logprobs(self, targets: Targets) -> Tensor:
@@ -49,12 +54,11 @@ class LocalHead(ExitStack, LocalHiddenStates):
         hidden, ids, repeats = predictions.hidden(self._call.input), predictions.targets, predictions.repeats
         divisor = targets.divisor(hidden.device)
         with named("loss"), own_random_stream(transport.rank, hidden.device):
-            if fused is None:
-                share = tiled_loss(self.head.logits, hidden.squeeze(0), ids, divisor, repeats)
+            if fused is None or not predictions.has_one_scale:
+                share = predictions.shares_of_the_loss(self.head.logits, hidden.squeeze(0), divisor)
             else:
                 share = self._fused_loss(hidden, ids, divisor, repeats, fused)
-        places = torch.arange(transport.size, device=share.device).split(1)
-        return unshard(self._call.finish(share).reshape(1), places, len(places), transport).sum()
+        return predictions.total(self._call.finish(share))
 
     def _fused_loss(
         self, hidden: Tensor, ids: Tensor, divisor: Tensor, repeats: Tensor | None, keywords: dict[str, Any]

@@ -36,12 +36,10 @@ def token_logprobs(model: nn.Module, **inputs: Any) -> Tensor:
         ValueError: The model is not on a ring or has no language-model head, or a label is outside the vocabulary.
     """
     if any(_IS_REFERENCE in vars(module) for module in model.modules()):
-        logits = model(**_without_labels(inputs)).logits
-        targets = read_targets(_scored(inputs), logits.shape[-1])
-        return _from_whole_logits(logits, targets)[:, :-1]
+        return plain_logprobs(model, inputs).logprobs
     if not any(map(ring_of, model.modules())):
         raise ValueError(
-            "token_logprobs needs a model that has been through `parallelize`, or prepared after `enable`."
+            "token_logprobs needs a model that has been through `parallelize` or `balance`, or prepared after `enable`."
         )
     # It goes through the model's own forward, because DDP, FSDP and ZeRO act only around that.
     return model(**inputs | {"use_cache": False}, _wanted="logprobs").logprobs
@@ -55,6 +53,12 @@ def allow_without_a_ring(model: nn.Module) -> None:
 @dataclass
 class _Logprobs(ModelOutput):
     logprobs: Tensor | None = None
+
+
+def plain_logprobs(forward: Method, inputs: dict[str, Any]) -> Any:
+    """From the whole logits of a model that runs unsharded."""
+    logits = forward(**_without_labels(inputs)).logits
+    return _Logprobs(_from_whole_logits(logits, read_targets(_scored(inputs), logits.shape[-1]))[:, :-1].clone())
 
 
 def forward_logprobs(step: Step, head: Head, forward: Method, inputs: dict[str, Any]) -> _Logprobs:

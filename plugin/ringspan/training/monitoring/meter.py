@@ -5,7 +5,8 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
+from operator import truediv
 from statistics import median
 
 import torch
@@ -34,6 +35,7 @@ class Costs:
         wait_share: The share of its time that the average rank waited for transfers, and so for other ranks.
         slowest_rank: The rank that spent the most time on anything but waiting.
         slowdown: That time over the typical other rank's, beyond what more arithmetic explains. 1 is no slower.
+        balance_before_pooling: Under dynamic context parallelism, the balance of the ranks' own batches. Else None.
     """
 
     seconds: float
@@ -45,6 +47,7 @@ class Costs:
     wait_share: float
     slowest_rank: int
     slowdown: float
+    balance_before_pooling: float | None = None
 
     def as_dict(self) -> dict[str, float]:
         """Return the figures by name, for a tracker. Those that are unknown are left out."""
@@ -53,9 +56,10 @@ class Costs:
 
     def __str__(self) -> str:
         mfu = "" if self.mfu is None else f"MFU {self.mfu:.1%}  "
+        before = "" if self.balance_before_pooling is None else f" ({self.balance_before_pooling:.0%} before pooling)"
         return (
             f"{self.tokens_per_second:,.0f} tokens/s  {mfu}peak memory {self.peak_memory_gib:.2f} GiB per rank  "
-            f"balance {self.balance:.0%}  waiting {self.wait_share:.0%}  "
+            f"balance {self.balance:.0%}{before}  waiting {self.wait_share:.0%}  "
             f"slowest rank {self.slowest_rank} ({self.slowdown:.2f}x)"
         )
 
@@ -78,6 +82,7 @@ class Meter:
         self._since = time.perf_counter()
         self._tokens = 0.0
         self._flops: list[float] = []  # by forward
+        self._brought: list[tuple[float, float]] = []  # to each pooled forward, by the mean rank and the busiest
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -112,11 +117,15 @@ class Meter:
         flops = self._flops if forwards.min() == forwards.max() > 0 else [sum(self._flops)]
         device = job_device()
         mine = [seconds, wait_share, self._tokens, peak_memory(device), peak_flops(device) or 0, *flops]
-        self._since, self._tokens, self._flops = now, 0.0, []
-        return compare_ranks(self._of_each_rank(mine))
+        before = truediv(*map(sum, zip(*self._brought, strict=True))) if self._brought else None
+        self._since, self._tokens, self._flops, self._brought = now, 0.0, [], []
+        return replace(compare_ranks(self._of_each_rank(mine)), balance_before_pooling=before)
 
     def _is_listening(self) -> bool:
         return not self._timeline.is_paused
+
+    def _count_pooling(self, mean: float, most: float) -> None:
+        self._brought.append((mean, most))
 
     def _count_forward(self, tokens: float, flops: float) -> None:
         self._tokens += tokens
