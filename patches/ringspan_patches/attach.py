@@ -25,6 +25,7 @@ from ringspan_patches.features.recurrent.layers import RecurrentLayers
 from ringspan_patches.features.reporting import TokenCounter, WorkCounter
 from ringspan_patches.features.tiles import Tiling
 from ringspan_patches.model.family import find_kind, refuse_unsupported
+from ringspan_patches.model.feature import Feature
 from ringspan_patches.model.layers import ModuleLayer
 from ringspan_patches.model.locate import has_decoder, outermost_models, path_to_decoder, transformers_model
 from ringspan_patches.model.on_ring import ModelOnRing, OnRing, any_ring_of
@@ -68,6 +69,12 @@ def check_attachable(wrapped: nn.Module, topology: Topology, options: Options, b
             f"{name}={sizes[name]} needs a decoder-only transformers model, and {type(wrapped).__name__} is none. "
             "Use dp and cp alone."
         )
+    if options.memory and (not is_a_decoder or topology.pp > 1):
+        what = "a pipeline's micro-batches" if is_a_decoder else f"{type(wrapped).__name__}, which is no decoder"
+        raise UnsupportedError(
+            f"memory={options.memory!r} cannot estimate the activations of {what}. "
+            "Leave it out, and turn on activation checkpointing."
+        )
 
 
 def _attach_to_module(
@@ -102,7 +109,9 @@ def _attach_to_decoder(
         the decoder              DecoderForward
     """
     path = path_to_decoder(model := transformers_model(wrapped))
-    vars(model)["_ringspan"] = ring = ModelOnRing(wrapped, path, transport, options, replicas, topology.pp > 1)
+    ring = ModelOnRing(wrapped, path, transport, options, replicas, topology.pp > 1)
+    auto_memory = _auto_memory(ring)  # it may refuse the model, which is still untouched
+    vars(model)["_ringspan"] = ring
     embeddings = model.get_output_embeddings()
     with_head = [module for module in path[:-1] if embeddings in module.modules()]
     intercept(ring.decoder, DecoderForward(ring))
@@ -114,11 +123,20 @@ def _attach_to_decoder(
     for feature in (
         *(Tiling(options.tile_tokens), OptionalExperts(ring), HubKernelsAfterTheLayers(ring)),
         *(RecurrentLayers(), IndexedAttention(), LatentAttention(ring), Media(), PrefixSharing(ring)),
+        *auto_memory,
         WorkCounter(ring, topology.pp * topology.cp * topology.tp),
     ):
         ring.add(feature)
     ring.equip()
     return ring
+
+
+def _auto_memory(ring: ModelOnRing) -> list[Feature]:
+    if not ring.options.memory:
+        return []
+    from ringspan.planner.auto.feature import AutoMemory  # only this option needs the planner
+
+    return [AutoMemory(ring)]
 
 
 def enable_activation_checkpointing(model: Any) -> None:

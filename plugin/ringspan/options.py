@@ -4,6 +4,7 @@
 """
 # ruff: noqa: RUF009 (`_option` returns a dataclass field)
 
+import math
 import textwrap
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
@@ -12,6 +13,9 @@ from typing import Any, Literal, TypedDict, get_args
 
 Route = Literal["direct", "neighbour"]
 Outputs = Literal["auto", "whole", "sharded"]
+Budget = float | Literal["auto"] | None
+
+_CHOSEN_BY_MEMORY = "keep_attention", "tile_tokens", "tile_kv_heads", "offload"
 
 
 def _option(default: Any, help: str) -> Any:
@@ -37,6 +41,11 @@ class Options:
         "all-to-all. It needs FSDP2, and must divide the experts and the ranks that shard the weights.",
     )
     kernel: str = _option("auto", 'The attention kernel, by name. "auto" takes the fastest that supports the call.')
+    memory: Budget = _option(
+        None,
+        "Choose for each batch the cheapest activation checkpointing, tiles and offload that fit. A number is the "
+        'budget in GiB for each device, and "auto" is 90% of the device. It takes the place of the next four options.',
+    )
     keep_attention: bool = _option(
         True,
         "Under activation checkpointing, save attention's output, so that the backward does not recompute the ring. "
@@ -66,7 +75,7 @@ class Options:
     )
 
     def __post_init__(self) -> None:
-        for option in fields(self):
+        for option in (each for each in fields(self) if each.name != "memory"):
             name, value, kind = option.name, getattr(self, option.name), type(getattr(Options, option.name))
             if type(value) is not kind:
                 raise ValueError(f"{name} must be of type {kind.__name__}, not {value!r}.")
@@ -75,6 +84,15 @@ class Options:
             if (choices := get_args(option.type)) and value not in choices:
                 *others, last = (f'"{choice}"' for choice in choices)
                 raise ValueError(f"{name} must be {', '.join(others)} or {last}, not {value!r}.")
+        if self.memory is not None:
+            self._check_memory()
+
+    def _check_memory(self) -> None:
+        budget: Any = self.memory
+        if budget != "auto" and not (type(budget) in (int, float) and 0 < budget < math.inf):
+            raise ValueError(f'memory must be "auto" or a number of GiB above 0, not {budget!r}.')
+        if given := [name for name in _CHOSEN_BY_MEMORY if getattr(self, name) != getattr(Options, name)]:
+            raise ValueError(f"memory={budget!r} chooses {given[0]} for each batch. Leave one of the two out.")
 
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> "Options":
@@ -106,6 +124,7 @@ class OptionArguments(TypedDict, total=False):
     head_parallel: int
     expert_parallel: int
     kernel: str
+    memory: Budget
     keep_attention: bool
     tile_tokens: int
     tile_kv_heads: int

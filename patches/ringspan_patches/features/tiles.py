@@ -3,6 +3,8 @@
 import re
 import warnings
 from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -25,6 +27,7 @@ _TILED = re.compile(r"(MLP|Mlp|FeedForward|Experts|Norm)$")
 # each tile other weights, and attention needs all tokens.
 _KEEPS_WHOLE = re.compile(r"(Router|Gate|Gating|Experts|ModuleList|Attention)$")
 _LEFT_WHOLE = "_ringspan_left_whole"
+_chosen_size = ContextVar("ringspan_tile_tokens", default=0)
 
 
 class Tiling(Feature):
@@ -34,6 +37,21 @@ class Tiling(Feature):
     def equip(self, modules: list[nn.Module]) -> None:
         for module in _mlps_and_norms(modules[0]) if self.size else ():
             intercept_once(module, TiledForward(self.size))
+
+
+def allow_tiles(decoder: nn.Module) -> None:
+    """From now on, its MLPs and norms run in tiles inside `tiles_of`."""
+    for module in _mlps_and_norms(decoder):
+        intercept_once(module, TiledForward(None))
+
+
+@contextmanager
+def tiles_of(size: int) -> Iterator[None]:
+    token = _chosen_size.set(size)
+    try:
+        yield
+    finally:
+        _chosen_size.reset(token)
 
 
 def leave_whole(module: nn.Module) -> None:
@@ -54,11 +72,14 @@ def _mlps_and_norms(parent: nn.Module) -> Iterator[nn.Module]:
 
 
 class TiledForward:
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int | None) -> None:
+        """Without a `size`, each call takes that of `tiles_of`."""
         self.size = size
 
     @torch.compiler.disable
     def __call__(self, module: nn.Module, forward: Method, /, *args: Any, **kwargs: Any) -> Any:
+        if not (size := self.size or _chosen_size.get()):
+            return forward(*args, **kwargs)
         given: dict[Any, Any] = dict(enumerate(args)) | kwargs  # by place or by name
         tensors = {key: value for key, value in given.items() if isinstance(value, Tensor)}
         _, *parts = modules = list(module.modules())
@@ -84,7 +105,7 @@ class TiledForward:
             if hooked := hooked_module(parts):
                 warn_of_whole(module, f"its {type(hooked).__name__} has a hook")
                 return call.finish(run(call.input, *others))
-            return call.finish(in_tiles(run, (call.input, *others), self.size, axis))
+            return call.finish(in_tiles(run, (call.input, *others), size, axis))
 
 
 class _OnTile:

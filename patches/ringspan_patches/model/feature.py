@@ -37,6 +37,9 @@ class Feature:
     def before_layers(self, step: Step, shard: Shard) -> None:
         """On the fast path."""
 
+    def before_general_layers(self, step: Step, shard: Shard) -> None:
+        """On the general path."""
+
     def after_layers(self, step: Step, shard: Shard) -> None:
         """On either path."""
 

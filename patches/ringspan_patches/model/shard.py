@@ -1,6 +1,6 @@
 """One rank's part of one batch."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Container, Hashable, Sequence
 from functools import cached_property, partial
 from typing import Any, TypeVar
 
@@ -51,8 +51,8 @@ class Shard(DecoderRun):
         spare: bool,
         offloader: Offloader | None,
     ) -> None:
-        self.batch, self.transport, self.options, self.device = batch, transport, options, device
-        self.offloader, self.hides_padding = offloader, batch.is_key is not None
+        self.batch, self.transport, self.device = batch, transport, device
+        self.hides_padding = batch.is_key is not None
         self._spreads: dict[int, Spread] = {}
         self._made: dict[Hashable, Any] = {}
         self.layout = self._make_layout(sub_rings=options.route != "neighbour")
@@ -62,15 +62,26 @@ class Shard(DecoderRun):
             self.slots = torch.cat([self.slots, batch.positions.argmax()[None] % (batch.rows * batch.length)])
         self._taken = to_device(self.slots, device)
         super().__init__(survey.names, self._taken % batch.length)
+        self.configure(options, offloader, survey.checkpoints)
 
+    def configure(
+        self,
+        options: Options,
+        offloader: Offloader | None,
+        checkpoints: bool,
+        recomputed: Container[nn.Module] | None = None,
+    ) -> None:
+        """Set how attention trades time for memory, before any layer runs. See `ShardAttention` for the last two."""
+        self.options, self.offloader = options, offloader
         # The plans must not refer to the shard, or only the cycle collector could free both.
-        layout, read = self.layout, self._mask_reader()
+        layout, read, names = self.layout, self._mask_reader(), self.names
+        transport, device = self.transport, self.device
 
         def plan(layer: nn.Module, mask: MaskFunction) -> RingAttention:
-            return RingAttention(layout, read(mask, survey.names[layer]), transport, options, device, offloader)
+            return RingAttention(layout, read(mask, names[layer]), transport, options, device, offloader)
 
         has_spare = len(self.slots) > self.count
-        self.attention = ShardAttention(plan, has_spare, options.keep_attention, survey.checkpoints, offloader)
+        self.attention = ShardAttention(plan, has_spare, options.keep_attention, checkpoints, offloader, recomputed)
 
     def _make_layout(self, sub_rings: bool) -> Layout:
         return Layout.zigzag(self.batch.doc_lengths, self.transport.size, sub_rings=sub_rings)

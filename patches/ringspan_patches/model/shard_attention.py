@@ -1,7 +1,7 @@
 """The attention of all layers on one shard: a plan for each mask, and the results that a recompute will want."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from functools import partial
 from math import inf
 
@@ -26,8 +26,13 @@ class ShardAttention:
         keep: bool,
         checkpoints: bool,
         offloader: Offloader | None,
+        recomputed: Container[nn.Module] | None = None,
     ) -> None:
-        """With `has_spare`, the shard's last token takes no part. `checkpoints` says that the model is known to."""
+        """With `has_spare`, the shard's last token takes no part. `checkpoints` says that the model is known to.
+
+        `recomputed` has the modules that the backward will run again, if they are known. No other's results are kept.
+        """
+        self._recomputed = recomputed
         self._plan, self._has_spare, self._checkpoints = plan, has_spare, checkpoints
         self._rings: dict[MaskFunction, RingAttention] = {}
         self._keep = keep and torch.is_grad_enabled()
@@ -106,7 +111,7 @@ class ShardAttention:
         return ring
 
     def cache_of(self, layer: nn.Module) -> AttentionCache | None:
-        if not self._keep:
+        if not self._keep or (self._recomputed is not None and layer not in self._recomputed):
             return self._caches.get(layer)
         self._calls[layer] += 1
         return self._caches[layer]

@@ -214,10 +214,11 @@ def run(argv: list[str]) -> argparse.Namespace:
 
 
 def parse_setting(setting: str) -> tuple[str, Any]:
-    """Split NAME=VALUE, and read the value as an integer, a boolean or a string."""
+    """Split NAME=VALUE, and read the value as a number, a boolean or a string."""
     name, equals, text = (part.strip() for part in setting.partition("="))
     if not equals:
         raise ValueError(f"Write NAME=VALUE, such as tile_tokens=8192, not {setting!r}.")
-    with suppress(ValueError):
-        return name, int(text)
+    for number in int, float:
+        with suppress(ValueError):
+            return name, number(text)
     return name, {"true": True, "false": False}.get(text.lower(), text)

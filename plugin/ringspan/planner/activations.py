@@ -41,11 +41,7 @@ class Layer:
         self.parked = (self.q + self.out + self.kv) * parks  # on the host, while the MLP is differentiated
 
     def most(self) -> float:
-        mixers = [self._latent_attention() if self.sends_latent else self._attention()]
-        if recurrence := self.shape.recurrence:
-            mixers.append(self._recurrence(recurrence))
-            if recurrence.beside_attention:
-                mixers = [MixerMemory(mixers[0].kept + mixers[1].kept, mixers[0].kept + mixers[1].most)]
+        mixers, recurrence = self._mixers(), self.shape.recurrence
         # The layer's input and its output's gradient, and the first norm with its output.
         first = (3 + self.norm * self.norm_copies) * self.hidden
         later_norms = ((self.shape.norms - 1) * self.norm + 1) * self.hidden
@@ -54,6 +50,25 @@ class Layer:
         if recurrence and recurrence.is_alone:
             return first + max(in_mlp, *(max(mixer.most, mixer.kept + in_norm) for mixer in mixers))
         return first + max(max(mixer.most, mixer.kept + later_norms + in_mlp) for mixer in mixers)
+
+    def kept(self) -> float:
+        """What the largest layer saves for the backward if it is neither checkpointed nor tiled."""
+        shape = self.shape
+        in_mlp = (shape.mlp.tensors - 2) * self._size(shape.mlp_width / self.setup.tp)  # but for two gradients
+        if experts := shape.experts:
+            each = 2 * shape.width + experts.kept * experts.width  # an expert's copy of the token, and its result
+            routed = experts.run_per_token(self.options.expert_parallel) * each
+            in_mlp = max(in_mlp, self._size(routed + 4 * experts.shared_width + shape.width))
+        return shape.norms * (self.norm + 1) * self.hidden + max(mixer.kept for mixer in self._mixers()) + in_mlp
+
+    def _mixers(self) -> list[MixerMemory]:
+        attention = self._latent_attention() if self.sends_latent else self._attention()
+        if not (recurrence := self.shape.recurrence):
+            return [attention]
+        recurrent = self._recurrence(recurrence)
+        if recurrence.beside_attention:
+            return [MixerMemory(attention.kept + recurrent.kept, attention.kept + recurrent.most)]
+        return [attention, recurrent]
 
     def _size(self, width: float) -> float:
         return BF16 * self.tokens * width

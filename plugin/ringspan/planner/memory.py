@@ -45,7 +45,7 @@ def estimate_memory(job: Job, setup: Setup, length: int) -> Memory:
     in_layer = prefetched + layer.most()
 
     moments = [  # each has buffers, a number of checkpoints, and activations
-        (buffers.in_the_head, checkpoints, _in_the_head(job, setup, layer)),
+        (buffers.in_the_head, checkpoints, head_bytes(job, setup, layer)),
         (buffers.in_the_top_layer, checkpoints - 1, in_layer),
         (buffers.in_a_lower_layer, max(0, checkpoints - 2), in_layer),
         (buffers.at_the_end, 0, 0),
@@ -70,7 +70,8 @@ def checkpoint_bytes(job: Job, setup: Setup, tokens: float) -> float:
     return tokens * (BF16 * shape.width + kept * setup.options.keep_attention)
 
 
-def _in_the_head(job: Job, setup: Setup, layer: Layer) -> float:
+def head_bytes(job: Job, setup: Setup, layer: Layer) -> float:
+    """The final norm, and the loss in tiles."""
     shape, options, trains = job.shape, setup.options, not job.training.lora
     tile, head = min(layer.tokens, tile_size(shape.width)), shape.vocabulary * shape.width / setup.tp
     logits = max(3 * FP32 * tile * shape.vocabulary, BF16 * (head * trains + tile * shape.vocabulary))

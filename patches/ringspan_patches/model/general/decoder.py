@@ -32,6 +32,8 @@ def run_on_sharded_tensors(
 ) -> tuple[GeneralRun, Any]:
     """The decoder's outputs are sharded, or plain where its code has gathered them."""
     ring.follow_the_first_ranks_draws(step.device)
+    for feature in ring.features:
+        feature.before_general_layers(step, shard)
     with ExitStack() as stack:
         hooked = stack.enter_context(serving_hooks(ring, step.survey.in_decoder, step.device))
         run = GeneralRun(shard, step.undeclared, hooked, partial(ring.on_any_rank, device=step.device))
