@@ -9,7 +9,7 @@ import textwrap
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from difflib import get_close_matches
-from typing import Any, Literal, TypedDict, get_args
+from typing import Any, Literal, TypedDict, TypeGuard, get_args
 
 Route = Literal["direct", "neighbour"]
 Outputs = Literal["auto", "whole", "sharded"]
@@ -133,3 +133,16 @@ class OptionArguments(TypedDict, total=False):
     outputs: Outputs
     timeout: int
     skip_padding: bool
+
+
+Size = int | Literal["dynamic"]  # of context parallelism
+
+
+def is_size(value: object) -> TypeGuard[Size]:
+    return value == "dynamic" or (type(value) is int and value >= 1)
+
+
+def check_size(value: object) -> Size:
+    if not is_size(value):
+        raise ValueError(f'cp must be a whole number of at least 1, or "dynamic", not {value!r}.')
+    return value

@@ -1,13 +1,13 @@
-"""`ringspan.enable`: from here on, accelerate's cp_size and DeepSpeed's "context_parallel" mean the ring."""
+"""`ringspan.enable`: from here on, its `cp`, accelerate's cp_size and DeepSpeed's "context_parallel" mean the ring."""
 
 from typing import Unpack
 
 from ringspan.comm.nccl import add_network_channels
-from ringspan.options import OptionArguments
-from ringspan_patches.integrations import children, request, ring
+from ringspan.options import OptionArguments, Size
+from ringspan_patches.integrations import children, request, ring, size
 from ringspan_patches.integrations.accelerate.patches import PATCHES as ACCELERATE_PATCHES
 from ringspan_patches.integrations.accelerate.rank_counts import end_set_up
-from ringspan_patches.integrations.accelerate.replicas import shared_state
+from ringspan_patches.integrations.accelerate.replicas import current_ring_or_pool, shared_state
 from ringspan_patches.integrations.deepspeed.flag import read_flag
 from ringspan_patches.integrations.deepspeed.patches import PATCHES as DEEPSPEED_PATCHES
 from ringspan_patches.integrations.trainer.patches import PATCHES as TRAINER_PATCHES
@@ -18,21 +18,22 @@ PATCHES = [*ACCELERATE_PATCHES, *DEEPSPEED_PATCHES, *TRAINER_PATCHES, *TRL_PATCH
 _enabled = False
 
 
-def enable(**options: Unpack[OptionArguments]) -> None:
-    """Let a config value turn the ring on in a Trainer, TRL, accelerate or DeepSpeed script.
+def enable(cp: Size | None = None, **options: Unpack[OptionArguments]) -> None:
+    """Turn context parallelism on in a Trainer, TRL, accelerate or DeepSpeed script.
 
     Call it on every rank, before the training arguments, the Accelerator and the model are made.
-    The ring then runs if accelerate's `cp_size`, or the size in the DeepSpeed config's
-    "context_parallel" block, is above 1. Without such a value, training is unchanged.
 
     It patches each of those libraries when the script imports it, or at once if it has been imported,
     and loads none of them itself. A second call adds to the options, until the ring has started.
 
     Args:
+        cp: The number of ranks that share each batch. With "dynamic", each rank keeps its own batch, and the ranks
+            share the work as `balance` does. By default it is accelerate's `cp_size`, or "context_parallel" in the
+            DeepSpeed config. Without any size, only the option `memory` has an effect.
         **options: See `help(ringspan.options.Options)` or docs/options.md. None of them changes the result.
 
     Raises:
-        ValueError: An option is unknown or has a bad value.
+        ValueError: The size or an option is not valid, or differs from one that was given elsewhere.
         RuntimeError: An Accelerator or a DeepSpeed config that asks for a ring has been made already,
             or the call changes the options of a running ring.
 
@@ -41,7 +42,8 @@ def enable(**options: Unpack[OptionArguments]) -> None:
     is set and no model is on the ring when an optimizer first steps, that step raises an `UnsupportedError`.
     """
     global _enabled
-    if not _enabled and (made := _made_with_the_flag()):
+    is_a_new_size = cp not in (None, size.given()) or "memory" in options
+    if made := (not _enabled and _made_with_the_flag()) or (is_a_new_size and _made_without_a_ring()):
         raise RuntimeError(
             f"ringspan.enable() came too late: {made} has already been set up without the ring. Move the call "
             "to the top of the script, or start the script with `python -m ringspan run`."
@@ -49,14 +51,19 @@ def enable(**options: Unpack[OptionArguments]) -> None:
     if not _enabled and (flags := children.inherited()):
         ring.obey_the_command_line(**flags)
     ring.add_options(options)
+    if cp is not None:
+        size.give(cp, "ringspan.enable()")
     if not _enabled:
         _enabled = True
         add_network_channels()
         for patch in PATCHES:
             patch.apply()
-        if source := request.from_the_launch():
-            request.expect_a_ring(source)
-            children.pass_on(children.inherited())  # the script may leave the training to a child process
+    if source := request.from_the_launch() or (size.given() != 1 and f"cp={size.given()} in {size.source}"):
+        request.expect_a_ring(source)
+        flags = children.inherited()
+        if cp is not None:
+            flags = {"checkpointing": False} | flags | {"options": flags.get("options", {}) | {"cp": cp}}
+        children.pass_on(flags)  # the script may leave the training to a child process
 
 
 def undo() -> None:
@@ -69,6 +76,10 @@ def undo() -> None:
     request.forget()
     children.stop_passing_on()
     end_set_up()
+
+
+def _made_without_a_ring() -> str | None:
+    return "an Accelerator" if "parallelism_config" in shared_state() and not current_ring_or_pool() else None
 
 
 def _made_with_the_flag() -> str | None:
@@ -84,6 +95,6 @@ def _made_with_the_flag() -> str | None:
         )
         for each in request.live_instances(module, class_name)
     ]
-    if any(read_flag(config).size > 1 for config in configs):
+    if any(read_flag(config).is_on for config in configs):
         return 'a DeepSpeed config with "context_parallel"'
     return None

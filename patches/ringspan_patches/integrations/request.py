@@ -38,15 +38,15 @@ def from_the_launch() -> str | None:
         return f"accelerate's config (PARALLELISM_CONFIG_CP_SIZE={size})"
     files = [os.environ.get("ACCELERATE_DEEPSPEED_CONFIG_FILE", "")]
     files += [word.partition("=")[2] if word.startswith("-") else word for word in sys.argv[1:]]
-    return next((f'"{KEY}" in {file}' for file in files if _size_in(Path(file)) > 1), None)
+    return next((f'"{KEY}" in {file}' for file in files if _is_on_in(Path(file))), None)
 
 
-def _size_in(file: Path) -> int:
-    """The cp size in a DeepSpeed config file, or 1. A bad file is reported later, by whoever loads it."""
+def _is_on_in(file: Path) -> bool:
+    """Whether a DeepSpeed config file has a cp size. A bad file is reported later, by whoever loads it."""
     with suppress(OSError, ValueError, LookupError, TypeError):
         if file.suffix == ".json" and file.is_file() and file.stat().st_size <= _LARGEST_CONFIG:
-            return read_flag({KEY: json.loads(file.read_bytes())[KEY]}).size
-    return 1
+            return read_flag({KEY: json.loads(file.read_bytes())[KEY]}).is_on
+    return False
 
 
 def expect_a_ring(source: str) -> None:

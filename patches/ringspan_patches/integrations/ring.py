@@ -22,7 +22,7 @@ from ringspan.comm.topology import Topology
 from ringspan.comm.transport import GroupTransport
 from ringspan.errors import UnsupportedError
 from ringspan.options import Options
-from ringspan_patches.integrations import patching, request
+from ringspan_patches.integrations import patching, request, size
 
 if TYPE_CHECKING:
     from ringspan_patches.features.reporting import FirstLine
@@ -39,6 +39,9 @@ _by_ringspan_run = _checkpointing = False
 def obey_the_command_line(options: Mapping[str, Any], checkpointing: bool) -> None:
     """Apply the flags of `ringspan run`. `checkpointing` turns on gradient checkpointing for every model."""
     global _by_ringspan_run, _checkpointing
+    options = dict(options)
+    if "cp" in options:
+        size.give(options.pop("cp"), "`ringspan run --set`")
     add_options(options)
     _command_line.update(options)
     _by_ringspan_run, _checkpointing = True, checkpointing
@@ -65,25 +68,51 @@ def start_ring(
     framework: remedies.Framework | None = "accelerate",
 ) -> "Ring":
     """Start the ring, on every rank. `options` are those in the DeepSpeed config. Equal calls share one ring."""
-    for name in options.keys() & _options.keys():
-        if options[name] != _options[name]:
-            raise ValueError(
-                f"{name} is {options[name]!r} in the DeepSpeed config, but {_options[name]!r} in "
-                f"{'`ringspan run --set`' if name in _command_line else 'ringspan.enable()'}. Set it in one place."
-            )
-    in_the_script = _options.keys() - _command_line.keys()
-    replicas = dist.get_world_size() // (cp * tp)
-    remedies.started(remedies.Start(framework, replicas, cp * tp, _by_ringspan_run, in_the_script, set(options)))
-    options = _options | dict(options)
+    choose_remedies(framework, cp * tp, options)
+    options = all_options(options)
     settings = cp, tp, frozenset(options.items()), device, dist.group.WORLD
     if settings not in _rings:
         _rings[settings] = Ring(cp, tp, options, device)
     return _rings[settings]
 
 
+def all_options(in_the_config: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of a DeepSpeed config, with those from `enable` and the command line."""
+    for name in in_the_config.keys() & _options.keys():
+        if in_the_config[name] != _options[name]:
+            raise ValueError(
+                f"{name} is {in_the_config[name]!r} in the DeepSpeed config, but {_options[name]!r} in "
+                f"{'`ringspan run --set`' if name in _command_line else 'ringspan.enable()'}. Set it in one place."
+            )
+    return _options | dict(in_the_config)
+
+
+def choose_remedies(framework: remedies.Framework | None, ranks: int, in_the_config: Mapping[str, Any]) -> None:
+    """`ranks` work on each batch."""
+    replicas = dist.get_world_size() // ranks if dist.is_initialized() else 1
+    in_the_script = _options.keys() - _command_line.keys()
+    remedies.started(remedies.Start(framework, replicas, ranks, _by_ringspan_run, in_the_script, set(in_the_config)))
+
+
+def get_ready(wrapped: nn.Module) -> None:
+    """For a model that is about to go on the ring."""
+    from ringspan_patches.attach import enable_activation_checkpointing
+    from ringspan_patches.model.locate import transformers_model
+
+    model = transformers_model(wrapped)
+    if getattr(model, "is_distributed_loading_by_transformers", False):
+        raise UnsupportedError(
+            "The ring cannot be combined with a model that was loaded with `distributed_config`. "
+            "Load it plainly, and give accelerate FSDP2, with tp_size if you want it."
+        )
+    if _checkpointing and not getattr(model, "is_gradient_checkpointing", False):
+        enable_activation_checkpointing(model)
+
+
 def forget_rings_and_options() -> None:
     global _by_ringspan_run, _checkpointing
     _rings.clear()
+    size.forget()
     _options.clear()
     _command_line.clear()
     _by_ringspan_run = _checkpointing = False
@@ -95,8 +124,7 @@ def stay_off(options: Mapping[str, Any]) -> None:
     if not _rings and (unused := [*(_options | dict(options)), *["--checkpointing"] * _checkpointing]):
         warnings.warn(
             f"The context-parallel size is 1, so ringspan is off and ignores {', '.join(unused)}. "
-            'Set accelerate\'s cp_size, or "context_parallel" in the DeepSpeed config, above 1. '
-            "Options without a ring need ringspan.parallelize.",
+            'Give a size, as in ringspan.enable(cp=4) or cp="dynamic". Without one, only `memory` has an effect.',
             stacklevel=1,
         )
 
@@ -142,24 +170,18 @@ class Ring:
         return models
 
     def _attach_one(self, wrapped: nn.Module) -> "OnRing":
-        from ringspan_patches.attach import attach, enable_activation_checkpointing
+        from ringspan_patches.attach import attach
         from ringspan_patches.features.reporting import FirstLine
         from ringspan_patches.model.locate import transformers_model
 
-        model = transformers_model(wrapped)
-        if getattr(model, "is_distributed_loading_by_transformers", False):
-            raise UnsupportedError(
-                "The ring cannot be combined with a model that was loaded with `distributed_config`. "
-                "Load it plainly, and give accelerate FSDP2, with tp_size if you want it."
-            )
-        if _checkpointing and not getattr(model, "is_gradient_checkpointing", False):
-            enable_activation_checkpointing(model)
+        get_ready(wrapped)
         on_ring = attach(wrapped, self.transport, self.options, self.topology, self.peers if self.dp > 1 else None)
         self._first_line = self._first_line or FirstLine(self.topology)
         on_ring.add(self._first_line)
         if not hasattr(on_ring, "decoder"):  # so that noise which is drawn outside the model is the same in the ring
             on_ring.follow_the_first_ranks_draws(self.device)
         # Trainer's label smoothing shifts labels only for a model whose name it knows, and FSDP2 changes the name.
+        model = transformers_model(wrapped)
         model._get_name = partial(str, model._get_name())
         return on_ring
 

@@ -18,6 +18,7 @@ from ringspan.options import OptionArguments, Options
 from ringspan.schedule.pooling import pools_of
 from ringspan_patches.attach import attach_dynamically
 from ringspan_patches.model.locate import has_decoder
+from ringspan_patches.parallel.wrappers import watch_for_a_wrapper
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -44,25 +45,30 @@ def balance(model: Model, group: dist.ProcessGroup | None = None, **options: Unp
         ValueError: An option is not valid, or the model is on a ring already.
         UnsupportedError: An option needs a fixed size.
     """
-    settings = timeouts.choose(options)
-    for name in "head_parallel", "expert_parallel":
-        if getattr(settings, name) > 1:
-            raise UnsupportedError(f"{name}={getattr(settings, name)} needs a fixed cp. Leave it out, or give a size.")
     if not isinstance(model, nn.Module):
         raise ValueError(f"The model must be a torch.nn.Module, not {type(model).__name__}.")
+    balance_with(model, group, timeouts.choose(options))
+    return model
+
+
+def balance_with(model: nn.Module, group: dist.ProcessGroup | None, options: Options, pools: bool = True) -> None:
+    """Unless it `pools`, the model only gets its options."""
+    for name in "head_parallel", "expert_parallel":
+        if getattr(options, name) > 1:
+            raise UnsupportedError(f"{name}={getattr(options, name)} needs a fixed cp. Leave it out, or give a size.")
     if not has_decoder(model):
         warnings.warn(
             f"Only a decoder-only transformers model can be balanced, so {type(model).__name__} runs as plain data "
             "parallelism. A fixed cp serves any module.",
             PerformanceWarning,
-            stacklevel=2,
+            stacklevel=3,
         )
-        return model
-    attach_dynamically(model, settings, *connect(group, settings))
-    return model
+        return
+    ranks, pool, machine = _connect(group, options)
+    watch_for_a_wrapper(attach_dynamically(model, options, ranks, pool if pools else Alone(), machine))
 
 
-def connect(group: dist.ProcessGroup | None, options: Options) -> tuple[Transport, Transport, int]:
+def _connect(group: dist.ProcessGroup | None, options: Options) -> tuple[Transport, Transport, int]:
     """All data-parallel ranks, this rank's pool, and the number of ranks in a machine."""
     if not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", 1)) > 1:
         raise ValueError("Call torch.distributed.init_process_group before ringspan.balance.")

@@ -13,7 +13,7 @@ from typing import Any
 from ringspan.cli.check.parts import PARTS
 from ringspan.cli.plan.lengths import parse_length
 from ringspan.costs.hardware import GPUS, LINKS
-from ringspan.options import Options, describe_options
+from ringspan.options import Options, check_size, describe_options
 from ringspan.planner.job import OPTIMIZERS
 
 MOST_LOCAL_RANKS = 64  # processes that a command starts on one machine
@@ -194,7 +194,7 @@ def run(argv: list[str]) -> argparse.Namespace:
         action="append",
         default=[],
         metavar="NAME=VALUE",
-        help="an option of enable(), such as tile_tokens=8192 or offload=true; repeat it for more",
+        help="an argument of enable(), such as cp=4, cp=dynamic or memory=auto; repeat it for more",
     )
     parser.add_argument("--checkpointing", action="store_true", help="turn on activation checkpointing on the ring")
     parser.add_argument("command", nargs=argparse.REMAINDER, metavar="SCRIPT [ARGS ...]")
@@ -207,7 +207,8 @@ def run(argv: list[str]) -> argparse.Namespace:
         parser.error(f"there is no script {args.command[0]!r}")
     try:
         args.options = dict(map(parse_setting, args.set))
-        Options.parse(args.options)
+        check_size(args.options.get("cp", 1))
+        Options.parse({name: value for name, value in args.options.items() if name != "cp"})
     except ValueError as error:
         parser.error(f"--set: {error}")
     return args

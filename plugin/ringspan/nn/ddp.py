@@ -49,6 +49,11 @@ class Replication(WatchedAveraging):
             self._known_to_ddp = {weight: None for weight in self._model.parameters() if weight.requires_grad}
             ddp.register_forward_pre_hook(self._note_ddp_forward)
 
+    def follow_from_inside(self, ddp: DistributedDataParallel) -> None:
+        """`follow`, during a forward of that wrapper."""
+        self.follow(ddp)
+        self._note_ddp_forward(ddp, ())
+
     @contextmanager
     def no_sync(self) -> Iterator[None]:
         """As DDP's: the gradients of forwards inside it are averaged only with those of a later one."""

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ringspan.nn.gradient_hooks import is_bookkeeping
+from ringspan_patches.features.media.deepstack import DEEPSTACK, IS_IMAGE
 from ringspan_patches.model.batch import Batch
 from ringspan_patches.model.call import Step
 from ringspan_patches.model.embeddings import needs_highest_position
@@ -16,7 +17,7 @@ from ringspan_patches.model.keywords import CACHE_NAMES, ROLES, Role
 from ringspan_patches.model.layers import kind_of
 from ringspan_patches.model.mixers import mixer_of, padding_matters
 
-_OWN_SWITCHES = {"use_cache", "return_dict", *CACHE_NAMES}
+_OWN_SWITCHES = {"use_cache", "return_dict", *CACHE_NAMES, DEEPSTACK, IS_IMAGE}
 # For shared prefixes, the longest few sequences are hashed up to each power of two.
 _HASHED, _DEPTHS, _SAMPLE = 4, 2 ** torch.arange(2, 21, device="cpu"), 4
 _LEAST_SAVING = 0.07  # of the tokens. A prefix is up to twice as long as the last power of two in it.
@@ -31,6 +32,7 @@ class Offer(NamedTuple):
     position_axes: int = 0
     computes_padding: int = 0
     vectors_need_gradient: int = 0
+    deepstack_layers: int = 0
     openings: Sequence[int] = (0,) * (_HASHED * len(_DEPTHS))
 
     def as_tensor(self) -> Tensor:
@@ -44,7 +46,8 @@ class Offer(NamedTuple):
 def per_token_inputs(inputs: Mapping[str, Any]) -> dict[str, Tensor]:
     """The decoder's tensors that reach its layers, in the same order on all ranks."""
     roles = Role.BOUNDARY, Role.FOR_THE_LOSS
-    return {name: x for name, x in sorted(inputs.items()) if isinstance(x, Tensor) and ROLES.get(name) not in roles}
+    tensors = {name: x for name, x in sorted(inputs.items()) if isinstance(x, Tensor) and name != IS_IMAGE}
+    return {name: x for name, x in tensors.items() if ROLES.get(name) not in roles}
 
 
 def make_offer(step: Step, batch: Batch, inputs: Mapping[str, Any], work: float) -> Offer:
@@ -59,7 +62,7 @@ def make_offer(step: Step, batch: Batch, inputs: Mapping[str, Any], work: float)
     has_odd_inputs |= not all(isinstance(value, bool | int | float | str) for value in switches.values())
     if has_odd_inputs or batch.positions.is_floating_point() or not _layers_can_be_pooled(step, batch):
         return Offer()
-    decision = step.decision
+    decision, deepstack = step.decision, inputs.get(DEEPSTACK) or ()
     outline = [(name, x.shape[2:], x.dtype) for name, x in tensors.items()]
     head = step.receiver is not None and (decision.head, decision.has_unknown_reader)
     kind = repr((outline, switches, head, step.decoder.training, torch.is_grad_enabled()))
@@ -71,7 +74,8 @@ def make_offer(step: Step, batch: Batch, inputs: Mapping[str, Any], work: float)
         len(batch.spans),
         len(batch.positions) if batch.positions.ndim == 3 else 0,
         batch.is_key is not None,
-        any(x.requires_grad for x in tensors.values()),
+        any(x.requires_grad for x in [*tensors.values(), *deepstack]),
+        len(deepstack),
     )
     shares = step.options.share_prefixes and "input_ids" in tensors and batch.is_key is None
     return offer._replace(openings=_openings(batch, step.on_host(inputs)["input_ids"])) if shares else offer

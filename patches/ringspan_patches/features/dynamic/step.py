@@ -26,6 +26,7 @@ from ringspan_patches.features.dynamic.exchange import Exchange
 from ringspan_patches.features.dynamic.head import PooledHiddenStates
 from ringspan_patches.features.dynamic.offers import per_token_inputs
 from ringspan_patches.features.dynamic.pooling import Pooling
+from ringspan_patches.features.media.deepstack import DEEPSTACK, IS_IMAGE, apart_again, beside_the_embeddings
 from ringspan_patches.model.call import LocalHiddenStates, Step
 from ringspan_patches.model.embeddings import needs_highest_position
 from ringspan_patches.model.inputs import make_shard, take_local_inputs
@@ -63,6 +64,9 @@ class PooledDecoderForward(DecoderForward):
         own, tensors, on_host = members.own, per_token_inputs(inputs), step.on_host(inputs)
         vectors = {name: x for name, x in tensors.items() if x.is_floating_point()}
         integers = {name: on_host[name] for name in tensors if name not in vectors}
+        if deepstack := max(offer.deepstack_layers for offer in members.offers):
+            vectors["inputs_embeds"] = beside_the_embeddings(inputs, deepstack)
+            integers[IS_IMAGE] = torch.zeros_like(own.real) if inputs.get(DEEPSTACK) is None else on_host[IS_IMAGE]
         # Equal tokens differ if their places in their sequences matter, or their owners' RoPE frequencies.
         if any(kind_of(module).reads_token_index for module in step.survey.in_decoder):
             integers[_INDEX] = torch.arange(own.length, device="cpu").expand(own.rows, -1)
@@ -80,13 +84,15 @@ class PooledDecoderForward(DecoderForward):
             shard.columns = shard.take(pooled[_INDEX])[0]
 
         exchange = Exchange(members, shard)
-        others = {name: x for name, x in inputs.items() if name not in tensors}
+        others = {name: x for name, x in inputs.items() if name not in (*tensors, DEEPSTACK, IS_IMAGE)}
         local = take_local_inputs(step, shard, others | {name: pooled[name] for name in tensors if name in pooled})
         for name, x in vectors.items():
             x = step.end_open_calls(x) if name == "inputs_embeds" else x
             if not x.requires_grad and any(offer.vectors_need_gradient for offer in members.offers):
                 x = x.detach().requires_grad_()  # this rank must pass the others' gradients on
             local[name] = exchange.from_owners(members.computed(x))[None]
+        if deepstack:
+            local |= apart_again(local["inputs_embeds"], pooled[IS_IMAGE][:, shard.slots], deepstack)
         step.end_open_calls(torch.zeros(()))
         return exchange, local
 

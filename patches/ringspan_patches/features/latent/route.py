@@ -40,7 +40,7 @@ class LatentAttention(Feature):
 
 def _sends_latents(ring: ModelOnRing, layers: list[Any], shard: Shard) -> bool:
     """One answer for all layers, so that they can share a compiled graph, and for all ranks."""
-    ranks = ring.transport.size * (ring.tensor_parallel.size if ring.tensor_parallel else 1)
+    ranks = shard.transport.size * (ring.tensor_parallel.size if ring.tensor_parallel else 1)
     wanted = any(map(is_indexed, layers))  # which never expand a latent
     wanted = wanted or _latent_is_cheaper(layers[0], shard.layout, ring.options, Hardware.of(shard.device), ranks)
     for layer in layers if wanted else ():

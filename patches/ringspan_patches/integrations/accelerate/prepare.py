@@ -11,20 +11,25 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 from ringspan.nn.gradient_hooks import keeping_hooks
 from ringspan.nn.intercept import intercept
 from ringspan_patches.integrations.accelerate.fsdp_units import skipping_unworkable_units
-from ringspan_patches.integrations.accelerate.replicas import StateWithoutCp, current_ring, without_cp
+from ringspan_patches.integrations.accelerate.replicas import (
+    StateWithoutCp,
+    current_ring,
+    current_ring_or_pool,
+    without_cp,
+)
 from ringspan_patches.integrations.patching import Function
 
 
 def prepare_on_the_ring(plain: Function, accelerator: Any, *objects: Any, **kwargs: Any) -> Any:
-    if (ring := current_ring()) is None:
+    if current_ring_or_pool() is None:
         return plain(accelerator, *objects, **kwargs)
     _attach(models := [each for each in objects if isinstance(each, nn.Module)])
-    if accelerator.is_fsdp2:
+    if (ring := current_ring()) and accelerator.is_fsdp2:
         ring.limit_wait(*_fsdp_mesh(accelerator).get_all_groups())
     with without_cp(), skipping_unworkable_units(accelerator, models), keeping_hooks(models):
         prepared = plain(accelerator, *objects, **kwargs)
     for each in prepared if len(objects) > 1 else [prepared]:
-        if isinstance(each, nn.Module):
+        if ring and isinstance(each, nn.Module):
             _watch_averaging(accelerator, each)
     return prepared
 
@@ -39,7 +44,7 @@ def prepare_model_on_the_ring(
     _attach([model])
     was_prepared = getattr(model, "_is_accelerate_prepared", False)
     model = plain(accelerator, model, device_placement, evaluation_mode)
-    if current_ring() and evaluation_mode:
+    if current_ring_or_pool() and evaluation_mode:
         # Or `train()` after `evaluate()` would get no DDP, and each rank would keep its own share of the gradient.
         model._is_accelerate_prepared = was_prepared
     if current_ring():
@@ -79,7 +84,7 @@ def _watch_averaging(accelerator: Any, prepared: nn.Module) -> None:
 
 def _attach(models: Sequence[nn.Module]) -> None:
     """Put models on the ring. Beside one, a module without blocks, such as a head, runs whole on every rank."""
-    if (ring := current_ring()) is None:
+    if (ring := current_ring_or_pool()) is None:
         return
     from ringspan.modules.blocks import find_blocks
 

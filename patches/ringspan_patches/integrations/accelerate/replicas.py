@@ -17,6 +17,7 @@ from torch.nn.functional import pad
 
 from ringspan.sharded import ShardedTensor, all_plain
 from ringspan_patches.integrations.patching import Function
+from ringspan_patches.integrations.pool import Pool
 from ringspan_patches.integrations.ring import Ring
 
 _hidden = False
@@ -25,6 +26,11 @@ _hidden = False
 def current_ring() -> Ring | None:
     """The running ring, or None. It is kept in accelerate's shared state, so a reset of that ends it."""
     return shared_state().get("ring")
+
+
+def current_ring_or_pool() -> Ring | Pool | None:
+    """Whichever puts this job's models on the ring."""
+    return current_ring() or shared_state().get("pool")
 
 
 def shared_state() -> dict[str, Any]:

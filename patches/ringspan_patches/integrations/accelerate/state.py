@@ -2,29 +2,35 @@
 
 import inspect
 import os
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 
 from ringspan.comm.topology import Topology
 from ringspan.errors import UnsupportedError
+from ringspan_patches.integrations import size
 from ringspan_patches.integrations.accelerate.rank_counts import begin_set_up
 from ringspan_patches.integrations.accelerate.replicas import current_ring, shared_state, without_cp
 from ringspan_patches.integrations.deepspeed.flag import Flag, autotp_size, join_switches
 from ringspan_patches.integrations.patching import Function, require
+from ringspan_patches.integrations.pool import start_pool
 from ringspan_patches.integrations.request import expect_a_ring
-from ringspan_patches.integrations.ring import start_ring, stay_off
+from ringspan_patches.integrations.ring import start_ring
 
 
 def asked_cp_size(parallelism: Any) -> int:
-    """accelerate's cp_size: from this ParallelismConfig, or else from its launcher's environment."""
+    """accelerate's cp_size: from this ParallelismConfig, or else from its launcher's environment or `enable`."""
     from accelerate import ParallelismConfig
     from accelerate.utils import parse_flag_from_env
 
     if parallelism is None and parse_flag_from_env("ACCELERATE_USE_PARALLELISM_CONFIG"):
         parallelism = ParallelismConfig()
-    return 1 if parallelism is None else parallelism.cp_size
+    if parallelism is not None and parallelism.cp_size > 1:
+        size.agree_with(parallelism.cp_size, "accelerate's config")
+        return parallelism.cp_size
+    return Flag.of(size.given()).size
 
 
 def allow_ddp(plain: Function, config: Any) -> None:
@@ -62,8 +68,7 @@ def start_if_asked(plain: Function, state: Any, *args: Any, **kwargs: Any) -> No
     plugins = list(plugins.values()) if isinstance(plugins, dict) else [plugins]
     flag = _flag(plugins, asked_cp_size(parallelism))
     if flag.size == 1:
-        stay_off(flag.options)
-        return plain(state, *args, **kwargs)
+        return _set_up_without_a_fixed_size(plain, call, flag, plugins)
     require("accelerate")
     expect_a_ring(f"the Accelerator's context-parallel size of {flag.size}")
     if "parallelism_config" in shared_state():
@@ -76,9 +81,36 @@ def start_if_asked(plain: Function, state: Any, *args: Any, **kwargs: Any) -> No
     _set_up_with_a_ring(plain, call, flag, plugins)
 
 
+def _set_up_without_a_fixed_size(plain: Function, call: inspect.BoundArguments, flag: Flag, plugins: list[Any]) -> None:
+    state = call.args[0]
+    if flag.is_dynamic:
+        expect_a_ring('cp="dynamic"')
+    if flag.is_dynamic and "parallelism_config" not in shared_state():
+        with _first_state(plain, call, plugins):
+            if (parallelism := state.parallelism_config) and parallelism.non_data_parallel_size > 1:
+                raise UnsupportedError('tp_size and sp_size need a fixed cp. Give a size in place of "dynamic".')
+    else:
+        plain(*call.args, **call.kwargs)
+    state.pool = shared_state().get("pool") or start_pool(flag.is_dynamic, flag.options, "accelerate")
+
+
 def _set_up_with_a_ring(plain: Function, call: inspect.BoundArguments, flag: Flag, plugins: list[Any]) -> None:
-    """Run `call`, the first AcceleratorState's `__init__`, and start the ring. `plugins` are DeepSpeed's."""
     from accelerate import ParallelismConfig
+
+    state, given = call.args[0], call.arguments
+    given["parallelism_config"] = parallelism = given.get("parallelism_config") or ParallelismConfig()
+    with _first_state(plain, call, plugins):
+        _fill_in(parallelism, flag.size, state)
+        tp = autotp_size(plugins[0].deepspeed_config) if plugins else parallelism.tp_size
+        state.ring = start_ring(flag.size, tp, flag.options, state.device)
+        if state.distributed_type != "FSDP":
+            state.ring.refuse_expert_parallel("DeepSpeed" if plugins else "DDP")
+    begin_set_up(flag.size)
+
+
+@contextmanager
+def _first_state(plain: Function, call: inspect.BoundArguments, plugins: list[Any]) -> Iterator[None]:
+    """Run `call`, the first AcceleratorState's `__init__`, and then the block. `plugins` are DeepSpeed's."""
     from accelerate.state import AcceleratorState, PartialState
     from accelerate.utils import parse_flag_from_env, patch_environment
 
@@ -87,25 +119,21 @@ def _set_up_with_a_ring(plain: Function, call: inspect.BoundArguments, flag: Fla
     if given.get("cpu") or parse_flag_from_env("ACCELERATE_USE_CPU") or not torch.accelerator.is_available():
         PartialState(cpu=True, **given.get("kwargs", {}))
         given["cpu"] = False
-    given["parallelism_config"] = parallelism = given.get("parallelism_config") or ParallelismConfig()
     keep_deepspeed = patch_environment(ACCELERATE_USE_CPU="false") if plugins else nullcontext()
     try:
         with without_cp(), keep_deepspeed:
             plain(*call.args, **call.kwargs)
         _choose_backend(state, given.get("fsdp_plugin"))
-        _fill_in(parallelism, flag.size, state)
-        tp = autotp_size(plugins[0].deepspeed_config) if plugins else parallelism.tp_size
-        state.ring = start_ring(flag.size, tp, flag.options, state.device)
-        if state.distributed_type != "FSDP":
-            state.ring.refuse_expert_parallel("DeepSpeed" if plugins else "DDP")
+        yield
     except Exception:
         AcceleratorState._reset_state()  # or the next Accelerator would take it for a finished one
         raise
-    begin_set_up(flag.size)
 
 
 def _flag(plugins: list[Any], cp_size: int) -> Flag:
-    flags = [join_switches(plugin.deepspeed_config, cp_size) for plugin in plugins] or [Flag(cp_size)]
+    flags = [join_switches(plugin.deepspeed_config, cp_size) for plugin in plugins] or [
+        Flag(cp_size, is_dynamic=size.given() == "dynamic")
+    ]
     if any(flag != flags[0] for flag in flags):
         raise ValueError('The DeepSpeed plugins differ in "context_parallel". Give all of them the same block.')
     return flags[0]

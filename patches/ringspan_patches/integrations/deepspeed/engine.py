@@ -12,22 +12,24 @@ from ringspan import remedies
 from ringspan.comm.topology import Topology
 from ringspan.errors import UnsupportedError
 from ringspan.nn.intercept import swapped
-from ringspan_patches.integrations.accelerate.replicas import current_ring
+from ringspan_patches.integrations.accelerate.replicas import current_ring_or_pool
 from ringspan_patches.integrations.deepspeed.flag import autotp_size, read_flag
 from ringspan_patches.integrations.deepspeed.idle_encoders import IdleEncoders
 from ringspan_patches.integrations.deepspeed.saving import gather_weights_for_saving
 from ringspan_patches.integrations.patching import Function, require
+from ringspan_patches.integrations.pool import start_pool
 from ringspan_patches.integrations.request import expect_a_ring
-from ringspan_patches.integrations.ring import start_ring, stay_off
+from ringspan_patches.integrations.ring import start_ring
 
 
 def count_real_samples(plain: Function, config: Any) -> None:
     from deepspeed import comm
 
-    cp = read_flag(config._param_dict).size
-    if cp == 1:
+    flag = read_flag(config._param_dict)
+    if flag.is_on:
+        expect_a_ring('"context_parallel" in the DeepSpeed config')
+    if (cp := flag.size) == 1:
         return plain(config)
-    expect_a_ring('"context_parallel" in the DeepSpeed config')
     if not comm.is_initialized():
         comm.init_distributed()
         config.global_rank, config.world_size = dist.get_rank(), dist.get_world_size()
@@ -45,8 +47,10 @@ def count_real_samples(plain: Function, config: Any) -> None:
 def start_if_asked(plain: Function, engine: Any, *args: Any, **kwargs: Any) -> None:
     given = inspect.signature(plain).bind(engine, *args, **kwargs).arguments
     flag = read_flag(config := given.get("config") or {})
-    if flag.size == 1:
-        stay_off(flag.options)
+    # accelerate may be making the engine.
+    framework = remedies.start().framework if current_ring_or_pool() else "deepspeed"
+    pool = start_pool(flag.is_dynamic, flag.options, framework) if flag.size == 1 else None
+    if flag.size == 1 and pool is None:
         return plain(engine, *args, **kwargs)
     require("deepspeed")
     if given.get("mpu") is not None or given.get("mesh_device") is not None:
@@ -54,7 +58,10 @@ def start_if_asked(plain: Function, engine: Any, *args: Any, **kwargs: Any) -> N
             '"context_parallel" cannot be combined with an mpu or mesh_param, as Ulysses and PipelineModule use. '
             'Leave them out. For Ulysses on the ring, write "head_parallel" in "context_parallel".'
         )
-    framework = remedies.start().framework if current_ring() else "deepspeed"  # accelerate may be making the engine
+    if pool:
+        balanced = pool.attach(given["model"])
+        plain(engine, *args, **kwargs)
+        return _keep_gradient_links(engine, balanced)
     ring = start_ring(flag.size, autotp_size(config), flag.options, _device(), framework)
     ring.refuse_expert_parallel("DeepSpeed")
     models: list[Any] = [each for each in ring.attach(given["model"]) if hasattr(each, "decoder")]
@@ -62,8 +69,7 @@ def start_if_asked(plain: Function, engine: Any, *args: Any, **kwargs: Any) -> N
     plain(engine, *args, **kwargs)
     ring.limit_wait(engine.data_parallel_group, engine.seq_data_parallel_group)
     gather_weights_for_saving(engine)
-    if engine.zero_optimization_stage() == 3:
-        _keep_gradient_links(engine.module, models)
+    _keep_gradient_links(engine, models)
     from ringspan_patches.features.media.encoders import encoder_weights
 
     encoders = {
@@ -73,11 +79,11 @@ def start_if_asked(plain: Function, engine: Any, *args: Any, **kwargs: Any) -> N
         IdleEncoders(engine, ring, encoders)
 
 
-def _keep_gradient_links(root: torch.nn.Module, models: list[Any]) -> None:
+def _keep_gradient_links(engine: Any, models: list[Any]) -> None:
     from ringspan_patches.model.output_gradients import keep_links
 
     decoders = {model.decoder for model in models}
-    for module in root.modules():
+    for module in engine.module.modules() if engine.zero_optimization_stage() == 3 else ():
         if not decoders.isdisjoint(module.modules()):
             keep_links(module)
 

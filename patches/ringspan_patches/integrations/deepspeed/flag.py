@@ -7,7 +7,8 @@ from difflib import get_close_matches
 from typing import Any
 
 from ringspan.errors import UnsupportedError
-from ringspan.options import Options
+from ringspan.options import Options, Size, is_size
+from ringspan_patches.integrations import size
 
 KEY = "context_parallel"
 _EXAMPLE = f'"{KEY}": {{"size": N}}'
@@ -17,6 +18,15 @@ _EXAMPLE = f'"{KEY}": {{"size": N}}'
 class Flag:
     size: int = 1
     options: dict[str, Any] = field(default_factory=dict)
+    is_dynamic: bool = False  # its size is then 1, because each rank has a batch of its own
+
+    @classmethod
+    def of(cls, size: Size, options: dict[str, Any] | None = None) -> "Flag":
+        return cls(1 if size == "dynamic" else size, options or {}, size == "dynamic")
+
+    @property
+    def is_on(self) -> bool:
+        return self.size > 1 or self.is_dynamic
 
 
 def read_flag(config: Mapping[str, Any]) -> Flag:
@@ -26,18 +36,21 @@ def read_flag(config: Mapping[str, Any]) -> Flag:
                 f'The DeepSpeed config has "{".".join(path)}", which would be ignored. '
                 f"Write {_EXAMPLE} at its top level."
             )
-    block = config.get(KEY, 1)
+    block = config.get(KEY, size.given())
     options = dict(block) if isinstance(block, Mapping) else {"size": block}
-    size = options.pop("size", None)
-    if type(size) is not int or size < 1:
+    cp = options.pop("size", None if size.given() == 1 else size.given())
+    if not is_size(cp):
         raise ValueError(
             f'"{KEY}" in the DeepSpeed config is {block!r}. Write {_EXAMPLE}, with a whole number of at least 1 '
-            "and no quotes around it."
+            'and no quotes around it, or "dynamic".'
         )
     Options.parse(options)
-    if size > 1:
+    flag = Flag.of(size.agree_with(cp, "the DeepSpeed config"), options)
+    if flag.is_on:
         _refuse_conflicts(config)
-    return Flag(size, options)
+    if flag.is_dynamic and autotp_size(config) > 1:
+        raise UnsupportedError('Tensor parallelism needs a fixed cp. Give a size in place of "dynamic".')
+    return flag
 
 
 def join_switches(config: dict[str, Any], cp_size: int) -> Flag:
@@ -47,7 +60,8 @@ def join_switches(config: dict[str, Any], cp_size: int) -> Flag:
     flag = read_flag(config)
     if cp_size not in (1, flag.size):
         raise ValueError(
-            f'accelerate\'s cp_size is {cp_size}, but "{KEY}" in the DeepSpeed config has size {flag.size}. '
+            f'accelerate\'s cp_size is {cp_size}, but "{KEY}" in the DeepSpeed config has size '
+            f"{'dynamic' if flag.is_dynamic else flag.size}. "
             "Remove one of them, or make them equal."
         )
     return flag

@@ -30,7 +30,7 @@ class CostLog:
 
     def _start_with_the_first_batch(self, plain: Function, *args: Any, **kwargs: Any) -> Any:
         # Trainer's logging uses the default group anyway, and NCCL would set memory aside for another.
-        self._meter = self._meter or Meter(dist.group.WORLD)
+        self._meter = self._meter or Meter(dist.group.WORLD if dist.is_initialized() else None)
         return plain(*args, **kwargs)
 
     def _between_steps(self, plain: Function, *args: Any, **kwargs: Any) -> Any:

@@ -16,7 +16,7 @@ from ringspan.comm.agreement import finish_together
 from ringspan.errors import RingError, UnsupportedError
 from ringspan.nn.intercept import swapped
 from ringspan.sharded import ShardedTensor
-from ringspan_patches.integrations.accelerate.replicas import current_ring
+from ringspan_patches.integrations.accelerate.replicas import current_ring_or_pool
 from ringspan_patches.integrations.patching import Function
 
 
@@ -38,7 +38,12 @@ def evaluate_without_whole_logits(
         return all(getattr(type(trainer), name) is getattr(Trainer, name) for name in methods)
 
     # Only the model itself is sure to get the keyword.
-    if current_ring() and prediction_loss_only and is_stock("compute_loss") and hasattr(trainer.model, "_ringspan"):
+    if (
+        current_ring_or_pool()
+        and prediction_loss_only
+        and is_stock("compute_loss")
+        and hasattr(trainer.model, "_ringspan")
+    ):
         inputs = {**inputs, "output_logits": False}
     is_reduced = trainer.preprocess_logits_for_metrics is not None and is_stock("prediction_step", "evaluation_loop")
     stays_inside = (
@@ -56,7 +61,7 @@ def preprocess_sharded_logits(plain: Function, trainer: Any, *args: Any, **kwarg
 def _model_on_ring(trainer: Any) -> Any:
     """The model's ring state if `outputs` is "auto", and None otherwise."""
     on_ring = getattr(trainer.model, "_ringspan", None) or vars(trainer.model).get("_ringspan_module")
-    on_ring = on_ring if current_ring() else None
+    on_ring = on_ring if current_ring_or_pool() else None
     return on_ring if on_ring and on_ring.options.outputs == "auto" else None
 
 

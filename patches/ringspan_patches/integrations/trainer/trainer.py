@@ -9,7 +9,12 @@ import torch
 
 from ringspan import remedies
 from ringspan.nn.intercept import swapped
-from ringspan_patches.integrations.accelerate.replicas import StateWithoutCp, current_ring, without_cp
+from ringspan_patches.integrations.accelerate.replicas import (
+    StateWithoutCp,
+    current_ring,
+    current_ring_or_pool,
+    without_cp,
+)
 from ringspan_patches.integrations.patching import Function, unsupported_version
 from ringspan_patches.integrations.ring import Ring
 from ringspan_patches.integrations.trainer.costs import CostLog
@@ -27,15 +32,17 @@ COUNTING_METHODS = (
 
 def put_on_the_ring(plain: Function, trainer: Any, *args: Any, **kwargs: Any) -> None:
     plain(trainer, *args, **kwargs)
-    if ring := current_ring():
-        remedies.started(replace(remedies.start(), framework="trainer"))
-        ring.attach(trainer.model)
+    if (ring := current_ring_or_pool()) is None:
+        return
+    remedies.started(replace(remedies.start(), framework="trainer"))
+    ring.attach(trainer.model)
+    if isinstance(ring, Ring):
         for name in COUNTING_METHODS:
             setattr(trainer, name, without_cp()(getattr(trainer, name)))
-        if trainer.args.auto_find_batch_size:
-            trainer.training_step = ready_to_retry(trainer)(trainer.training_step)
         _check_counting(trainer, ring)
-        CostLog(trainer)
+    if trainer.args.auto_find_batch_size:
+        trainer.training_step = ready_to_retry(trainer)(trainer.training_step)
+    CostLog(trainer)
 
 
 def _check_counting(trainer: Any, ring: Ring) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from ringspan.errors import UnsupportedError
-from ringspan_patches.integrations.accelerate.replicas import current_ring, without_cp
+from ringspan_patches.integrations.accelerate.replicas import current_ring, current_ring_or_pool, without_cp
 from ringspan_patches.integrations.patching import Function, wrap_method
 from ringspan_patches.integrations.trainer.arguments import cp_size
 from ringspan_patches.integrations.trainer.trainer import seed_and_sample_by_replica
@@ -50,7 +50,7 @@ def _load_by_replica(trainer: Any, method: Function, *args: Any, **kwargs: Any) 
 
 def add_local_head(plain: Function, model: nn.Module, *args: Any, **kwargs: Any) -> None:
     """Put a policy or reference model on the ring, with a fused head that runs on each rank's tokens."""
-    if (ring := current_ring()) is None:
+    if (ring := current_ring_or_pool()) is None:
         return plain(model, *args, **kwargs)
     from ringspan_patches.integrations.trl.fused_head import add_head_for_local_tokens
 
