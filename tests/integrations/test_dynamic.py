@@ -9,6 +9,7 @@ from transformers import Trainer, TrainingArguments
 from trl import GRPOConfig, GRPOTrainer
 
 import ringspan
+from ringspan_patches.model import step
 from tests.integrations import test_trl
 from tests.integrations.common import (
     BACKENDS,
@@ -28,8 +29,6 @@ from tests.support.models import assert_same, plain_batch, tiny_model
 
 def count_pooled_steps():
     """A list that gets the number of ranks in each of this process's forwards on the fast path."""
-    from ringspan_patches.model import step
-
     sizes, after_layers = [], step._after_layers
     step._after_layers = lambda *args: sizes.append(args[2].transport.size) or after_layers(*args)
     return sizes
@@ -42,9 +41,10 @@ def enabled(folder, function, cp, *args, **kwargs):
 
 
 def train(folder, backend="ddp", **changes):
+    model = tiny_model(tie_word_embeddings=True)
     args = TrainingArguments(**trainer_arguments(folder, backend, 1, **changes))
     data = samples(20) + samples(4, length=150)
-    trainer = Trainer(tiny_model(tie_word_embeddings=True), args, collate, data, data[:5])
+    trainer = Trainer(model, args, collate, data, data[:5])
     trainer.train()
     trainer.evaluate()
     return outcome(trainer) | {"names": {name for log in trainer.state.log_history for name in log}}
@@ -69,7 +69,7 @@ def test_a_fixed_size_needs_no_config(job, reference, backend):
 @pytest.mark.parametrize(
     ("name", "backend"), cases(["sft", "dpo", "reward", "kto"], ["ddp", "fsdp", "zero3"], quick=[("sft", "ddp")])
 )
-def test_trl(job, reference, name, backend):
+def test_trls_trainers(job, reference, name, backend):
     function, changes = getattr(test_trl, name), {"prompt": range(3, 99)} if name == "dpo" else {}
     result = job(2, enabled, function, "dynamic", backend, **changes)
     assert_equal(result, reference(2, function, **changes))
@@ -131,7 +131,7 @@ def disagree(folder):
     with pytest.raises(ValueError, match='whole number of at least 1, or "dynamic"'):
         ringspan.enable(cp="auto")
     ringspan.enable(cp="dynamic")
-    with pytest.raises(ValueError, match="cp is 2 in accelerate's config, but 'dynamic' in ringspan.enable"):
+    with pytest.raises(ValueError, match="cp is 2 in accelerate's config, but 'dynamic' in ringspan"):
         Accelerator(cpu=True, parallelism_config=ParallelismConfig(cp_size=2))
     with pytest.raises(ValueError, match="cp is 2 in the DeepSpeed config"):
         deepspeed.initialize(model=tiny_model(), config=zero_config(1, 2, train_batch_size=1))

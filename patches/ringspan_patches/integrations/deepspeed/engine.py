@@ -26,13 +26,14 @@ def count_real_samples(plain: Function, config: Any) -> None:
     from deepspeed import comm
 
     flag = read_flag(config._param_dict)
-    if flag.is_on:
-        expect_a_ring('"context_parallel" in the DeepSpeed config')
-    if (cp := flag.size) == 1:
+    if not flag.is_on:
         return plain(config)
+    expect_a_ring('"context_parallel" in the DeepSpeed config')
     if not comm.is_initialized():
         comm.init_distributed()
         config.global_rank, config.world_size = dist.get_rank(), dist.get_world_size()
+    if (cp := flag.size) == 1:
+        return plain(config)
     Topology.of_world(dist.get_world_size(), cp, autotp_size(config._param_dict))  # raises unless the sizes fit
     with swapped(config, "world_size", config.world_size // cp):
         try:
