@@ -59,11 +59,11 @@ def test_a_pooled_step(device, ranks, case, backend):
 def count_waits():
     model, batch = balanced(tiny_model(), "ddp"), on_device(TEXT[dist.get_rank()])
     waits = waits_of(lambda: model(**batch).loss.backward())
-    return waits.places, waits.in_the_layers
+    return [place for place in waits.places if " at ringspan" in place]
 
 
 @pytest.mark.simulated_only
-def test_the_host_waits_only_before_the_layers(device, ranks):
-    for places, in_the_layers in ranks(2, count_waits):
-        assert len(places) == 1, places
-        assert not in_the_layers
+def test_the_host_waits_for_the_batch_and_for_the_scales_of_the_losses(device, ranks):
+    for batch, scales in ranks(2, count_waits):
+        assert "host_copies" in batch
+        assert "tiling" in scales

@@ -72,7 +72,8 @@ def test_a_fixed_size_needs_no_config(job, reference, backend):
 def test_trls_trainers(job, reference, name, backend):
     function, changes = getattr(test_trl, name), {"prompt": range(3, 99)} if name == "dpo" else {}
     result = job(2, enabled, function, "dynamic", backend, **changes)
-    assert_equal(result, reference(2, function, **changes))
+    # In the first step, policy and reference are equal, so rounding alone decides which reward is higher.
+    assert_equal(result, reference(2, function, **changes), ["rewards/accuracies"])
     assert result["ranks"] == 2
 
 
