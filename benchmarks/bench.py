@@ -22,6 +22,7 @@ BENCHMARKS = {
     "graphs": "graphs",
     "own_losses": "outputs",
     "general_path": "general_path",
+    "auto_memory": "memory_budget",
     "wan": "modules",
     "wan_slow_link": "modules",
     "encoders": "encoders",

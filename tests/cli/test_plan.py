@@ -12,7 +12,7 @@ from ringspan.__main__ import main
 from ringspan.cli.check.job import CheckJob, Sizes
 from ringspan.cli.check.report import Report, describe_machine
 from ringspan.cli.check.results import Result
-from ringspan.cli.plan.lengths import pack_row, parse_length
+from ringspan.cli.plan.lengths import pack_row, parse_length, read_lengths
 from ringspan.training import tokenize
 from ringspan_patches.integrations.deepspeed.flag import Flag, read_flag
 from tests.support.breadth import slow
@@ -120,6 +120,8 @@ def test_what_does_not_fit_gets_the_nearest_that_does(plan):
         ("--seq-len 1k --gpus 8 --plot missing/plan.png", "folder that exists"),
         ("--seq-len 1k --gpus 8 --output ds.json", "with --deepspeed"),
         ("--seq-len 1k --gpus 8 --lora -1", "--lora must be from 0"),
+        ("--seq-len 1k --gpus 8 --dtype nf4", "add --lora"),
+        ("--seq-len 1k --gpus 8 --batch-size 0", "--batch-size must be from 1"),
         ("--seq-len 1k --gpus 8 --rows 0", "--rows must be from 1"),
         ("--seq-len 1k --gpus 6 --cp 2 --rows 2", "shares 2 rows out evenly"),
         ("--seq-len 1k --gpus 8 --pretrain --lora 8", "trains all weights"),
@@ -182,6 +184,27 @@ def test_lora_on_a_70b_model_fits_one_machine(plan):
     assert (kinds["gradients"], kinds["optimizer state"]) == (4 * adapters / 8, 8 * adapters / 8)
 
 
+def test_qlora_fits_a_70b_model_on_one_gpu(plan):
+    config = llama(128256, 8192, 28672, 80, 64, 8)
+    code, report = plan("--seq-len 8k --gpus 1 --lora 16 --dtype nf4 --json", config=config)
+    kinds, embeddings = report["memory"]["bytes_by_kind"], 2 * 128256 * 8192
+    frozen = 2 * embeddings + (0.5 + 4 / 64) * (report["parameters"] - embeddings)
+    assert code == 0 and kinds["weights"] - kinds["gradients"] == pytest.approx(frozen, rel=1e-3)
+
+
+def test_zeros_buckets_are_counted_as_the_config_sets_them(plan):
+    _, report = plan("--seq-len 8k --gpus 8 --cp 2 --zero 2 --json")
+    bucket = report["configs"]["deepspeed"]["zero_optimization"]["reduce_bucket_size"]
+    assert report["memory"]["bytes_by_kind"]["ZeRO's buckets"] == 2 * 2 * bucket
+
+
+def test_uneven_sequences_get_dynamic_and_even_ones_no_ring(plan):
+    _, text = plan("--seq-len 32k --gpus 4 --lora 8 --docs 1k 1k 2k 500 32k")
+    assert "Recommended for unpacked sequences: dynamic" in text and "ringspan run --set cp=dynamic" in text
+    _, text = plan("--seq-len 32k --gpus 4 --lora 8 --docs 4k")
+    assert "No ring is needed" in text and "--set cp=" not in text
+
+
 def test_the_fastest_is_recommended_and_offload_beats_a_second_forward(plan):
     _, report = plan("--seq-len 1M --gpus 8 --json")
     assert report["options"]["offload"] and "keep_attention" not in report["options"]
@@ -225,7 +248,7 @@ def test_lengths_as_typed():
 @pytest.mark.parametrize("text", ['1k\r\n\r\n"200"\r\n 3,000 \r\n', "[1024,200,\n3000]"])
 def test_files_of_lengths(tmp_path, text, encoding):
     (file := tmp_path / "my lengths").write_bytes(text.encode(encoding))
-    assert pack_row([str(file)], 5000) == [1024, 200, 3000, 776]
+    assert pack_row(read_lengths([str(file)]), 5000) == [1024, 200, 3000, 776]
     file.write_bytes("5\n\nlength\n".encode(encoding))
     with pytest.raises(ValueError, match="my lengths, line 3: 'length' is not a length"):
-        pack_row([str(file)], 5000)
+        read_lengths([str(file)])

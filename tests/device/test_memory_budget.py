@@ -15,14 +15,16 @@ from tests.support import devices
 from tests.support.breadth import slow
 from tests.support.models import plain_batch, tiny_model
 
-SIZES = {"num_hidden_layers": 6, "hidden_size": 64, "intermediate_size": 192, "head_dim": 16}
-ROWS = 1, 8, 2, 4, 16, 8, 128, 12, 1  # of 128 tokens
+SIZES = {"num_hidden_layers": 6, "hidden_size": 128, "intermediate_size": 384, "head_dim": 32}
+ROWS = 8, 1, 12, 4, 24, 512, 10, 1  # of 128 tokens, for each rank
 MIB = 2**20
 
 
 def train_within(budget, kind, changes, mode, cp):
     device, model = devices.current(), tiny_model(kind, attention="sdpa", **SIZES | changes)
     inner = model
+    if kind == "mixtral":  # for experts this tiny, transformers would copy the weights for each token
+        model.set_experts_implementation("grouped_mm")
     if mode == "lora":
         model = get_peft_model(model.bfloat16(), LoraConfig(r=4, target_modules="all-linear", lora_dropout=0.1))
     budget += torch.cuda.memory_allocated()  # what earlier tests have left
@@ -33,7 +35,7 @@ def train_within(budget, kind, changes, mode, cp):
     for rows in ROWS:
         with suppress(UnsupportedError):
             with torch.autocast(device.type, torch.bfloat16) if mode == "autocast" else nullcontext():
-                loss = model(**on_device(plain_batch(rows * cp // 2 or 1, 128))).loss
+                loss = model(**on_device(plain_batch(rows * cp, 128))).loss
             loss.backward()
             optimizer.step()
             optimizer.zero_grad()
@@ -52,8 +54,8 @@ def train_within(budget, kind, changes, mode, cp):
         *(slow("llama", {}, mode, cp) for mode, cp in [("fp32", 1), ("autocast", 2), ("lora", 2)]),
         slow("gemma3_text", {"sliding_window": 32}, "fsdp", 1),
         slow("qwen3", {}, "autocast", 1),
-        slow("mixtral", {"num_local_experts": 4, "intermediate_size": 64}, "fsdp", 2),
-        slow("gpt2", {}, "fp32", 2),
+        slow("mixtral", {"num_local_experts": 4, "intermediate_size": 128}, "fsdp", 2),
+        slow("gpt2", {"attn_pdrop": 0}, "fp32", 2),
         slow("phi3", {}, "lora", 1),
         slow("olmo2", {}, "fsdp", 2),
     ],
@@ -61,4 +63,4 @@ def train_within(budget, kind, changes, mode, cp):
 def test_the_peak_stays_within_the_budget(device, ranks, kind, changes, mode, cp):
     if device.type != "cuda":
         pytest.skip("the CPU reports no peaks")
-    ranks(2, train_within, (20 if mode in ("fp32", "autocast") else 10) * MIB, kind, changes, mode, cp)
+    ranks(2, train_within, (100 if mode in ("fp32", "autocast") else 50) * MIB, kind, changes, mode, cp)

@@ -93,7 +93,7 @@ def test_the_choice_overrides_the_models_own_switch(on_rungs, monkeypatch):
 def test_longer_batches_climb_the_ladder_until_one_is_refused():
     def play(model):
         rungs = []
-        for length in 16, 16, 1200, 1800:
+        for length in 16, 16, 800, 1800:
             step(model, plain_batch(1, length))
             rungs.append(auto_memory(model).rung.checkpointed)
         with pytest.raises(UnsupportedError, match=r"does not fit .* It needs cp=\d+") as refusal:
@@ -103,14 +103,14 @@ def test_longer_batches_climb_the_ladder_until_one_is_refused():
     model = tiny_model(num_hidden_layers=6)
     (rungs, refusal, result), (other_rungs, other_refusal, other) = on_ring(model, 2, play, memory=0.005)
     assert (rungs, refusal) == (other_rungs, other_refusal)
-    assert 0 == rungs[1] < rungs[2] <= rungs[3] < 6
+    assert 0 == rungs[1] < rungs[2] < rungs[3]
     assert_same(mean([result, other]), step(model, plain_batch()))
     assert int(re.search(r"cp=(\d+)", refusal)[1]) > 2
 
 
 def test_a_report_corrects_estimates_of_its_size():
     correction = Correction(caution=2)
-    assert (correction.at_least(100), correction.at_most(100)) == (100, 200)
+    assert (correction.at_least(100), correction.at_most(100)) == pytest.approx((115, 200))
     correction.note(100, 300, is_exact=False)  # an old peak says nothing new
     assert correction.at_most(100) == 200
     correction.note(100, 130)

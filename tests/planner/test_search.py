@@ -11,6 +11,7 @@ from ringspan.planner.job import Job, Setup, Training
 from ringspan.planner.memory import estimate_memory
 from ringspan.planner.read_shape import read_shape
 from ringspan.planner.search import Search
+from ringspan.planner.unpacked import compare
 from ringspan.planner.weights import stored, traffic
 
 CONFIGS = {
@@ -63,6 +64,26 @@ def test_stages_win_where_the_network_cannot_carry_the_weights():
 def test_a_layer_that_does_not_fit_when_gathered_is_split():
     small_gpus = Job(shape("405b"), Hardware(GPUS["a100-40"], 192))
     assert {each.setup.tp > 1 for each in Search(small_gpus, 1024, cp=8).ranking([2**15])} == {True}
+
+
+def test_a_little_speed_does_not_buy_the_last_of_the_memory():
+    def first(memory):
+        hardware = Hardware(GPUS["h100"]._replace(memory=memory), 192)
+        return Search(Job(shape("8b"), hardware, Training(rows=1)), 8, cp=8).ranking([2**18])[0]
+
+    fastest = first(1000)
+    roomy = first((fastest.memory.total + fastest.memory.nccl) / 0.9 / 2**30 + 0.5)
+    assert roomy.memory.total < fastest.memory.total - 2**32
+    assert roomy.timing.seconds < 1.05 * fastest.timing.seconds
+
+
+def test_pooling_balances_time_and_memory():
+    plain, dynamic, two, *_ = compare(Search(job(), 8), [500] * 30 + [2**16], 2)
+    assert (plain.cp, dynamic.cp, two.cp) == (1, "dynamic", 2)
+    assert 2 * dynamic.seconds < plain.seconds and dynamic.seconds < two.seconds < plain.seconds
+    assert dynamic.memory.total < plain.memory.total
+    plain, dynamic, *_ = compare(Search(job(), 8, cp=2), [4096], 2)
+    assert dynamic.seconds == plain.seconds  # nothing moves
 
 
 def test_the_longest_row_fits_with_the_settings_that_it_names():

@@ -58,8 +58,10 @@ def plan(argv: list[str]) -> argparse.Namespace:
     add("--field", default="text", help="the corpus's field that holds the text (default: text)")
     add("--format", default="auto", help="what the corpus's files hold, if their names do not tell")
     add("--rows", type=int, help="sequences in a step, over all replicas (default: one for each ring)")
+    add("--batch-size", type=int, default=1, metavar="N", help="unpacked --docs that each GPU draws (default: 1)")
     add("--lora", type=int, default=0, metavar="RANK", help="train LoRA on all linear layers, and not the weights")
-    add("--dtype", choices=["fp32", "bf16"], help="of the stored weights (default: bf16 with --lora, else fp32)")
+    dtypes = "(default: bf16 with --lora, else fp32)"
+    add("--dtype", choices=["fp32", "bf16", "nf4"], help=f"of the stored weights; nf4 is QLoRA {dtypes}")
     add("--optimizer", type=str.lower, choices=OPTIMIZERS, default="adamw", help="default: adamw")
     add("--zero", type=int, choices=range(4), metavar="STAGE", help="plan for DeepSpeed's ZeRO of this stage")
     add("--zero-offload", choices=["optimizer", "all"], help="keep that on the host; all adds the weights")

@@ -8,6 +8,6 @@ weights, work           the bytes of weights and optimizer state; the ring's wor
 activations, memory     the bytes of a layer's activations, and a step's peak
 timing                  the seconds of a step
 search                  the fastest setups that fit
-replicas                plain and dynamic data parallelism beside fixed rings, on sequences of uneven lengths
+unpacked                plain and dynamic data parallelism beside fixed rings, on sequences of uneven lengths
 auto                    the option `memory`, which uses these estimates while a model trains
 """

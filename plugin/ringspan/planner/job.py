@@ -21,7 +21,7 @@ class Training:
     """The choices that are the user's. Every job computes in bf16, with activation checkpointing."""
 
     lora: int = 0  # the adapters' rank; 0 trains all weights
-    dtype: Literal["fp32", "bf16"] = "fp32"  # of the stored weights under FSDP2; adapters are in fp32
+    dtype: Literal["fp32", "bf16", "nf4"] = "fp32"  # of the stored weights; nf4 is QLoRA's. Adapters are in fp32.
     optimizer: str = "adamw"
     zero: int | None = None  # DeepSpeed's stage; None is FSDP2
     zero_offload: Literal["optimizer", "all"] | None = None

@@ -60,6 +60,8 @@ def estimate_memory(job: Job, setup: Setup, length: int) -> Memory:
         "checkpoints": count * waiting,
         "activations and workspace": activations + token_ids_and_rope,
     }
+    if job.training.zero is not None:
+        kinds["ZeRO's buckets"] = weights.bucket_bytes(job, setup)
     return Memory({kind: int(size) for kind, size in kinds.items()}, _nccl(setup), offloaded + int(stored.on_the_host))
 
 

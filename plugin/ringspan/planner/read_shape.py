@@ -71,7 +71,7 @@ def read_shape(config: Any, longest_document: int = 1) -> Shape:
     return Shape(
         all_layers=splits.weights(inside),
         largest_layer=splits.weights(layer.parameters()),
-        outer=splits.weights(set(model.parameters()) - inside)._replace(adapted=0),
+        outer=splits.weights(set(model.parameters()) - inside)._replace(adapted=0, linear=0),
         layers=text.num_hidden_layers,
         vocabulary=text.vocab_size,
         width=width,
@@ -135,6 +135,7 @@ class _Splits:
             kind = "experts" if weight in self._by_experts else "split" if weight in self._by_tp else "whole"
             counts[kind] += weight.numel()
             counts["adapted"] += sum(weight.shape) * (weight in self._linear)
+            counts["linear"] += weight.numel() * (weight in self._linear and kind != "experts")
             if ranks := self._expert_ranks.get(weight):
                 counts["adapted_experts"] += ranks * len(weight) * sum(weight.shape[1:])
         return Weights(**counts)

@@ -22,6 +22,9 @@ MOST_GPUS, LARGEST_RING = 16384, 256  # planning a ring costs the square of its 
 _TILE_TOKENS, _PASSES_OVER_HEADS = 8192, 8
 _CHECKPOINTS = [{}, {"keep_attention": False}, {"offload": True}, {"offload": True, "keep_attention": False}]
 _LENGTH_UNIT = 1024
+# Memory is an estimate, and a job that runs out loses more than a few percent. So a setup that fills more than this
+# share of the usable memory must be this much faster than one that does not.
+ROOMY, _WORTH_THE_RISK = 0.9, 1.05
 
 
 class Candidate(NamedTuple):
@@ -37,17 +40,23 @@ class Search:
     cp: int | None = None  # None: any that divides the GPUs
 
     def ranking(self, docs: list[int]) -> list[Candidate]:
-        """Rank the meshes that fit, each with the simplest of its fastest options. Of equals, short steps lead."""
-        length, work = sum(docs), cache(partial(self._work, docs))
+        """Rank the meshes that fit, each with the simplest of its best options. Of equals, short steps lead."""
+        length, work = sum(docs), cache(partial(self.work, docs))
         packed = is_packed(self.job.shape, docs)
         best: dict[tuple[int, ...], Candidate] = {}
         for setup in self.setups():
             if self.fits(memory := estimate_memory(self.job, setup, length)):
                 timing = estimate_time(self.job, setup, work(setup.ring), length, packed)
-                mesh = setup.cp, setup.tp, setup.pp
-                if mesh not in best or timing.tokens_per_second > best[mesh].timing.tokens_per_second:
-                    best[mesh] = Candidate(setup, memory, timing)
-        return sorted(best.values(), key=lambda each: (-each.timing.tokens_per_second, each.timing.seconds))
+                mesh, candidate = (setup.cp, setup.tp, setup.pp), Candidate(setup, memory, timing)
+                if mesh not in best or self._merit(candidate) > self._merit(best[mesh]):
+                    best[mesh] = candidate
+        return sorted(best.values(), key=lambda each: (-self._merit(each), each.timing.seconds))
+
+    def _merit(self, candidate: Candidate) -> float:
+        return candidate.timing.tokens_per_second / (_WORTH_THE_RISK if self.is_tight(candidate.memory) else 1)
+
+    def is_tight(self, memory: Memory) -> bool:
+        return memory.total > ROOMY * (self.job.hardware.budget - memory.nccl)
 
     def leanest(self, length: int) -> Setup:
         """Return the setup that comes nearest to fitting, for a sequence that does not fit."""
@@ -84,11 +93,12 @@ class Search:
 
     def meshes(self) -> Iterator[Setup]:
         limits, training = self.job.shape.limits, self.job.training
-        stages = _divisors(self.gpus, most=limits.stages if training.pipeline else 1)
+        stages = divisors(self.gpus, most=limits.stages if training.pipeline else 1)
         # At cp 1 a config leaves ringspan off, and with it the tiled loss and the options that the figures count on.
         least_cp = 1 if training.pipeline or self.gpus == 1 else 2
-        rings = [self.cp] if self.cp else [cp for cp in _divisors(self.gpus, LARGEST_RING) if cp >= least_cp] or [1]
-        for pp, tp, cp in product(stages, limits.tp if training.zero is None else [1], rings):
+        rings = [self.cp] if self.cp else [cp for cp in divisors(self.gpus, LARGEST_RING) if cp >= least_cp] or [1]
+        splits_weights = training.zero is None and training.dtype != "nf4"
+        for pp, tp, cp in product(stages, limits.tp if splits_weights else [1], rings):
             dp, spare = divmod(self.gpus, pp * cp * tp)
             # What is left for cp 1 is a plain call of `parallelize`, which has no ZeRO.
             if spare or (tp > 1 and cp < least_cp) or (cp == 1 and training.zero is not None):
@@ -99,7 +109,7 @@ class Search:
 
     def _with_options(self, mesh: Setup) -> Iterator[Setup]:
         for parallel in self._parallel_options(mesh):
-            for options in self._memory_options(mesh, parallel.get("head_parallel", 1)):
+            for options in self.memory_options(mesh, parallel.get("head_parallel", 1)):
                 yield replace(mesh, changes=parallel | options)
 
     def _parallel_options(self, mesh: Setup) -> Iterator[dict[str, int]]:
@@ -107,7 +117,7 @@ class Search:
         heads, kv_heads = shape.heads // mesh.tp, max(1, shape.kv_heads // mesh.tp)
         by_heads = [
             size
-            for size in _divisors(mesh.cp, most=GPUS_PER_MACHINE if shape.limits.head_parallel else 1)
+            for size in divisors(mesh.cp, most=GPUS_PER_MACHINE if shape.limits.head_parallel else 1)
             if not heads % size and not max(size, kv_heads) % min(size, kv_heads)
         ]
         by_experts = shape.limits.expert_parallel if self.job.training.zero is None else [1]
@@ -115,7 +125,7 @@ class Search:
             sizes = {"head_parallel": head_parallel, "expert_parallel": experts}
             yield {name: size for name, size in sizes.items() if size > 1}
 
-    def _memory_options(self, mesh: Setup, head_parallel: int) -> Iterator[dict[str, Any]]:
+    def memory_options(self, mesh: Setup, head_parallel: int) -> Iterator[dict[str, Any]]:
         tiles: list[dict[str, Any]] = [{}, {"tile_tokens": _TILE_TOKENS}]
         if (kv_heads := self.job.shape.kv_heads // (mesh.tp * head_parallel)) > 1:
             tiles.append(tiles[1] | {"tile_kv_heads": -(-kv_heads // _PASSES_OVER_HEADS)})
@@ -130,7 +140,7 @@ class Search:
         roomy = [mesh for mesh in meshes if sum(stored(self.job, mesh)[:3]) < self.job.hardware.budget]
         return not all(self._is_too_long(setup, length) for mesh in roomy for setup in self._with_options(mesh))
 
-    def _work(self, docs: list[int], ring: int) -> Work:
+    def work(self, docs: list[int], ring: int) -> Work:
         """Count the work of the first, middle and last rank. Under zigzag they stand for the others."""
         return count_work(Layout.zigzag(docs, ring), masks_of(self.job.shape, docs), {0, ring // 2, ring - 1})
 
@@ -140,5 +150,5 @@ def is_packed(shape: Shape, docs: list[int]) -> bool:
     return len(docs) > 1 or any(size for _, size in shape.masks)
 
 
-def _divisors(number: int, most: int) -> list[int]:
+def divisors(number: int, most: int) -> list[int]:
     return [divisor for divisor in range(1, min(number, most) + 1) if not number % divisor]

@@ -15,6 +15,7 @@ class Weights(NamedTuple):
     whole: int = 0  # by neither
     adapted: int = 0  # LoRA's for each unit of its rank, on all linear layers. They are not part of the others.
     adapted_experts: int = 0  # the same on the experts
+    linear: int = 0  # those of `split` and `whole` that are in linear layers, which QLoRA stores in 4 bits
 
     def on_a_rank(self, tp: int = 1, expert_parallel: int = 1) -> float:
         """Count the parameters on one rank after FSDP's all-gather."""

@@ -5,7 +5,9 @@ from typing import NamedTuple
 from ringspan.planner.job import BF16, FP32, OPTIMIZERS, Job, Setup
 from ringspan.planner.shape import Weights
 
-_LIVE_UNDER_ZERO_3 = 10**9  # DeepSpeed's default for the parameters that it keeps gathered
+LIVE_UNDER_ZERO_3 = 10**9  # DeepSpeed's default for the parameters that it keeps gathered
+_BUCKET_UNDER_ZERO_0 = 5 * 10**8  # gradients in one all-reduce, which no config changes
+_NF4, _NF4_SCALE = 0.5, FP32 / 64  # bytes for each weight. 64 share a scale, and the scales are never sharded.
 
 
 class Counts(NamedTuple):
@@ -13,10 +15,15 @@ class Counts(NamedTuple):
 
     frozen: float
     trained: float
+    quantized: float = 0  # of the frozen ones
 
     @property
     def total(self) -> float:
         return self.frozen + self.trained
+
+    @property
+    def gathered_bytes(self) -> float:
+        return BF16 * (self.total - self.quantized) + _NF4 * self.quantized
 
 
 class Stored(NamedTuple):
@@ -33,7 +40,8 @@ def count(weights: Weights, job: Job, setup: Setup, gathered: bool = False) -> C
     expert_parallel = setup.options.expert_parallel if gathered else 1
     held = weights.on_a_rank(setup.tp, expert_parallel)
     adapters = job.training.lora * (weights.adapted + weights.adapted_experts / expert_parallel)
-    return Counts(held, adapters) if job.training.lora else Counts(0, held)
+    quantized = weights.linear * (job.training.dtype == "nf4")
+    return Counts(held, adapters, quantized) if job.training.lora else Counts(0, held)
 
 
 def of_a_stage(job: Job, setup: Setup, gathered: bool = False) -> Counts:
@@ -54,7 +62,8 @@ def layers_per_stage(job: Job, setup: Setup) -> int:
 
 def stored(job: Job, setup: Setup) -> Stored:
     counts = of_a_stage(job, setup)
-    return _under_fsdp(counts, job, setup) if job.training.zero is None else _under_zero(counts, job, setup)
+    state = _under_fsdp(counts, job, setup) if job.training.zero is None else _under_zero(counts, job, setup)
+    return state._replace(weights=state.weights + _NF4_SCALE * counts.quantized)
 
 
 def _under_fsdp(counts: Counts, job: Job, setup: Setup) -> Stored:
@@ -62,8 +71,9 @@ def _under_fsdp(counts: Counts, job: Job, setup: Setup) -> Stored:
     frozen_size = FP32 if training.dtype == "fp32" else BF16
     size = FP32 if training.lora else frozen_size
     states, more_bytes = OPTIMIZERS[training.optimizer]
-    frozen, trained = (each / setup.shards for each in counts)
-    return Stored(frozen_size * frozen + size * trained, (states * size + more_bytes) * trained, size * trained)
+    frozen, trained, quantized = (each / setup.shards for each in counts)
+    weights = frozen_size * (frozen - quantized) + _NF4 * quantized + size * trained
+    return Stored(weights, (states * size + more_bytes) * trained, size * trained)
 
 
 def _under_zero(counts: Counts, job: Job, setup: Setup) -> Stored:
@@ -71,7 +81,7 @@ def _under_zero(counts: Counts, job: Job, setup: Setup) -> Stored:
     stage, offload = job.training.zero or 0, job.training.zero_offload
     states, more_bytes = OPTIMIZERS[job.training.optimizer]
     of_optimizer, of_gradients, of_weights = (setup.shards if stage >= least else 1 for least in (1, 2, 3))
-    weights, gradients = BF16 * counts.total / of_weights, BF16 * counts.trained / of_gradients
+    weights, gradients = counts.gathered_bytes / of_weights, BF16 * counts.trained / of_gradients
     optimizer = (FP32 * (1 + states) + more_bytes) * counts.trained / of_optimizer
     if offload is None:
         return Stored(weights, optimizer, gradients)
@@ -97,8 +107,9 @@ def buffers(job: Job, setup: Setup) -> Buffers:
     shape, stage = job.shape, job.training.zero
     layer, outer = (count(each, job, setup, gathered=True) for each in (shape.largest_layer, outer_weights(job, setup)))
     head_gradient = 0 if job.training.lora else BF16 * min(outer.trained, shape.vocabulary * shape.width)
+    dequantized = BF16 * shape.width * max(shape.width, shape.mlp_width) * bool(layer.quantized)  # a matrix at a time
     if stage is not None:
-        live = BF16 * (min(_LIVE_UNDER_ZERO_3, shape.parameters) + layer.total) * (stage == 3)
+        live = (BF16 * min(LIVE_UNDER_ZERO_3, shape.parameters) + layer.gathered_bytes) * (stage == 3) + dequantized
         step = (
             0 if job.training.zero_offload else FP32 * of_a_stage(job, setup).trained / (setup.shards if stage else 1)
         )
@@ -108,10 +119,27 @@ def buffers(job: Job, setup: Setup) -> Buffers:
         whole = of_a_stage(job, setup, gathered=True)
         return Buffers(*[BF16 * whole.total + FP32 * whole.trained] * 4)
     # A layer's weights, the next one's on their way, and the head's gradient, which waits for the embedding's.
-    in_layer = BF16 * (outer.total + 2 * layer.total) + head_gradient
+    in_layer = outer.gathered_bytes + 2 * layer.gathered_bytes + head_gradient + dequantized
     return Buffers(
-        BF16 * (outer.total + layer.total), in_layer, in_layer + FP32 * layer.trained, (BF16 + FP32) * outer.trained
+        outer.gathered_bytes + layer.gathered_bytes,
+        in_layer,
+        in_layer + FP32 * layer.trained,
+        (BF16 + FP32) * outer.trained,
     )
+
+
+def bucket_size(job: Job) -> int:
+    """The numbers in one of ZeRO's buckets, as the planner's configs set it. DeepSpeed's default is 5 x 10^8."""
+    return job.shape.width**2
+
+
+def bucket_bytes(job: Job, setup: Setup) -> float:
+    """ZeRO fills one bucket of gradients while it reduces another. Stage 3 has a third, for prefetched weights."""
+    if (stage := job.training.zero) is None:
+        return 0
+    if stage == 0:
+        return BF16 * min(_BUCKET_UNDER_ZERO_0, of_a_stage(job, setup).trained)
+    return BF16 * bucket_size(job) * (3 if stage == 3 else 2)
 
 
 class WeightTraffic(NamedTuple):
@@ -125,7 +153,7 @@ class WeightTraffic(NamedTuple):
 def traffic(job: Job, setup: Setup) -> WeightTraffic:
     training, others = job.training, 1 - 1 / setup.shards
     counts = of_a_stage(job, setup, gathered=True)
-    gather, trained = BF16 * counts.total * others, counts.trained * others
+    gather, trained = counts.gathered_bytes * others, counts.trained * others
     if training.zero is None:
         if setup.pp > 1:
             return WeightTraffic(0, gather + FP32 * trained)
@@ -136,5 +164,5 @@ def traffic(job: Job, setup: Setup) -> WeightTraffic:
     if training.zero_offload:  # gradients leave in fp32 after each micro-batch, and new weights come back
         host = (FP32 * setup.microbatches + BF16) * counts.trained / setup.shards
     if training.zero_offload == "all":
-        host += 2 * setup.microbatches * BF16 * counts.total / setup.shards
+        host += 2 * setup.microbatches * counts.gathered_bytes / setup.shards
     return WeightTraffic(*by_stage[training.zero], host)

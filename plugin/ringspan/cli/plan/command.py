@@ -13,9 +13,17 @@ from ringspan.cli.launcher import FAILED, REFUSED, quiet_transformers
 from ringspan.cli.plan.configs import FILE_NAMES, Kind, Names
 from ringspan.cli.plan.corpus import corpus_lengths, typical_row
 from ringspan.cli.plan.job import check_outputs, hardware_of, kind_of, training_of
-from ringspan.cli.plan.lengths import MOST_DOCUMENTS, format_length, names_a_corpus, pack_row, parse_length
+from ringspan.cli.plan.lengths import (
+    MOST_DOCUMENTS,
+    format_length,
+    names_a_corpus,
+    pack_row,
+    parse_length,
+    read_lengths,
+)
 from ringspan.cli.plan.report import make_report
 from ringspan.cli.plan.text import as_text
+from ringspan.cli.plan.unpacked import unpacked_report
 from ringspan.errors import UnsupportedError
 from ringspan.planner.job import Job
 from ringspan.planner.read_shape import is_causal_lm, read_shape
@@ -32,7 +40,7 @@ def main(args: argparse.Namespace) -> int:
     try:
         training, hardware, kind = training_of(args), hardware_of(args), kind_of(args)
         check_outputs(args)
-        docs = _row(args)
+        lengths, docs = _lengths_and_row(args)
         search = Search(Job(_shape(args.model, kind, max(docs)), hardware, training), args.gpus, args.cp)
         if not any(search.meshes()):
             raise ValueError(
@@ -48,6 +56,8 @@ def main(args: argparse.Namespace) -> int:
 
     names = _names(args)
     report, config = make_report(search, docs, kind, names), ""
+    compares = lengths and kind != "pretrain"  # which always packs
+    report["unpacked"] = unpacked_report(search, lengths, args.batch_size, names.script) if compares else None
     if report["configs"]:
         config = report["configs"][kind]
         config = config if isinstance(config, str) else json.dumps(config, indent=2) + "\n"
@@ -68,12 +78,17 @@ def main(args: argparse.Namespace) -> int:
     return FITS if report["fits"] else DOES_NOT_FIT
 
 
-def _row(args: argparse.Namespace) -> list[int]:
+def _lengths_and_row(args: argparse.Namespace) -> tuple[list[int], list[int]]:
+    """The lengths of --docs, cut to --seq-len, and those in one packed row."""
     if (length := parse_length(args.seq_len)) > MOST_TOKENS:
         raise ValueError(f"--seq-len {args.seq_len} is past the planner's limit. Ask for {format_length(MOST_TOKENS)}.")
     if corpus := _corpus(args):
-        return typical_row(corpus_lengths(corpus, args.model, args.field, args.format), length, MOST_DOCUMENTS)
-    return pack_row(args.docs, length) if args.docs else [length]
+        lengths = corpus_lengths(corpus, args.model, args.field, args.format)
+        row = typical_row(lengths, length, MOST_DOCUMENTS)
+    else:
+        lengths = read_lengths(args.docs or [])
+        row = pack_row(lengths or [length], length)
+    return [min(each, length) for each in lengths if each], row
 
 
 def _corpus(args: argparse.Namespace) -> str | None:

@@ -9,7 +9,8 @@ from typing import Any, Literal
 import yaml
 
 from ringspan.costs.hardware import GPUS_PER_MACHINE
-from ringspan.planner.job import Setup, Training
+from ringspan.planner.job import Job, Setup
+from ringspan.planner.weights import LIVE_UNDER_ZERO_3, bucket_size
 
 Kind = Literal["accelerate", "deepspeed", "pretrain"]
 FILE_NAMES = {"accelerate": "fsdp.yaml", "deepspeed": "deepspeed.json", "pretrain": "pretrain.yaml"}
@@ -32,12 +33,23 @@ def machines_for(gpus: int) -> int:
     return next(count for count in range(-(-gpus // GPUS_PER_MACHINE), gpus + 1) if not gpus % count)
 
 
-def accelerate_config(setup: Setup, training: Training) -> str:
+def mixes_precision(job: Job) -> bool:
+    """Mixed precision would turn trained bf16 weights into fp32."""
+    return job.training.dtype != "bf16" or bool(job.training.lora)
+
+
+def joining_flags(gpus: int) -> str:
+    """Write accelerate's flags for several machines."""
+    return f' --machine_rank "$MACHINE" --main_process_ip "$HEAD" --main_process_port {_PORT}' * (
+        machines_for(gpus) > 1
+    )
+
+
+def accelerate_config(setup: Setup, job: Job) -> str:
     """Write accelerate's config. It has no place for options: the command sets them, as its first line says."""
     options = ", ".join(f"{name}={value!r}" for name, value in setup.changes.items())
     tp = f"\n  parallelism_config_tp_size: {setup.tp}" * (setup.tp > 1)
-    # Mixed precision would turn trained weights into fp32.
-    precision = '"no"' if training.dtype == "bf16" and not training.lora else "bf16"
+    precision = "bf16" if mixes_precision(job) else '"no"'
     return f"""\
 # Without `ringspan run`, begin the script with ringspan.enable({options}), and turn on gradient checkpointing.
 compute_environment: LOCAL_MACHINE
@@ -56,10 +68,12 @@ fsdp_config:
 """
 
 
-def deepspeed_config(setup: Setup, training: Training) -> dict[str, Any]:
-    zero: dict[str, Any] = {"stage": training.zero, "overlap_comm": True, "reduce_bucket_size": "auto"}
+def deepspeed_config(setup: Setup, job: Job) -> dict[str, Any]:
+    training, bucket = job.training, bucket_size(job)
+    zero: dict[str, Any] = {"stage": training.zero, "overlap_comm": True, "reduce_bucket_size": bucket}
     if training.zero == 3:
-        zero |= dict.fromkeys(("stage3_prefetch_bucket_size", "stage3_param_persistence_threshold"), "auto")
+        zero |= {"stage3_prefetch_bucket_size": bucket, "stage3_max_live_parameters": LIVE_UNDER_ZERO_3}
+        zero["stage3_param_persistence_threshold"] = "auto"
         zero["stage3_gather_16bit_weights_on_model_save"] = True
     for key in {None: (), "optimizer": ("optimizer",), "all": ("optimizer", "param")}[training.zero_offload]:
         zero[f"offload_{key}"] = {"device": "cpu", "pin_memory": True}
@@ -92,7 +106,7 @@ def launch_command(kind: Kind, setup: Setup, names: Names) -> str:
         script = script if names.script else "-m ringspan pretrain"
         joining = f' --nnodes {machines} --node-rank "$MACHINE" --master-addr "$HEAD" --master-port {_PORT}'
         return f"torchrun --nproc-per-node {setup.gpus // machines}{joining * (machines > 1)} {script} {config}"
-    joining = f' --machine_rank "$MACHINE" --main_process_ip "$HEAD" --main_process_port {_PORT}' * (machines > 1)
+    joining = joining_flags(setup.gpus)
     if kind == "deepspeed":
         joining += " --deepspeed_multinode_launcher standard" * (machines > 1)
         # No --mixed_precision: Trainer stops if it differs from the script's own, so the config takes the script's.

@@ -13,7 +13,7 @@ from ringspan.planner.job import Training
 from ringspan.planner.search import LARGEST_RING, MOST_GPUS
 
 _PICTURES = (".png", ".svg", ".pdf", ".jpg")
-_MOST_ROWS, _HIGHEST_RANK = 2**20, 2**16
+_MOST_ROWS, _HIGHEST_RANK, _LARGEST_BATCH = 2**20, 2**16, 256
 
 
 def kind_of(args: argparse.Namespace) -> Kind:
@@ -30,6 +30,10 @@ def training_of(args: argparse.Namespace) -> Training:
         raise ValueError(f"--lora must be from 0 to {_HIGHEST_RANK}, not {args.lora}.")
     if args.rows is not None and not 1 <= args.rows <= _MOST_ROWS:
         raise ValueError(f"--rows must be from 1 to {_MOST_ROWS}, not {args.rows}.")
+    if not 1 <= args.batch_size <= _LARGEST_BATCH:
+        raise ValueError(f"--batch-size must be from 1 to {_LARGEST_BATCH}, not {args.batch_size}.")
+    if args.dtype == "nf4" and not args.lora:
+        raise ValueError("Weights in nf4 are frozen. For QLoRA, add --lora RANK.")
     if kind == "pretrain" and (args.lora or args.dtype == "bf16" or args.optimizer != "adamw"):
         raise ValueError("`ringspan pretrain` trains all weights in fp32 with AdamW. Plan that, or drop --pretrain.")
     if stage is not None and args.dtype == "fp32":

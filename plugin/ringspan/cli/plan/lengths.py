@@ -41,8 +41,8 @@ def names_a_corpus(word: str) -> bool:
     return path.suffix.lower() not in ("", ".txt") and not _LIST_OF_LENGTHS.match(beginning)
 
 
-def pack_row(words: list[str], tokens: int) -> list[int]:
-    """Fill a row with the lengths in `words`, or in the files that they name: in order, repeated, the last one cut."""
+def read_lengths(words: list[str]) -> list[int]:
+    """Read the lengths in `words`, or in the files that they name."""
     lengths: list[int] = []
     for word in words:
         if Path(word).exists():
@@ -51,6 +51,11 @@ def pack_row(words: list[str], tokens: int) -> list[int]:
             lengths.append(parse_length(word))
         else:
             raise ValueError(f"{word!r} is neither a length nor a file.")
+    return lengths
+
+
+def pack_row(lengths: list[int], tokens: int) -> list[int]:
+    """Fill a row with documents: in order, repeated, the last one cut."""
     row: list[int] = []
     supply = cycle(lengths)
     while tokens:

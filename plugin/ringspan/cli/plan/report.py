@@ -8,7 +8,7 @@ from ringspan.cli.plan.lengths import format_length
 from ringspan.costs.hardware import GIB
 from ringspan.planner.job import Job, Setup, Training
 from ringspan.planner.memory import estimate_memory
-from ringspan.planner.search import Candidate, Search, is_packed
+from ringspan.planner.search import ROOMY, Candidate, Search, is_packed
 from ringspan.planner.timing import estimate_time
 from ringspan.planner.work import count_work, hiding_length, kv_bytes, load_of, masks_of, sends_latent
 from ringspan.schedule.layout import Layout
@@ -102,11 +102,14 @@ def _configs(search: Search, docs: list[int], setup: Setup, kind: Kind, names: N
     configs: dict[str, Any] = {}
     for framework, (write, alternative) in alternatives.items():
         if framework == kind:
-            configs[framework] = write(setup, training)
+            configs[framework] = write(setup, search.job)
             continue
         alternative = replace(alternative, optimizer=training.optimizer, rows=training.rows)
-        ranking = replace(search, job=replace(search.job, training=alternative)).ranking(docs)
-        configs[framework] = write(ranking[0].setup, alternative) if ranking and ranking[0].setup.cp > 1 else None
+        job = replace(
+            search.job, training=replace(alternative, dtype="nf4") if training.dtype == "nf4" else alternative
+        )
+        ranking = replace(search, job=job).ranking(docs)
+        configs[framework] = write(ranking[0].setup, job) if ranking and ranking[0].setup.cp > 1 else None
     return configs | ({"pretrain": pretrain_config(setup, sum(docs), names)} if kind == "pretrain" else {})
 
 
@@ -122,6 +125,13 @@ def _notes(search: Search, docs: list[int], setup: Setup, kind: Kind, ranking: l
         notes.append("For these times on packed or windowed rows, install flash-attn-3 or flash-attn-4.")
     if training.optimizer == "adafactor" and training.zero is None:
         notes.append("Trainer's adafactor fails on FSDP2's sharded weights. Try your own on a small model first.")
+    if training.dtype == "nf4":
+        notes.append(
+            "Load the model with BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type='nf4'), with bf16 as its "
+            "compute dtype and its quant_storage. Embeddings and stacked experts stay in bf16."
+        )
+    if ranking and search.is_tight(ranking[0].memory):
+        notes.append(f"This fills over {ROOMY:.0%} of the usable memory. Try a few steps before you rely on it.")
     if setup.cp == 1 and kind != "pretrain":
         options = "".join(f", {name}={value!r}" for name, value in setup.changes.items())
         notes.append(

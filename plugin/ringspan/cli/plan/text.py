@@ -27,6 +27,8 @@ def as_text(report: Report, config: str, config_file: str, is_written: bool) -> 
             f"{'Written to' if is_written else 'Save this as'} {config_file}:\n{indent(config, '  ')}".rstrip()
         ]
         sections.append(_launch(report))
+    if report["unpacked"]:
+        sections.append(_unpacked(report["unpacked"]))
     sections.append("\n".join(f"Note: {note}" for note in report["notes"]))
     return "\n\n".join(filter(None, sections))
 
@@ -90,7 +92,7 @@ def _time(report: Report) -> str:
 
 
 def _ranking(report: Report) -> str:
-    lines = ["The fastest meshes that fit (estimate)", f"  {'tokens/s':>10}{'MFU':>7}{'GiB':>7}"]
+    lines = ["The best meshes that fit, by speed and headroom (estimate)", f"  {'tokens/s':>10}{'MFU':>7}{'GiB':>7}"]
     for each in [report | report["time"], *report["runners_up"]]:
         figures = f"{each['tokens_per_second']:10,.0f}{each['mfu']:7.1%}{each['total_bytes'] / GIB:7.1f}"
         lines.append(f"  {figures}  {_settings(each)}")
@@ -105,6 +107,7 @@ def _launch(report: Report) -> str:
         )
     if not training["pipeline"]:
         precision = f"load {training['dtype']} weights" if training["zero"] is None else "turn bf16 on"
+        precision = "load nf4 weights" if training["dtype"] == "nf4" else precision
         adapters = f", add LoRA of rank {training['lora']}" * bool(training["lora"])
         accumulation = f", and accumulate {report['microbatches']} batches" * (report["microbatches"] > 1)
         lines.append(
@@ -112,6 +115,25 @@ def _launch(report: Report) -> str:
             f"with a batch size of 1{accumulation}."
         )
     return "\n".join(lines)
+
+
+def _unpacked(comparison: Report) -> str:
+    names = {1: "plain data parallelism", "dynamic": "dynamic"}
+    lines = [f"Without packing, with a batch size of {comparison['batch_size']} for each GPU (estimate)"]
+    lines.append(f"  {'':24}{'s/step':>10}{'tokens/s':>12}{'GiB':>8}")
+    for each in comparison["choices"]:
+        figures = f"{each['step_seconds']:10.2f}{each['tokens_per_second']:12,.0f}{each['total_bytes'] / GIB:8.1f}"
+        name = names.get(each["cp"], f"cp={each['cp']}")
+        lines.append(f"  {name:24}{figures}{'' if each['fits'] else '  does not fit'}")
+    if (cp := comparison["recommended"]) is None:
+        return "\n".join([*lines, "The largest batches fit none of these. Lower --batch-size, or pack the sequences."])
+    if cp == 1:
+        verdict = "plain data parallelism. No ring is needed."
+    elif cp == "dynamic":
+        verdict = 'dynamic. It is also ringspan.enable(cp="dynamic"), or "context_parallel": "dynamic".'
+    else:
+        verdict = f"cp={cp}, with a batch size of {cp * comparison['batch_size']} for each ring."
+    return "\n".join([*lines, f"Recommended for unpacked sequences: {verdict}", f"  {comparison['command']}"])
 
 
 def _refusal(report: Report) -> str:

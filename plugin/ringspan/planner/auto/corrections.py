@@ -3,6 +3,8 @@
 from math import log2
 from typing import NamedTuple
 
+_USUAL_ERROR = 1.15  # the most by which the model falls short with checkpointing and tiles, where refusals are decided
+
 
 class _Report(NamedTuple):
     modelled: float
@@ -28,7 +30,7 @@ class Correction:
     def at_least(self, modelled: float) -> float:
         """For a refusal, after which no report could take back a guess that was too high."""
         if not (modelled and self._reports and (near := self._nearest(modelled)).is_exact):
-            return modelled
+            return _USUAL_ERROR * modelled
         return min(modelled * near.actual / near.modelled, modelled + near.actual - near.modelled)
 
     def note(self, modelled: float, actual: float, is_exact: bool = True) -> None:

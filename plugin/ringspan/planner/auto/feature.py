@@ -26,6 +26,7 @@ from ringspan_patches.model.shard import Shard
 
 _MARGIN = 1.05  # on what a step adds, because batches of one size differ in their documents and their routing
 _ADAM_STATES = 2
+_KERNEL_CHECK = 32 * 2**20  # bytes, for the test that an attention kernel takes at its first use
 _LARGER_RINGS = [2**power for power in range(1, 11)]  # as multiples of the present one
 
 
@@ -54,7 +55,7 @@ class AutoMemory(Feature):
         self._layers: list[nn.Module] = []
         self._interceptor = ChosenForward()
         self._saved = Correction(caution=2)
-        self._workspace = {is_tiled: Correction(caution=2) for is_tiled in (False, True)}
+        self._workspace = {kind: Correction(caution=2) for kind in ("saving", "recomputing", "tiled")}
         self._running: _Forward | None = None
         self._waiting: WeakSet[_Forward] = WeakSet()
         self._forwards_per_backward: int | None = None  # the most so far
@@ -108,9 +109,10 @@ class AutoMemory(Feature):
     def _choose(self, step: Step, load: Load, rungs: list[Rung], modelled: list[Footprint], allocated: int) -> int:
         """The first rung that surely fits on all ranks, or else the leanest, if that may fit."""
         budget, reports = budget_of(step.options.memory, step.device), step.device.type == "cuda"
-        # Before any backward, leave room for a second forward, as DPO's is, and for the optimizer's state.
+        # Before any backward, leave room for a second forward, as DPO's is, and for all that comes only once.
         later_forwards = max(0, (self._forwards_per_backward or 2) - len(self._waiting) - 1)
-        later_state = _ADAM_STATES * load.new_gradients * (reports and self._forwards_per_backward is None)
+        is_first = reports and self._forwards_per_backward is None
+        later_state = (_ADAM_STATES * load.new_gradients + _KERNEL_CHECK) * is_first
         at_most = partial(self._at_most, later_forwards=later_forwards, reports=reports)
         most = [allocated + later_state + each for each in map(at_most, rungs, modelled)]
         least = [allocated + each for each in map(self._at_least, rungs, modelled)]
@@ -141,7 +143,10 @@ class AutoMemory(Feature):
         return _MARGIN * (modelled.checkpoints + modelled.saved + self._workspace_of(rung).at_least(modelled.workspace))
 
     def _workspace_of(self, rung: Rung) -> Correction:
-        return self._workspace[bool(rung.options.tile_tokens)]
+        """The fullest moment differs between these kinds, so a report on one says little about another."""
+        if rung.checkpointed < self._shape.layers:
+            return self._workspace["saving"]
+        return self._workspace["tiled" if rung.options.tile_tokens else "recomputing"]
 
     def _cp_that_fits(self, load: Load, rungs: list[Rung], room: float) -> float:
         for factor in (1, *_LARGER_RINGS):
@@ -178,11 +183,12 @@ class AutoMemory(Feature):
         if forward not in self._waiting:  # it has shared this backward with another forward
             return
         together = [each for each in self._waiting if each.is_in_backward]
+        is_first = self._forwards_per_backward is None  # its peak may be that of work which is never repeated
         self._forwards_per_backward = max(self._forwards_per_backward or 1, len(together))
         if forward.device.type == "cuda" and len(self._waiting) == 1:
             # The peak statistics are the user's, so this step's peak shows only if it is a new record.
             peak, modelled = torch.cuda.max_memory_allocated(forward.device), forward.modelled
             left = forward.left if modelled.saved else modelled.checkpoints
             workspace = max(peak - forward.allocated - left, modelled.workspace)
-            self._workspace_of(forward.rung).note(modelled.workspace, workspace, is_exact=peak > forward.peak)
+            self._workspace_of(forward.rung).note(modelled.workspace, workspace, peak > forward.peak and not is_first)
         self._waiting -= set(together)

@@ -84,6 +84,8 @@ def _sizes(load: Load, options: Options) -> _Sizes:
     casts = (8 * layer.hidden + BF16 * weights * (not trains)) * load.casts_weights
     besides = casts + tokens * load.adapter_inputs
     in_a_layer = wider * layer.most() + besides + load.itemsize * weights * trains
+    # An adapter in fp32 makes its result, a scaled copy and their sum with the frozen layer's.
+    in_a_layer += 3 * FP32 * tokens * layer.tile_share * max(shape.width, shape.mlp_width) * (not trains)
     in_a_layer += checkpoint * (options.offload and checkpoint <= MOST_PREFETCHED)
     head_gradient = (FP32 if load.casts_weights else load.itemsize) * head * trains
     in_the_head = wider * head_bytes(job, setup, layer) + load.logits * (load.itemsize + 3 * FP32) + 2 * head_gradient

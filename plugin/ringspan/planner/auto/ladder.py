@@ -21,6 +21,7 @@ def ladder(options: Options, layers: int, kv_heads: int) -> list[Rung]:
     savings: list[dict[str, int | bool]] = [{"tile_tokens": size} for size in _TILE_TOKENS]
     if kv_heads > 1:
         savings.append({"tile_kv_heads": -(-kv_heads // _PASSES_OVER_HEADS)})
-    for saving in [*savings, {"offload": True}, {"keep_attention": False}]:
+    savings += [{"offload": True}, {"keep_attention": False}]
+    for saving in savings:
         rungs.append(Rung(layers, Options.parse(vars(rungs[-1].options) | saving)))
     return rungs

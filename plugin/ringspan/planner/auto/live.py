@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.distributed.tensor import DTensor
 from transformers.integrations import deepspeed
 
@@ -23,6 +23,7 @@ from ringspan_patches.model.call import Step
 from ringspan_patches.model.on_ring import ModelOnRing
 from ringspan_patches.model.shard import Shard
 
+_ADAPTER_INPUT = FP32 + 1  # bytes for each feature: a copy, and dropout's mask
 _USABLE_OF_THE_REST = 0.95  # of what NCCL and other processes have left
 
 
@@ -64,7 +65,9 @@ def load_of(ring: ModelOnRing, shape: Shape, step: Step, shard: Shard) -> Load:
         sends_latent=shard.sends_latents,
         itemsize=itemsize,
         casts_weights=itemsize < stored,
-        adapter_inputs=FP32 * sum(getattr(each, "ds_shape", each.shape)[-1] for each in adapters) / shape.layers,
+        adapter_inputs=_ADAPTER_INPUT
+        * sum(getattr(each, "ds_shape", each.shape)[-1] for each in adapters)
+        / shape.layers,
         gathers_weights=ring.gathers_weights(),
         new_gradients=local_bytes(weight for weight in trained_weights(step) if weight.grad is None),
     )
@@ -81,7 +84,7 @@ def local_bytes(weights: Iterable[Tensor]) -> int:
 
 
 def _itemsize(decoder: Any) -> int:
-    """Of the hidden states. FSDP has gathered the weights outside the layers by now, in the dtype that it computes in."""
+    """Of the hidden states. By now FSDP has gathered the weights outside the layers, in its compute dtype."""
     outside = (weight for child in decoder.children() for weight in child.parameters(recurse=False))
     sizes = (weight.element_size() for weight in outside if weight.is_floating_point())
     return min(sizes, default=FP32)

@@ -1,0 +1,56 @@
+"""The option `memory` beside full activation checkpointing, where half of the batches would fit without any."""
+
+import copy
+import statistics
+import time
+
+import torch
+from transformers import AutoModelForCausalLM
+
+from benchmarks.memory import llama
+from benchmarks.report import Result
+from ringspan.comm.in_process import play_ring
+from ringspan.comm.transport import Transport
+from ringspan.options import Options
+from ringspan.planner.auto.feature import AutoMemory
+from ringspan_patches.attach import attach, enable_activation_checkpointing
+
+_LENGTHS = 256, 1024, 384, 1536, 512, 2048
+_BUDGET = 0.21  # GiB
+
+
+def auto_memory(quick: bool) -> list[Result]:
+    torch.manual_seed(0)
+    layers, lengths, turns = (2, _LENGTHS[:1], 1) if quick else (8, _LENGTHS, 3)
+    plain = AutoModelForCausalLM.from_config(llama(1024, 256, 704, layers, 4, 2)).train()
+    batches = [torch.randint(1024, (1, length)) for length in lengths]
+
+    def measure(transport: Transport) -> list[Result]:
+        models = {"ringspan": copy.deepcopy(plain), "full checkpointing": copy.deepcopy(plain)}
+        chooser = attach(models["ringspan"], transport, Options(memory=_BUDGET)).find(AutoMemory)
+        enable_activation_checkpointing(models["full checkpointing"])
+        attach(models["full checkpointing"], transport, Options())
+        seconds = {name: [[] for _ in batches] for name in models}
+        checkpointed = {}
+        for model in models.values():  # the first step probes the model
+            _timed_step(model, batches[0])
+        for _ in range(turns):
+            for number, ids in enumerate(batches):
+                for name, model in models.items():
+                    seconds[name][number].append(_timed_step(model, ids))
+                checkpointed[number] = chooser.rung.checkpointed
+        totals = {name: sum(map(statistics.median, times)) for name, times in seconds.items()}
+        without = sum(not count for count in checkpointed.values()) / len(batches)
+        return [
+            Result("CPU seconds for batches of mixed lengths, within a memory budget", totals),
+            Result("Share of those batches that need no checkpointing", {"ringspan": without}),
+        ]
+
+    return play_ring(1, measure)[0]
+
+
+def _timed_step(model: torch.nn.Module, ids: torch.Tensor) -> float:
+    model.zero_grad()
+    start = time.process_time()
+    model(input_ids=ids, labels=ids).loss.backward()
+    return time.process_time() - start
