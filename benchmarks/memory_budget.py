@@ -15,13 +15,17 @@ from ringspan.options import Options
 from ringspan.planner.auto.feature import AutoMemory
 from ringspan_patches.attach import attach, enable_activation_checkpointing
 
-_LENGTHS = 256, 1024, 384, 1536, 512, 2048
-_BUDGET = 0.21  # GiB
+_LENGTHS = {"evenly spread": (256, 640, 384, 768, 512, 896), "with a long tail": (256, 640, 384, 1024, 512, 1536)}
+_BUDGET = 0.21  # GiB, in which 512 tokens need no checkpointing
 
 
 def auto_memory(quick: bool) -> list[Result]:
+    return [result for kind in _LENGTHS for result in _on_lengths(kind, quick)]
+
+
+def _on_lengths(kind: str, quick: bool) -> list[Result]:
     torch.manual_seed(0)
-    layers, lengths, turns = (2, _LENGTHS[:1], 1) if quick else (8, _LENGTHS, 3)
+    layers, lengths, turns = (2, _LENGTHS[kind][:1], 1) if quick else (8, _LENGTHS[kind], 3)
     plain = AutoModelForCausalLM.from_config(llama(1024, 256, 704, layers, 4, 2)).train()
     batches = [torch.randint(1024, (1, length)) for length in lengths]
 
@@ -42,7 +46,7 @@ def auto_memory(quick: bool) -> list[Result]:
         totals = {name: sum(map(statistics.median, times)) for name, times in seconds.items()}
         without = sum(not count for count in checkpointed.values()) / len(batches)
         return [
-            Result("CPU seconds for batches of mixed lengths, within a memory budget", totals),
+            Result(f"CPU seconds within a memory budget, for lengths {kind}", totals),
             Result("Share of those batches that need no checkpointing", {"ringspan": without}),
         ]
 

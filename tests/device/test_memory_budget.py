@@ -41,7 +41,6 @@ def train_within(budget, kind, changes, mode, cp):
             optimizer.zero_grad()
             rungs.append(ring_of(inner).find(AutoMemory).rung.checkpointed)
             peaks.append(round(torch.cuda.max_memory_allocated() / budget, 2))
-    print(kind, mode, rungs, peaks)
     assert torch.cuda.max_memory_allocated() <= budget, (rungs, peaks)
     assert len(ROWS) // 2 < len(rungs) < len(ROWS) and min(rungs) < max(rungs)
     assert peaks[-1] > 0.6, "most of the budget should be put to use"
