@@ -16,7 +16,7 @@ from ringspan.planner.auto.feature import AutoMemory
 from ringspan_patches.attach import attach, enable_activation_checkpointing
 
 _LENGTHS = {"evenly spread": (256, 640, 384, 768, 512, 896), "with a long tail": (256, 640, 384, 1024, 512, 1536)}
-_BUDGET = 0.21  # GiB, in which 512 tokens need no checkpointing
+_BUDGET = 0.195  # GiB, in which 512 tokens need no checkpointing
 
 
 def auto_memory(quick: bool) -> list[Result]:
