@@ -7,7 +7,7 @@ PYTEST = $(BIN)/pytest --numprocesses 2 --dist loadfile
 # `make test-gpu PARTS="mesh batches"` runs only those files of tests/device.
 PARTS ?= $(patsubst tests/device/test_%.py,%,$(wildcard tests/device/test_*.py))
 
-.PHONY: test lint pytest test-simulated test-gpu test-slow test-oldest test-newest demo sweep bench gpu-check
+.PHONY: test lint pytest test-simulated test-gpu test-slow test-integrations test-oldest test-newest demo sweep bench gpu-check
 
 test: lint pytest test-simulated
 
@@ -35,6 +35,19 @@ lint: $(VENV)/installed
 test-slow: $(VENV)/installed $(VENV)/minio
 	$(PYTEST) -m slow
 	$(PYTEST) -m slow --device simulated tests/device
+
+# Trainers whose pins conflict with ours get an environment each, from tests/trainers/NAME/requirements.txt.
+TRAINERS ?= $(patsubst tests/trainers/%/requirements.txt,%,$(wildcard tests/trainers/*/requirements.txt))
+PYTHON_axolotl ?= python3.12
+
+test-integrations: $(VENV)/installed $(TRAINERS:%=.venv-%/trainer)
+	$(PYTEST) -m "" tests/trainers
+	for name in $(TRAINERS); do .venv-$$name/bin/pytest -m "" tests/trainers/$$name || exit; done
+
+.venv-%/trainer: tests/trainers/%/requirements.txt setup.py
+	$(or $(PYTHON_$*),$(PYTHON)) -m venv .venv-$*
+	.venv-$*/bin/pip install --quiet -r $< -e . pytest pytest-timeout
+	touch $@
 
 test-oldest test-newest: test-%:
 	$(MAKE) pytest VENV=.venv-$* CONSTRAINTS=constraints/$*.txt

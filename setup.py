@@ -19,7 +19,8 @@ TESTED_WITH = [
     "peft>=0.22",
     "diffusers>=0.44",
     "liger-kernel>=0.8",
-    "omegaconf",
+    "lightning>=2.6",
+    "sentence-transformers>=6.3",
     "pillow",
     'triton>=3.6; sys_platform == "linux"',
 ]

@@ -3,7 +3,6 @@
 import copy
 import os
 import signal
-import warnings
 from contextlib import nullcontext
 
 import accelerate
@@ -48,20 +47,18 @@ def check_loop(folder, backend, cp, already_parallel=False):
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
     schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5 ** (1 / dp))  # it advances once per replica
     loader, seen = DataLoader(rows, 4 // dp, collate_fn=collate), watch_tokens(model)
-    with warnings.catch_warnings(record=True) as said:
-        model, optimizer, loader, schedule = accelerator.prepare(model, optimizer, loader, schedule)
-    assert any("num_processes" in str(each.message) for each in said) == accelerator.is_main_process
+    model, optimizer, loader, schedule = accelerator.prepare(model, optimizer, loader, schedule)
 
     def run(batches):
         losses, norms = [], []
         for batch in batches:
-            targets = accelerator.gather_for_metrics((batch["labels"][:, 1:] != -100).sum()).sum()
+            targets = accelerator.gather((batch["labels"][:, 1:] != -100).sum()).sum()
             sharding = nullcontext()
             if already_parallel:
                 batch["shift_labels"] = pad(batch["labels"][:, 1:], (0, 1), value=-100)
                 sharding = accelerator.maybe_context_parallel(list(batch.values()), [1] * 4, set(batch.values()))
             with accelerator.accumulate(model), sharding:
-                loss = model(**batch, num_items_in_batch=targets).loss * dp
+                loss = model(**batch, num_items_in_batch=targets).loss * accelerator.num_processes
                 accelerator.backward(loss)
                 losses.append(accelerator.gather_for_metrics(loss.detach()).mean())
                 if accelerator.sync_gradients:

@@ -6,7 +6,7 @@ from ringspan.comm.nccl import add_network_channels
 from ringspan.options import OptionArguments, Size
 from ringspan_patches.integrations import children, request, ring, size
 from ringspan_patches.integrations.accelerate.patches import PATCHES as ACCELERATE_PATCHES
-from ringspan_patches.integrations.accelerate.rank_counts import end_set_up
+from ringspan_patches.integrations.accelerate.processes import count_ranks_again
 from ringspan_patches.integrations.accelerate.replicas import current_ring_or_pool, shared_state
 from ringspan_patches.integrations.deepspeed.flag import read_flag
 from ringspan_patches.integrations.deepspeed.patches import PATCHES as DEEPSPEED_PATCHES
@@ -75,7 +75,7 @@ def undo() -> None:
     ring.forget_rings_and_options()
     request.forget()
     children.stop_passing_on()
-    end_set_up()
+    count_ranks_again()
 
 
 def _made_without_a_ring() -> str | None:

@@ -34,7 +34,7 @@ class Patch:
     parameters: tuple[str, ...] = ()  # those that the wrapper reads or passes on by position
     needs: tuple[str, ...] = ()  # other names that the wrapper relies on, as paths from the same module
     reads_the_flag: bool = False  # without `parameters` it cannot tell if a ring is asked for, so it always refuses
-    with_aliases: bool = False  # also replace the copies that `from ... import` has made within the library
+    with_aliases: bool = False  # also replace the copies that `from ... import` has made
     with_overrides: bool = False  # also replace the method in each subclass that has its own, now or later
 
     def __post_init__(self) -> None:
@@ -111,8 +111,11 @@ class Patch:
     def _update_aliases(self, old: object, new: object) -> None:
         if not self.with_aliases:
             return
-        for name, module in list(sys.modules.items()):
-            if name.partition(".")[0] == self.library and getattr(module, "__dict__", {}).get(self._name) is old:
+        for module in list(sys.modules.values()):
+            if (
+                issubclass(type(module), ModuleType)
+                and object.__getattribute__(module, "__dict__").get(self._name) is old
+            ):
                 setattr(module, self._name, new)
 
 

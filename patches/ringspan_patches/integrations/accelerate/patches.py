@@ -1,16 +1,24 @@
-"""What `enable` changes in accelerate, and in the schedulers and configs that get its process count."""
+"""What `enable` changes in accelerate."""
 
-from ringspan_patches.integrations.accelerate import (
-    experts,
-    prepare,
-    rank_counts,
-    replicas,
-    schedules,
-    state,
-    tensor_parallel,
-)
-from ringspan_patches.integrations.accelerate.replicas import call_without_cp
+from ringspan_patches.integrations.accelerate import experts, prepare, processes, replicas, state, tensor_parallel
 from ringspan_patches.integrations.patching import Patch
+
+# What belongs to a rank, and so must not count a ring as one process.
+_BY_RANKS = {
+    "Exactly one rank is the main process, or the last.": (
+        *(f"PartialState.{name}" for name in ("is_main_process", "is_last_process", "on_process", "use_distributed")),
+        "Accelerator.is_last_process",
+    ),
+    "Each rank saves and loads its own shard and random state.": (
+        *(f"Accelerator.{name}_state" for name in ("save", "load")),
+        *(f"utils.fsdp_utils.{verb}_fsdp_{what}" for verb in ("save", "load") for what in ("model", "optimizer")),
+    ),
+    "Any rank may be the one that has something to say.": (
+        "Accelerator.check_trigger",
+        "logging.MultiProcessAdapter.log",
+        "utils.operations.copy_tensor_to_devices",
+    ),
+}
 
 PATCHES = [
     # Making an Accelerator starts the ring.
@@ -36,9 +44,9 @@ PATCHES = [
     Patch(
         "accelerate:Accelerator.__init__",
         state.build_the_whole_mesh,
-        "The mesh needs its cp axis, even if a trainer has hidden cp.",
+        "The mesh needs its cp axis.",
     ),
-    # Preparing models, loaders and schedulers.
+    # Preparing models and loaders.
     Patch(
         "accelerate:Accelerator.prepare",
         prepare.prepare_on_the_ring,
@@ -73,11 +81,6 @@ PATCHES = [
         "The model shards its own inputs.",
     ),
     Patch(
-        "accelerate:Accelerator.prepare_data_loader",
-        call_without_cp,
-        "Samples are shared out among rings, not ranks.",
-    ),
-    Patch(
         "accelerate:Accelerator._prepare_device_mesh",
         prepare.mesh_without_cp,
         "The loader would otherwise allow for cp a second time.",
@@ -85,7 +88,7 @@ PATCHES = [
     Patch(
         "accelerate:data_loader.PartialState",
         prepare.state_without_cp,
-        "Loaders read the number of processes from the state.",
+        "Loaders go by rings, also while their state is saved or loaded.",
     ),
     Patch(
         "accelerate:data_loader.DataLoaderAdapter.__init__",
@@ -93,88 +96,39 @@ PATCHES = [
         "The ranks of a ring need the same batch, however random the loader is.",
     ),
     Patch(
-        "accelerate:scheduler.AcceleratorState",
-        prepare.state_without_cp,
-        "A scheduler advances once per process, which must be once per ring.",
-    ),
-    Patch(
-        "accelerate:scheduler.AcceleratedScheduler.__init__",
-        schedules.warn_about_step_counts,
-        "A script that multiplies its steps by the world size would stretch its schedule.",
-    ),
-    Patch(
-        "torch.optim.lr_scheduler:LRScheduler.__init__",
-        schedules.count_steps_by_replica,
-        "A script that multiplies its steps by num_processes would stretch its schedule.",
-        with_overrides=True,
-    ),
-    Patch(
-        "accelerate.utils.deepspeed:DummyScheduler.__init__",  # without DeepSpeed, accelerate does not import it
-        schedules.count_steps_by_replica,
-        "It holds the steps of the scheduler in DeepSpeed's config.",
-    ),
-    Patch(
-        "accelerate:Accelerator.backward",
-        rank_counts.end_at_the_first_backward,
-        "Once training runs, num_processes is a plain int again.",
-    ),
-    Patch(
-        "omegaconf.nodes:ValueNode.validate_and_convert",
-        rank_counts.store_a_plain_int,
-        "OmegaConf, and so Hydra, refuses a subclass of int, which num_processes is until then.",
-    ),
-    # Inside `without_cp()`, a ring counts as one process.
-    Patch(
         "accelerate:ParallelismConfig.cp_enabled",
         replicas.cp_enabled,
         "Turns off torch's context parallelism, and the refusals that protect it.",
     ),
-    Patch(
-        "accelerate:Accelerator.parallelism_config",
-        replicas.parallelism_config,
-        "Trainer divides token counts by its cp_size.",
-    ),
-    Patch(
-        "accelerate:Accelerator.num_processes",
-        replicas.num_processes,
-        "Trainers scale the loss by it.",
-    ),
-    Patch(
-        "accelerate:Accelerator.process_index",
-        replicas.process_index,
-        "Trainers find their own part of a gathered tensor by it.",
-    ),
-    Patch(
-        "accelerate:utils.random.AcceleratorState",
-        replicas.state_for_seeds,
-        "`set_seed` can give every process a seed of its own, and a ring needs one.",
-    ),
+    # A ring counts as one process.
     Patch(
         "accelerate:utils.operations._gpu_gather",
-        replicas.gather,
+        processes.gather,
         "Every gather of tensors ends here, and must hold each ring's value once.",
         parameters=("tensor",),
     ),
     Patch(
         "accelerate:utils.operations._gpu_gather_object",
-        replicas.gather_object,
+        processes.gather_object,
         "Every gather of objects ends here, and must hold each ring's value once.",
     ),
     Patch(
         "accelerate:Accelerator.pad_across_processes",
-        replicas.pad_across_processes,
+        processes.pad_across_processes,
         "It would copy sharded logits into a whole tensor.",
         parameters=("tensor", "dim", "pad_index", "pad_first"),
     ),
     Patch(
-        "accelerate:Accelerator.reduce",
-        replicas.reduce,
+        "accelerate:utils.operations.reduce",
+        processes.reduce,
         "A sum must count each ring once.",
         parameters=("tensor", "reduction"),
+        with_aliases=True,
     ),
-    Patch(
-        "accelerate:Accelerator.gather_for_metrics",
-        call_without_cp,
-        "Metrics must count each sample once, also in a user's own loop.",
+    Patch("accelerate:Accelerator.profile", processes.leave_by_ranks, "Each rank writes its own trace."),
+    *(
+        Patch(f"accelerate:{target}", processes.call_by_ranks, reason, with_aliases=target.startswith("utils."))
+        for reason, targets in _BY_RANKS.items()
+        for target in targets
     ),
 ]

@@ -1,4 +1,4 @@
-"""`Accelerator.prepare`: models go on the ring, and loaders and schedulers count a ring as one process."""
+"""`Accelerator.prepare`: models go on the ring, and loaders count a ring as one process."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext

@@ -11,7 +11,7 @@ import torch
 from ringspan.comm.topology import Topology
 from ringspan.errors import UnsupportedError
 from ringspan_patches.integrations import size
-from ringspan_patches.integrations.accelerate.rank_counts import begin_set_up
+from ringspan_patches.integrations.accelerate.processes import by_ranks, count_rings_as_processes
 from ringspan_patches.integrations.accelerate.replicas import current_ring, shared_state, without_cp
 from ringspan_patches.integrations.deepspeed.flag import Flag, autotp_size, join_switches
 from ringspan_patches.integrations.patching import Function, require
@@ -55,7 +55,7 @@ def allow_cpu(plain: Function, config: Any, accelerator: Any) -> None:
 
 
 def build_the_whole_mesh(plain: Function, *args: Any, **kwargs: Any) -> None:
-    with without_cp(False):
+    with without_cp(False), by_ranks():
         plain(*args, **kwargs)
 
 
@@ -105,7 +105,7 @@ def _set_up_with_a_ring(plain: Function, call: inspect.BoundArguments, flag: Fla
         state.ring = start_ring(flag.size, tp, flag.options, state.device)
         if state.distributed_type != "FSDP":
             state.ring.refuse_expert_parallel("DeepSpeed" if plugins else "DDP")
-    begin_set_up(flag.size)
+    count_rings_as_processes(state.ring, parallelism)
 
 
 @contextmanager

@@ -1,1 +1,1 @@
-"""transformers' Trainer. It runs its steps inside `without_cp()`, so its own arithmetic holds."""
+"""transformers' Trainer. To its steps a ring is one process, so its own arithmetic holds."""

@@ -4,6 +4,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from ringspan.comm.topology import Topology
+from ringspan_patches.integrations.accelerate.processes import call_by_ranks
 from ringspan_patches.integrations.accelerate.replicas import cp_is_hidden, current_ring
 from ringspan_patches.integrations.accelerate.state import asked_cp_size
 from ringspan_patches.integrations.deepspeed.flag import join_switches
@@ -21,9 +22,15 @@ def cp_size(args: Any) -> int:
 
 
 def world_size(plain: Function, args: Any) -> int:
+    ranks = call_by_ranks(plain, args)
     if not cp_is_hidden():
-        return plain(args)
-    return ring.peers.size if (ring := current_ring()) else Topology.of_world(plain(args), cp_size(args)).dp
+        return ranks
+    return ring.peers.size if (ring := current_ring()) else Topology.of_world(ranks, cp_size(args)).dp
+
+
+def size_in_the_world(plain: Function, trainer: Any) -> int:
+    """The factor of cp that `world_size` has at this moment."""
+    return ring.cp if (ring := current_ring()) and not cp_is_hidden() else plain(trainer)
 
 
 def read_the_size(plain: Function, args: Any) -> None:

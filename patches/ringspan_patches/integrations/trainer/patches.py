@@ -1,5 +1,6 @@
 """What `enable` changes in transformers' Trainer and its arguments."""
 
+from ringspan_patches.integrations.accelerate.processes import call_by_ranks
 from ringspan_patches.integrations.accelerate.replicas import call_without_cp
 from ringspan_patches.integrations.patching import Patch
 from ringspan_patches.integrations.trainer import arguments, outputs, trainer
@@ -14,6 +15,16 @@ PATCHES = [
         "transformers.training_args:TrainingArguments.world_size",
         arguments.world_size,
         "Batch sizes are worked out from it before there is an Accelerator.",
+    ),
+    Patch(
+        "transformers.training_args:TrainingArguments.process_index",
+        call_by_ranks,
+        "Trainer saves and logs by it.",
+    ),
+    Patch(
+        "transformers.trainer:Trainer.get_cp_size",
+        arguments.size_in_the_world,
+        "Trainer divides the arguments' world_size by it.",
     ),
     Patch(
         "transformers.integrations.deepspeed:HfTrainerDeepSpeedConfig.trainer_config_process",

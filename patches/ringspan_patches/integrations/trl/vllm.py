@@ -9,13 +9,14 @@ from typing import Any
 
 import torch.distributed as dist
 
-from ringspan_patches.integrations.accelerate.replicas import current_ring, without_cp
+from ringspan_patches.integrations.accelerate.processes import by_ranks
+from ringspan_patches.integrations.accelerate.replicas import current_ring
 from ringspan_patches.integrations.patching import Function
 from ringspan_patches.integrations.trl.generation import ranks_are_in_step
 
 
 def start_on_every_rank(plain: Function, generation: Any) -> None:
-    with without_cp(False):
+    with by_ranks():
         plain(generation)
 
 
