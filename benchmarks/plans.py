@@ -94,11 +94,16 @@ def keys_sent(ring: list[Timetable]) -> int:
 
 
 def time_over_ideal(ring: list[Timetable]) -> float:
-    """Replay the backward, which has the most waits, with time in query-key pairs and a link that takes none.
+    work = sum(tiles.work for each in ring for tiles in (each.local, *(t for r in each.rounds for t in r.tiles)))
+    return max(replay(ring, [0] * len(ring))) * len(ring) / work
+
+
+def replay(ring: list[Timetable], starts: list[float]) -> list[float]:
+    """When each rank ends the backward, which has the most waits. Time is in query-key pairs, and a link takes none.
 
     A rank posts a batch before each round. After the round it waits until its peers in that batch have posted too.
     """
-    clock = [timetable.local_first.work for timetable in ring]
+    clock = [start + timetable.local_first.work for start, timetable in zip(starts, ring, strict=True)]
     rounds = len(ring[0].rounds)
     for number in range(rounds + 1):
         posted = list(clock)
@@ -110,8 +115,7 @@ def time_over_ideal(ring: list[Timetable]) -> float:
                 other for other in (number - 1, number + 1) if 0 <= other < rounds and (number, other) != (0, 1)
             ]
             clock[rank] = max([done, *(posted[peer] for other in with_messages for peer in _peers(timetable, other))])
-    work = sum(tiles.work for each in ring for tiles in (each.local, *(t for r in each.rounds for t in r.tiles)))
-    return max(clock) * len(ring) / work
+    return clock
 
 
 def _peers(timetable: Timetable, number: int) -> list[int]:
