@@ -64,9 +64,11 @@ sweep: $(VENV)/installed
 bench: $(VENV)/installed
 	$(BIN)/python -m benchmarks.bench
 	$(BIN)/python -m benchmarks.masks
+	$(BIN)/python -m benchmarks.dynamic
 	$(BIN)/python -m benchmarks.waits
 	$(BIN)/python -m tests.simulated $(BIN)/python -m benchmarks.operators
 	$(BIN)/python -m benchmarks.training
+	$(BIN)/python -m benchmarks.dynamic_training
 	$(BIN)/python -m benchmarks.memory
 	$(BIN)/python -m benchmarks.checkpoints
 	$(BIN)/python -m benchmarks.monitoring

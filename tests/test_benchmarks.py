@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks import bench, device_traffic, link
+from benchmarks import bench, device_traffic, dynamic, link
 from benchmarks.training.workloads import check_gradients, one_process_gradients
 
 
@@ -80,6 +80,24 @@ def test_all_contenders_train_as_one_process_does(interface, kind):
     assert finished.returncode == 0, finished.stderr
     (row,) = (row for row in finished.stdout.splitlines() if row.startswith(f"| {interface} | {kind} | 64 |"))
     assert len(re.findall(r"\d\.\d\d", row)) == (3 if kind == "packed" else 4)
+
+
+def test_the_figures_of_dynamic_context_parallelism():
+    for step in dynamic.draw(dynamic.TYPICAL, 8, range(1, 5), steps=8):
+        by_rank = dynamic.flops_by_rank(dynamic.lay_out(step))
+        assert sum(by_rank) == sum(dynamic.unpooled(step))
+        assert 8 * max(by_rank) <= 1.05 * sum(by_rank)
+    sent, bound, _ = dynamic.bytes_row(dynamic.TYPICAL, 12)
+    assert float(bound) <= float(sent) <= 0.25
+
+
+@pytest.mark.slow
+def test_dynamic_context_parallelism_and_its_contenders_train_as_one_process_does():
+    """The benchmark compares the gradients itself, and ends if any differ."""
+    command = [sys.executable, "-m", "benchmarks.dynamic_training", "--quick"]
+    finished = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
+    assert finished.returncode == 0, finished.stderr
+    assert len(re.findall(r"\| \d+\.\d{3} \|", finished.stdout)) == (9 if link.unshare_command() else 6)
 
 
 def test_a_wrong_scale_of_the_gradients_ends_the_training_benchmark():

@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, redirect_stdout
 from dataclasses import dataclass
 from functools import partial
-from random import Random
 from statistics import median
 
 os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1")  # the libraries read these when they are imported
@@ -19,7 +18,7 @@ with redirect_stdout(sys.stderr):  # DeepSpeed logs to whatever stdout is during
 
     from benchmarks.training.contenders import OURS, OURS_AGAIN, PEERS
     from benchmarks.training.interfaces import INTERFACES
-    from benchmarks.training.turns import Run, preload
+    from benchmarks.training.turns import Run, preload, take_turns
     from benchmarks.training.workloads import KINDS, Workload, check_gradients, one_process_gradients
 
 
@@ -55,7 +54,7 @@ def measure(interface: str, kind: str, sizes: list[Size]) -> Iterator[Row]:
     with ExitStack() as stack:
         loops = {each.name: partial(INTERFACES[interface], each, Workload(kind, tokens)) for each in contenders}
         runs = [stack.enter_context(closing(Run(name, loop))) for name, loop in loops.items()]
-        steps = (_take_turns(runs, step) for step in range(len(tokens)))
+        steps = (take_turns(runs, step) for step in range(len(tokens)))
         for size in sizes:
             next(steps)
             expected = one_process_gradients(kind, size.tokens, seed=tokens.index(size.tokens))
@@ -64,11 +63,6 @@ def measure(interface: str, kind: str, sizes: list[Size]) -> Iterator[Row]:
                     check_gradients(run.name, gradients, expected)
             rounds = [next(steps) for _ in range(size.rounds)]
             yield Row((interface, kind, f"{size.tokens:,}"), {name: [each[name] for each in rounds] for name in loops})
-
-
-def _take_turns(runs: list[Run], step: int) -> dict[str, float]:
-    """In a new order each round, so that no run always follows the same other one."""
-    return {run.name: run.step() for run in Random(step).sample(runs, len(runs))}
 
 
 def summary(rows: list[Row]) -> str:

@@ -34,6 +34,20 @@ class Contender:
     kinds: tuple[str, ...] = KINDS
 
 
+def install_attention(model: nn.Module, workload: Workload) -> None:
+    """The stock attention, except that it skips what FlashAttention would in a packed sequence."""
+
+    def attend(module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: None, **kwargs: Any) -> tuple[Tensor, None]:
+        if workload.kind != "packed":
+            return sdpa_attention_forward(module, q, k, v, mask, **kwargs)
+        (positions,) = kwargs["position_ids"]
+        lengths = (positions == 0).nonzero()[:, 0].diff(append=torch.tensor([len(positions)])).tolist()
+        return _attend_by_document(*(x.transpose(1, 2) for x in (q, k, v)), lengths), None
+
+    AttentionInterface.register(_ATTENTION, attend)
+    model.config._attn_implementation = _ATTENTION
+
+
 def _install_ringmaster(model: nn.Module, workload: Workload) -> None:
     """With the backend that it chooses, which is Ulysses, and with its own hook, as in axolotl."""
 
@@ -51,16 +65,8 @@ def _install_ringmaster(model: nn.Module, workload: Workload) -> None:
 
 
 def _install_ulysses(model: nn.Module, workload: Workload) -> None:
-    def attend(module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: None, **kwargs: Any) -> tuple[Tensor, None]:
-        if workload.kind != "packed":
-            return sdpa_attention_forward(module, q, k, v, mask, **kwargs)
-        (positions,) = kwargs["position_ids"]
-        lengths = (positions == 0).nonzero()[:, 0].diff(append=torch.tensor([len(positions)])).tolist()
-        return _attend_by_document(*(x.transpose(1, 2) for x in (q, k, v)), lengths), None
-
     deepspeed.init_distributed("gloo")
-    AttentionInterface.register(_ATTENTION, attend)  # DeepSpeed wraps the entry that it is given
-    model.config._attn_implementation = _ATTENTION
+    install_attention(model, workload)  # DeepSpeed wraps the entry that it is given
     UlyssesSPAttentionHF.register_with_transformers(model, _ATTENTION, RANKS, micro_batch_size=workload.sequences)
     _cut_batches(model, lambda tensors: [x.chunk(RANKS, dim=1)[dist.get_rank()].contiguous() for x in tensors])
 

@@ -27,6 +27,20 @@ from benchmarks.training.workloads import RANKS, Batch, Gradients, Workload, cou
 
 EndStep = Callable[[Callable[[], Gradients]], None]
 MAX_NORM = 1e6  # all do the work of clipping, but it never rescales, which would hide a wrong factor
+TRAINING_ARGUMENTS = {
+    "output_dir": ".",
+    "use_cpu": True,
+    "bf16": False,
+    "ddp_find_unused_parameters": False,
+    "max_grad_norm": MAX_NORM,
+    "per_device_train_batch_size": 1,  # a sample is the number of a ready batch
+    "train_sampling_strategy": "sequential",
+    "remove_unused_columns": False,
+    "dataloader_pin_memory": False,
+    "save_strategy": "no",
+    "report_to": [],
+    "disable_tqdm": True,
+}
 
 
 def with_parallelize(contender: Contender, workload: Workload, end_step: EndStep) -> None:
@@ -85,37 +99,32 @@ def _train(make_trainer: Any, make_arguments: Any, contender: Contender, workloa
     if not contender.install:
         ringspan.enable()
     arguments = make_arguments(
-        output_dir=".",
         parallelism_config=None if contender.install else ParallelismConfig(cp_size=RANKS),
-        use_cpu=True,
-        bf16=False,
         gradient_checkpointing=workload.kind == "checkpointed",
-        ddp_find_unused_parameters=False,
-        max_grad_norm=MAX_NORM,
         average_tokens_across_devices=False,  # there is one replica
-        per_device_train_batch_size=1,  # a sample is the number of a ready batch
-        train_sampling_strategy="sequential",
-        remove_unused_columns=False,
-        dataloader_pin_memory=False,
-        save_strategy="no",
-        report_to=[],
-        disable_tqdm=True,
+        **TRAINING_ARGUMENTS,
     )
-    model, batches = workload.model(), workload.batches()
     copies = RANKS if contender.install else 1  # Trainer takes a peer's ranks for replicas, and deals samples to them
+    model, batches = workload.model(), [batch for batch in workload.batches() for _ in range(copies)]
+    trainer = trainer_on(batches, make_trainer, model, arguments, end_step)
+    if contender.install:
+        contender.install(model, workload)
+        trainer.get_cp_size = lambda: RANKS  # it divides the number of targets by this
+    trainer.train()
+
+
+def trainer_on(batches: list[Batch], make_trainer: Any, model: nn.Module, arguments: Any, end_step: EndStep) -> Any:
+    """It deals the batches to its replicas, in their order."""
     trainer = make_trainer(
         model,
         arguments,
         data_collator=lambda samples: dict(batches[samples[0]["number"]]),
-        train_dataset=Dataset.from_dict({"number": [number for number in range(len(batches)) for _ in range(copies)]}),
+        train_dataset=Dataset.from_dict({"number": list(range(len(batches)))}),
         optimizers=(optimizer := _optimizer(model), None),
         callbacks=[_AfterEachStep(partial(end_step, partial(_last_gradients, model, optimizer)))],
     )
-    if contender.install:
-        contender.install(model, workload)
-        trainer.get_cp_size = lambda: RANKS  # it divides the number of targets by this
     trainer.remove_callback(PrinterCallback)
-    trainer.train()
+    return trainer
 
 
 class _AfterEachStep(TrainerCallback):

@@ -14,6 +14,7 @@ from collections.abc import Callable
 from importlib import import_module
 from multiprocessing import get_context
 from multiprocessing.connection import Connection, wait
+from random import Random
 from typing import Any
 
 from benchmarks.harness import join_world
@@ -83,6 +84,11 @@ class Run:
             except EOFError:
                 raise RuntimeError(f"A rank of {self.name} has ended. Its error is above.") from None
         return list(answers.values())
+
+
+def take_turns(runs: list[Run], step: int) -> dict[str, float]:
+    """In a new order each round, so that no run always follows the same other one."""
+    return {run.name: run.step() for run in Random(step).sample(runs, len(runs))}
 
 
 def _serve(rank: int, folder: str, loop: Callable[[EndStep], None], pipe: Connection, other_end: Connection) -> None:
