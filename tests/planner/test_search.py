@@ -7,10 +7,12 @@ from transformers import AutoConfig
 
 from benchmarks.memory import llama, llama_3_8b
 from ringspan.costs.hardware import GPUS, LINKS, Hardware, gpu_named_in
+from ringspan.planner import unpacked
 from ringspan.planner.job import Job, Setup, Training
-from ringspan.planner.memory import estimate_memory
+from ringspan.planner.memory import Memory, estimate_memory
 from ringspan.planner.read_shape import read_shape
-from ringspan.planner.search import Search
+from ringspan.planner.search import Candidate, Search
+from ringspan.planner.timing import Timing
 from ringspan.planner.unpacked import compare
 from ringspan.planner.weights import stored, traffic
 
@@ -84,6 +86,26 @@ def test_pooling_balances_time_and_memory():
     assert dynamic.memory.total < plain.memory.total
     plain, dynamic, *_ = compare(Search(job(), 8, cp=2), [4096], 2)
     assert dynamic.seconds == plain.seconds  # nothing moves
+
+
+def test_pools_are_those_of_the_dynamic_step(monkeypatch):
+    pools, place = [], unpacked.place_pooled
+    monkeypatch.setattr(unpacked, "place_pooled", lambda *given: pools.append(given[3]) or place(*given))
+    monkeypatch.setattr(unpacked, "_TIMED_STEPS", 2)
+    plain, dynamic = compare(Search(job(), 72, cp=1), [500] * 9 + [2**15], 1)
+    assert set(pools) == {32, 40}  # whole machines, though neither size divides the GPUs
+    assert dynamic.seconds < plain.seconds / 2
+
+
+def test_of_two_tight_setups_the_fullest_needs_more_than_a_little_speed():
+    search = Search(job(), 8)
+
+    def merit(share, tokens_per_second):
+        memory = Memory({"all": int(share * search.job.hardware.budget)}, 0, 0)
+        return search._merit(Candidate(Setup(), memory, Timing({}, tokens_per_second, 0)))
+
+    assert merit(70.1 / 70.6, 103) < merit(0.92, 100) < merit(70.1 / 70.6, 112)
+    assert merit(0.5, 100) < merit(0.89, 101)
 
 
 def test_the_longest_row_fits_with_the_settings_that_it_names():

@@ -22,9 +22,9 @@ MOST_GPUS, LARGEST_RING = 16384, 256  # planning a ring costs the square of its 
 _TILE_TOKENS, _PASSES_OVER_HEADS = 8192, 8
 _CHECKPOINTS = [{}, {"keep_attention": False}, {"offload": True}, {"offload": True, "keep_attention": False}]
 _LENGTH_UNIT = 1024
-# Memory is an estimate, and a job that runs out loses more than a few percent. So a setup that fills more than this
-# share of the usable memory must be this much faster than one that does not.
-ROOMY, _WORTH_THE_RISK = 0.9, 1.05
+# Memory is an estimate, and a job that runs out loses more than a few percent. So past this share of the usable
+# memory, each further percent of it must buy a percent of speed.
+ROOMY = 0.9
 
 
 class Candidate(NamedTuple):
@@ -53,10 +53,13 @@ class Search:
         return sorted(best.values(), key=lambda each: (-self._merit(each), each.timing.seconds))
 
     def _merit(self, candidate: Candidate) -> float:
-        return candidate.timing.tokens_per_second / (_WORTH_THE_RISK if self.is_tight(candidate.memory) else 1)
+        return candidate.timing.tokens_per_second / (1 + max(0, self._fill(candidate.memory) - ROOMY))
 
     def is_tight(self, memory: Memory) -> bool:
-        return memory.total > ROOMY * (self.job.hardware.budget - memory.nccl)
+        return self._fill(memory) > ROOMY
+
+    def _fill(self, memory: Memory) -> float:
+        return memory.total / max(1, self.job.hardware.budget - memory.nccl)
 
     def leanest(self, length: int) -> Setup:
         """Return the setup that comes nearest to fitting, for a sequence that does not fit."""
