@@ -54,9 +54,15 @@ def test_the_figures_of_recurrent_layers(tmp_path):
 
 
 @pytest.mark.slow
+def test_the_figures_of_the_memory_budget(tmp_path):
+    cells, rows = run_quickly(tmp_path, "auto_memory")
+    assert rows == 4 and 0.8 < cells("Peak over the budget")[0] <= 1
+
+
+@pytest.mark.slow
 def test_all_figures_that_need_no_clock(tmp_path):
     cells, rows = run_quickly(tmp_path)
-    assert rows == 61
+    assert rows == 65
     assert cells("label smoothing on logits")[0] < 0.5
     ours, peers = cells("experts that a rank gathers")
     assert ours == pytest.approx(float(peers.partition("expert_parallel=1: ")[2]) / 4, rel=0.01)
