@@ -14,7 +14,7 @@ Framework = Literal["mesh", "accelerate", "trainer", "deepspeed"]  # "mesh" is `
 
 @dataclass(frozen=True)
 class Start:
-    """How the ring was started. The last three fields say where an option can be set without a conflict."""
+    """How the ring was started, and where an option can be set without a conflict."""
 
     framework: Framework | None = None
     replicas: int = 1
@@ -22,6 +22,7 @@ class Start:
     by_ringspan_run: bool = False
     in_the_script: Collection[str] = ()  # the options that `enable` was given
     in_deepspeeds_config: Collection[str] = ()
+    is_dynamic: bool = False
 
     @property
     def by_a_flag(self) -> bool:
@@ -56,9 +57,17 @@ def option(name: str, value: object) -> str:
 def longer_timeout() -> str:
     if _start.by_a_flag:
         return f"raise the `timeout` option, with {option('timeout', ...)}"
+    if _start.is_dynamic:
+        return "raise the `timeout` option of balance"
     if _start.framework == "mesh":
         return "raise the `timeout` option of parallelize or pipeline"
     return "raise the `timeout` option of init_mesh, or the timeout of a process group that you made yourself"
+
+
+def missed_step() -> str:
+    """What else a silent rank may have done."""
+    rule = " Each forward in training must reach every rank's backward: multiply a loss by zero, but do not drop it."
+    return rule * _start.is_dynamic
 
 
 def same_batch() -> str:

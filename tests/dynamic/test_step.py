@@ -178,3 +178,25 @@ def test_a_weights_gradient_for_one_ranks_batch_is_refused():
 
     with pytest.raises(ringspan.UnsupportedError, match="other ranks' tokens"):
         on_pool(tiny_model(), 2, play)
+
+
+def test_padded_logits_that_are_first_read_without_gradients():
+    def play(model, rank):
+        outputs = model(**UNEVEN[rank])
+        predicted = outputs.logits.argmax(-1) if rank == 1 else None
+        outputs.loss.backward()
+        return predicted
+
+    model = tiny_model(attention="sdpa")
+    assert on_pool(model, 2, play)[1].equal(model(**UNEVEN[1]).logits.argmax(-1))
+
+
+def test_a_bad_label_raises_on_every_rank():
+    def play(model, rank):
+        batch = plain_batch(1, 20)
+        with pytest.raises(ValueError, match="labels holds" if rank else "rank 1 has IDs outside"):
+            model(**batch | {"labels": batch["labels"] + 1000 * rank})
+        return model(**UNEVEN[rank]).loss
+
+    model = tiny_model()
+    torch.testing.assert_close(on_pool(model, 2, play), [model(**batch).loss for batch in UNEVEN[:2]])

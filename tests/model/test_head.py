@@ -10,6 +10,7 @@ from torch.nn.functional import cross_entropy, linear
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 import ringspan
+from ringspan.nn.intercept import plain_method
 from ringspan.nn.loss import tiled_logprobs, tiled_loss
 from ringspan.nn.tiling import in_tiles
 from tests.support.models import assert_exact, on_ring, padded_batch, plain_batch, step, tiny_model
@@ -138,3 +139,12 @@ def test_an_unknown_fused_loss_gets_the_whole_batch():
     model.forward = MethodType(fused_forward, model)
     with pytest.warns(UserWarning, match="computes its loss in a way of its own"):
         assert_exact(model, padded_batch([24, 12], "right"), cp=3)
+
+
+def test_autocast_as_accelerate_applies_it_ends_with_the_forward():
+    def play(model):
+        model.forward = torch.autocast("cpu", torch.bfloat16)(plain_method(model))
+        model(**plain_batch()).loss.backward()
+        return torch.is_autocast_enabled("cpu")
+
+    assert on_ring(tiny_model(), 2, play) == [False, False]

@@ -15,13 +15,14 @@ class _Products(TorchDispatchMode):
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         # A linear layer's forward multiplies by its transposed weight, and its backward does not.
-        if op is torch.ops.aten.mm.default and args[1].shape[1] == self.width and args[1].stride(0) == 1:
-            self.tokens.append(len(args[0]))
+        if op in (torch.ops.aten.mm.default, torch.ops.aten.addmm.default):
+            x, weight = args[-2:]
+            self.tokens += [len(x)] * (weight.shape[1] == self.width and weight.stride(0) == 1)
         return op(*args, **kwargs or {})
 
 
 @contextmanager
 def tokens_in_linear_layers(width=VOCABULARY):
-    """A list with the tokens in each run of a layer that has `width` outputs and no bias: by default, the head."""
+    """A list with the tokens in each run of a layer that has `width` outputs: by default, the head."""
     with _Products(width) as products:
         yield products.tokens

@@ -4,7 +4,7 @@ from typing import Unpack
 
 from ringspan.comm.nccl import add_network_channels
 from ringspan.options import OptionArguments, Size
-from ringspan_patches.integrations import children, request, ring, size
+from ringspan_patches.integrations import children, ray, request, ring, sentence_transformers, size
 from ringspan_patches.integrations.accelerate.patches import PATCHES as ACCELERATE_PATCHES
 from ringspan_patches.integrations.accelerate.processes import count_ranks_again
 from ringspan_patches.integrations.accelerate.replicas import current_ring_or_pool, shared_state
@@ -15,6 +15,7 @@ from ringspan_patches.integrations.trl.patches import PATCHES as TRL_PATCHES
 
 # The wrappers import their libraries only inside functions, so reading these lists loads none of them.
 PATCHES = [*ACCELERATE_PATCHES, *DEEPSPEED_PATCHES, *TRAINER_PATCHES, *TRL_PATCHES]
+PATCHES += [*sentence_transformers.PATCHES, *ray.PATCHES]
 _enabled = False
 
 

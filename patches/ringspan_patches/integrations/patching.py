@@ -15,8 +15,22 @@ from ringspan.errors import UnsupportedError
 
 Function = Callable[..., Any]
 
-_SUPPORTED = {"accelerate": ">=1.15,<2", "deepspeed": ">=0.20.3,<0.21", "transformers": ">=5.17,<6", "trl": ">=1.20,<2"}
+_SUPPORTED = {
+    "accelerate": ">=1.15,<2",
+    "deepspeed": ">=0.20.3,<0.21",
+    "ray": ">=2.61,<3",
+    "sentence_transformers": ">=6.3,<7",
+    "transformers": ">=5.17,<6",
+    "trl": ">=1.20,<2",
+}
 _failed_checks: dict["Patch", str] = {}  # the name that each found missing
+
+
+@dataclass(frozen=True)
+class StandIn:
+    """In place of a wrapper: the object that replaces a target which is no function."""
+
+    value: object
 
 
 @dataclass(eq=False)
@@ -28,7 +42,7 @@ class Patch:
     """
 
     target: str  # "module:Class.name". The patch waits until that module is imported.
-    wrapper: Function
+    wrapper: Function | StandIn
     reason: str
     _: KW_ONLY
     parameters: tuple[str, ...] = ()  # those that the wrapper reads or passes on by position
@@ -67,7 +81,8 @@ class Patch:
         if (original := _find(module, self.path)) is None:
             return
         plain: Any = original.fget if isinstance(original, property) else original
-        wrapper = self.wrapper
+        if isinstance(wrapper := self.wrapper, StandIn):
+            return self._set(_find(module, self._owner_path), self._name, original, wrapper.value)
         if self.parameters and not set(self.parameters) <= set(inspect.signature(plain).parameters):
             _failed_checks[self] = f"{self.path}({', '.join(self.parameters)})"
             if not self.reads_the_flag:
@@ -79,14 +94,14 @@ class Patch:
         self._set(owner, self._name, original, replacement)
         self._update_aliases(original, replacement)
         if self.with_overrides:
-            self._replace_overrides(owner)
+            self._replace_overrides(owner, wrapper)
 
-    def _replace_overrides(self, base: type) -> None:
+    def _replace_overrides(self, base: type, wrapper: Function) -> None:
         earlier_hook = vars(base).get("__init_subclass__")
 
         def replace_override(subclass: type) -> None:
             if (override := vars(subclass).get(self._name)) is not None:
-                self._set(subclass, self._name, override, _wrapped(override, self.wrapper))
+                self._set(subclass, self._name, override, _wrapped(override, wrapper))
 
         def on_new_subclass(subclass: type, **keywords: Any) -> None:
             if earlier_hook:

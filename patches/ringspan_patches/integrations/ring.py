@@ -185,31 +185,44 @@ class Ring:
         model._get_name = partial(str, model._get_name())
         return on_ring
 
-    def first_ranks(self, value: Value) -> Value:
-        """Broadcast `value` from the ring's first rank."""
-        first, buffer = self.transport.rank == 0, io.BytesIO()
+    def first_ranks(self, value: Value, source: int = 0) -> Value:
+        """Broadcast `value` from the ring's first rank, or another."""
+        is_source, buffer = self.transport.rank == source, io.BytesIO()
         torch.save(tree_map_only(torch.Tensor, _without_its_base, value), buffer)
         summary = torch.tensor([buffer.tell(), *hashlib.sha256(buffer.getbuffer()).digest()], device="cpu")
         summaries = gather_on_host(summary, self.transport, self.device)
         if (summaries == summary).all():  # as with most loaders. Nothing is sent, and no host waits for its GPU.
             return value
-        if first:
+        if is_source:
             data = torch.frombuffer(buffer.getbuffer(), dtype=torch.uint8).to(self.device)
-            self.transport.exchange([(peer, data) for peer in range(1, self.cp)], [])()
+            self.transport.exchange([(peer, data) for peer in range(self.cp) if peer != source], [])()
             return value
-        data = torch.empty(int(summaries[0, 0]), dtype=torch.uint8, device=self.device)
-        self.transport.exchange([], [(0, data)])()
+        data = torch.empty(int(summaries[source, 0]), dtype=torch.uint8, device=self.device)
+        self.transport.exchange([], [(source, data)])()
 
         def place(storage: Any, location: str) -> Any:
             return storage if location == "cpu" else storage.to(device=self.device)
 
-        # These bytes come from the job's own first rank, like those of torch's broadcast_object_list.
+        # These bytes come from the job's own ranks, like those of torch's broadcast_object_list.
         return torch.load(io.BytesIO(data.cpu().numpy().data), map_location=place, weights_only=False)
 
     def same_batches(self, batches: Iterator[Value]) -> Iterator[Value]:
         """Broadcast the first rank's batches. The other ranks load too, to keep their generators in step."""
         while (batch := self.first_ranks(next(batches, StopIteration))) is not StopIteration:
             yield batch  # type: ignore[misc]
+
+    def in_turns(self, own: Iterator[Value]) -> Iterator[Value]:
+        """The batches of all ranks, each of which has read others."""
+        sources = list(range(self.cp))
+        while sources:
+            mine = next(own, StopIteration)
+            for source in list(sources):
+                if (
+                    batch := self.first_ranks(mine if source == self.transport.rank else None, source)
+                ) is StopIteration:
+                    sources.remove(source)
+                else:
+                    yield batch  # type: ignore[misc]
 
     def _connect(self, groups: list[list[int]], carries_a_ring: bool = False) -> GroupTransport:
         timeout = timedelta(seconds=self.options.timeout)

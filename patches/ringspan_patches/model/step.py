@@ -154,6 +154,11 @@ def _begin(ring: ModelOnRing, inputs: Mapping[str, Any]) -> Call | None:
     for feature in ring.features if ring.caller.is_checked else ():
         feature.check(survey)
         feature.begin(call)
+    if call.device.type != "meta":
+        # A head in tiles calls the forward from inside it. accelerate's one autocast object then forgets its outside.
+        kind = call.device.type
+        call.cleanup.callback(torch.set_autocast_enabled, kind, torch.is_autocast_enabled(kind))
+        call.cleanup.callback(torch.set_autocast_dtype, kind, torch.get_autocast_dtype(kind))
     return call
 
 

@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from dataclasses import replace
 from datetime import timedelta
 from typing import Any, TypeVar, Unpack
 from weakref import WeakKeyDictionary
@@ -9,6 +10,7 @@ from weakref import WeakKeyDictionary
 import torch.distributed as dist
 from torch import nn
 
+from ringspan import remedies
 from ringspan.comm import timeouts
 from ringspan.comm.failures import gather_objects
 from ringspan.comm.nccl import ring_group_options
@@ -64,6 +66,7 @@ def balance_with(model: nn.Module, group: dist.ProcessGroup | None, options: Opt
             stacklevel=3,
         )
         return
+    remedies.started(replace(remedies.start(), is_dynamic=pools))
     ranks, pool, machine = _connect(group, options)
     watch_for_a_wrapper(attach_dynamically(model, options, ranks, pool if pools else Alone(), machine))
 

@@ -126,7 +126,7 @@ def explaining_silence(peers: str, moment: str, waits: bool = True) -> Iterator[
     except RuntimeError as error:
         cause = stalls.here.verdict or "A rank has died, raised or skipped a step: read its log."
         raise RingError(
-            f"Rank {dist.get_rank()} got no answer from {peers} {moment}. {cause} "
+            f"Rank {dist.get_rank()} got no answer from {peers} {moment}. {cause}{remedies.missed_step()} "
             f"If it was only slow, {remedies.longer_timeout()}. "
             f"torch says: {error}"
         ) from error

@@ -12,19 +12,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ringspan.comm.host_link import any_rank, gather_on_host
+from ringspan.comm.host_link import gather_on_host
 from ringspan.comm.transport import Transport
 from ringspan.costs.counting import count_pooling
 from ringspan.costs.flops import flops_per_sequence
+from ringspan.nn.loss import IGNORED
 from ringspan.schedule.pooling import imbalance, is_balanced
 from ringspan_patches.features.dynamic.batch import Members
 from ringspan_patches.features.dynamic.offers import Offer, make_offer, share_prefixes
-from ringspan_patches.model.batch import Batch, is_ready_made
+from ringspan_patches.model.batch import Batch, check_ids, is_ready_made
 from ringspan_patches.model.call import Call, Step
 from ringspan_patches.model.feature import Feature
 from ringspan_patches.model.keywords import REFUSALS, is_on
 from ringspan_patches.model.on_ring import ModelOnRing
-from ringspan_patches.model.registry import undeclared_hooks
+from ringspan_patches.model.registry import forward_author, undeclared_hooks
 
 _MARKS_OF_PACKING = "position_ids", "cu_seq_lens_q", "seq_idx"
 
@@ -50,7 +51,7 @@ class Pooling(Feature):
         needs_a_step = any(inputs.get(name) is not None for name in _MARKS_OF_PACKING) or bool(call.options.memory)
         flags = [is_refused, is_general, needs_a_step]
         if self.needs_all_ranks():
-            flags = any_rank(flags, self._ring.replicas_in_step() or self.pool, call.device)
+            flags = _agree_on(flags, self._ring, call, self._ring.replicas_in_step() or self.pool)
         is_refused, is_general, needs_a_step = flags
         is_evaluation = not (torch.is_grad_enabled() or self.needs_all_ranks() or inputs.get("_wanted"))
         return is_refused or ((is_general or is_evaluation) and not needs_a_step)
@@ -80,3 +81,29 @@ class Pooling(Feature):
             self._has_printed, verdict = True, "so the ranks share the work" if pools else "so nothing moves"
             load = f"the first step's busiest rank brings {before:.2f}x the mean work"
             print(f"ringspan: cp=dynamic over {self.pool.size} ranks, {load}, {verdict}", file=sys.stderr, flush=True)
+
+
+def _agree_on(flags: list[bool], ring: ModelOnRing, call: Call, ranks: Transport) -> list[bool]:
+    """Whether each flag is set on any rank. A batch with an ID outside the vocabulary raises on all of them."""
+    try:
+        _check_ids(ring, call)
+        fault = None
+    except ValueError as error:
+        fault = error
+    mine = torch.tensor([fault is not None, *flags], dtype=torch.uint8, device="cpu")
+    is_bad, *columns = gather_on_host(mine, ranks, call.device, "to pool a step").T.tolist()
+    if fault:
+        raise fault
+    if any(is_bad):
+        raise ValueError(f"The batch of rank {ranks.names[is_bad.index(1)]} has IDs outside the vocabulary.")
+    return list(map(any, columns))
+
+
+def _check_ids(ring: ModelOnRing, call: Call) -> None:
+    """Only a stock language model is sure to read its inputs and labels as tokens."""
+    model, inputs = ring.model, call.on_host(call.inputs)
+    if model.config is call.decoder.config and model.can_generate() and forward_author(model):
+        for name in "input_ids", "labels":
+            if isinstance(ids := inputs.get(name), Tensor):
+                ignored = ids == inputs.get("ignore_index", IGNORED)
+                check_ids(name, ids.masked_fill(ignored & (name == "labels"), 0), model.config.vocab_size)

@@ -15,7 +15,7 @@ from ringspan_patches.integrations.accelerate.replicas import (
     current_ring_or_pool,
     without_cp,
 )
-from ringspan_patches.integrations.patching import Function, unsupported_version
+from ringspan_patches.integrations.patching import Function, require, unsupported_version
 from ringspan_patches.integrations.ring import Ring
 from ringspan_patches.integrations.trainer.costs import CostLog
 from ringspan_patches.integrations.trainer.retry import ready_to_retry
@@ -37,6 +37,7 @@ def put_on_the_ring(plain: Function, trainer: Any, *args: Any, **kwargs: Any) ->
     remedies.started(replace(remedies.start(), framework="trainer"))
     ring.attach(trainer.model)
     if isinstance(ring, Ring):
+        require("sentence_transformers", "ray")
         for name in COUNTING_METHODS:
             setattr(trainer, name, without_cp()(getattr(trainer, name)))
         _check_counting(trainer, ring)

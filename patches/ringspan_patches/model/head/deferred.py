@@ -85,7 +85,7 @@ class DeferredOutputs:
     def _logits(self) -> Tensor:
         self._begin_a_read()
         if self._runs_again:
-            return self._second("logits").read()
+            return _read(self._second("logits"))
         shard = self._shard
         local = self._run_head(self._hidden)
         if self._ring.keeps_own_batch and local.requires_grad:  # the other ranks wait in the loss's backward
@@ -104,8 +104,7 @@ class DeferredOutputs:
             self._begin_a_read()
         if not self._runs_again:
             return first
-        second = self._second("router_logits")[layer]
-        return second.read() if isinstance(second, LazyTensor) else second
+        return _read(self._second("router_logits")[layer])
 
     def _begin_a_read(self) -> None:
         """Raise, before anything is sent, unless the result can be the forward's and all ranks want it."""
@@ -217,6 +216,10 @@ def _count_optimizer_steps() -> None:
         _Versions.optimizer_steps += 1
 
     register_optimizer_step_post_hook(count)
+
+
+def _read(x: Tensor) -> Tensor:
+    return x.read() if isinstance(x, LazyTensor) else x
 
 
 def _too_late() -> UnsupportedError:
