@@ -43,7 +43,10 @@ def train_on_a_worker(config):
     args = TrainingArguments(folder, use_cpu=True, max_steps=config["steps"], save_strategy="no", **settings)
     data = ray.train.get_dataset_shard("train").iter_torch_batches(batch_size=2, collate_fn=collate)
     prepare_trainer(Recording(model, args, train_dataset=data)).train()
-    torch.save((batches, tokens, model.state_dict()), folder / f"{ray.train.get_context().get_world_rank()}.pt")
+    torch.save(
+        (batches, tokens[-len(batches) :], model.state_dict()),
+        folder / f"{ray.train.get_context().get_world_rank()}.pt",
+    )
 
 
 def drive(config):

@@ -1,6 +1,7 @@
 """sentence-transformers after `enable`, against the same script without it."""
 
 import pytest
+import torch
 import torch.distributed as dist
 from transformers import AutoModel, AutoModelForSequenceClassification, AutoTokenizer
 
