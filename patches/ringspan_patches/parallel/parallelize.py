@@ -194,7 +194,7 @@ class Placement:
             spread_experts(ring, stacks, self.expert_mesh, mp_policy=mixed_precision(self.compute_dtype))
         if self.data_parallel == "fsdp":
             shard_weights(root, self._fsdp_units()[::-1], self.fsdp_mesh, self.compute_dtype)
-        if self.blocks is not None and _drops_layers(model):
+        if self.blocks is not None and drops_layers(model):
             for module in list(model.modules())[1:]:  # or transformers would run the dropped layers, for FSDP's sake
                 vars(module).pop("_is_fsdp_managed_module", None)
         if self.blocks is not None and self.compute_dtype:
@@ -206,7 +206,7 @@ class Placement:
         if self.blocks is None:
             return [module for module in self.model.modules() if isinstance(module, GradientCheckpointingLayer)]
         # Under layer drop, each ring would skip other layers, whose weights all rings must gather together.
-        is_unsafe = self.mesh["dp"].size() > 1 and _drops_layers(self.model)
+        is_unsafe = self.mesh["dp"].size() > 1 and drops_layers(self.model)
         return [] if is_unsafe else blocks_with_own_weights(self.model, self.blocks)
 
     def _start_averaging(self, root: nn.Module, ring: OnRing) -> None:
@@ -221,7 +221,7 @@ class Placement:
             equalize_weights(self.model, self.weight_mesh["replicate" if self.data_parallel else "shard"])
 
 
-def _drops_layers(model: nn.Module) -> bool:
+def drops_layers(model: nn.Module) -> bool:
     settings = (each for config in configs_of(model.modules()) for each in vars(config).items())
     return any(rate for name, rate in settings if name.endswith("layerdrop"))
 

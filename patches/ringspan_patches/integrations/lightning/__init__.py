@@ -1,0 +1,1 @@
+"""A strategy for Lightning's Trainer and for Fabric."""
