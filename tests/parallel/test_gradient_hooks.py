@@ -172,6 +172,9 @@ def check_steps_without_averaging():
         model(**BATCH).loss.backward()
     with pytest.raises(UnsupportedError, match="have not been averaged"):
         optimizer.step()
+    with pytest.raises(UnsupportedError, match="have not been averaged"):
+        optimizer.step(lambda: None)
+    optimizer.step(closure=lambda: model(**BATCH).loss.backward())
     model(**BATCH).loss.backward()
     optimizer.step()
     model.lm_head.weight.register_post_accumulate_grad_hook(lambda _: optimizer.step())
