@@ -24,9 +24,9 @@ SETTINGS = [(2, "fsdp"), (2, "ddp"), ("dynamic", "fsdp"), ("dynamic", "ddp")]
 
 
 def samples(count):
-    """Long and short ones in turn, so that "dynamic" has work to move."""
+    """One long sample among short ones, so that "dynamic" has work to move."""
     generator = torch.Generator().manual_seed(count)
-    return [torch.randint(3, VOCABULARY, ((60, 12)[i % 2] + i,), generator=generator) for i in range(count)]
+    return [torch.randint(3, VOCABULARY, (12 + i if i else 90,), generator=generator) for i in range(count)]
 
 
 class Collator:
@@ -175,17 +175,19 @@ def fit(cp, data_parallel, kind="plain", package="lightning.pytorch", **settings
     result |= module.seen | dict(trainer.callback_metrics) | weights_of(module)
     result |= {f"test {name}": torch.tensor(x) for name, x in trainer.test(module, loader(4), verbose=False)[0].items()}
     result["predictions"] = torch.cat(trainer.predict(module, loader(4)))
-    return result, sum(tokens.counts)
+    return result, max(tokens.counts)
 
 
-def compare(job, function, cp, data_parallel, *args, world=2, tolerance=1e-5, **kwargs):
+def compare(job, function, cp, data_parallel, *args, world=2, tolerance=1e-5, padded=False, **kwargs):
     size = 1 if cp == "dynamic" else cp
     expected = job(world // size, function, None, None, *args, **kwargs)
     results = job(world, function, cp, data_parallel, *args, **kwargs)
     for rank, (result, _) in enumerate(results):
         assert result.keys() == expected[rank // size][0].keys()
         assert_same(result, expected[rank // size][0], tolerance)
-    assert 0 < max(tokens for _, tokens in results) < 0.8 * max(tokens for _, tokens in expected)
+    # Skipping the padding alone would leave 0.57 of the tokens. "dynamic" computes it for a head, and under FSDP2.
+    share = 0.7 if cp == "dynamic" and (padded or data_parallel == "fsdp") else 0.55
+    assert 0 < max(tokens for _, tokens in results) < share * max(tokens for _, tokens in expected)
 
 
 def test_a_fit_equals_one_process(job):
@@ -196,7 +198,7 @@ def test_a_fit_equals_one_process(job):
 @pytest.mark.parametrize("kind", ["plain", "head", "two", "lora", "manual"])
 @pytest.mark.parametrize(("cp", "data_parallel"), SETTINGS)
 def test_modules(job, cp, data_parallel, kind):
-    compare(job, fit, cp, data_parallel, kind, max_epochs=1)
+    compare(job, fit, cp, data_parallel, kind, max_epochs=1, padded=kind not in ("plain", "lora"))
 
 
 @slow
@@ -218,7 +220,7 @@ def bf16_losses(cp, data_parallel):
     with Tokens() as tokens:
         make_trainer(cp, data_parallel, precision="bf16-mixed", max_steps=2).fit(module, loader())
     assert set(dtypes) == {torch.bfloat16} and module.head.weight.dtype == torch.float32
-    return module.seen, sum(tokens.counts)
+    return module.seen, max(tokens.counts)
 
 
 @slow
@@ -303,7 +305,7 @@ def fabric_loop(cp, data_parallel, folder, package="lightning.fabric"):
     last = fabric.broadcast(fabric.global_rank, src=fabric.world_size - 1)
     result |= {"metric": metric.compute(), "counts": torch.tensor([len(batches), last + 1.0])}
     saved = {f"saved {name}": weight for name, weight in torch.load(path)["model"].items()}
-    return result | saved | weights_of(model.module), sum(tokens.counts)
+    return result | saved | weights_of(model.module), max(tokens.counts)
 
 
 @slow
@@ -318,8 +320,9 @@ def test_fabric_from_the_other_package_on_two_rings(job, tmp_path):
 
 
 def refusals():
-    import ringspan
     from lightning.pytorch.callbacks import WeightAveraging
+
+    import ringspan
 
     Module = module_class()
     with pytest.raises(UnsupportedError, match="splits the data 2 ways"):

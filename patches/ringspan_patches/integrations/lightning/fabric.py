@@ -4,6 +4,7 @@ import copy
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
+from importlib import import_module
 from typing import Any
 
 from torch import Tensor, nn
@@ -12,6 +13,7 @@ from torch.optim import Optimizer
 from ringspan.nn.weights import whole_tensor
 from ringspan_patches.integrations.lightning import weights
 from ringspan_patches.integrations.lightning.processes import RingAsOneProcess
+from ringspan_patches.model.registry import declare
 
 
 class FabricMethods(RingAsOneProcess):
@@ -31,10 +33,13 @@ class FabricMethods(RingAsOneProcess):
         dataloader = super().process_dataloader(dataloader)
         if self._ranks_per_process > 1:
             dataloader = copy.copy(dataloader)  # one rank may still read the original alone
-            dataloader.__class__, dataloader._ringspan_strategy = _sharing_batches(type(dataloader)), self
+            kind: type = type(dataloader)
+            dataloader.__class__, dataloader._ringspan_strategy = _sharing_batches(kind), self
         return dataloader
 
     def setup_module(self, module: nn.Module) -> nn.Module:
+        # Fabric puts this hook on each output. It ignores the gradient, so the logits need not be computed for it.
+        declare(import_module(f"{self._package}.wrappers")._backward_hook)
         is_new = weights.attach(module, self._ring_or_pool, self._settings)
         self._first_ranks(None)  # the random state, for a loop that makes its batches without a loader
         if self.data_parallel == "fsdp":

@@ -1,7 +1,7 @@
 """`RingStrategy`: one name for the Trainer and for Fabric, in either of Lightning's distributions.
 
-Those four have unrelated base classes, whose methods share names but not signatures. So a `RingStrategy` is at first only
-a virtual subclass of each, and becomes a real DDP strategy of the package that hands it an accelerator.
+Those four have unrelated base classes, whose methods share names but not signatures. So a `RingStrategy` is at first
+only a virtual subclass of each, and becomes a real DDP strategy of the package that hands it an accelerator.
 """
 
 from functools import cache
@@ -64,7 +64,8 @@ class RingStrategy:
         modules = [kind.__module__ for kind in type(accelerator).__mro__]
         package = next(name for module in modules for name in _PACKAGES if module.startswith(f"{name}."))
         if self._package is None:
-            self.__class__ = _class_for(package, type(self))
+            named: type = type(self)
+            self.__class__ = _class_for(package, named)
             _PACKAGES[package].__init__(self)  # type: ignore[arg-type]
         elif package != self._package:
             raise ValueError(f"This RingStrategy already serves {self._package}. Make another for {package}.")
