@@ -5,13 +5,15 @@ import random
 import subprocess
 import sys
 from importlib import import_module
+from unittest.mock import patch
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
-from torch.utils.data import DataLoader, DistributedSampler
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+from transformers import AutoModel
 
 from ringspan import UnsupportedError
 from ringspan.lightning import RingStrategy
@@ -149,8 +151,6 @@ def job(ranks):
 
 
 def _restoring_the_environment(function, args, kwargs):
-    from unittest.mock import patch
-
     with patch.dict(os.environ):
         return function(*args, **kwargs)
 
@@ -317,6 +317,75 @@ def test_fabric(job, tmp_path, cp, data_parallel):
 @slow
 def test_fabric_from_the_other_package_on_two_rings(job, tmp_path):
     compare(job, fabric_loop, 2, "fsdp", tmp_path, "lightning_fabric", world=4)
+
+
+def fabric_with_a_separate_head(cp, data_parallel):
+    from lightning import Fabric
+
+    strategy = RingStrategy(cp, data_parallel) if cp else "ddp"
+    fabric = Fabric(accelerator="cpu", strategy=strategy, devices=launched(), precision="bf16-mixed")
+    fabric.launch()
+    model = tiny_model()
+    head = nn.Linear(model.config.hidden_size, 1)
+    optimizer = torch.optim.SGD([*model.parameters(), *head.parameters()], 0.01)
+    model, head = fabric.setup_module(model), fabric.setup_module(head)
+    optimizer, result = fabric.setup_optimizers(optimizer), {}
+    with Tokens() as tokens:
+        for step, batch in enumerate(fabric.setup_dataloaders(loader())):
+            outputs = model(**batch, output_hidden_states=True)
+            fabric.backward(loss := outputs.loss + head(outputs.hidden_states[-1][:, 3]).square().mean())
+            assert outputs.logits.dtype == torch.float32
+            assert not cp or outputs.logits._result is None  # Fabric's hook and cast have not computed them
+            optimizer.step()
+            optimizer.zero_grad()
+            result[f"loss {step}"] = loss.detach()
+    return result, max(tokens.counts)
+
+
+@slow
+@pytest.mark.parametrize("data_parallel", ["fsdp", "ddp"])
+def test_fabric_in_bf16_mixed_with_a_separate_head(job, data_parallel):
+    compare(job, fabric_with_a_separate_head, 2, data_parallel, tolerance=2 * torch.finfo(torch.bfloat16).eps)
+
+
+class Stream(IterableDataset):
+    def __iter__(self):
+        return iter(samples(6))
+
+
+def fit_an_encoder_twice(cp, data_parallel):
+    """No decoder, a head with dropout, ranks with their own seeds, a stream, and activation checkpointing."""
+    from lightning import LightningModule
+
+    class Classifier(LightningModule):
+        def __init__(self):
+            super().__init__()
+            rates = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+            self.encoder = tiny_model("bert", AutoModel, "sdpa", hidden_act="silu", **rates)
+            self.encoder.gradient_checkpointing_enable()
+            self.head = nn.Sequential(nn.Dropout(0.5), nn.Linear(self.encoder.config.hidden_size, 3))
+
+        def on_train_start(self):
+            torch.manual_seed(dist.get_rank())
+
+        def training_step(self, batch):
+            hidden = self.encoder(batch["input_ids"], batch["attention_mask"]).last_hidden_state
+            return self.head(hidden[:, 0]).square().mean()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.02)
+
+    module = Classifier()
+    with Tokens() as tokens:
+        for _ in range(2):
+            make_trainer(cp, data_parallel, max_epochs=1).fit(module, DataLoader(Stream(), 2, collate_fn=Collator()))
+    return weights_of(module), max(tokens.counts)
+
+
+@slow
+@pytest.mark.parametrize("data_parallel", ["fsdp", "ddp"])
+def test_an_encoder(job, data_parallel):
+    compare(job, fit_an_encoder_twice, 2, data_parallel)
 
 
 def refusals():
