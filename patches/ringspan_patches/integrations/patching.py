@@ -20,6 +20,7 @@ _SUPPORTED = {
     "deepspeed": ">=0.20.3,<0.21",
     "ray": ">=2.61,<3",
     "sentence_transformers": ">=6.3,<7",
+    "torchmetrics": ">=1.9,<2",
     "transformers": ">=5.17,<6",
     "trl": ">=1.20,<2",
 }
