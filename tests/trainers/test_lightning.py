@@ -388,6 +388,11 @@ def test_an_encoder(job, data_parallel):
     compare(job, fit_an_encoder_twice, 2, data_parallel)
 
 
+class SplitByRank(IterableDataset):
+    def __iter__(self):
+        return iter(samples(6)[dist.get_rank() :: 2])
+
+
 def refusals():
     from lightning.pytorch.callbacks import WeightAveraging
 
@@ -396,6 +401,8 @@ def refusals():
     Module = module_class()
     with pytest.raises(UnsupportedError, match="splits the data 2 ways"):
         make_trainer(2, "ddp").fit(Module(), loader(sampler=DistributedSampler(range(8))))
+    with pytest.raises(UnsupportedError, match="data could be lost"):
+        make_trainer(2, "ddp", max_steps=3).fit(Module(), DataLoader(SplitByRank(), collate_fn=loader().collate_fn))
     with pytest.raises(ValueError, match="cp=4 must divide"):
         make_trainer(4, "ddp").fit(Module(), loader())
     with pytest.raises(UnsupportedError, match="different numbers of batches"):

@@ -1,7 +1,6 @@
 """A Trainer job in Ray Train, on two workers, against one process that is given the same batches."""
 
 import json
-import os
 import subprocess
 import sys
 from pathlib import Path
@@ -12,6 +11,7 @@ import torch
 from tests.support.breadth import slow
 from tests.support.files import ROOT
 from tests.support.models import assert_same, tiny_model
+from tests.support.ray import fit_on_two_workers
 
 ROWS, STEPS_OF_ONE_RING = 12, 6
 
@@ -49,32 +49,12 @@ def train_on_a_worker(config):
     )
 
 
-def drive(config):
-    import ray
-    from ray.train import RunConfig, ScalingConfig
-    from ray.train.torch import TorchTrainer
-
-    ray.init("local", num_cpus=4, include_dashboard=False, object_store_memory=10**8, _node_ip_address="127.0.0.1")
-    TorchTrainer(
-        train_on_a_worker,
-        train_loop_config=config,
-        datasets={"train": ray.data.range(ROWS, override_num_blocks=2)},
-        scaling_config=ScalingConfig(num_workers=2),
-        run_config=RunConfig(storage_path=config["folder"]),
-    ).fit()
-
-
 @pytest.mark.parametrize("cp", [2, slow("dynamic")])
 def test_each_ring_reads_one_shard(tmp_path, cp):
     model, replicas = tiny_model(), 1 if cp == 2 else 2
     model.save_pretrained(tmp_path / "model")
     config = {"cp": cp, "folder": str(tmp_path), "steps": STEPS_OF_ONE_RING // replicas}
-    offline = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # the second means loopback
-    # Without a cluster's config in the home folder, Ray asks the clouds' metadata servers where it runs.
-    (tmp_path / "ray_bootstrap_config.yaml").write_text("provider: {type: local}")
-    offline["HOME"] = str(tmp_path)
-    command = [sys.executable, "-m", __name__, json.dumps(config)]
-    subprocess.run(command, cwd=ROOT, env=os.environ | offline, check=True, timeout=500)
+    subprocess.run([sys.executable, "-m", __name__, json.dumps(config)], cwd=ROOT, check=True, timeout=500)
 
     batches, tokens, weights = zip(*(torch.load(tmp_path / f"{rank}.pt") for rank in range(2)), strict=True)
     firsts = [first for own in batches[:replicas] for batch in own for first in batch["input_ids"][:, 0].tolist()]
@@ -90,4 +70,5 @@ def test_each_ring_reads_one_shard(tmp_path, cp):
 
 
 if __name__ == "__main__":
-    drive(json.loads(sys.argv[1]))
+    given = json.loads(sys.argv[1])
+    fit_on_two_workers(lambda: train_on_a_worker(given), {"train": ROWS}, given["folder"])

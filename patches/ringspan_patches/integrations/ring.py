@@ -187,13 +187,10 @@ class Ring:
 
     def first_ranks(self, value: Value, source: int = 0) -> Value:
         """Broadcast `value` from the ring's first rank, or another."""
-        is_source, buffer = self.transport.rank == source, io.BytesIO()
-        torch.save(tree_map_only(torch.Tensor, _without_its_base, value), buffer)
-        summary = torch.tensor([buffer.tell(), *hashlib.sha256(buffer.getbuffer()).digest()], device="cpu")
-        summaries = gather_on_host(summary, self.transport, self.device)
-        if (summaries == summary).all():  # as with most loaders. Nothing is sent, and no host waits for its GPU.
+        buffer, summaries = self._compare(value)
+        if (summaries == summaries[0]).all():  # as with most loaders. Nothing is sent, and no host waits for its GPU.
             return value
-        if is_source:
+        if self.transport.rank == source:
             data = torch.frombuffer(buffer.getbuffer(), dtype=torch.uint8).to(self.device)
             self.transport.exchange([(peer, data) for peer in range(self.cp) if peer != source], [])()
             return value
@@ -205,6 +202,16 @@ class Ring:
 
         # These bytes come from the job's own ranks, like those of torch's broadcast_object_list.
         return torch.load(io.BytesIO(data.cpu().numpy().data), map_location=place, weights_only=False)
+
+    def is_the_same(self, value: object) -> bool:
+        """Whether all ranks of the ring have this value."""
+        return len(self._compare(value)[1].unique(dim=0)) == 1
+
+    def _compare(self, value: object) -> tuple[io.BytesIO, torch.Tensor]:
+        """The value's bytes, and [ranks, 1 + 32] with each rank's size and hash."""
+        torch.save(tree_map_only(torch.Tensor, _without_its_base, value), buffer := io.BytesIO())
+        summary = torch.tensor([buffer.tell(), *hashlib.sha256(buffer.getbuffer()).digest()], device="cpu")
+        return buffer, gather_on_host(summary, self.transport, self.device)
 
     def same_batches(self, batches: Iterator[Value]) -> Iterator[Value]:
         """Broadcast the first rank's batches. The other ranks load too, to keep their generators in step."""

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
-from torch.utils.data import DistributedSampler
+from torch.utils.data import DistributedSampler, IterableDataset
 
 from ringspan.comm.nccl import add_network_channels
 from ringspan.errors import UnsupportedError
@@ -31,6 +31,7 @@ class RingAsOneProcess(DDPStrategy):
         super().__init__()
         self._ranks_per_process: int = 1 if self.cp == "dynamic" else self.cp
         self._ring: Ring | None = None
+        self._reads_a_stream = False
         self._settings = f"cp={self.cp!r}, data_parallel={self.data_parallel!r}, **{dict(sorted(self.options.items()))}"
 
     def setup_environment(self) -> None:
@@ -95,12 +96,18 @@ class RingAsOneProcess(DDPStrategy):
                     f"number of rings is {self.world_size}. Leave it out, or make it with "
                     "`**strategy.distributed_sampler_kwargs`."
                 )
+        self._reads_a_stream |= isinstance(getattr(dataloader, "dataset", None), IterableDataset)
         return super().process_dataloader(dataloader)
 
     def _first_ranks(self, batch: Any) -> Any:
         """The first rank's batch. Its random state comes along, so that a head's dropout is one draw for the ring."""
         if self._ring is None or self._ring.cp == 1:
             return batch
+        if self._reads_a_stream and not self._ring.is_the_same(batch):  # it may have split itself by rank
+            raise UnsupportedError(
+                "The ranks of a ring have read different batches beside an IterableDataset, so data could be lost. "
+                "Split it by Lightning's global_rank and world_size, not torch.distributed's, and seed all ranks alike."
+            )
         mine = random_state(self.root_device)
         batch, state = self._ring.first_ranks((batch, mine))
         if state is not mine:
