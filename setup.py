@@ -68,5 +68,8 @@ setup(
         "diffusion": DIFFUSION,
         "dev": EXAMPLES + WANDB + DEEPSPEED + TRL + PLOT + S3 + CHECKS + TESTED_WITH + TEST_HELPERS + BENCHMARK_PEERS,
     },
-    entry_points={"console_scripts": ["ringspan = ringspan.__main__:main"]},
+    entry_points={
+        "console_scripts": ["ringspan = ringspan.__main__:main"],
+        "axolotl.plugins": ["ringspan = ringspan.axolotl:RingspanPlugin"],
+    },
 )

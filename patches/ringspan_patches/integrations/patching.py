@@ -16,6 +16,7 @@ from ringspan.errors import UnsupportedError
 Function = Callable[..., Any]
 
 _SUPPORTED = {"accelerate": ">=1.15,<2", "deepspeed": ">=0.20.3,<0.21", "transformers": ">=5.17,<6", "trl": ">=1.20,<2"}
+_SUPPORTED["axolotl"] = ">=0.21,<0.22"
 _failed_checks: dict["Patch", str] = {}  # the name that each found missing
 
 
