@@ -43,10 +43,15 @@ def write_inputs(folder, hidden=32, layers=2, longest=24, samples=48):
     vocabulary = {word: i for i, word in enumerate(["<pad>", "<s>", "</s>", "<unk>", *WORDS])}
     words = Tokenizer(models.WordLevel(vocabulary, unk_token="<unk>"))
     words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    special = dict(pad_token="<pad>", bos_token="<s>", eos_token="</s>", unk_token="<unk>")
+    special = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
     PreTrainedTokenizerFast(tokenizer_object=words, **special).save_pretrained(folder / "model")
     torch.manual_seed(0)
-    sizes = dict(hidden_size=hidden, intermediate_size=2 * hidden, num_hidden_layers=layers, num_attention_heads=4)
+    sizes = {
+        "hidden_size": hidden,
+        "intermediate_size": 2 * hidden,
+        "num_hidden_layers": layers,
+        "num_attention_heads": 4,
+    }
     config = LlamaConfig(vocab_size=len(vocabulary), num_key_value_heads=2, initializer_range=0.2, **sizes)
     LlamaForCausalLM(config).save_pretrained(folder / "model")
     draw = random.Random(0)
@@ -57,43 +62,43 @@ def write_inputs(folder, hidden=32, layers=2, longest=24, samples=48):
     for name, count in ("train", samples), ("test", 16):
         rows = [{"prompt": text(), "chosen": text(), "rejected": text()} for _ in range(count)]
         (folder / f"{name}.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    return dict(
-        base_model=str(folder / "model"),
-        sequence_len=64,
-        micro_batch_size=2,
-        gradient_accumulation_steps=2,
-        num_epochs=1,
-        optimizer="sgd",
-        learning_rate=0.05,
-        lr_scheduler="cosine",
-        warmup_ratio=0.3,
-        max_grad_norm=1e9,
-        bf16=False,
-        float32=True,
-        attn_implementation="sdpa",
-        seed=1,
-        logging_steps=1,
-        dataset_num_proc=1,
-        dataloader_num_workers=0,
-        dataloader_pin_memory=False,
-        save_strategy="no",
-    )
+    return {
+        "base_model": str(folder / "model"),
+        "sequence_len": 64,
+        "micro_batch_size": 2,
+        "gradient_accumulation_steps": 2,
+        "num_epochs": 1,
+        "optimizer": "sgd",
+        "learning_rate": 0.05,
+        "lr_scheduler": "cosine",
+        "warmup_ratio": 0.3,
+        "max_grad_norm": 1e9,
+        "bf16": False,
+        "float32": True,
+        "attn_implementation": "sdpa",
+        "seed": 1,
+        "logging_steps": 1,
+        "dataset_num_proc": 1,
+        "dataloader_num_workers": 0,
+        "dataloader_pin_memory": False,
+        "save_strategy": "no",
+    }
 
 
 def sft(folder):
-    kind = dict(field_instruction="prompt", field_output="chosen", format="{instruction}", system_prompt="")
-    return _data(folder, kind | dict(no_input_format="{instruction}"))
+    kind = {"field_instruction": "prompt", "field_output": "chosen", "format": "{instruction}", "system_prompt": ""}
+    return _data(folder, kind | {"no_input_format": "{instruction}"})
 
 
 def dpo(folder):
     formats = {f"{name}_format": f"{{{name}}}" for name in ("prompt", "chosen", "rejected")}
     fields = {f"field_{name}": name for name in ("prompt", "chosen", "rejected")}
-    return _data(folder, fields | formats) | dict(rl="dpo")
+    return _data(folder, fields | formats) | {"rl": "dpo"}
 
 
 def _data(folder, kind):
     return {
-        key: [dict(path=str(folder / f"{name}.jsonl"), ds_type="json", split="train", type=kind)]
+        key: [{"path": str(folder / f"{name}.jsonl"), "ds_type": "json", "split": "train", "type": kind}]
         for key, name in (("datasets", "train"), ("test_datasets", "test"))
     }
 
@@ -117,7 +122,7 @@ class Watch(BasePlugin, TrainerCallback):
             name: (weight.full_tensor() if isinstance(weight, DTensor) else weight).detach()
             for name, weight in model.named_parameters()
         }
-        result = dict(log=state.log_history, weights=weights, tokens=sum(self.tokens))
+        result = {"log": state.log_history, "weights": weights, "tokens": sum(self.tokens)}
         result["is_sharded"] = any(isinstance(weight, DTensor) for weight in model.parameters())
         torch.save(result, f"{args.output_dir}/result{os.environ['RANK']}.pt")
 
@@ -125,9 +130,9 @@ class Watch(BasePlugin, TrainerCallback):
 def write_config(folder, settings, cp=None, watch=Watch):
     folder.mkdir(parents=True, exist_ok=True)
     plugins = [f"{watch.__module__}.{watch.__name__}", *[PLUGIN] * (cp is not None)]
-    places = dict(output_dir=str(folder), dataset_prepared_path=str(folder / "prepared"))
-    size = {} if cp is None else dict(ringspan_cp=cp)
-    (folder / "job.yaml").write_text(yaml.safe_dump(dict(plugins=plugins) | places | size | settings))
+    places = {"output_dir": str(folder), "dataset_prepared_path": str(folder / "prepared")}
+    size = {} if cp is None else {"ringspan_cp": cp}
+    (folder / "job.yaml").write_text(yaml.safe_dump({"plugins": plugins} | places | size | settings))
     return str(folder / "job.yaml")
 
 
@@ -157,7 +162,7 @@ def run(folder, settings, ranks, cp=None, watch=Watch, timeout=240):
 
 
 def _without_workers(method):
-    return lambda *args, **kwargs: method(*args, **kwargs | dict(num_proc=None))
+    return lambda *args, **kwargs: method(*args, **kwargs | {"num_proc": None})
 
 
 def _rank(folder, config, rank, ranks, port):

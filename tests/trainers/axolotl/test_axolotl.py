@@ -7,18 +7,18 @@ from safetensors.torch import load_file
 from ringspan.errors import UnsupportedError
 from tests.trainers.axolotl import jobs
 
-PACKED = dict(sample_packing=True, eval_sample_packing=True, eval_steps=3, include_tkps=True)
-LORA = dict(adapter="lora", lora_r=4, lora_alpha=8, lora_dropout=0.0, lora_target_linear=True)
-NO_KERNELS = dict(lora_mlp_kernel=False)  # without the plugin, axolotl would turn on its GPU kernels
-DPO = dict(max_steps=3, eval_steps=3, rl_beta=0.1)
-FSDP = dict(
-    fsdp_version=2,
-    fsdp_config=dict(
-        auto_wrap_policy="TRANSFORMER_BASED_WRAP",
-        transformer_layer_cls_to_wrap="LlamaDecoderLayer",
-        state_dict_type="FULL_STATE_DICT",
-    ),
-)
+PACKED = {"sample_packing": True, "eval_sample_packing": True, "eval_steps": 3, "include_tkps": True}
+LORA = {"adapter": "lora", "lora_r": 4, "lora_alpha": 8, "lora_dropout": 0.0, "lora_target_linear": True}
+NO_KERNELS = {"lora_mlp_kernel": False}  # without the plugin, axolotl would turn on its GPU kernels
+DPO = {"max_steps": 3, "eval_steps": 3, "rl_beta": 0.1}
+FSDP = {
+    "fsdp_version": 2,
+    "fsdp_config": {
+        "auto_wrap_policy": "TRANSFORMER_BASED_WRAP",
+        "transformer_layer_cls_to_wrap": "LlamaDecoderLayer",
+        "state_dict_type": "FULL_STATE_DICT",
+    },
+}
 TIMED = "runtime", "per_sec", "memory/"
 
 
@@ -46,10 +46,10 @@ def assert_equal(results, expected):
 @pytest.mark.parametrize(
     ("data", "more", "ranks"),
     [
-        pytest.param(jobs.sft, PACKED | dict(num_epochs=2), 4, id="packed-two-rings"),
-        pytest.param(jobs.sft, PACKED | LORA | NO_KERNELS | dict(gradient_checkpointing=True), 2, id="packed-lora"),
-        pytest.param(jobs.sft, PACKED | dict(attn_implementation=None), 2, id="documents-numbered-in-the-mask"),
-        pytest.param(jobs.sft, dict(max_steps=3, eval_steps=3), 2, id="padded"),
+        pytest.param(jobs.sft, PACKED | {"num_epochs": 2}, 4, id="packed-two-rings"),
+        pytest.param(jobs.sft, PACKED | LORA | NO_KERNELS | {"gradient_checkpointing": True}, 2, id="packed-lora"),
+        pytest.param(jobs.sft, PACKED | {"attn_implementation": None}, 2, id="documents-numbered-in-the-mask"),
+        pytest.param(jobs.sft, {"max_steps": 3, "eval_steps": 3}, 2, id="padded"),
         pytest.param(jobs.dpo, DPO, 2, id="dpo"),
         pytest.param(jobs.dpo, DPO | LORA, 4, id="dpo-lora-two-rings"),
     ],
@@ -72,7 +72,7 @@ def assert_saved_alike(tmp_path, more):
     ("data", "more"),
     [
         pytest.param(jobs.sft, PACKED, id="packed"),
-        pytest.param(jobs.sft, LORA | NO_KERNELS | dict(max_steps=3, eval_steps=3), id="padded-lora"),
+        pytest.param(jobs.sft, LORA | NO_KERNELS | {"max_steps": 3, "eval_steps": 3}, id="padded-lora"),
         pytest.param(jobs.dpo, DPO, id="dpo"),
     ],
 )
@@ -103,18 +103,18 @@ def test_fsdp2(inputs, tmp_path, data, more, ranks, cp):
 
 
 def test_resuming(inputs, tmp_path):
-    settings = settings_for(inputs, jobs.sft, PACKED | dict(save_strategy="steps", save_steps=2))
+    settings = settings_for(inputs, jobs.sft, PACKED | {"save_strategy": "steps", "save_steps": 2})
     results = {}
     for name, ranks, cp in ("plain", 1, None), ("ring", 2, 2):
         jobs.run(tmp_path / name, settings, ranks, cp)
-        resume = dict(resume_from_checkpoint=str(tmp_path / name / "checkpoint-2"))
+        resume = {"resume_from_checkpoint": str(tmp_path / name / "checkpoint-2")}
         results[name] = jobs.run(tmp_path / f"{name}-resumed", settings | resume, ranks, cp)
     assert_equal(results["ring"], results["plain"][0])
 
 
 def test_a_size_needs_no_entry_under_plugins(inputs, tmp_path, monkeypatch):
     """axolotl would drop the key, and train without a ring. It finds the plugin only if ringspan is installed."""
-    settings = settings_for(inputs, jobs.sft, dict(ringspan_cp=2, context_parallel_size=2))
+    settings = settings_for(inputs, jobs.sft, {"ringspan_cp": 2, "context_parallel_size": 2})
     monkeypatch.setattr(jobs.PluginManager.get_instance(), "plugins", {})
     with pytest.raises(UnsupportedError, match="context_parallel_size"):
         jobs.load_cfg(jobs.write_config(tmp_path, settings))
@@ -123,16 +123,16 @@ def test_a_size_needs_no_entry_under_plugins(inputs, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("more", "error", "message"),
     [
-        (dict(context_parallel_size=2), UnsupportedError, "context_parallel_size: it starts axolotl's own"),
-        (dict(rl="grpo"), UnsupportedError, "only SFT and DPO"),
-        (dict(reward_model=True), UnsupportedError, "reward_model"),
-        (dict(lora_qkv_kernel=True), UnsupportedError, "lora_qkv_kernel"),
-        (dict(attn_implementation="sage"), UnsupportedError, "Use sdpa"),
-        (dict(plugins=[jobs.PLUGIN, "grokfast.GrokfastPlugin"]), UnsupportedError, "axolotl's own plugins"),
-        (dict(ringspan_cp=None), ValueError, "needs a size"),
-        (dict(ringspan_cp="four"), ValueError, "whole number"),
-        (dict(ringspan_size=2), ValueError, "no key ringspan_size"),
-        (dict(ringspan_options=["offload"]), ValueError, "must map"),
+        ({"context_parallel_size": 2}, UnsupportedError, "context_parallel_size: it starts axolotl's own"),
+        ({"rl": "grpo"}, UnsupportedError, "only SFT and DPO"),
+        ({"reward_model": True}, UnsupportedError, "reward_model"),
+        ({"lora_qkv_kernel": True}, UnsupportedError, "lora_qkv_kernel"),
+        ({"attn_implementation": "sage"}, UnsupportedError, "Use sdpa"),
+        ({"plugins": [jobs.PLUGIN, "grokfast.GrokfastPlugin"]}, UnsupportedError, "axolotl's own plugins"),
+        ({"ringspan_cp": None}, ValueError, "needs a size"),
+        ({"ringspan_cp": "four"}, ValueError, "whole number"),
+        ({"ringspan_size": 2}, ValueError, "no key ringspan_size"),
+        ({"ringspan_options": ["offload"]}, ValueError, "must map"),
     ],
 )
 def test_refusals(inputs, tmp_path, monkeypatch, more, error, message):
