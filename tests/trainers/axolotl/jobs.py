@@ -14,12 +14,14 @@ import socket
 import sys
 import time
 from contextlib import ExitStack
+from functools import cache
 from multiprocessing.connection import wait
 
 import axolotl.common.datasets
 import axolotl.core.builders
 import axolotl.train  # noqa: F401
 import datasets
+import numpy as np
 import torch
 import torch.distributed as dist
 import yaml
@@ -28,6 +30,7 @@ from axolotl.cli.args import TrainerCliArgs
 from axolotl.cli.config import load_cfg
 from axolotl.cli.train import do_train
 from axolotl.integrations.base import BasePlugin, PluginManager  # noqa: F401
+from axolotl.utils.samplers import MultipackBatchSampler
 from tokenizers import Tokenizer, models, pre_tokenizers
 from torch.distributed.tensor import DTensor
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast, TrainerCallback
@@ -83,6 +86,13 @@ def write_inputs(folder, hidden=32, layers=2, longest=24, samples=48):
         "dataloader_pin_memory": False,
         "save_strategy": "no",
     }
+
+
+@cache
+def _compile_the_packer():
+    """numba takes longer over it than a whole job, so do it once, before the forks."""
+    sizes = {"batch_size": 1, "batch_max_len": 8, "bin_size": 8, "num_processes": 1}
+    MultipackBatchSampler(range(4), lengths=np.arange(1, 5), **sizes).generate_batches()
 
 
 def sft(folder):
@@ -142,6 +152,7 @@ def run(folder, settings, ranks, cp=None, watch=Watch, timeout=240):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         port = free.getsockname()[1]
+    _compile_the_packer()
     gc.freeze()  # the sampler collects garbage after each packing, which takes seconds with these imports
     fork = multiprocessing.get_context("fork")
     processes = [fork.Process(target=_rank, args=(folder, config, rank, ranks, port)) for rank in range(ranks)]

@@ -40,6 +40,9 @@ def assert_equal(results, expected):
     assert len(results[0]["log"]) == len(expected["log"])
     for line, plain in zip(results[0]["log"], expected["log"], strict=True):
         plain = {key: value for key, value in plain.items() if not any(word in key for word in TIMED)}
+        for prefix in "", "eval_":  # while the policy is its reference, rounding decides which answer wins
+            if plain.get(f"{prefix}rewards/margins") == 0:
+                del plain[f"{prefix}rewards/accuracies"]
         assert {key: line[key] for key in plain} == pytest.approx(plain, rel=1e-5, abs=2e-5)
 
 
@@ -99,6 +102,7 @@ def test_fsdp2(inputs, tmp_path, data, more, ranks, cp):
     plain = jobs.run(tmp_path / "plain", settings, ranks if cp == "dynamic" else ranks // cp)
     assert_equal(sharded, plain[0])
     assert sharded[0]["is_sharded"]
+    assert cp == "dynamic" or 0 < sharded[0]["tokens"] < 0.6 * plain[0]["tokens"]
     assert_saved_alike(tmp_path, more)
 
 
@@ -129,6 +133,7 @@ def test_a_size_needs_no_entry_under_plugins(inputs, tmp_path, monkeypatch):
         ({"lora_qkv_kernel": True}, UnsupportedError, "lora_qkv_kernel"),
         ({"attn_implementation": "sage"}, UnsupportedError, "Use sdpa"),
         ({"plugins": [jobs.PLUGIN, "grokfast.GrokfastPlugin"]}, UnsupportedError, "axolotl's own plugins"),
+        ({"fsdp_config": {"offload_params": True}}, UnsupportedError, "fsdp_config.offload_params"),
         ({"ringspan_cp": None}, ValueError, "needs a size"),
         ({"ringspan_cp": "four"}, ValueError, "whole number"),
         ({"ringspan_size": 2}, ValueError, "no key ringspan_size"),

@@ -85,7 +85,18 @@ def _count_tokens_once(plain: Function, trainer: Any, inputs: Any) -> None:
     plain(trainer, inputs)
 
 
+def _shard_the_reference_on_the_ring(plain: Function, model: Any, *args: Any, **kwargs: Any) -> Any:
+    if ring := current_ring():
+        ring.attach(model)
+    return plain(model, *args, **kwargs)
+
+
 _PATCHES = [
+    Patch(
+        "trl.trainer.dpo_trainer:prepare_fsdp",
+        _shard_the_reference_on_the_ring,
+        "Under FSDP2, the reference model does not pass through accelerate, and would read whole sequences.",
+    ),
     Patch(
         "axolotl.utils.config:normalize_config",
         _size_the_batch_by_replica,

@@ -36,6 +36,9 @@ _SWITCHES = {
     "it changes the layers in a way that ringspan has not been checked against": (
         f"{' '.join(_AUTOMATIC_KERNELS)} flash_attn_fuse_mlp fp8 qat quantize_moe_experts ple_cpu_offload"
     ),
+    "it samples or scores batches in a way that ringspan has not been checked against": (
+        "batch_flattening balance_labels precompute_ref_log_probs"
+    ),
     "its callback runs the model on some ranks, or counts by ranks": (
         "do_bench_eval do_causal_lm_eval eval_table_size generate_samples"
     ),
@@ -54,12 +57,26 @@ def _refusals(cfg: dict[str, Any]) -> Iterator[str]:
         yield from (f"{key}: {reason}. Leave it out." for key in keys.split() if cfg.get(key))
     if cfg.get("rl") not in (None, "dpo"):
         yield f"rl: {cfg['rl']}: only SFT and DPO have been checked. Use TRL's own trainer with ringspan.enable()."
+    if cfg.get("optimizer") in ("muon", "muon_8bit", "dion", "sinkgd"):
+        yield f"optimizer: {cfg['optimizer']}: it lays out a mesh of its own, without the ring. Choose another."
     attention = cfg.get("attn_implementation") or "sdpa"
     if attention not in ("sdpa", "eager", "flash_attention_2", "flash_attention_3"):
         yield f"attn_implementation: {attention}: the ring computes attention with kernels of its own. Use sdpa."
+    if cfg.get("fsdp_config"):
+        yield from _refusals_under_fsdp(cfg)
     for plugin in cfg.get("plugins") or ():
         if plugin.startswith("axolotl.integrations.") or _is_bundled(plugin):
             yield f"the plugin {plugin}: ringspan has not been checked against axolotl's own plugins. Leave it out."
+
+
+def _refusals_under_fsdp(cfg: dict[str, Any]) -> Iterator[str]:
+    """axolotl shards the model with a function of its own, in place of accelerate's."""
+    for key in "activation_checkpointing", "cpu_ram_efficient_loading", "offload_params":
+        if cfg["fsdp_config"].get(key) or cfg["fsdp_config"].get(f"fsdp_{key}"):
+            instead = ", and set gradient_checkpointing" * (key == "activation_checkpointing")
+            yield f"fsdp_config.{key}: ringspan has not been checked against axolotl's version. Leave it out{instead}."
+    if (cfg.get("ringspan_options") or {}).get("expert_parallel", 1) != 1:
+        yield "the option expert_parallel: axolotl would shard the experts like their layers. Leave it out."
 
 
 def _is_bundled(plugin: str) -> bool:
