@@ -2,9 +2,11 @@
 
 After each of the trainer's steps, a copy of the model takes the same batch in a bare loop: under `parallelize` beside
 the ring, and plainly in one process. The second pair gives axolotl's own overhead. Times are the ranks' CPU time.
+An argument sets `logging_steps`. Above 2, the median step is one that logs nothing.
 """
 
 import os
+import sys
 import tempfile
 from pathlib import Path
 from statistics import mean, median
@@ -50,7 +52,7 @@ class Alternate(jobs.BasePlugin, TrainerCallback):
         torch.save(self.times[WARMUP:], f"{args.output_dir}/result{os.environ['RANK']}.pt")
 
 
-def main():
+def main(logging_steps):
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         settings = jobs.write_inputs(folder, hidden=256, layers=4, longest=300, samples=120) | jobs.sft(folder)
@@ -61,6 +63,7 @@ def main():
             "gradient_accumulation_steps": 1,
         }
         settings |= {"max_steps": STEPS, "learning_rate": 1e-3, "test_datasets": None}
+        settings["logging_steps"] = logging_steps
         extra, bare = {}, {}
         for job, ranks, cp in ("plain", 1, None), ("ring", 2, 2):
             results = jobs.run(folder / job, settings, ranks, cp, watch=Alternate)
@@ -71,4 +74,4 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    main(int(sys.argv[1]) if sys.argv[1:] else 1)
