@@ -119,6 +119,7 @@ for package in map(import_module, ["ringspan", "ringspan_patches"]):
 print(json.dumps(missing))
 """
 ON_DEMAND = {
+    "ringspan.axolotl": "axolotl",
     "ringspan.kernels.fused_merge": "triton",
     "ringspan.kernels.listed_programs": "triton",
     "ringspan.cli.check.zero": "deepspeed",
@@ -135,6 +136,7 @@ def modules_that_lack_a_package(install, folder, absent):
 @pytest.mark.parametrize("extra", ["", slow("trl"), slow("deepspeed")])
 def test_every_command_imports_and_every_patch_applies(installed, tmp_path, extra):
     absent = {"deepspeed", "trl", "peft", "triton", "matplotlib", "tensorboard", "wandb", "PIL", "lightning"} - {extra}
+    absent.add("axolotl")
     missing = modules_that_lack_a_package(installed(f"ringspan[{extra}]" if extra else "ringspan"), tmp_path, absent)
     assert missing == {module: package for module, package in ON_DEMAND.items() if package in absent}
 

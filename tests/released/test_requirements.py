@@ -21,6 +21,11 @@ ON_DEMAND = {
     "trl": "patches/ringspan_patches/integrations/",
     "matplotlib": "plugin/ringspan/cli/",
 }
+# These files run only inside a trainer's own environment, which has the trainer and what it depends on.
+IN_A_TRAINER = {
+    "plugin/ringspan/axolotl.py": {"axolotl", "pydantic"},
+    "tests/trainers/axolotl/jobs.py": {"axolotl"},
+}
 
 
 def project_name(requirement):
@@ -68,7 +73,7 @@ def test_every_import_is_declared(folder, extras):
     assert files
     undeclared = []
     for file in files:
-        for module in third_party_imports(ROOT / file):
+        for module in third_party_imports(ROOT / file) - IN_A_TRAINER.get(file.as_posix(), set()):
             on_demand = module in ON_DEMAND and file.as_posix().startswith(ON_DEMAND[module])
             allowed = declared("dev") if on_demand else declared(*extras)
             if allowed.isdisjoint(map(project_name, providers().get(module, [module]))):

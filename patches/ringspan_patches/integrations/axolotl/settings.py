@@ -28,7 +28,7 @@ _SWITCHES = {
     ),
     "it replaces attention, which the ring computes with kernels of its own": (
         "xformers_attention sage_attention flex_attention s2_attention flash_optimum scaling_softmax fused_attn_kernel "
-        "gemma4_hybrid_attn_impl large_head_attention flash_attn_d512"
+        "large_head_attention flash_attn_d512"
     ),
     "ringspan has its own, as the options tile_tokens, offload and memory in ringspan_options": (
         "tiled_mlp activation_offloading layer_offloading selective_checkpointing"
@@ -55,6 +55,9 @@ def _refusals(cfg: dict[str, Any]) -> Iterator[str]:
         yield from (f"{key}: {reason}. Leave it out." for key in keys.split() if cfg.get(key) not in (None, 1))
     for reason, keys in _SWITCHES.items():
         yield from (f"{key}: {reason}. Leave it out." for key in keys.split() if cfg.get(key))
+    for key in map(str, cfg):
+        if key.endswith("_hybrid_attn_impl") and cfg[key]:
+            yield f"{key}: it replaces attention, which the ring computes with kernels of its own. Leave it out."
     if cfg.get("rl") not in (None, "dpo"):
         yield f"rl: {cfg['rl']}: only SFT and DPO have been checked. Use TRL's own trainer with ringspan.enable()."
     if cfg.get("optimizer") in ("muon", "muon_8bit", "dion", "sinkgd"):
