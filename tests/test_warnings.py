@@ -11,7 +11,6 @@ OTHERS = [
     ("model/documents.py", "documents see each other, as in the plain model"),
     ("model/mixers.py", "a state crosses documents, as in the plain model"),
     ("integrations/ring.py", "options have no effect without a ring"),
-    ("integrations/accelerate/schedules.py", "the script may count ranks where it means replicas"),
     ("parallel/loading.py", "a generation config that transformers cannot save"),
     ("training/corpora/encoding.py", "chats without a target"),
     ("training/tokens/stream.py", "an old checkpoint's packing"),

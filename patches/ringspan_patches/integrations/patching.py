@@ -17,6 +17,7 @@ Function = Callable[..., Any]
 
 _SUPPORTED = {
     "accelerate": ">=1.15,<2",
+    "axolotl": ">=0.21,<0.22",
     "deepspeed": ">=0.20.3,<0.21",
     "ray": ">=2.61,<3",
     "sentence_transformers": ">=6.3,<7",
