@@ -31,6 +31,7 @@ from ringspan_patches.model.general.decoder import run_on_sharded_tensors
 from ringspan_patches.model.head.alone import Head
 from ringspan_patches.model.head.logprobs import forward_logprobs, plain_logprobs
 from ringspan_patches.model.head.loss import forward_on_local_tokens, forward_on_the_full_batch, forward_without_head
+from ringspan_patches.model.head.scores import Scoring, forward_scores
 from ringspan_patches.model.inputs import (
     check_inputs,
     check_masks,
@@ -63,6 +64,7 @@ class ModelForward:
         *args: Any,
         output_logits: bool | None = None,
         _wanted: Literal["logprobs", "layers"] | None = None,  # for `token_logprobs`, and for a pipeline's early stages
+        _scoring: Scoring | None = None,  # what a trainer wants of the logits, in place of "logprobs"
         **kwargs: Any,
     ) -> Any:
         ring, kwargs = self.ring, with_padding_mask(kwargs)
@@ -72,6 +74,8 @@ class ModelForward:
         head = None if self.head_owner is None else Head(ring, forward, self.head_owner)
         inputs = arguments.named | {"output_logits": output_logits, "_wanted": _wanted}
         with new_step(ring, inputs, partial(decide, head=head, history=self._history)) as step:
+            if _scoring is not None:
+                return forward_scores(_scoring, step, head, forward, arguments.named)
             if step is None:
                 return plain_logprobs(forward, arguments.named) if _wanted == "logprobs" else forward(*args, **kwargs)
             match step.decision.head:

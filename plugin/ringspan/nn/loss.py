@@ -30,6 +30,14 @@ def tiled_logprobs(head: Head, hidden: Tensor, targets: Tensor) -> Tensor:
     return losses.new_zeros(len(targets)).index_put((rows,), -losses)
 
 
+def tiled_scores(head: Head, score: Callable[..., Tensor], hidden: Tensor, targets: Tensor, *more: Tensor) -> Tensor:
+    """[tokens, k] from `score(logits, targets, *more)` of each tile; zero where the target is IGNORED."""
+    rows, ids = _scored(hidden.device, targets)
+    inputs = hidden.index_select(0, rows), ids.clamp(min=0), *(x[rows] for x in more)
+    scores = in_tiles(lambda tile, *rest: score(head(tile), *rest), inputs, tile_size(hidden.shape[-1]))
+    return scores.new_zeros(len(targets), scores.shape[1]).index_put((rows,), scores * (ids != IGNORED)[:, None])
+
+
 def tiled_loss(head: Head, hidden: Tensor, targets: Tensor, count: Tensor, repeats: Tensor | None = None) -> Tensor:
     """The cross-entropies' sum over `count`. With `repeats` [tokens], each is in that sum so many times.
 

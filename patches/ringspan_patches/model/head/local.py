@@ -1,5 +1,6 @@
 """The loss or the log-probabilities from this rank's tokens alone, with no whole logits."""
 
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
@@ -10,7 +11,7 @@ from torch.utils._pytree import tree_map_only
 
 from ringspan.comm.timeline import named
 from ringspan.nn.gathering import OneCall
-from ringspan.nn.loss import IGNORED, tiled_logprobs
+from ringspan.nn.loss import IGNORED, tiled_logprobs, tiled_scores
 from ringspan.nn.randomness import own_random_stream
 from ringspan.schedule.ranges import to_device
 from ringspan_patches.model.call import LocalHiddenStates, Step
@@ -46,6 +47,14 @@ class LocalHead(ExitStack, LocalHiddenStates):
         hidden = predictions.hidden(self._call.input)
         with named("loss"), own_random_stream(self.shard.transport.rank, hidden.device):
             local = tiled_logprobs(self.head.logits, hidden.squeeze(0), predictions.targets)
+        return predictions.restore(self._call.finish(local)[None])
+
+    def scores(self, score: Callable[..., Tensor], targets: Targets, *more: Tensor) -> Tensor:
+        """[rows, length, k] on every rank."""
+        predictions = predictions_for(self.shard, targets.ids, *more)
+        hidden, asked = predictions.hidden(self._call.input), (x[0] for x in predictions.more)
+        with named("loss"), own_random_stream(self.shard.transport.rank, hidden.device):
+            local = tiled_scores(self.head.logits, score, hidden.squeeze(0), predictions.targets, *asked)
         return predictions.restore(self._call.finish(local)[None])
 
     def loss(self, targets: Targets, fused: dict[str, Any] | None = None) -> Tensor:
