@@ -129,14 +129,15 @@ def test_verls_engine_loads_the_checkpoint_and_gives_the_rollout_the_same_weight
     ranks(2, resume, model, str(tmp_path))
 
 
-def refusals(path):
+def refusals(path, with_images):
     for setting, cause in [
         (f"{ACTOR}.ulysses_sequence_parallel_size=2", "both cut the sequence"),
         (f"{ENGINES['actor']}.batch_invariant=true", "batch_invariant"),
         (f"{MODEL}.enable_activation_offload=true", "enable_activation_offload"),
         (f"{ACTOR}.strategy=fsdp_turbo", "strategy=fsdp2"),
         (f"{ENGINES['actor']}.cp=0", "whole number"),
-        (f"{ENGINES['actor']}.cp=3", "3"),
+        (f"{ENGINES['actor']}.cp=3", "does not divide"),
+        (f"{MODEL}.path={with_images}", "only text models"),
         (f"++{ENGINES['actor']}.options={{ofload:true}}", "ofload"),
     ]:
         with pytest.raises(Exception, match=cause):
@@ -154,8 +155,9 @@ def refusals(path):
     transformers.LlamaForCausalLM.forward = stock
 
 
-def test_refusals(ranks, model):
-    ranks(2, refusals, model)
+def test_refusals(ranks, model, tmp_path):
+    transformers.Qwen2VLConfig(architectures=["Qwen2VLForConditionalGeneration"]).save_pretrained(tmp_path)
+    ranks(2, refusals, model, str(tmp_path))
 
 
 def test_any_plan_has_each_row_once_within_the_limit():

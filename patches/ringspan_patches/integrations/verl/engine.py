@@ -80,6 +80,7 @@ class RingEngine(FSDPEngineWithLMHead):
         self._cp = 1 if self._is_dynamic else engine_config.cp
         options = {**engine_config.options, "skip_padding": True}  # verl cuts it from all outputs
         self._ranks: Any
+        self._dp_group: Any
         if self._is_dynamic:
             self._ranks, self._dp_group = start_pool(True, options, "mesh"), dist.group.WORLD
         else:
