@@ -124,6 +124,9 @@ ON_DEMAND = {
     "ringspan.cli.check.zero": "deepspeed",
     "ringspan.cli.evaluate.plot": "matplotlib",
     "ringspan.cli.plan.plot": "matplotlib",
+    "ringspan.verl": "verl",
+    "ringspan_patches.integrations.verl.engine": "verl",
+    "ringspan_patches.integrations.verl.groups": "verl",
 }
 
 
@@ -135,6 +138,7 @@ def modules_that_lack_a_package(install, folder, absent):
 @pytest.mark.parametrize("extra", ["", slow("trl"), slow("deepspeed")])
 def test_every_command_imports_and_every_patch_applies(installed, tmp_path, extra):
     absent = {"deepspeed", "trl", "peft", "triton", "matplotlib", "tensorboard", "wandb", "PIL", "lightning"} - {extra}
+    absent.add("verl")
     missing = modules_that_lack_a_package(installed(f"ringspan[{extra}]" if extra else "ringspan"), tmp_path, absent)
     assert missing == {module: package for module, package in ON_DEMAND.items() if package in absent}
 
