@@ -12,6 +12,7 @@ import ringspan
 from ringspan_patches import integrations
 from ringspan_patches.integrations.enable import PATCHES, undo
 from ringspan_patches.integrations.patching import Patch, require
+from ringspan_patches.integrations.request import require_the_libraries_in_use
 from tests.support.files import ROOT
 
 
@@ -109,6 +110,22 @@ def test_a_failed_check_is_reported_until_the_patch_is_undone(path, check, missi
     finally:
         patch.undo()
     require("accelerate")
+
+
+def test_an_unsupported_trl_stops_only_its_own_trainers():
+    from transformers import Trainer
+    from trl import SFTTrainer
+
+    patch = Patch("trl.trainer.utils:gone", double, "A test.")
+    patch.apply()
+    try:
+        trainers = [object.__new__(Trainer)]
+        require_the_libraries_in_use()
+        trainers.append(object.__new__(type("Own", (SFTTrainer,), {})))
+        with pytest.raises(ringspan.UnsupportedError, match="relies on gone, which trl"):
+            require_the_libraries_in_use()
+    finally:
+        patch.undo()
 
 
 def test_the_docs_list_the_private_names_of_the_patches():

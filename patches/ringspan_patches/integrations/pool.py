@@ -10,7 +10,7 @@ from torch import nn
 
 from ringspan import remedies
 from ringspan.comm import timeouts
-from ringspan_patches.integrations import patching, request, ring
+from ringspan_patches.integrations import request, ring
 
 if TYPE_CHECKING:
     from ringspan_patches.model.on_ring import OnRing
@@ -37,7 +37,7 @@ class Pool:
         from ringspan_patches.model.on_ring import any_ring_of
         from ringspan_patches.parallel.balance import balance_with
 
-        patching.require("transformers", "trl")
+        request.require_the_libraries_in_use()
         options = timeouts.choose(ring.all_options(self._options))
         for part in [] if any_ring_of(wrapped) else separate_models(wrapped):
             if not any(map(any_ring_of, part.modules())):

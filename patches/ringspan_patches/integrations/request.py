@@ -20,6 +20,7 @@ from torch.utils.hooks import RemovableHandle
 
 from ringspan.comm.mesh import REPLICA
 from ringspan.errors import UnsupportedError
+from ringspan_patches.integrations import patching
 from ringspan_patches.integrations.deepspeed.flag import KEY, read_flag
 
 # In the environment, so that the helper processes of a running job inherit it. sitecustomize.py reads it too.
@@ -97,6 +98,25 @@ def _is_a_helper_process(optimizer: torch.optim.Optimizer) -> bool:
     trained = {weight for group in optimizer.param_groups for weight in group["params"]}
     models = live_instances("transformers.modeling_utils", "PreTrainedModel")
     return all(trained.isdisjoint(model.parameters()) for model in models)
+
+
+def require_the_libraries_in_use() -> None:
+    """Refuse an unsupported version. Other trainers import an older TRL, so it counts only once it sets up a trainer.
+
+    The trainer is looked for, because an unknown TRL has no name that is sure to be patched, and some of its trainers
+    never call `Trainer.__init__`.
+    """
+    patching.require("transformers")
+    try:
+        patching.require("trl")
+    except UnsupportedError:
+        gc.collect()  # a trainer that was refused earlier does not count
+        if any(map(_is_set_up_by_trl, live_instances("transformers.trainer", "Trainer"))):
+            raise
+
+
+def _is_set_up_by_trl(trainer: object) -> bool:
+    return any(base.__module__.startswith("trl.") and "__init__" in vars(base) for base in type(trainer).__mro__)
 
 
 def live_instances(module: str, class_name: str) -> list[Any]:

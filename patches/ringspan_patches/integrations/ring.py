@@ -22,7 +22,7 @@ from ringspan.comm.topology import Topology
 from ringspan.comm.transport import GroupTransport
 from ringspan.errors import UnsupportedError
 from ringspan.options import Options
-from ringspan_patches.integrations import patching, request, size
+from ringspan_patches.integrations import request, size
 
 if TYPE_CHECKING:
     from ringspan_patches.features.reporting import FirstLine
@@ -161,7 +161,7 @@ class Ring:
         from ringspan_patches.model.locate import separate_models
         from ringspan_patches.model.on_ring import any_ring_of
 
-        patching.require("transformers", "trl")
+        request.require_the_libraries_in_use()
         models: list[OnRing] = []
         for part in [wrapped] if any_ring_of(wrapped) else separate_models(wrapped):
             models += list(filter(None, map(any_ring_of, part.modules()))) or [self._attach_one(part)]
