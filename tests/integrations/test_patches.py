@@ -5,6 +5,7 @@ import pkgutil
 import re
 import sys
 from importlib import import_module
+from importlib.util import find_spec
 
 import pytest
 
@@ -19,7 +20,9 @@ from tests.support.files import ROOT
 def targets():
     """What each target's owner holds under its name, with TRL's own copies of one of them."""
     found = {}
-    for target in [patch.target for patch in PATCHES] + ["trl.trainer.dpo_trainer:add_fused_lm_head"]:
+    for target in [patch.target for patch in PATCHES if find_spec(patch.library)] + [
+        "trl.trainer.dpo_trainer:add_fused_lm_head"
+    ]:
         module, _, path = target.partition(":")
         owner, _, name = path.rpartition(".")
         found[target] = vars(pkgutil.resolve_name(f"{module}:{owner}")).get(name)

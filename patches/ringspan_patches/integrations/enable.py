@@ -10,11 +10,12 @@ from ringspan_patches.integrations.accelerate.processes import count_ranks_again
 from ringspan_patches.integrations.accelerate.replicas import current_ring_or_pool, shared_state
 from ringspan_patches.integrations.deepspeed.flag import read_flag
 from ringspan_patches.integrations.deepspeed.patches import PATCHES as DEEPSPEED_PATCHES
+from ringspan_patches.integrations.swift import PATCHES as SWIFT_PATCHES
 from ringspan_patches.integrations.trainer.patches import PATCHES as TRAINER_PATCHES
 from ringspan_patches.integrations.trl.patches import PATCHES as TRL_PATCHES
 
 # The wrappers import their libraries only inside functions, so reading these lists loads none of them.
-PATCHES = [*ACCELERATE_PATCHES, *DEEPSPEED_PATCHES, *TRAINER_PATCHES, *TRL_PATCHES]
+PATCHES = [*ACCELERATE_PATCHES, *DEEPSPEED_PATCHES, *TRAINER_PATCHES, *TRL_PATCHES, *SWIFT_PATCHES]
 _enabled = False
 
 

@@ -16,6 +16,8 @@ from ringspan.errors import UnsupportedError
 Function = Callable[..., Any]
 
 _SUPPORTED = {"accelerate": ">=1.15,<2", "deepspeed": ">=0.20.3,<0.21", "transformers": ">=5.17,<6", "trl": ">=1.20,<2"}
+_SUPPORTED["ms-swift"] = ">=4.6,<5"
+_DISTRIBUTIONS = {"swift": "ms-swift"}  # where pip's name is not the module's
 _failed_checks: dict["Patch", str] = {}  # the name that each found missing
 
 
@@ -170,6 +172,7 @@ def require(*libraries: str) -> None:
 
 
 def unsupported_version(library: str, missing: str) -> UnsupportedError:
+    library = _DISTRIBUTIONS.get(library, library)
     return UnsupportedError(
         f"ringspan relies on {missing}, which {library} {version(library)} does not have. "
         f"It supports {library}{_SUPPORTED[library]}: install a version that has it, or upgrade ringspan."

@@ -106,7 +106,7 @@ def require_the_libraries_in_use() -> None:
     The trainer is looked for, because an unknown TRL has no name that is sure to be patched, and some of its trainers
     never call `Trainer.__init__`.
     """
-    patching.require("transformers")
+    patching.require("transformers", "swift")
     try:
         patching.require("trl")
     except UnsupportedError:

@@ -13,7 +13,7 @@ from typing import Any
 
 _FOLDER = os.path.dirname(__file__)
 _TRAINING_LIBRARIES = {"accelerate", "deepspeed"}  # Trainer and TRL import accelerate
-_PATCHED_LIBRARIES = _TRAINING_LIBRARIES | {"torch", "transformers", "trl"}
+_PATCHED_LIBRARIES = _TRAINING_LIBRARIES | {"torch", "transformers", "trl", "swift"}
 
 
 class _ImportWatcher:
