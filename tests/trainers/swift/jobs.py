@@ -13,13 +13,26 @@ from pathlib import Path
 from unittest.mock import patch
 
 import torch
+from PIL import Image
 from safetensors.torch import load_file
 from swift.arguments import SftArguments
 from swift.pipelines import rlhf_main, sft_main
 from swift.rlhf_trainers import DPOTrainer
+from swift.template import register_template
+from swift.template.templates.llava import LlavaHfTemplate
+from swift.template.templates.qwen import QwenTemplateMeta
 from swift.trainers import Seq2SeqTrainer
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import PreTrainedTokenizerFast, Qwen2Config, Qwen2ForCausalLM
+from transformers import (
+    CLIPImageProcessorPil,
+    CLIPVisionConfig,
+    LlavaConfig,
+    LlavaForConditionalGeneration,
+    LlavaProcessor,
+    PreTrainedTokenizerFast,
+    Qwen2Config,
+    Qwen2ForCausalLM,
+)
 from transformers.models.qwen2.modeling_qwen2 import Qwen2MLP
 
 from ringspan import PerformanceWarning, declare
@@ -55,8 +68,38 @@ def write_inputs(folder, **sizes):
                 print(json.dumps(row | {"rejected_response": text(40)}), file=dpo)
 
 
+def write_llava(folder):
+    tokenizer = PreTrainedTokenizerFast.from_pretrained(folder / "model")
+    tokenizer.add_special_tokens({"additional_special_tokens": ["<image>"]})
+    text = Qwen2Config.from_pretrained(folder / "model", vocab_size=len(tokenizer))
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+    vision = CLIPVisionConfig(image_size=16, patch_size=4, **sizes)
+    config = LlavaConfig(vision_config=vision, text_config=text, image_token_index=len(tokenizer) - 1)
+    LlavaForConditionalGeneration(config).save_pretrained(folder / "llava")
+    images = CLIPImageProcessorPil(size={"shortest_edge": 16}, crop_size=16)
+    counting = {"patch_size": 4, "num_additional_image_tokens": 1, "vision_feature_select_strategy": "default"}
+    LlavaProcessor(images, tokenizer, **counting).save_pretrained(folder / "llava")
+    Image.frombytes("RGB", (16, 16), random.Random(0).randbytes(768)).save(folder / "image.png")
+    for name in "train", "val":
+        rows = [json.loads(row) | {"images": [str(folder / "image.png")]} for row in (folder / f"{name}.jsonl").open()]
+        (folder / f"{name}_images.jsonl").write_text("\n".join(map(json.dumps, rows)))
+
+
+class EmbeddingLlava(LlavaHfTemplate):
+    """Like ms-swift's templates for Qwen-VL, which need torchvision, it embeds in a hook before the model's forward."""
+
+    def _post_encode(self, model, inputs):
+        llava, ids = self.get_base_model(model).model, inputs["input_ids"]
+        features = torch.cat(list(llava.get_image_features(inputs["pixel_values"]).pooler_output))
+        is_image = (ids == llava.config.image_token_id)[..., None]
+        return {"inputs_embeds": llava.get_input_embeddings()(ids).masked_scatter(is_image, features)}
+
+
+register_template(QwenTemplateMeta("embedding_llava", template_cls=EmbeddingLlava))
+
+
 def arguments(folder, output, **changes):
-    data = "_pairs.jsonl" if "rlhf_type" in changes else ".jsonl"
+    data = "_pairs.jsonl" if "rlhf_type" in changes else "_images.jsonl" if "freeze_vit" in changes else ".jsonl"
     settings = {
         "model": folder / "model",
         "model_type": "qwen2",
@@ -147,7 +190,7 @@ def _run(words):
     @declare
     def count(mlp, x):
         seen["sharded_in_layers"] |= isinstance(x, ShardedTensor)
-        seen["tokens"] += [x.shape[:-1].numel()] * (mlp.training and torch.is_grad_enabled())
+        seen["tokens"] += [x.shape[:-1].numel()] * mlp.training
         return plain_mlp(mlp, x)
 
     def note(logits):

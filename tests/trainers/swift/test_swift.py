@@ -22,6 +22,15 @@ CASES = {
     "own_loss": {"tuner_type": "full", "enable_dft_loss": True, "enable_channel_loss": True},
     "packed": PACKED,
     "hooked": {"model_type": "deepseek"},  # its loader puts a hook on each MLP
+    "images": {
+        "model": "{runs}/../llava",
+        "model_type": "llava1_5_hf",
+        "template": "embedding_llava",
+        "tuner_type": "full",
+        "freeze_vit": False,
+        "freeze_aligner": False,
+        "ddp_find_unused_parameters": True,
+    },
     "dpo": {"rlhf_type": "dpo", "learning_rate": 0.002},
     "dpo_full": {"rlhf_type": "dpo", "learning_rate": 0.0005, "tuner_type": "full", "padding_free": True},
 }
@@ -37,6 +46,7 @@ ON_FOUR = "lora", "resumed", "stream", "dpo"
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("swift")
     jobs.write_inputs(folder)
+    jobs.write_llava(folder)
     return folder
 
 
