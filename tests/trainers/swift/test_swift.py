@@ -60,6 +60,8 @@ def runs_of(folder, world, cp):
 
 def assert_equal_results(output, reference):
     (logged, weights), (expected, expected_weights) = jobs.results(output), jobs.results(reference)
+    # In the first step the policy is the reference, so both rewards are 0 and rounding decides which is larger.
+    expected.pop((1, "rewards/accuracies"), None)
     assert {name for _, name in expected} >= {"loss", "eval_loss"}
     assert {key: logged.get(key) for key in expected} == pytest.approx(expected, rel=1e-4, abs=1e-5)
     torch.testing.assert_close(weights, expected_weights, rtol=1e-4, atol=1e-5)
