@@ -119,6 +119,7 @@ def arguments(folder, output, **changes):
         "optim": "sgd",
         "learning_rate": 0.02,
         "max_grad_norm": 0,
+        "gradient_checkpointing_kwargs": '{{"use_reentrant": false}}',  # its default on several ranks, but not on one
         "max_steps": 3,
         "per_device_train_batch_size": 2,
         "gradient_accumulation_steps": 2,
@@ -190,7 +191,7 @@ def _run(words):
     @declare
     def count(mlp, x):
         seen["sharded_in_layers"] |= isinstance(x, ShardedTensor)
-        seen["tokens"] += [x.shape[:-1].numel()] * mlp.training
+        seen["tokens"] += [x.shape[:-1].numel()] * (mlp.training and torch.is_grad_enabled())
         return plain_mlp(mlp, x)
 
     def note(logits):
