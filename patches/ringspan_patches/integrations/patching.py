@@ -19,12 +19,14 @@ _SUPPORTED = {
     "accelerate": ">=1.15,<2",
     "axolotl": ">=0.21,<0.22",
     "deepspeed": ">=0.20.3,<0.21",
+    "ms-swift": ">=4.6,<5",
     "ray": ">=2.61,<3",
     "sentence_transformers": ">=6.3,<7",
     "torchmetrics": ">=1.9,<2",
     "transformers": ">=5.17,<6",
     "trl": ">=1.20,<2",
 }
+_DISTRIBUTIONS = {"swift": "ms-swift"}  # where pip's name is not the module's
 _failed_checks: dict["Patch", str] = {}  # the name that each found missing
 
 
@@ -187,6 +189,7 @@ def require(*libraries: str) -> None:
 
 
 def unsupported_version(library: str, missing: str) -> UnsupportedError:
+    library = _DISTRIBUTIONS.get(library, library)
     return UnsupportedError(
         f"ringspan relies on {missing}, which {library} {version(library)} does not have. "
         f"It supports {library}{_SUPPORTED[library]}: install a version that has it, or upgrade ringspan."
