@@ -2,7 +2,7 @@
 #
 #   ringspan pretrain configs/pretrain_curriculum.yaml
 #
-# configs/pretrain.yaml explains each setting, and docs/extending.md the stages.
+# configs/pretrain.yaml explains each setting, and docs/pretraining.md the stages.
 
 model: HuggingFaceTB/SmolLM2-135M
 from_scratch: false

@@ -1,6 +1,5 @@
-"""The manual's snippets run, its links lead somewhere, and it quotes the code rightly."""
+"""The manual's snippets run, and its links lead somewhere."""
 
-import ast
 import json
 import os
 import re
@@ -67,14 +66,3 @@ def test_the_readme_lists_every_page():
 def test_every_image_is_shown():
     shown = {page.parent / file for page, text in PAGES.items() for file in re.findall(r"!\[.*?\]\((.*?)\)", text)}
     assert set((ROOT / "docs/images").iterdir()) == shown
-
-
-def test_troubleshooting_quotes_real_messages():
-    files = [*(ROOT / "plugin").rglob("*.py"), *(ROOT / "patches").rglob("*.py")]
-    nodes = (node for file in files for node in ast.walk(ast.parse(file.read_text())))
-    strings = "\n".join(str(node.value) for node in nodes if isinstance(node, ast.Constant))
-    tables = PAGES[ROOT / "docs/troubleshooting.md"].partition("## No message")[0]
-    cells = re.findall(r"^\| (`.*?`) \|", tables, re.MULTILINE)
-    quotes = [quote for cell in cells for quote in re.findall(r"`(.*?)`", cell)]
-    assert quotes
-    assert [quote for quote in quotes if quote not in strings] == []

@@ -1,4 +1,4 @@
-"""How long a rank waits for the others. docs/checkpoints.md has the user's view.
+"""How long a rank waits for the others. docs/troubleshooting.md has the user's view.
 
 Two groups span the whole job, because there are two kinds of wait:
 

@@ -11,7 +11,9 @@ GPUS_PER_MACHINE = 8
 USABLE = 0.9  # of a GPU's memory; the rest is for CUDA and fragmentation
 ACHIEVED = 0.5  # of the nominal rates, both in arithmetic and on the link
 
-# Dense bf16 TFLOP/s. The first name that a device's name contains counts. docs/monitoring.md has the sources.
+# Dense bf16 TFLOP/s. The first name that a device's name contains counts.
+# They agree with TRL 1.20's trainer/utils.py, which has no RTX 4090. The RTX PRO 6000's two editions are NVIDIA's
+# figures as quoted in https://github.com/NVIDIA-NeMo/Automodel/pull/3598.
 PEAK_TFLOPS = {
     "GB300": 2500,
     "GB200": 2500,

@@ -1,4 +1,4 @@
-"""What training costs: speed, memory, balance, waits and the slowest rank. docs/monitoring.md has the user's view."""
+"""What training costs: speed, memory, balance, waits and the slowest rank. See docs/troubleshooting.md."""
 
 import resource
 import sys

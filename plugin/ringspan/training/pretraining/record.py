@@ -122,7 +122,7 @@ def compare_configs(stored: dict[str, Any], config: dict[str, Any]) -> list[str]
             raise ValueError(
                 f"The checkpoint's model has {name}={_shown(old)}, but these settings give {_shown(new)}, which would "
                 "spoil it. Go back to the run's model, config and rope_scaling, or use another output. To go on with "
-                "another RoPE, add a stage after those that the run has had (docs/extending.md)."
+                "another RoPE, add a stage after those that the run has had (docs/pretraining.md)."
             )
         lines.append(f"The new {name}={_shown(new)} holds, in place of the checkpoint's {_shown(old)}.")
     return lines
