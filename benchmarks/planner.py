@@ -139,7 +139,7 @@ def memory() -> Iterator[str]:
 
 
 def published() -> Iterator[str]:
-    """These runs use torch's own ring. docs/planner.md has the sources."""
+    """These runs use torch's own ring. docs/performance.md has the sources."""
     qwen3 = {"head_dim": 128, "num_key_value_heads": 8, "vocab_size": 151936}
     qwen3_8b = few_layers("qwen3", 36, hidden_size=4096, intermediate_size=12288, num_attention_heads=32, **qwen3)
     qwen3_06b = few_layers("qwen3", 28, hidden_size=1024, intermediate_size=3072, num_attention_heads=16, **qwen3)

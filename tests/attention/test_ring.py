@@ -15,7 +15,7 @@ from ringspan.options import Options
 from ringspan.schedule.mask import Mask
 from tests.support.breadth import cases, slow
 from tests.support.dense import assert_equal, dense, errors, random_inputs, ring
-from tests.support.files import ROOT
+from tests.support.manual import section
 
 ROUTES = ["direct", "neighbour"]
 
@@ -143,7 +143,7 @@ def test_only_local_tensors_are_saved():
 
 
 def test_the_mask_of_the_manual_passes_its_test():
-    guide = (ROOT / "docs/how-it-works.md").read_text().partition("## Adding a mask")[2]
+    guide = section("CONTRIBUTING.md", "## Adding a mask")
     names = globals() | {"Sequence": list}
     exec(textwrap.dedent("".join(re.findall(r"```python\n(.*?) *```", guide, re.DOTALL))), names)
     names["test_a_prefix_is_seen_whole"]()  # it asserts the output and all gradients

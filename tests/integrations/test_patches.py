@@ -11,10 +11,12 @@ import pytest
 
 import ringspan
 from ringspan_patches import integrations
+from ringspan_patches.integrations.axolotl.job import _PATCHES as AXOLOTL_PATCHES
 from ringspan_patches.integrations.enable import PATCHES, undo
 from ringspan_patches.integrations.patching import Patch, require
 from ringspan_patches.integrations.request import require_the_libraries_in_use
 from tests.support.files import ROOT
+from tests.support.manual import section
 
 
 def targets():
@@ -132,13 +134,15 @@ def test_an_unsupported_trl_stops_only_its_own_trainers():
 
 
 def test_the_docs_list_the_private_names_of_the_patches():
-    private = {patch.library: set() for patch in PATCHES}
-    for patch in PATCHES:
+    patches = [*PATCHES, *AXOLOTL_PATCHES]
+    private = {patch.library: set() for patch in patches}
+    for patch in patches:
         names = ".".join((patch.path, *patch.needs)).split(".")
         private[patch.library] |= {name for name in names if re.match("_[^_]", name)}
     private = {library: names for library, names in private.items() if names}
-    section = (ROOT / "docs/private-names.md").read_text().partition("## The patches of")[2]
-    rows = re.findall(r"^\| (\w+) \| (`.*?) \|(.*)\|$", section, re.MULTILINE)
-    assert {library.lower(): set(re.findall(r"`(\w+)`", checked)) for library, checked, _ in rows} == private
+    table = section("CONTRIBUTING.md", "### Private names in integrations")
+    rows = re.findall(r"^\| ([\w-]+) \|( `.*? | )\|(.*)\|$", table, re.MULTILINE)
+    listed = {library.lower(): set(re.findall(r"`(\w+)`", checked)) for library, checked, _ in rows if checked.strip()}
+    assert listed == private
     source = "".join(path.read_text() for path in (ROOT / "patches/ringspan_patches/integrations").rglob("*.py"))
     assert all(name in source for *_, unchecked in rows for name in re.findall(r"`(\w+)`", unchecked))

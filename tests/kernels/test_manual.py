@@ -1,4 +1,4 @@
-"""Adding a kernel from outside, with the module, the entry point and the test that docs/kernels.md shows."""
+"""Adding a kernel from outside, with the module, the entry point and the test that CONTRIBUTING.md shows."""
 
 import re
 import sys
@@ -12,8 +12,9 @@ from ringspan import Layout, kernels
 from ringspan.kernels import self_check
 from tests.support.dense import assert_equal, dense, random_inputs, ring
 from tests.support.files import ROOT
+from tests.support.manual import section
 
-GUIDE = (ROOT / "docs/kernels.md").read_text().partition("## Adding a kernel")[2]
+GUIDE = section("CONTRIBUTING.md", "## Adding a kernel")
 MODULE = (ROOT / "tests/extension/gated_average/kernel.py").read_text()
 PYPROJECT, TEST = re.findall(r"^```\w+\n(.*?)^```", GUIDE, re.DOTALL | re.MULTILINE)
 DOCS = [37, 2, 22]

@@ -18,6 +18,11 @@ def blocks(language, pages=None):
     return [code for page in found for kind, code in page if kind == language]
 
 
+def section(page, heading):
+    """The text from a heading to the next one of the second level."""
+    return PAGES[ROOT / page].split(f"\n{heading}\n")[1].partition("\n## ")[0]
+
+
 def command(start, text):
     """The arguments of the one command in `text` that starts so."""
     (arguments,) = re.findall(rf"^{start} (.*)$", text, re.MULTILINE)

@@ -1,4 +1,4 @@
-"""The kernels, and the choice among them. `base` has the interface, and docs/kernels.md says how to add one."""
+"""The kernels, and the choice among them. `base` has the interface, and CONTRIBUTING.md says how to add one."""
 
 import warnings
 from collections.abc import Sequence

@@ -154,7 +154,15 @@ class Kernel(ABC, Generic[CallType]):
     """Attention of local queries to one block of keys, on one device.
 
     q, out and grad are [batch, queries, heads, dim]; k and v are [batch, keys, K/V heads, dim];
-    lse is [batch, queries, heads], in fp32 or wider. Any of them may be a strided view.
+    lse is [batch, queries, heads], in fp32 or wider. Any of them may be a strided view. V's dim may differ from K's,
+    and consecutive query heads share a K/V head.
+
+    The tensors hold only the call's queries and keys. A call is never empty, and each of its queries sees a key.
+    Autograd and autocast are off. Results have q's dtype or a wider one, and must be new tensors, because the merge
+    may write to them.
+
+    A kernel that sets `reads_mods` must apply `scoring.mods`, as `tiled.py` does, and give a query that they leave
+    without keys an output of zero and the log-sum-exp `no_keys_lse`.
     """
 
     name: str  # for the `kernel` option
@@ -163,7 +171,10 @@ class Kernel(ABC, Generic[CallType]):
 
     @abstractmethod
     def supports(self, q: Tensor, v: Tensor, scoring: Scoring) -> bool:
-        """Whether the kernel takes this device, dtype, head dim and scoring."""
+        """Whether the kernel takes this device, dtype, head dim and scoring.
+
+        It must be false if `scoring.softcap` or `scoring.dropout` is set and the kernel would ignore it.
+        """
 
     def covers(self, all_tiles: Sequence[Tiles]) -> bool:
         """Whether the kernel takes all the tiles of a plan."""
@@ -183,7 +194,7 @@ class Kernel(ABC, Generic[CallType]):
 
     @abstractmethod
     def forward(self, call: CallType, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> tuple[Tensor, Tensor]:
-        """Output and log-sum-exp over the call's keys alone."""
+        """Output and natural log-sum-exp over the call's keys alone. A score is `scoring.scale` times a product."""
 
     @abstractmethod
     def backward(

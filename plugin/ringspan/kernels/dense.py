@@ -12,7 +12,12 @@ _MASKED_SIDE = 256  # the most queries in a piece that needs an explicit mask
 
 
 class DenseKernel(Kernel[TileCall]):
-    """Each call is a full rectangle, a triangle from the top left, or a small piece for which `needs_mask` holds."""
+    """Each call is a full rectangle, a triangle from the top left, or a small piece for which `needs_mask` holds.
+
+    In plain torch, `call.tile.hidden(device)` is true where a query must not see a key. A library's kernel is faster
+    without a mask, so give it `additive_mask(tile, q)` only if `needs_mask(tile)`. Any other tile is causal if
+    `tile.cuts_high`, and else a full rectangle.
+    """
 
     def calls(self, tiles: Tiles, batch: int, device: torch.device) -> Iterator[TileCall]:
         return (TileCall.of(piece) for tile in tiles for piece in pieces(tile))

@@ -35,7 +35,10 @@ class VarlenCall(Call):
 
 
 class VarlenKernel(Kernel[VarlenCall]):
-    """Subclasses get flat tensors of one head dim: [batch x tokens, heads, dim], lse [heads, batch x tokens]."""
+    """Subclasses get flat tensors of one head dim: [batch x tokens, heads, dim], lse [heads, batch x tokens].
+
+    The inherited `supports` accepts a softcap, and bf16 or fp16 up to a head dim of 256. `flash.py` is a short example.
+    """
 
     @abstractmethod
     def flat_forward(self, call: VarlenCall, operands: list[Tensor], scoring: Scoring) -> Sequence[Tensor]:
