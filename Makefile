@@ -7,7 +7,7 @@ PYTEST = $(BIN)/pytest --numprocesses 2 --dist loadfile
 # `make test-gpu PARTS="mesh batches"` runs only those files of tests/device.
 PARTS ?= $(patsubst tests/device/test_%.py,%,$(wildcard tests/device/test_*.py))
 
-.PHONY: test lint pytest test-simulated test-gpu test-slow test-integrations test-oldest test-newest demo sweep bench gpu-check
+.PHONY: test lint pytest test-simulated test-gpu test-slow test-integrations test-oldest test-newest docs demo sweep bench gpu-check
 
 test: lint pytest test-simulated
 
@@ -51,6 +51,16 @@ test-integrations: $(VENV)/installed $(TRAINERS:%=.venv-%/trainer)
 
 test-oldest test-newest: test-%:
 	$(MAKE) pytest VENV=.venv-$* CONSTRAINTS=constraints/$*.txt
+
+# The manual as a site. Its environment has only the extra "docs", without ringspan or torch.
+docs: .venv-docs/mkdocs
+	.venv-docs/bin/mkdocs build
+	@echo "To read it: $(PYTHON) -m http.server --bind 127.0.0.1 --directory build/site"
+
+.venv-docs/mkdocs: setup.py constraints/tested.txt
+	$(PYTHON) -m venv .venv-docs
+	.venv-docs/bin/pip install --quiet -c constraints/tested.txt $(shell sed -n 's/^DOCS = \[\(.*\)\].*/\1/p' setup.py | tr -d ,)
+	touch $@
 
 # The demo has ringspan as users get it: from a wheel, with no extras.
 DEMO = .venv-demo/bin

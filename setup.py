@@ -25,6 +25,7 @@ TESTED_WITH = [
     "pillow",
     'triton>=3.6; sys_platform == "linux"',
 ]
+DOCS = ["mkdocs<2", "mkdocs-material", "mkdocstrings-python", "ruff"]  # `make docs` reads this line
 TEST_HELPERS = ["packaging", "setuptools>=70.1"]
 BENCHMARK_PEERS = ["axolotl-ringmaster==0.2.7"]  # benchmarks/training gives it a CPU kernel through a private name
 
@@ -67,6 +68,7 @@ setup(
         "s3": S3,
         "video": VIDEO,
         "diffusion": DIFFUSION,
+        "docs": DOCS,
         "dev": EXAMPLES + WANDB + DEEPSPEED + TRL + PLOT + S3 + CHECKS + TESTED_WITH + TEST_HELPERS + BENCHMARK_PEERS,
     },
     entry_points={

@@ -1,12 +1,11 @@
 """`Options` defines the options. Everything else that lists them agrees with it."""
 
 import pydoc
-import re
 from dataclasses import fields
 from typing import get_type_hints
 
 from ringspan.options import OptionArguments, Options
-from tests.support.files import ROOT
+from tests import reference
 
 
 def test_the_keyword_arguments_are_the_options():
@@ -19,8 +18,5 @@ def test_help_explains_every_option():
     assert [option.name for option in fields(Options) if f"  {option.name}={option.default}\n" not in text] == []
 
 
-def test_the_manual_has_each_options_default_and_help_text():
-    table = re.findall(r"^\| `(\w+)` \| `(.*?)` \| (.*?) \|", (ROOT / "docs/options.md").read_text(), re.MULTILINE)
-    assert table == [
-        (each.name, repr(each.default).replace("'", '"'), each.metadata["help"]) for each in fields(Options)
-    ]
+def test_the_reference_of_options_and_commands_is_up_to_date():
+    assert reference.PAGE.read_text() == reference.page(), "docs/options.md is stale. Run `python -m tests.reference`."

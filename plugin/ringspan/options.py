@@ -1,6 +1,6 @@
 """The options of `parallelize`, `pipeline`, `enable`, `ringspan run --set` and DeepSpeed's "context_parallel" block.
 
-`Options` is their only definition. `ringspan run --help` prints it, and a test holds docs/options.md to it.
+`Options` is their only definition. `ringspan run --help` prints it, and docs/options.md is generated from it.
 """
 # ruff: noqa: RUF009 (`_option` returns a dataclass field)
 
@@ -26,7 +26,7 @@ def _option(default: Any, help: str) -> Any:
 class Options:
     route: Route = _option(
         "direct",
-        'How K/V travel. "direct" fetches them from the rank that holds them. "neighbour" passes them from rank to '
+        'How keys and values travel. "direct" fetches them from the rank that holds them. "neighbour" passes them from rank to '
         "rank around the ring, for networks where only the links between neighbours are fast.",
     )
     head_parallel: int = _option(
@@ -44,15 +44,15 @@ class Options:
     memory: Budget = _option(
         None,
         "Choose for each batch the cheapest activation checkpointing, tiles and offload that fit. A number is the "
-        'budget in GiB for each device, and "auto" is 90% of the device. It takes the place of the next four options.',
+        'budget in GiB for each device, and "auto" is 90% of the device. It replaces the next four options.',
     )
     keep_attention: bool = _option(
         True,
-        "Under activation checkpointing, save attention's output, so that the backward does not recompute the ring. "
+        "Under activation checkpointing, save attention's output, so that the backward pass does not recompute it. "
         "It costs one more hidden state per layer.",
     )
-    tile_tokens: int = _option(0, "Run MLPs and norms on this many tokens at a time. 0 is all at once.")
-    tile_kv_heads: int = _option(0, "Run attention on this many K/V heads at a time. 0 is all at once.")
+    tile_tokens: int = _option(0, "Run MLPs and norms on this many tokens at a time. 0 turns tiling off.")
+    tile_kv_heads: int = _option(0, "Run attention on this many K/V heads at a time. 0 turns tiling off.")
     offload: bool = _option(
         False, "Offload activation checkpoints and attention's saved outputs to host memory until the backward."
     )
@@ -65,7 +65,7 @@ class Options:
     )
     timeout: int = _option(
         600,
-        "Seconds that a rank waits for another before it ends the job. If given, it holds for FSDP, DDP and ZeRO too.",
+        "Seconds that a rank waits for another before it ends the job. If given, it applies to FSDP, DDP and ZeRO too.",
     )
     skip_padding: bool = _option(
         False,

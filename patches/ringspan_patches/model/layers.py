@@ -42,7 +42,7 @@ class Layer:
         return q
 
     def needs_full_sequences(self, module: Any) -> bool:
-        """Whether this module must get the whole batch in the next call, as when its code has been replaced."""
+        """Whether this module must get the full batch in the next call, as when its code has been replaced."""
         return False
 
 

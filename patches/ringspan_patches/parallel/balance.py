@@ -32,7 +32,7 @@ def balance(model: Model, group: dist.ProcessGroup | None = None, **options: Unp
     """Let data-parallel ranks share the work of each step, in place. Call it on every rank, before DDP, FSDP or ZeRO.
 
     Each rank keeps its own batch, and gets the loss and the outputs that plain data parallelism gives it. Inside the
-    forward, the ranks pool their sequences: long ones are cut over several ranks, and short ones move whole. So no rank
+    forward, the ranks pool their sequences: long ones are cut over several ranks, and short ones move uncut. So no rank
     waits for another, and memory follows the mean of the ranks' tokens. What cannot be pooled exactly runs unpooled.
 
     Args:

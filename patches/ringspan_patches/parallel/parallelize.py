@@ -57,7 +57,7 @@ def parallelize(
 ) -> Model:
     """Put any module on the mesh, in place: one from transformers, PEFT or diffusers, or your own.
 
-    Every rank must call it. All ranks of a ring then pass the same whole batch, and get the whole batch's loss.
+    Every rank must call it. All ranks of a ring then pass the same full batch, and get the full batch's loss.
     Add adapters before it, and make the optimizer afterwards.
 
     Args:
@@ -69,9 +69,9 @@ def parallelize(
             those. The hidden states are sharded where they enter, and each layer is a unit of FSDP. A wrong choice
             only costs speed and memory. A transformers decoder needs none, and with one runs as any module does.
         replicas: FSDP keeps this many copies of the weights (HSDP). It must divide dp.
-        compute_dtype: FSDP gathers the weights and computes in this dtype, and keeps them in their own.
+        compute_dtype: Mixed precision: FSDP all-gathers the weights and computes in this dtype. They keep theirs.
         weights: A folder or Hub name with safetensors, from which a model on the meta device is loaded shard by
-            shard, with its generation config. Without it, such a model is drawn at random.
+            shard, with its generation config. Without it, such a model is initialized randomly.
         **options: See `help(ringspan.options.Options)` or docs/options.md. None of them changes the result.
 
     Returns:

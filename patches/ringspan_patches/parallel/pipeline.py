@@ -122,7 +122,7 @@ class Pipeline(ModelPart):
     def step(self, batch: Inputs | Sequence[Inputs]) -> Tensor:
         """Add the batch's gradients to the weights' and return its loss. Under `torch.no_grad()`, only the loss.
 
-        All ranks of a replica pass the same whole batch, or the same list of micro-batches.
+        All ranks of a replica pass the same full batch, or the same list of micro-batches.
         """
         parts = self._split(batch)
         self._router_loss = router_loss = self._split_router_loss(parts)
@@ -137,9 +137,9 @@ class Pipeline(ModelPart):
 
     @torch.no_grad()
     def token_logprobs(self, batch: Inputs) -> Tensor:
-        """As `ringspan.token_logprobs`, but without gradients: [rows, length - 1] on all ranks of the replica.
+        """As `ringspan.token_logprobs`, but without gradients: [batch, length - 1] on all ranks of the replica.
 
-        They pass the same whole batch, with `labels`.
+        They pass the same full batch, with `labels`.
         """
         if wants_router_logits(self._ring, batch):
             batch = {**batch, "output_router_logits": False}
@@ -153,9 +153,9 @@ class Pipeline(ModelPart):
         """Write the plain model's files, one tensor at a time. Every rank must call it, and rank 0 writes.
 
         Args:
-            *args: The folder. An earlier export in it is replaced only once the new one is whole on disk.
-            dtype: The dtype to store the weights in, such as torch.bfloat16. Without it they keep their own.
-            **kwargs: Those of the model's own `save_pretrained`, such as `max_shard_size`.
+            *args: The folder. An earlier export in it is replaced only once the new one is complete on disk.
+            dtype: The dtype to store the weights in, such as torch.bfloat16. By default it is unchanged.
+            **kwargs: Those of the model's `save_pretrained`, such as `max_shard_size`.
 
         Raises:
             ValueError: `dtype` is not a float dtype, or a weight is too large for it.
@@ -351,7 +351,7 @@ class Pipeline(ModelPart):
         for name in _COMPARED:
             given = [torch.as_tensor(part[name]).flatten() for part in parts if part.get(name) is not None]
             values[name] = torch.cat(given) if given else None
-        remedy = "Every stage needs the same whole batch: pick samples by the mesh's dp rank."
+        remedy = "Every stage needs the same full batch: pick samples by the mesh's dp rank."
         require_agreement(values, self._peers, self._device, remedy)
 
     def _split_router_loss(self, parts: Sequence[Inputs]) -> RouterLoss | None:

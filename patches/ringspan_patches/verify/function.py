@@ -28,7 +28,7 @@ def verify(
     outputs: Outputs = "auto",
     blocks: "Blocks | None" = None,
 ) -> Outcome:
-    """Run one training step with and without the ring, and compare the loss and every gradient.
+    """Run one training step with and without context parallelism, and compare the loss and every gradient.
 
     It needs no launcher, prints the comparison, and leaves the model as it is. It works on cp + 1 copies of the
     model in fp32, with dropout off, so give it a short batch.

@@ -61,9 +61,9 @@ def ring_attention(
     score_mod: Mod | None = None,
     **options: Unpack[OptionArguments],
 ) -> Tensor:
-    """Exact, differentiable attention over a row whose tokens are spread over the ranks of a ring.
+    """Exact, differentiable attention over a sequence whose tokens are sharded across the ranks of a ring.
 
-    Every rank of `group` calls it, with its own tokens and otherwise the same arguments. Pass the same
+    Every rank of `group` calls it, with its local tokens and otherwise the same arguments. Pass the same
     layout object to every layer: its first use compares the ranks and builds the plan.
 
     Args:
@@ -71,12 +71,12 @@ def ring_attention(
         k: [batch, K/V heads, local tokens, dim]. The K/V heads must divide the heads.
         v: [batch, K/V heads, local tokens, V dim]. Its dim may differ from that of q and k.
         layout: Which rank holds each token, from `Layout.zigzag`, `contiguous` or `balanced`. Its documents
-            do not see each other. All rows of the batch have this layout.
+            do not see each other. All sequences of the batch have this layout.
         group: The ring's process group, such as `init_mesh(cp=N).get_group("cp")`, or None for the
             default group.
         causal: Whether a query sees only itself and earlier keys. The default is true, but false with a `mask`.
-        window: How many keys a query sees, its own included; without `causal`, that many in each
-            direction. None is the whole document.
+        window: How many keys a query sees, itself included; without `causal`, that many in each
+            direction. None is the full document.
         scale: What query-key products are multiplied by. None is 1 / sqrt(dim).
         mask: A FlexAttention `mask_mod(b, h, q_idx, kv_idx)` or `BlockMask`, or a boolean or additive tensor that
             broadcasts to [batch, heads, all tokens, all tokens]. It is over the full sequence, and hides keys on top
@@ -84,7 +84,7 @@ def ring_attention(
         score_mod: A FlexAttention `score_mod(score, b, h, q_idx, kv_idx)`, such as ALiBi. A trainable tensor that it
             reads gets the gradient from this rank's share of the work, as a weight does.
         **options: See `help(ringspan.options.Options)`. `route`, `head_parallel`, `kernel` and
-            `tile_kv_heads` act here. The others concern a whole model, and have no effect.
+            `tile_kv_heads` act here. The others apply to models, and have no effect.
 
     Returns:
         [batch, heads, local tokens, V dim]: the output for this rank's queries.

@@ -25,11 +25,11 @@ _LONGEST_VERIFIED = 16384  # the reference materializes the attention matrix
 def verify(argv: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         "ringspan verify",
-        description="Run a training step with and without the ring, and compare the loss and every gradient.",
+        description="Run a training step with and without context parallelism, and compare the loss and gradients.",
         epilog="Exit codes: 0 exact, 1 mismatch, 2 could not check, 3 refused.",
     )
     parser.add_argument("model", help="a name on the Hugging Face hub, or a folder")
-    parser.add_argument("--cp", type=int, default=2, help="ranks in the ring (default: 2)")
+    parser.add_argument("--cp", type=int, default=2, help="the context-parallel size (default: 2)")
     parser.add_argument("--shrink", action="store_true", help="check a tiny random model of the same architecture")
     parser.add_argument("--seq-len", type=int, default=61, help="the sequence length (default: 61)")
     parser.add_argument("--tolerance", type=float, help="relative error allowed (default: 1e-5)")
@@ -50,21 +50,25 @@ def plan(argv: list[str]) -> argparse.Namespace:
     add = parser.add_argument
     add("model", help="a name on the Hugging Face hub, a folder, or a config.json")
     add("--seq-len", required=True, metavar="N", help="the sequence length: 131072, 128k or 1M")
-    add("--gpus", required=True, type=int, metavar="G", help="GPUs in all")
-    add("--cp", type=int, help="ranks in a ring (default: the recommended number)")
+    add("--gpus", required=True, type=int, metavar="G", help="the total number of GPUs")
+    add("--cp", type=int, help="the context-parallel size (default: the recommended number)")
 
     add = parser.add_argument_group("the job").add_argument
     add("--docs", nargs="+", metavar="DOCS", help="document lengths, files of them, a corpus or a token folder")
     add("--field", default="text", help="the corpus's field that holds the text (default: text)")
-    add("--format", default="auto", help="what the corpus's files hold, if their names do not tell")
-    add("--rows", type=int, help="sequences in a step, over all replicas (default: one for each ring)")
-    add("--batch-size", type=int, default=1, metavar="N", help="unpacked --docs that each GPU draws (default: 1)")
+    add("--format", default="auto", help="the corpus's file format (default: by the files' names)")
+    add("--rows", type=int, help="the global batch size, in sequences (default: one for each replica)")
+    add("--batch-size", type=int, default=1, metavar="N", help="per-GPU batch size, for unpacked --docs (default: 1)")
     add("--lora", type=int, default=0, metavar="RANK", help="train LoRA on all linear layers, and not the weights")
     dtypes = "(default: bf16 with --lora, else fp32)"
-    add("--dtype", choices=["fp32", "bf16", "nf4"], help=f"of the stored weights; nf4 is QLoRA {dtypes}")
-    add("--optimizer", type=str.lower, choices=OPTIMIZERS, default="adamw", help="default: adamw")
+    add("--dtype", choices=["fp32", "bf16", "nf4"], help=f"the weights' dtype; nf4 is QLoRA {dtypes}")
+    add("--optimizer", type=str.lower, choices=OPTIMIZERS, default="adamw", help="the optimizer (default: adamw)")
     add("--zero", type=int, choices=range(4), metavar="STAGE", help="plan for DeepSpeed's ZeRO of this stage")
-    add("--zero-offload", choices=["optimizer", "all"], help="keep that on the host; all adds the weights")
+    add(
+        "--zero-offload",
+        choices=["optimizer", "all"],
+        help="offload the optimizer state to the CPU, or the weights too",
+    )
 
     add = parser.add_argument_group("the answer").add_argument
     add("--deepspeed", action="store_true", help="write a DeepSpeed config, not an accelerate one (default: ZeRO-3)")
@@ -75,13 +79,13 @@ def plan(argv: list[str]) -> argparse.Namespace:
     add("--plot", type=Path, metavar="FILE", help="draw the attention matrix and the work per rank")
 
     add = parser.add_argument_group("hardware", "Figures replace those of the named GPU or link.").add_argument
-    add("--gpu", type=str.lower, choices=GPUS, help="default: the card of --measured, or h100")
-    add("--link", type=str.lower, choices=LINKS, help="between any two GPUs (default: the GPU's own, or --network)")
-    add("--network", type=str.lower, choices=LINKS, default="ib400", help="between machines (default: ib400)")
+    add("--gpu", type=str.lower, choices=GPUS, help="the GPU model (default: that of --measured, or h100)")
+    add("--link", type=str.lower, choices=LINKS, help="the GPU interconnect (default: the GPU's, or --network)")
+    add("--network", type=str.lower, choices=LINKS, default="ib400", help="the inter-node link (default: ib400)")
     add("--memory", type=float, metavar="GIB", help="one GPU's memory")
     add("--tflops", type=float, help="one GPU's dense bf16 peak")
-    add("--bandwidth", type=float, metavar="GB_PER_S", help="the link's, in one direction")
-    add("--host-memory", type=float, metavar="GIB", default=192, help="what one GPU may offload (default: 192)")
+    add("--bandwidth", type=float, metavar="GB_PER_S", help="the link's bandwidth, in one direction")
+    add("--host-memory", type=float, metavar="GIB", default=192, help="CPU memory for each GPU (default: 192)")
     add("--measured", type=Path, metavar="REPORT", help="take the rates from a report of `ringspan check`")
     return parser.parse_args(argv)
 
@@ -98,7 +102,7 @@ def check(argv: list[str]) -> argparse.Namespace:
     add("parts", nargs="*", metavar="PART", help="the parts to run (default: all)")
     add("--report", type=Path, default="ringspan-check.json", help="the file to add to (default: %(default)s)")
     add("--device", choices=["cuda", "cpu"], default="cuda", help="cpu rehearses every part on gloo, at small sizes")
-    add("--ranks", type=int, help=f"(default: one for each GPU, or {RANKS_ON_ONE_DEVICE} that share a single one)")
+    add("--ranks", type=int, help=f"ranks to start (default: one per GPU, or {RANKS_ON_ONE_DEVICE} on a single GPU)")
     add("--timeout", type=int, default=_PART_SECONDS, help="seconds that a part may take (default: %(default)s)")
     args = parser.parse_intermixed_args(argv)
 
@@ -143,24 +147,26 @@ def evaluate(argv: list[str]) -> argparse.Namespace:
     add(
         "--data",
         metavar="PATH",
-        help="your documents: a file, a folder, a glob, a URL, a data set on the hub, or a folder of tokens",
+        help="your documents: a file, a folder, a glob, a URL, a dataset on the hub, or a folder of tokens",
     )
     add("--field", default="text", help="the field or column that holds the text (default: text)")
     add("--format", default="auto", help="text, jsonl, json, csv, tsv, parquet or arrow (default: by the files' names)")
-    add("--split", default="train", help="the split of a folder or of a data set on the hub (default: train)")
-    add("--subset", help="the configuration of a data set on the hub")
+    add("--split", default="train", help="the split of a folder or of a dataset on the hub (default: train)")
+    add("--subset", help="the configuration of a dataset on the hub")
     add("--control-tokens", action="store_true", help="encode <|endoftext|> and the like in --data as those tokens")
     add("--documents", type=int, default=16, metavar="N", help="score the N longest documents (default: 16)")
     add("--lengths", nargs="+", metavar="N", help="tokens in a prompt: 8192, 32k (default: up to the trained context)")
-    depths = "where the needle lies (default: 0 25 50 75 100)"
+    depths = "the needle's depth in the prompt (default: 0 25 50 75 100)"
     add("--depths", nargs="+", type=int, default=[0, 25, 50, 75, 100], metavar="PERCENT", help=depths)
     add("--needles", type=int, default=3, metavar="N", help="needles at each length and depth, or 0 (default: 3)")
     add("--seed", type=int, default=0, help="chooses the needles and the text around them (default: 0)")
     add("--no-chat-template", action="store_true", help="ask in plain text, even if the model has a template")
-    add("--cp", type=int, help="ranks in a ring (default: all ranks or GPUs, or 2 on a CPU)")
+    add("--cp", type=int, help="the context-parallel size (default: all ranks or GPUs, or 2 on a CPU)")
     dtypes = "float32", "bfloat16", "float16"
-    add("--dtype", choices=dtypes, help="default: the model's own on GPUs, and float32 on a CPU")
-    add("--output", type=Path, default=Path("outputs/eval"), metavar="FOLDER", help="default: outputs/eval")
+    add("--dtype", choices=dtypes, help="the dtype (default: the model's on GPUs, and float32 on a CPU)")
+    add(
+        "--output", type=Path, default=Path("outputs/eval"), metavar="FOLDER", help="for results (default: %(default)s)"
+    )
     add("--trust-remote-code", action="store_true", help="run code that comes with the model")
     args = parser.parse_args(argv)
 
@@ -199,7 +205,7 @@ def run(argv: list[str]) -> argparse.Namespace:
         help="an argument of enable(), such as cp=4, cp=dynamic or memory=auto; repeat it for more",
     )
     parser.add_argument("--checkpointing", action="store_true", help="turn on activation checkpointing on the ring")
-    parser.add_argument("command", nargs=argparse.REMAINDER, metavar="SCRIPT [ARGS ...]")
+    parser.add_argument("command", nargs=argparse.REMAINDER, metavar="SCRIPT [ARGS ...]", help="what to run")
     args = parser.parse_args(argv)
 
     if not args.command:

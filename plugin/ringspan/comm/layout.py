@@ -17,8 +17,8 @@ from ringspan.schedule.blocks import Sizes
 class Layout(layout.Layout):
     """Which tokens of a sequence each rank of a ring holds. Make one with `zigzag`, `contiguous` or `balanced`.
 
-    A row is one sequence, which may be packed with several documents. It is cut into runs of
-    consecutive tokens, and a rank holds its runs in the row's order:
+    A sequence may be packed with several documents. It is cut into runs of
+    consecutive tokens, and a rank holds its runs in the sequence's order:
 
         layout = Layout.zigzag([8], cp=2)
         layout.indices(0)  # tensor([0, 1, 6, 7])

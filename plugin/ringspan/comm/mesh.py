@@ -24,22 +24,22 @@ def init_mesh(cp: int = 1, tp: int = 1, pp: int = 1, timeout: int | None = None)
     running yet, this starts it: with NCCL and one GPU per rank where there are GPUs, with gloo on
     the CPU otherwise, and as a world of one if no launcher has started the script.
 
-    The ring has a process group of its own, so its transfers never queue behind those of FSDP.
+    The ring has a separate process group, so its transfers never queue behind those of FSDP.
     So have the other axes: their timeout leaves a default group that you started as it is.
 
     Args:
-        cp: The number of ranks in a ring. Each holds 1/cp of a batch's tokens.
-        tp: The number of ranks that split each layer's heads and MLP.
+        cp: The context-parallel size: the number of ranks in a ring. Each holds 1/cp of a batch's tokens.
+        tp: The tensor-parallel size: the number of ranks that split each layer's heads and MLP.
         pp: The number of pipeline stages, for `ringspan.pipeline`.
         timeout: Seconds that a rank waits for another before it ends the job, as the option of that name.
             None keeps what the job has, which is 600 until one is given.
 
     Returns:
         A torch `DeviceMesh` for `parallelize`, `pipeline` and `PackedStream`. `mesh.get_group("cp")`
-        is this rank's ring, and `mesh.get_local_rank("dp")` the number of its replica.
+        is this rank's ring, and `mesh.get_local_rank("dp")` the index of its data-parallel replica.
 
     Raises:
-        ValueError: A size or the timeout is not a whole number of at least 1, pp x cp x tp does not divide
+        ValueError: A size or the timeout is not a positive integer, pp x cp x tp does not divide
             the world size, or this machine has some GPUs but fewer than it has ranks.
     """
     for name, size in ("cp", cp), ("tp", tp), ("pp", pp):

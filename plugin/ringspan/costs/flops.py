@@ -97,13 +97,13 @@ def flops_per_sequence(model: Any, decoder: Any) -> Callable[[Tensor], Tensor]:
 
 
 def flops_per_token(model: Any) -> Callable[[Tensor], float]:
-    """Work a model's arithmetic out from its config. `Progress` and `Meter` count it by themselves on a ring.
+    """Count a model's FLOPs from its config. `Progress` and `Meter` count it by themselves on a ring.
 
     Only what a token needs counts: the keys that it sees, the experts that it visits and the gradients of weights
     that are trained, without any recompute.
 
     Args:
-        model: The whole transformers model with its adapters, before `parallelize` or `pipeline` has divided it.
+        model: The full transformers model with its adapters, before `parallelize` or `pipeline` has sharded it.
 
     Returns:
         A function from a batch's position IDs, of any shape, to the mean FLOPs of one of its tokens,

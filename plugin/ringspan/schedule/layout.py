@@ -29,7 +29,7 @@ MAX_TOKENS = 2**31 - 1  # fused kernels count tokens in int32
 
 @dataclass(frozen=True, eq=False)
 class Layout:
-    """The row, cut into runs. A rank holds its runs in the row's order. `ringspan.Layout` adds `unshard`."""
+    """The sequence, cut into runs. A rank holds its runs in the sequence's order. `ringspan.Layout` adds `unshard`."""
 
     doc_lengths: tuple[int, ...]
     cp: int
@@ -40,21 +40,21 @@ class Layout:
     def zigzag(cls, doc_lengths: Sequence[int], cp: int, *, split_all: bool = False, sub_rings: bool = True) -> Self:
         """Cut a document into 2 x cp chunks, and give rank p chunks p and 2 x cp - 1 - p.
 
-        In a packed row, each document is cut over only as many neighbouring ranks as it takes to keep tokens
-        and work within 2% of even. Short ones stay whole, and need no transfer at all. No length needs padding.
+        In a packed sequence, each document is cut over only as many neighbouring ranks as it takes to keep tokens
+        and work within 2% of even. Short ones stay uncut, and need no transfer at all. No length needs padding.
 
         Args:
-            doc_lengths: The tokens in each document of the row, in order: [S] for one document.
+            doc_lengths: The tokens in each document of the sequence, in order: [S] for one document.
             cp: The number of ranks in the ring.
             split_all: Cut every document over all ranks.
-            sub_rings: Without them, a document is whole on one rank or cut over all, as `route="neighbour"` needs
+            sub_rings: Without them, a document is uncut on one rank or cut over all, as `route="neighbour"` needs
                 for its balance.
 
         Returns:
             The layout, which is the same on every rank that passes the same arguments.
 
         Raises:
-            ValueError: cp is below 1, a length is negative or no whole number, or the row does not
+            ValueError: cp is below 1, a length is negative or no integer, or the sequence does not
                 have from 1 to 2**31 - 1 tokens.
         """
         docs = _checked_lengths(doc_lengths, cp)
@@ -63,10 +63,10 @@ class Layout:
 
     @classmethod
     def contiguous(cls, doc_lengths: Sequence[int], cp: int) -> Self:
-        """Give rank p the p-th slice of the row. This is the baseline, which a causal mask leaves unbalanced.
+        """Give rank p the p-th slice of the sequence. This is the baseline, which a causal mask leaves unbalanced.
 
         Args:
-            doc_lengths: The tokens in each document of the row, in order: [S] for one document.
+            doc_lengths: The tokens in each document of the sequence, in order: [S] for one document.
             cp: The number of ranks in the ring.
 
         Returns:
@@ -90,7 +90,7 @@ class Layout:
 
     @property
     def starts(self) -> Tensor:
-        """[runs]: the place in the row of each run's first token."""
+        """[runs]: the place in the sequence of each run's first token."""
         return self.sizes.cumsum(0) - self.sizes
 
     @property
@@ -105,7 +105,7 @@ class Layout:
             rank: The rank within the ring, from 0 to cp - 1.
 
         Returns:
-            [local tokens], int64 on the CPU: each token's place in the row, in rising order.
+            [local tokens], int64 on the CPU: each token's place in the sequence, in rising order.
 
         Raises:
             ValueError: The ring has no such rank.
@@ -116,7 +116,7 @@ class Layout:
         """Select a rank's tokens. This is differentiable, and does not communicate.
 
         Args:
-            whole: A tensor that has all the row's tokens, on any device.
+            whole: A tensor that has all the sequence's tokens, on any device.
             rank: The rank within the ring, from 0 to cp - 1.
             dim: The axis of the tokens.
 
@@ -124,7 +124,7 @@ class Layout:
             A copy of `whole` in which axis `dim` has only the tokens of `indices(rank)`.
 
         Raises:
-            ValueError: The ring has no such rank, or axis `dim` is not as long as the row.
+            ValueError: The ring has no such rank, or axis `dim` is not as long as the sequence.
         """
         if whole.shape[dim] != sum(self.doc_lengths):
             raise ValueError(f"The layout has {sum(self.doc_lengths)} tokens, but axis {dim} has {whole.shape[dim]}.")

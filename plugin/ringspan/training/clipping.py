@@ -1,4 +1,4 @@
-"""Clipping by the norm of the whole model's gradient, wherever its parts are."""
+"""Clipping by the norm of the full model's gradient, wherever its parts are."""
 
 import math
 from collections import defaultdict
@@ -24,7 +24,7 @@ def clip_grad_norm(model: nn.Module, max_norm: float) -> Tensor:
         max_norm: The largest norm to let through. `float("inf")` only measures it.
 
     Returns:
-        The norm of the whole model's gradient before clipping: a scalar, the same on every rank.
+        The norm of the full model's gradient before clipping: a scalar, the same on every rank.
 
     Raises:
         ValueError: `max_norm` is not above 0.

@@ -18,7 +18,7 @@ _FAILED = "ringspan/a rank has failed"  # a key in the job's store
 
 
 class Preemption:
-    """Inside a `with` block, a signal to stop only takes note, and the loop asks for it once a step.
+    """Inside a `with` block, a signal to stop is only recorded, and the loop checks for it once a step.
 
         with Preemption() as preemption:
             for step in ...:

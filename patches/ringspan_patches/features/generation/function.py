@@ -29,9 +29,9 @@ from ringspan_patches.model.registry import undeclared_hooks, undeclared_modules
 
 
 def generate(model: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    """`model.generate`, with the prompt's work and the K/V cache spread over the ring. Every rank of it must call.
+    """`model.generate`, with the prefill and the KV cache sharded across the ring. Every rank of the ring must call it.
 
-    Where the weights are sharded, as under FSDP or ZeRO-3, all replicas must call, each with prompts of its own.
+    Where the weights are sharded, as under FSDP or ZeRO-3, all replicas must call, each with its prompts.
 
     Args:
         model: A causal language model that is on a ring, or a wrapper around one, such as PEFT's or DeepSpeed's.
@@ -45,7 +45,7 @@ def generate(model: nn.Module, *args: Any, **kwargs: Any) -> Any:
 
     Raises:
         ValueError: The model is not on a ring.
-        UnsupportedError: The model or an argument cannot work on the ring, such as `num_beams` or a cache of your own.
+        UnsupportedError: The model or an argument cannot work on the ring, such as `num_beams` or a custom cache.
         RingError: The ranks of a ring have different arguments.
     """
     ring = _find_ring(model)

@@ -20,7 +20,7 @@ class UnknownFormError(Exception):
 
 
 class Pieces:
-    """A stack of equal pieces, [pieces, ...]. All tensors here are on the host."""
+    """Images, frames or audio clips that can be encoded apart, [pieces, ...]. All tensors here are on the host."""
 
     encoders = "clip_vision_model|siglip_vision_model"  # a pattern for the model types that treat them apart
     beside: tuple[str, ...] = ()  # other arguments with an entry for each piece

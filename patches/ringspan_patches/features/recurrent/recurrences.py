@@ -23,7 +23,7 @@ StandIn = Callable[..., Any]
 def by_heads(streams: Sequence[str], weights: Sequence[str] = ()) -> StandIn:
     """A stand-in for any kernel whose heads, or channels, are independent: the ranks trade tokens for heads around it.
 
-    The kernel is then called on one whole document at a time, with a share of the heads, and must return one tensor
+    The kernel is then called on one full document at a time, with a share of the heads, and must return one tensor
     that has the shape of the first stream.
 
     Args:
@@ -55,7 +55,7 @@ def by_heads(streams: Sequence[str], weights: Sequence[str] = ()) -> StandIn:
 def convolution(
     kernel: Kernel, scan: Scan | None, x: Tensor, weight: Tensor, bias: Tensor | None = None, **rest: Any
 ) -> Tensor:
-    """x and the result are [1, channels, local tokens]."""
+    """The stand-in for a causal 1-D convolution. x and the result are [1, channels, local tokens]."""
     if scan is None:
         return x
     halos = scan.halos((weight.shape[-1] - 1) * rest.get("dilation", 1))
@@ -71,6 +71,7 @@ def convolution(
 def delta_rule(
     kernel: Kernel, scan: Scan | None, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, **rest: Any
 ) -> tuple[Tensor, Tensor | None]:
+    """The stand-in for the gated delta rule, as in Gated DeltaNet."""
     if scan is None:
         return v, None
     return scan.recur(DeltaRule(kernel, rest), [v, q, k, g, beta], [], bool(rest.get("output_final_state")))
@@ -89,6 +90,7 @@ def mamba2(
     dt_bias: Tensor | None = None,
     **rest: Any,
 ) -> Tensor | tuple[Tensor, Tensor | None]:
+    """The stand-in for Mamba-2's chunked scan."""
     if scan is None:
         return x
     final_states = bool(rest.get("return_final_states"))
@@ -109,8 +111,9 @@ def mamba1(
     delta_bias: Tensor | None = None,
     **rest: Any,
 ) -> Tensor | tuple[Tensor, Tensor | None]:
-    """x, dt, z and the result are [1, channels, local tokens], and B and C [1, state size, local tokens].
+    """The stand-in for Mamba's selective scan.
 
+    x, dt, z and the result are [1, channels, local tokens], and B and C [1, state size, local tokens].
     mamba_ssm gives this kernel's final state no gradient, so that cannot be passed on. But each channel is a head.
     """
     if scan is None:

@@ -43,7 +43,7 @@ class RingConfig(FSDPEngineConfig):
     Attributes:
         cp: The number of ranks that share each micro-batch, or "dynamic".
         options: See `help(ringspan.options.Options)` or docs/options.md.
-        group_prompts: Move the rows of a mini-batch so that those with one prompt are in one forward.
+        group_prompts: Reorder a mini-batch so that the sequences with the same prompt are in one forward pass.
     """
 
     cp: Any = None

@@ -21,7 +21,7 @@ _IS_REFERENCE = "_ringspan_reference"
 
 
 def token_logprobs(model: nn.Module, **inputs: Any) -> Tensor:
-    """Each next token's log-probability, without whole logits. Every rank of a ring must call it alike.
+    """Each next token's log-probability, without the full logits. Every rank of a ring must call it alike.
 
     Args:
         model: A causal language model that is on a ring, or a wrapper around one.
@@ -29,7 +29,7 @@ def token_logprobs(model: nn.Module, **inputs: Any) -> Tensor:
             scored are `labels` if given, else `input_ids`.
 
     Returns:
-        A differentiable tensor [rows, length - 1], the same on every rank of the ring. An entry is zero where the
+        A differentiable tensor [batch, length - 1], the same on every rank of the ring. An entry is zero where the
         label is -100, and where the token or the one before it is padding.
 
     Raises:

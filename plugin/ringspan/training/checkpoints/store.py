@@ -34,7 +34,7 @@ class Checkpoints:
         model: A plain or parallelized model, or a pipeline.
         optimizer: The model's optimizer, made after `parallelize`. None saves and loads the weights alone.
         keep: How many checkpoints to keep.
-        **others: More to save, by name, such as a schedule or a data stream. Each has `state_dict` and
+        **others: More to save, by name, such as an LR scheduler or a data stream. Each has `state_dict` and
             `load_state_dict`, holds only tensors and plain values, and is the same on all ranks.
 
     Raises:
@@ -68,7 +68,7 @@ class Checkpoints:
     def save(self, step: int, *, background: bool = False, record: dict[str, Any] | None = None) -> None:
         """Write a checkpoint, and then remove all but the last `keep`.
 
-        Earlier checkpoints stay as they are until this one is whole and on disk.
+        Earlier checkpoints stay as they are until this one is complete and on disk.
 
         Args:
             step: The number of steps done. It must be above that of every checkpoint in the folder.

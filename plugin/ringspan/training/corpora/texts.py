@@ -29,15 +29,15 @@ def read_texts(path: str | Path, field: str = "text", **options: Any) -> Iterato
 
 @dataclass(frozen=True)
 class PackedRows:
-    """Documents laid end to end and cut into equal rows, in which they do not see each other.
+    """Documents laid end to end and cut into equal sequences, in which they do not see each other.
 
     All tokens are in memory, which suits fine-tuning. For a large corpus, use `tokenize` and `PackedStream`.
-    `len()` is the number of rows.
+    `len()` is the number of sequences.
 
     Attributes:
-        tokens: The token IDs, [rows, length].
-        starts: True where a document begins, [rows, length].
-        mask: For chat data, true where a token is the assistant's, [rows, length]. Otherwise None.
+        tokens: The token IDs, [sequences, length].
+        starts: True where a document begins, [sequences, length].
+        mask: For chat data, true where a token is the assistant's, [sequences, length]. Otherwise None.
     """
 
     tokens: Tensor
@@ -57,24 +57,24 @@ class PackedRows:
         subset: str | None = None,
         control_tokens: bool = False,
     ) -> "PackedRows":
-        """Tokenize a corpus and cut it into rows.
+        """Tokenize a corpus and cut it into sequences.
 
         Args:
-            path: A file, a folder, a glob, a URL, or a data set on the Hub, as in `tokenize`.
+            path: A file, a folder, a glob, a URL, or a dataset on the Hub, as in `tokenize`.
             tokenizer: A Hugging Face tokenizer. Its end-of-text token, if it has one, closes each text.
-            length: The number of tokens in a row.
+            length: The sequence length.
             field: The field or column that holds the text, or a list of messages.
             format: The files' format, if their names do not tell it.
-            split: Which split of a folder or of a data set on the Hub is read.
-            subset: Which configuration of a data set on the Hub is read.
+            split: Which split of a folder or of a dataset on the Hub is read.
+            subset: Which configuration of a dataset on the Hub is read.
             control_tokens: Whether a string such as "<|im_start|>" in the data becomes that token. Else it stays text.
 
         Returns:
-            The rows, in the files' order. Tokens after the last full row are dropped. So are rows of chat data in
+            The sequences, in the files' order. Tokens after the last full sequence are dropped. So are sequences of chat data in
             which the assistant does not speak, as they have no loss.
 
         Raises:
-            ValueError: The data is missing, has a line that cannot be read, or has too few tokens for one row.
+            ValueError: The data is missing, has a line that cannot be read, or has too few tokens for one sequence.
                 The message names the file, and the line if one is at fault.
         """
         if holds_tokens(path):
@@ -100,12 +100,12 @@ class PackedRows:
         return len(self.tokens)
 
     def batch(self, rows: Tensor, device: str) -> dict[str, Tensor]:
-        """Some of the rows, as a causal language model's keyword arguments.
+        """Some of the sequences, as a causal language model's keyword arguments.
 
-        A document that was cut at the end of a row goes on as a new document in the next one.
+        A document that was cut at the end of a sequence goes on as a new document in the next one.
 
         Args:
-            rows: The rows' indices, in one dimension.
+            rows: The sequences' indices, in one dimension.
             device: Where the batch is put.
 
         Returns:
@@ -114,7 +114,7 @@ class PackedRows:
             In chat data, only the assistant's tokens are.
 
         Raises:
-            IndexError: There is no such row.
+            IndexError: There is no such sequence.
         """
         ids, columns = self.tokens[rows].long(), torch.arange(self.tokens.shape[1])
         positions = columns - (columns * self.starts[rows]).cummax(1).values

@@ -68,7 +68,7 @@ class Meter:
     """Measures all models on a ring from now on, for as long as you hold it. It never waits for the device.
 
     Args:
-        group: A process group of all ranks, over which `read` compares them. By default it is one of ringspan's own.
+        group: A process group of all ranks, over which `read` compares them. By default ringspan makes one.
     """
 
     def __init__(self, group: dist.ProcessGroup | None = None) -> None:
@@ -86,7 +86,7 @@ class Meter:
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        """Leave a block out of the figures, such as an evaluation or a save.
+        """Leave a block out of the metrics, such as an evaluation or a save.
 
         It pauses only this rank's clocks. If one rank has more to do in the block, end the block with a barrier.
         """
@@ -103,7 +103,7 @@ class Meter:
         """Compare the ranks. Every rank must call it. What a GPU has not finished yet is timed in the next reading.
 
         Returns:
-            The figures since the last reading, which are the same on every rank.
+            The metrics since the last reading, which are the same on every rank.
 
         Raises:
             RingError: A rank did not arrive.

@@ -31,12 +31,12 @@ def world_mean(value: Tensor) -> float:
 
 
 class Progress:
-    """A line for each step, with the loss and a `Meter`'s figures. Every rank makes every call, and rank 0 prints.
+    """A line for each step, with the loss and a `Meter`'s metrics. Every rank makes every call, and rank 0 prints.
 
     If a tracker or standard output fails, as on a full disk, rank 0 warns once and the training goes on without it.
 
     Args:
-        steps: How many steps the whole run has.
+        steps: How many steps the run has in total.
         logs: A folder or URL for the trackers' files. With None, TensorBoard is left out, and W&B always starts anew.
         done: The step that the run resumes after. TensorBoard hides what an earlier run logged beyond it, and W&B
             goes on in that earlier run.
@@ -71,7 +71,7 @@ class Progress:
             number: The step's number.
             loss: This replica's loss, as a scalar on the training device.
             tokens: The step's tokens, over all replicas.
-            flops_per_token: This replica's figure for the MFU, in place of what the models on the ring count
+            flops_per_token: This replica's FLOPs for the MFU, in place of what the models on the ring count
                 themselves. The function that `flops_per_token(model)` returns gives one.
             **others: More numbers for the logs, by name. Rank 0's values are logged.
         """

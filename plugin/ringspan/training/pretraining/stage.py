@@ -27,14 +27,14 @@ from ringspan_patches.parallel.pipeline import Pipeline, pipeline
 
 @dataclass
 class Stage:
-    """A stretch of a run with one length, RoPE, mesh and mix. Get it from a `Curriculum`. Every rank makes every call.
+    """A phase with one sequence length, RoPE, mesh and data mix, from a `Curriculum`. Every rank makes every call.
 
     Attributes:
         settings: Those that hold for this stage.
         config: The model's config, with this stage's RoPE and length.
-        mesh: This stage's own.
+        mesh: This stage's device mesh.
         steps: The numbers of the steps that are left to do. They count on through all stages.
-        stream: The training rows. It is None if there is no step to do.
+        stream: The training sequences. It is None if there is no step to do.
         keywords: What to add to each batch. It turns a router's auxiliary loss on or off.
         record: What to store in each checkpoint.
         is_last: Whether the run ends with this stage, and exports its model.
@@ -87,19 +87,19 @@ class Stage:
         return optimizer, get_scheduler("cosine_with_min_lr", optimizer, run.warmup_steps, run.steps, decay)
 
     def next_batch(self) -> dict[str, Any]:
-        """This replica's rows for the next step, with `keywords`."""
+        """This replica's sequences for the next step, with `keywords`."""
         assert self.stream is not None
         return next(self.stream) | self.keywords
 
     def restore(self, pipe: Pipeline, optimizer: Optimizer, schedule: LambdaLR) -> Checkpoints:
-        """Go on from the newest checkpoint, if there is one: this stage's own, or the last of the stage before.
+        """Go on from the newest checkpoint, if there is one: this stage's, or the last of the stage before.
 
-        A new stage keeps the weights and the optimizer's moments, and begins its own schedule.
+        A new stage keeps the weights and the optimizer's moments, and begins a new learning-rate schedule.
 
         Args:
             pipe: The model, made from `config` on `mesh`.
             optimizer: Its optimizer, made with this stage's settings. They hold, and not those that are stored.
-            schedule: The optimizer's schedule over this stage's steps.
+            schedule: The learning-rate scheduler for this stage's steps.
 
         Returns:
             The run's checkpoints, to save to.

@@ -25,7 +25,7 @@ class Documents:
 
     Attributes:
         folder: Where the files are. It may be a URL.
-        index: The edges on disk, in which a stream looks documents up.
+        index: The document boundaries on disk, in which a stream looks documents up.
     """
 
     def __init__(self, folder: str | Path, edges: Tensor | Edges) -> None:
@@ -40,7 +40,7 @@ class Documents:
     def write(
         cls, folder: str | Path, documents: Iterable[Sequence[int]], *, masks: Iterable[Sequence[bool]] | None = None
     ) -> "Documents":
-        """Store token IDs in a new folder, from one process. The folder appears only once it is whole.
+        """Store token IDs in a new folder, from one process. The folder appears only once it is complete.
 
         Args:
             folder: The folder to make. It may be a URL.
@@ -121,7 +121,7 @@ class Documents:
         return self.index.checksum()
 
     def spans(self, first: int, count: int) -> Tensor:
-        """Read the edges of some documents.
+        """Read the boundaries of some documents.
 
         Args:
             first: The number of the first document.
@@ -155,10 +155,10 @@ class Documents:
         return self._with(rest, self._hidden), self._with(held, self._hidden)
 
     def without_targets(self, spans: Iterable[tuple[int, int]]) -> "Documents":
-        """Keep some stretches out of the loss. A stream's rows and its saved state stay the same.
+        """Keep some spans out of the loss. A stream's sequences and its saved state stay the same.
 
         Args:
-            spans: The start and the length of each stretch, in tokens of the whole file. They may overlap.
+            spans: The start and the length of each span, in tokens of the full file. They may overlap.
 
         Returns:
             The same documents, in which those tokens are no targets.
@@ -176,7 +176,7 @@ class Documents:
         """Read tokens from the file.
 
         Args:
-            pieces: The start and the length of each stretch to read, in tokens of the whole file.
+            pieces: The start and the length of each span to read, in tokens of the full file.
 
         Returns:
             [tokens], int64 on the CPU: the pieces, end to end.

@@ -23,24 +23,24 @@ _MOST_TOKENS = 2**31 - 1  # in a replica's batch, as `cu_seq_lens_q` is int32
 
 
 class PackedStream:
-    """Documents, shuffled anew in each epoch and packed into rows of `length` tokens.
+    """Documents, shuffled anew in each epoch and packed into sequences of `length` tokens.
 
-    Each step takes the next `rows` rows, which are the same on any mesh, and `next` gives this replica's share.
+    Each step takes the next `rows` sequences, which are the same on any mesh, and `next` gives this replica's share.
     Each batch marks its documents, which keeps them apart in attention and in recurrences. The stream never ends.
 
     Args:
         documents: The tokenized data, or a list with one `Documents` for each source.
         mesh: The mesh from `ringspan.init_mesh`. Ranks with the same dp rank get the same batches.
-        rows: The rows in a step, over all replicas. At most 2 ** 20.
-        length: The tokens in a row. At most 2 ** 26, and a replica's batch must have fewer than 2 ** 31.
+        rows: The global batch size: the sequences in a step, over all replicas. At most 2 ** 20.
+        length: The sequence length. At most 2 ** 26, and a replica's batch must have fewer than 2 ** 31.
         seed: It decides the order of the documents, and must be the same on all ranks.
-        packing: "cut" lays the documents end to end and cuts wherever a row is full. "whole" cuts only a document
-            that is longer than a row, and pads the gaps.
+        packing: "cut" lays the documents end to end and cuts wherever a sequence is full. "whole" cuts only a document
+            that is longer than a sequence, and pads the gaps.
         weights: Each source's share of the tokens, in any unit. None weighs them by their tokens, after upsampling.
         upsample: How often an epoch holds a document of at least some length: with {8192: 2, 32768: 4.5}, one of
             10,000 tokens comes twice. It holds for all sources, or is a list with a mapping or None for each.
-        balance: Whether to deal a step's rows so that the replicas have equal work. None does so, except for one
-            source with packing="cut" and no upsampling, whose rows are dealt in order.
+        balance: Whether to assign a step's sequences so that the replicas have equal work. None does so, except for one
+            source with packing="cut" and no upsampling, whose sequences are assigned in order.
 
     Raises:
         ValueError: `rows` is not a positive multiple of dp, `length` is below 2 or, with packing="cut", above the
@@ -86,9 +86,9 @@ class PackedStream:
 
         Returns:
             `input_ids`, `position_ids`, `labels` and `seq_idx`, each [rows / dp, length] on the mesh's device;
-            the documents' edges as transformers takes them: `cu_seq_lens_q`, `cu_seq_lens_k`, `max_length_q` and
+            the documents' boundaries as transformers takes them: `cu_seq_lens_q`, `cu_seq_lens_k`, `max_length_q` and
             `max_length_k`; and `num_items_in_batch`: the step's targets per replica, or 1 if it has none.
-            With packing="whole", also `is_padding`, a bool tensor of the rows' shape.
+            With packing="whole", also `is_padding`, a bool tensor of the sequences' shape.
 
         Raises:
             ValueError: A file of the data is damaged. Only the ranks that read that part of it raise.
@@ -101,7 +101,7 @@ class PackedStream:
         Weights and upsampling do not apply. All replicas get the same number of batches.
 
         Yields:
-            Batches with the keys that packing="whole" has. The last is filled up with rows of padding, so a replica
+            Batches with the keys that packing="whole" has. The last is filled up with sequences of padding, so a replica
             may have no target in it. Weigh each batch's loss by its targets, which are the labels other than -100.
         """
         sources = [ShuffledSource(source.documents) for source in self._sources]
@@ -110,7 +110,7 @@ class PackedStream:
             yield self._batch(step + [[]] * (self._rows - len(step)), padded=True)
 
     def describe(self) -> str:
-        """Say what the rows hold, from a sample of them. The stream keeps its place, and no other rank takes part.
+        """Say what the sequences hold, from a sample of them. The stream keeps its place, and no other rank takes part.
 
         Returns:
             Lines to print: a histogram of the tokens' positions, the share of padding, and the mix of sources.
@@ -127,7 +127,7 @@ class PackedStream:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Go on from a saved place, with no token repeated or skipped. The mesh, `rows` and `length` may have changed.
 
-        A state of an earlier version goes on with the rows that that version would have given. One of 0.1.0 thus keeps
+        A state of an earlier version goes on with the sequences that that version would have given. One of 0.1.0 thus keeps
         packing="cut", and warns if this stream was made with "whole".
 
         Args:
