@@ -81,11 +81,11 @@ def check_attachable(wrapped: nn.Module, topology: Topology, options: Options, b
     sizes = {"tp": topology.tp, "pp": topology.pp, "expert_parallel": options.expert_parallel}
     if not is_a_decoder and (name := next((name for name, size in sizes.items() if size > 1), None)):
         raise UnsupportedError(
-            f"{name}={sizes[name]} needs a decoder-only transformers model, and {type(wrapped).__name__} is none. "
+            f"{name}={sizes[name]} needs a decoder-only transformers model, and {type(wrapped).__name__} is not one. "
             "Use dp and cp alone."
         )
     if options.memory and (not is_a_decoder or topology.pp > 1):
-        what = "a pipeline's micro-batches" if is_a_decoder else f"{type(wrapped).__name__}, which is no decoder"
+        what = "a pipeline's micro-batches" if is_a_decoder else f"{type(wrapped).__name__}, which is not a decoder"
         raise UnsupportedError(
             f"memory={options.memory!r} cannot estimate the activations of {what}. "
             "Leave it out, and turn on activation checkpointing."
@@ -98,7 +98,7 @@ def _attach_to_module(
     if unused := [name for name in ("tile_tokens", "offload") if getattr(options, name)]:
         warnings.warn(
             f"{' and '.join(unused)} can save memory only in a decoder-only transformers model, and "
-            f"{type(root).__name__} is none.",
+            f"{type(root).__name__} is not one.",
             PerformanceWarning,
             stacklevel=1,
         )

@@ -96,7 +96,7 @@ def keyword(argument: str) -> str:
 
 def checkpointing() -> str:
     flag = " with `ringspan run --checkpointing`" if _start.by_ringspan_run else ""
-    return f"Turn on gradient checkpointing{flag}"
+    return f"Turn on activation checkpointing{flag}"
 
 
 def tp() -> str:

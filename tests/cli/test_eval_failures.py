@@ -106,7 +106,7 @@ def bad_files(tmp_path_factory):
     [
         ("MODEL --data missing.txt", FAILED, "There is no data at missing.txt"),
         ("MODEL --data empty.txt", FAILED, "has no document"),
-        ("MODEL --data half.jsonl", FAILED, "which is no character"),
+        ("MODEL --data half.jsonl", FAILED, "which is not a valid character"),
         ("MODEL --data table.csv", FAILED, "has no column 'text'"),
         ("MODEL --data table.csv --format jsonl", FAILED, "table.csv, line 1"),
         ("MODEL --data chat.jsonl", FAILED, "holds messages"),

@@ -123,7 +123,7 @@ def test_what_does_not_fit_gets_the_nearest_that_does(plan):
         ("--seq-len 1k --gpus 8 --dtype nf4", "add --lora"),
         ("--seq-len 1k --gpus 8 --batch-size 0", "--batch-size must be from 1"),
         ("--seq-len 1k --gpus 8 --rows 0", "--rows must be from 1"),
-        ("--seq-len 1k --gpus 6 --cp 2 --rows 2", "shares 2 rows out evenly"),
+        ("--seq-len 1k --gpus 6 --cp 2 --rows 2", "splits 2 sequences evenly"),
         ("--seq-len 1k --gpus 8 --pretrain --lora 8", "trains all weights"),
         ("--seq-len 1k --gpus 8 --pretrain --zero 2", "shards with FSDP2"),
         ("--seq-len 1k --gpus 8 --zero 2 --zero-offload all", "needs --zero 3"),

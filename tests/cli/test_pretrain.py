@@ -76,7 +76,7 @@ def test_it_starts_its_own_ranks_from_any_folder(main, ranks, config, inputs, tm
         ("config={num_key_value_heads: 3}", "must divide num_attention_heads"),
         ("config={num_attention_heads: 0}", "num_attention_heads"),
         ("config={num_hidden_layers: -1}", "num_hidden_layers must be at least 1"),
-        ("model=absent", "model=absent. It is no folder in"),
+        ("model=absent", "model=absent. It is not a folder in"),
     ],
 )
 def test_a_model_that_cannot_be_built_is_named(ranks, config, tmp_path, change, message):

@@ -111,7 +111,10 @@ def test_a_text_that_ends_with_a_window(tmp_path, length):
 
 def test_what_cannot_be_cut_is_encoded_whole_with_a_warning(tmp_path, monkeypatch):
     monkeypatch.setattr(windows, "_WARN_AT", 2000)
-    for tokenizer, cause in (tokenizer_like("unigram"), "no certain cut"), (ByT5Tokenizer(), "only a tokenizer of"):
+    for tokenizer, cause in (
+        (tokenizer_like("unigram"), "no safe split point"),
+        (ByT5Tokenizer(), "only a tokenizer of"),
+    ):
         with pytest.warns(UserWarning, match=rf"a\.txt is encoded in a long piece, because .*{cause}"):
             pieces = pieces_of(text := "ab" * 3000 + " " + TEXTS[1], tokenizer, tmp_path)
         assert [joined(pieces)] == plain_ids(tokenizer, [text])

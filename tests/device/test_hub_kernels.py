@@ -178,7 +178,7 @@ def swapped_in_late():
         model = ringspan.parallelize(hybrid("qwen3_5_text"), ringspan.init_mesh(cp=2))
         model(**on_device(batch)).loss.backward()
         model.set_use_kernels(True, kernel_config=hub_kernels.whole_delta_net())
-        with pytest.warns(UserWarning, match="gathered row"):
+        with pytest.warns(UserWarning, match="gathered sequence"):
             result = step(model, on_device(batch))
     assert hub_kernels.calls["whole delta net"]
     assert_same({name: x.cpu() for name, x in result.items()}, expected, 2e-4)

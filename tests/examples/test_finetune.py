@@ -73,7 +73,7 @@ def check_errors(model, folder):
     for arguments, message in [
         ((folder / "no-model", folder / "short.txt"), "Cannot load the model .*no-model"),
         ((model, folder / "none.txt"), "no data at .*none.txt"),
-        ((model, folder / "short.txt"), "too few for one row of 2048"),
+        ((model, folder / "short.txt"), "too few for one sequence of 2048"),
         ((model, folder / "short.txt", "--cp", 3), "does not divide the world size, 2"),
     ]:
         sys.argv = ["finetune.py", *map(str, arguments)]

@@ -21,7 +21,7 @@ BATCHES = plain_batch(1, 61), packed_batch([8] * 8)
 
 
 def check_gradients(folder, backend, targets):
-    warnings.filterwarnings("error", "The ring sends whole")
+    warnings.filterwarnings("error", "The ring sends full")
     plain = latent_model()
     if targets:
         plain = get_peft_model(plain, LoraConfig(r=4, target_modules=[targets], init_lora_weights=False))

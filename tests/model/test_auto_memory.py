@@ -129,5 +129,5 @@ def test_what_it_cannot_serve_is_refused():
     assert Options.parse(dict([parse_setting("memory=40.5")])).memory == 40.5
     with pytest.raises(ValueError, match="chooses offload for each batch"):
         Options(memory="auto", offload=True)
-    with pytest.raises(UnsupportedError, match="Sequential, which is no decoder"):
+    with pytest.raises(UnsupportedError, match="Sequential, which is not a decoder"):
         on_ring(nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)), 1, print, memory="auto")

@@ -81,7 +81,7 @@ def test_hybrids(kind, cp):
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:.*gathered row")
+@pytest.mark.filterwarnings("ignore:.*gathered sequence")
 def test_mamba():
     assert_generates(tiny_model("mamba"), 3, **prompts(9, 4), do_sample=True, num_return_sequences=2)
 

@@ -59,7 +59,7 @@ HYBRIDS = {
 }
 MINIMAX = {"layer_types": ["linear_attention", "full_attention"], "num_local_experts": 2, "block_size": 16}
 DELTA_RULES = "qwen3_5_text", "qwen3_next", "kimi_linear", "bailing_hybrid"
-never_gathered = pytest.mark.filterwarnings("error:.*gathered row")
+never_gathered = pytest.mark.filterwarnings("error:.*gathered sequence")
 
 
 def hybrid(kind, **changes):
@@ -142,13 +142,13 @@ def test_other_layers_run_on_the_gathered_row(build):
     for name, parameter in model.named_parameters():
         if name.endswith("bias"):
             torch.nn.init.normal_(parameter, std=0.3)
-    with pytest.warns(UserWarning, match="Each (Summing|Lfm2ShortConv) layer .* gathered row"):
+    with pytest.warns(UserWarning, match="Each (Summing|Lfm2ShortConv) layer .* gathered sequence"):
         assert_exact(model, padded_batch([9, 37], "left"), 3)
 
 
 @pytest.mark.slow
 def test_only_the_stock_lightning_attention_is_replaced():
-    with pytest.warns(UserWarning, match="Each Summing layer .* gathered row"):
+    with pytest.warns(UserWarning, match="Each Summing layer .* gathered sequence"):
         assert_exact(with_a_mixer_of_its_own("minimax", "model.layers.0.self_attn"), plain_batch(), 3)
 
 
@@ -164,7 +164,7 @@ def test_padding_inside_a_row(kind):
     batch = padded_batch([20, 37], "right")
     batch["attention_mask"][:, 7:9] = 0
     batch["labels"][:, 7:10] = -100
-    with pytest.warns(UserWarning, match="gathered row"):
+    with pytest.warns(UserWarning, match="gathered sequence"):
         assert_hybrid_exact(hybrid(kind), batch, 3)
 
 
@@ -180,7 +180,7 @@ def test_minimax_generates_only_on_one_rank():
 def test_a_layer_that_gets_no_mask_refuses_checkpointing():
     model = hybrid("mamba")
     model.gradient_checkpointing_enable()
-    with pytest.raises(UnsupportedError, match="Turn gradient checkpointing off"):
+    with pytest.raises(UnsupportedError, match="Turn activation checkpointing off"):
         on_ring(model, 2, lambda own: step(own, plain_batch()))
 
 

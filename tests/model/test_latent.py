@@ -150,13 +150,13 @@ def with_quantized_weight():
     ],
 )
 def test_an_expansion_that_may_be_no_matrix_runs_as_it_is(sent, make, cause):
-    with pytest.warns(UserWarning, match=f"whole K and V.*self_attn: .*{cause}"):
+    with pytest.warns(UserWarning, match=f"full K and V.*self_attn: .*{cause}"):
         assert_exact(make(), plain_batch(1, 61), 2)
     assert sent == EXPANDED
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:The ring sends whole")
+@pytest.mark.filterwarnings("ignore:The ring sends full")
 def test_an_expansion_that_is_wrapped_after_a_step():
     batch = plain_batch(1, 61)
 
@@ -175,7 +175,7 @@ def test_dropout_in_the_expansion_is_drawn_once_for_each_token(sent):
     assert sent == EXPANDED
 
 
-@pytest.mark.filterwarnings("ignore:The forward hook", "ignore:The ring sends whole")
+@pytest.mark.filterwarnings("ignore:The forward hook", "ignore:The ring sends full")
 def test_a_hook_on_one_rank_between_a_forward_and_its_backward():
     model, batch = latent_model(), plain_batch(1, 61)
     model.gradient_checkpointing_enable()

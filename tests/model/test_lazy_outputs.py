@@ -255,7 +255,7 @@ def check_a_read_on_one_rank():
     patience, deferred.PATIENCE = deferred.PATIENCE, 0
     result = model(**plain_batch())
     if dist.get_rank() == 0:
-        with pytest.raises(RingError, match="only some have come"):
+        with pytest.raises(RingError, match="only some have read them"):
             print(result.logits)
     deferred.PATIENCE = patience
     result.loss.backward()  # in which the other rank has been waiting

@@ -103,7 +103,7 @@ def test_a_checkpointed_mlp_runs_twice_in_tiles_as_it_does_whole():
 
 
 def test_bad_input():
-    with pytest.raises(ValueError, match="Turn on gradient checkpointing"):
+    with pytest.raises(ValueError, match="Turn on activation checkpointing"):
         assert_exact(tiny_model(), plain_batch(), cp=2, offload=True)
     with pytest.raises(ValueError, match="tile_tokens must be at least 0"):
         assert_exact(tiny_model(), plain_batch(), cp=2, tile_tokens=-1)

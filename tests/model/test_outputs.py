@@ -40,7 +40,7 @@ from tests.support.models import (
 )
 from tests.support.watching import tokens_in_linear_layers
 
-pytestmark = pytest.mark.filterwarnings("error:.*(cannot run on a rank's own tokens|runs the head on the whole)")
+pytestmark = pytest.mark.filterwarnings("error:.*(cannot run on a rank's own tokens|runs the head on the full)")
 BATCHES = {"one row": plain_batch(), "packed": packed_batch([29, 1, 9]), "padded": padded_batch([11, 40, 23], "left")}
 
 
@@ -124,7 +124,7 @@ class ThinksTwice(LlamaForCausalLM):
     ("outputs", "batch"), [("whole", "one row"), ("sharded", "padded"), slow("sharded", "one row")]
 )
 def test_a_second_pass_through_the_decoder(outputs, batch, widest_gather):
-    with pytest.warns(UserWarning, match="runs the head on the whole") if outputs == "whole" else nullcontext():
+    with pytest.warns(UserWarning, match="runs the head on the full") if outputs == "whole" else nullcontext():
         assert_exact(subclassed(ThinksTwice), BATCHES[batch], 3, outputs=outputs)
     assert widest_gather() == (0 if outputs == "sharded" else TINY["hidden_size"])
 

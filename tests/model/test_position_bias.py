@@ -38,7 +38,7 @@ def biased(kind):
     cases(KINDS, ["plain", "left", "hole", "two tokens", "positions"], quick=[("inkling_text", "left")]),
 )
 def test_loss_and_gradients_are_exact(kind, batch):
-    warnings.filterwarnings("ignore" if batch == "hole" else "error", ".*gathered row")
+    warnings.filterwarnings("ignore" if batch == "hole" else "error", ".*gathered sequence")
     assert_exact(biased(kind), packed_batch([9, 1, 30]) if batch == "positions" else BATCHES[batch], 3)
 
 

@@ -251,14 +251,14 @@ def test_rows_that_would_differ_run_unshared(computed, make, reason):
     assert sum(computed) == batch["attention_mask"].sum()
 
 
-@pytest.mark.filterwarnings("ignore:Rows of this batch")
+@pytest.mark.filterwarnings("ignore:Sequences of this batch")
 def test_a_model_with_dropout_shares_in_evaluation(computed):
     batch = shared_batch(PAIR)
     on_ring(tiny_model(attention_dropout=0.1), 2, lambda model: [model.train(mode)(**batch) for mode in (True, False)])
     assert sum(computed) == batch["attention_mask"].sum() + distinct_tokens(PAIR)
 
 
-@pytest.mark.filterwarnings("ignore:.*hook", "ignore:Rows of this batch")
+@pytest.mark.filterwarnings("ignore:.*hook", "ignore:Sequences of this batch")
 @pytest.mark.parametrize("training", [True, False])
 def test_a_noisy_hook_ends_the_sharing(training):
     ids = shared_batch(["P", "P"])["input_ids"]

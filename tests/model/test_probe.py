@@ -13,7 +13,7 @@ from ringspan import declare
 from tests.support.breadth import slow
 from tests.support.models import assert_exact, on_ring, plain_batch, step, tiny_model
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*(gathered row|sums over tokens)")
+pytestmark = pytest.mark.filterwarnings("ignore:.*(gathered sequence|sums over tokens)")
 
 
 @declare

@@ -28,7 +28,7 @@ from tests.support.breadth import cases, slow
 from tests.support.generation import assert_generates
 from tests.support.models import assert_same, mean, on_ring, packed_batch, padded_batch, plain_batch, step
 
-pytestmark = pytest.mark.filterwarnings("error:.*gathered row", "error:.*computed in full")
+pytestmark = pytest.mark.filterwarnings("error:.*gathered sequence", "error:.*computed in full")
 AFFINE = [*DELTA_RULES, "bamba", "falcon_h1", "nemotron_h", "minimax"]
 
 

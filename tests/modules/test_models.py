@@ -177,7 +177,7 @@ def test_blocks():
     for given in None, "trunk.layers", model.trunk.layers, layers, Block, ["trunk.layers.1", layers[0]]:
         assert find_blocks(model, given) == layers
     assert find_blocks(stack := Stack()) == list(stack.layers)[:2]
-    with pytest.raises(ValueError, match=r"'layers', which is no submodule of SmallGpt.*'trunk\.layers'"):
+    with pytest.raises(ValueError, match=r"'layers', which is not a submodule of SmallGpt.*'trunk\.layers'"):
         find_blocks(model, "layers")
     with pytest.raises(ValueError, match="must name some layers"):
         find_blocks(model, nn.Conv1d)

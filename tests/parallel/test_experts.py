@@ -265,7 +265,7 @@ def check_refusals():
         (moe(num_local_experts=3), {}, ValueError, "does not divide the 3 experts"),
         (moe(), {"expert_parallel": 4}, ValueError, "does not divide the 2 ranks"),
         (moe(), {"data_parallel": "ddp"}, UnsupportedError, 'needs data_parallel="fsdp"'),
-        (fused, {}, UnsupportedError, "A hub kernel runs the whole block"),
+        (fused, {}, UnsupportedError, "A hub kernel runs the entire block"),
         (own_code, {}, UnsupportedError, "layers.1.mlp.experts runs code .* in its ShiftedExperts"),
     ]
     for model, settings, error, message in cases:

@@ -134,7 +134,7 @@ def check_bad_input():
         ({"input_ids": batch["input_ids"].index_fill(1, torch.tensor(5), 97)}, ValueError, "97.*vocabulary"),
         (batch | {"position_ids": torch.arange(40)}, ValueError, "position_ids is"),
         (batch | {"cu_seq_lens_q": torch.tensor([0, 30])}, ValueError, "must rise from 0 to the batch's 40"),
-        ({"input_ids": batch["input_ids"][0]}, ValueError, r"input_ids as \[rows, length\]"),
+        ({"input_ids": batch["input_ids"][0]}, ValueError, r"input_ids as \[batch, length\]"),
         (batch | {"output_logits": rank == 0}, RingError, "differ in their other arguments"),
         (batch | {"output_attentions": True}, UnsupportedError, "output_attentions"),
     ]

@@ -151,7 +151,7 @@ def check_bad_steps():
     batch = plain_batch(2)
     late = (torch.tensor(1), torch.tensor(5))  # in the second micro-batch
     cases = [
-        (plain_batch(3), ValueError, "microbatches=2 does not divide the batch's 3 rows"),
+        (plain_batch(3), ValueError, "microbatches=2 does not divide the batch's 3 sequences"),
         ([batch], ValueError, "got 1 micro-batches"),
         ({"input_ids": batch["input_ids"]}, ValueError, "needs input_ids and labels"),
         (batch | {"labels": batch["labels"].index_put(late, torch.tensor(97))}, ValueError, "labels holds 97"),

@@ -181,7 +181,7 @@ def check_last_stages(arguments, output):
         ("{data: [{path: a, weight: 1}, b]}", "Some sources of data have a weight"),
         ("{upsample: {8k: 2}}", "upsample maps numbers"),
         ("{packing: hole}", "packing must be one of cut, whole"),
-        ("{model: other}", "model holds for the whole run"),
+        ("{model: other}", "model applies to the entire run"),
     ]:
         with pytest.raises(ValueError, match=f"^Stage 2: {message}"):
             run(arguments, output, f"stages=[{FIRST}, {stage}]")

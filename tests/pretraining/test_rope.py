@@ -93,7 +93,7 @@ def test_a_row_beyond_the_reach_gets_a_warning_with_a_factor_that_ends_it(tmp_pa
         ("llama 3.1", {"factor": 4}, "only 65,536"),
         ("llama 3.1", {"rope_type": "linear", "factor": 16}, "only 131,072"),
         ("gemma3", YARN, "only 65,536"),
-        ("gemma3", {"global": YARN}, "'global' is no type of layer"),
+        ("gemma3", {"global": YARN}, "'global' is not a layer type"),
         ("llama", {"full_attention": YARN}, "share one RoPE"),
         ("llama", {"rope_type": "yarm", "factor": 2}, "no rope_type 'yarm'. Write 'yarn'"),
         ("llama", {"rope_type": "yarn", "facter": 2}, "Write 'factor'"),

@@ -34,7 +34,10 @@ from tests.sweep import diffusion
 from tests.sweep.exceptions import COMPLETIONS, LEFT_OUT, fitted
 
 CP, LENGTH = 3, 45
-CAVEATS = {"on the whole batch": "whole logits on each rank", "gathered row": "some layers run on the gathered row"}
+CAVEATS = {
+    "on the full batch": "whole logits on each rank",
+    "gathered sequence": "some layers run on the gathered sequence",
+}
 CAVEATS |= {
     "every rank gathers": "some operations gather their operands",
     "got a sequence to shard": "nothing is sharded",

@@ -147,6 +147,6 @@ def test_damaged_checkpoints_are_set_aside_unless_all_are(request, tmp_path, pla
         assert f"step 3 is set aside as {root}/step-00000003.damaged-{again}" in newest and "checksum" in newest
         assert value_in(root) == (1, 1)
     damage(1)
-    with pytest.raises(CheckpointError, match="no sound checkpoint before it"):
+    with pytest.raises(CheckpointError, match="no intact checkpoint before it"):
         set_aside_damaged(root)
     assert len(folders_in(root)) == 5 and "step-00000001" in folders_in(root)

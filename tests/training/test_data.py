@@ -54,9 +54,9 @@ def test_held_out_tokens_are_not_trained_on(ranks, documents, tokens):
 
 
 def check_bad_streams(documents):
-    with pytest.raises(ValueError, match="3 rows of a step must be a positive multiple of dp=2"):
+    with pytest.raises(ValueError, match="3 sequences of a step must be a positive multiple of dp=2"):
         read(documents, 1, 3, 10)
-    with pytest.raises(ValueError, match=r"row of 145 tokens.*144"):
+    with pytest.raises(ValueError, match=r"sequence of 145 tokens.*144"):
         read(documents, 1, 2, 145)
     with pytest.raises(ValueError, match="data has changed: tokens was 144 and is 140"):
         read(documents.hold_out(4)[0], 1, 2, 10, read(documents, 1, 2, 10)[1])

@@ -158,7 +158,9 @@ class _ShardCompressing(_Compressing):
     def attend(self, module: nn.Module, mask: MaskFunction, operands: Operands, scoring: Scoring) -> Tensor:
         shard, kv = self.run, operands.k
         if kv.data_ptr() != operands.v.data_ptr():
-            raise UnsupportedError(f"{self.names[module]} has values that are not its keys, as the summaries' are.")
+            raise UnsupportedError(
+                f"{self.names[module]} has separate keys and values, but compressed attention needs one tensor."
+            )
         own, spare = kv.split([shard.count, kv.shape[1] - shard.count], dim=1)
         kv = torch.cat([own, self._summaries[:, :, None], spare], dim=1)
         if self._indexer is None:
@@ -186,7 +188,7 @@ class _ShardCompressing(_Compressing):
 register_family(
     Family(
         model_types=["deepseek_v4"],
-        layers={_has_a_compressor: _CompressedAttention("attends to summaries of its row")},
+        layers={_has_a_compressor: _CompressedAttention("attends to summaries of its sequence")},
         tiny_config={"compress_rates": {"heavily_compressed_attention": 7}},
     )
 )

@@ -25,7 +25,7 @@ def _select_from_a_pool(indexer: Any, forward: Method, /, *args: Any, **kwargs: 
     if not isinstance(run, Shard):
         return columns, None
     if run.batch.padded_inside or not run.batch.real[:, -1].all():
-        raise UnsupportedError(f"{run.names[indexer]} takes all padding to be in front of a row. Pad on the left.")
+        raise UnsupportedError(f"{run.names[indexer]} supports only left padding. Pad on the left.")
 
     def in_chunks() -> tuple[Tensor, ...]:
         new_pool = no_keys(run, indexer.pool_size // indexer.compression * indexer.is_pool_source)

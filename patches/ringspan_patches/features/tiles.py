@@ -92,7 +92,7 @@ class TiledForward:
         if x.ndim < 2 or any(other.shape[: axis + 1] != x.shape[: axis + 1] for other in others):
             return forward(*args, **kwargs)  # it does not treat each token by itself
         if type(module).__name__.endswith("Experts") and not others:
-            warn_of_whole(module, "it gets no routing for each token, and so tells the expert by a token's place")
+            warn_of_whole(module, "it gets no routing for each token, and so picks the expert by a token's position")
             return forward(*args, **kwargs)
         if unknown := unknown_module(modules):
             warn_of_whole(module, f"ringspan does not know the code of its {type(unknown).__name__}")
@@ -139,7 +139,7 @@ def _token_axis(x: Tensor) -> int:
 
 def warn_of_whole(module: nn.Module, reason: str) -> None:
     warnings.warn(
-        f"tile_tokens leaves {type(module).__name__} whole, because {reason}. "
+        f"tile_tokens does not tile {type(module).__name__}, because {reason}. "
         "The result is exact, but that module saves no memory.",
         PerformanceWarning,
         stacklevel=1,

@@ -206,13 +206,13 @@ PATCHES = [
     Patch(
         "swift.trainers.seq2seq_trainer:Seq2SeqTrainer.compute_loss",
         compute_loss_on_sharded_logits,
-        "Its token_acc reads the logits in every step, and needs no whole ones.",
+        "Its token_acc reads the logits in every step, and needs no full ones.",
         parameters=("model", "inputs", "return_outputs"),
     ),
     Patch(
         "swift.trainers.seq2seq_trainer:Seq2SeqTrainer.prediction_step",
         evaluate_on_sharded_logits,
-        "An evaluation that wants only the loss and token_acc needs no whole logits.",
+        "An evaluation that wants only the loss and token_acc needs no full logits.",
         parameters=("model", "inputs", "prediction_loss_only"),
     ),
     Patch(

@@ -54,7 +54,7 @@ def compare_inputs(call: Call, inputs: Mapping[str, Any]) -> None:
 
 
 def _remedy() -> str:
-    return f"Give every rank of a ring the same whole batch: {remedies.same_batch()}"
+    return f"Give every rank of a ring the same full batch: {remedies.same_batch()}"
 
 
 def _to_compare(inputs: Mapping[str, Any], is_training: bool) -> dict[str, object]:

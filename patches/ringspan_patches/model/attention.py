@@ -181,7 +181,7 @@ def attend(
         running = current_run.get()
         layer = running.names[module] if running else type(module).__name__
         raise NeedsGeneralPath(
-            f"{layer} builds its own attention mask, or gets none, so the ring cannot tell what it sees."
+            f"{layer} builds its own attention mask, or gets none, so the ring cannot tell what each token attends to."
         )
     for name, given in run.take_keywords(others).items():
         if name not in _HARMLESS and is_on(given):
@@ -190,7 +190,7 @@ def attend(
                 "If it comes from your batch, leave it out."
             )
     if not (run.decodes or (key.shape[2] == query.shape[2] == len(run.columns) and len(query) == run.rows)):
-        raise NeedsGeneralPath(f"{run.names[module]} attends to other keys than the row's own tokens.")
+        raise NeedsGeneralPath(f"{run.names[module]} attends to keys that are not the sequence's tokens.")
     flagged_causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
     if not flagged_causal and attention_mask.plainly_causal:
         raise NeedsGeneralPath(

@@ -70,7 +70,7 @@ def tokens_of(inputs: Mapping[str, Any]) -> Tensor:
     tokens = embeddings if ids is None else ids
     if not isinstance(tokens, Tensor) or tokens.ndim != (3 if ids is None else 2) or not tokens.numel():
         found = list(tokens.shape) if isinstance(tokens, Tensor) else type(tokens).__name__
-        raise ValueError(f"Pass input_ids as [rows, length] or inputs_embeds as [rows, length, width], not {found}.")
+        raise ValueError(f"Pass input_ids as [batch, length] or inputs_embeds as [batch, length, width], not {found}.")
     return tokens
 
 

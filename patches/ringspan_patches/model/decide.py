@@ -195,7 +195,7 @@ def _on_the_full_batch(ring: ModelOnRing, decision: Decision, obstacle: str) -> 
     if not decision.shards_outputs:
         warnings.warn(
             f"{type(ring.model).__name__.removeprefix('FSDP')} {obstacle}. The result is exact, but every rank runs "
-            f"the head on the whole batch, which costs time and memory. With {remedies.option('outputs', 'sharded')}, "
+            f"the head on the full batch, which costs time and memory. With {remedies.option('outputs', 'sharded')}, "
             "each runs it on its own tokens.",
             PerformanceWarning,
             stacklevel=1,
@@ -253,7 +253,7 @@ def _full_logits_cannot_fit(ring: ModelOnRing, call: Call, head: Head) -> bool:
     if not ring.on_any_rank(may_be_gathered, call.device):
         return True
     warnings.warn(
-        "Every rank builds the whole batch's logits, which take over 1 GiB. "
+        "Every rank builds the full batch's logits, which take over 1 GiB. "
         f"With {remedies.option('outputs', 'sharded')}, each holds only its own tokens'. "
         f"{remedies.option('outputs', 'whole')} silences this warning.",
         PerformanceWarning,

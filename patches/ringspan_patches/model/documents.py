@@ -47,7 +47,7 @@ def document_starts(positions: Tensor, real: Tensor | None, plain: PlainModel) -
     if real is not None and not (plain.uses_flash_attention and real.all()):  # flash attention drops such a mask
         if ((positions.diff() < 0) & real[:, 1:] & real[:, :-1]).any():
             warnings.warn(
-                "position_ids restart inside a row, but there is an attention_mask too. As in transformers, the "
+                "position_ids restart inside a sequence, but there is an attention_mask too. As in transformers, the "
                 "documents then see each other. Leave the mask out, or pass cu_seq_lens_q, to keep them apart.",
                 stacklevel=1,
             )

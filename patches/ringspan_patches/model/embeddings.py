@@ -42,7 +42,7 @@ def check_positions(names: Mapping[nn.Module, str], positions: Tensor) -> None:
             if positions.max() >= limit:
                 raise ValueError(
                     f"The batch reaches position {int(positions.max())}, but {name.rpartition('.')[2]} has learned "
-                    f"only {limit}. Use shorter rows, or a model with RoPE."
+                    f"only {limit}. Use shorter sequences, or a model with RoPE."
                 )
 
 
@@ -51,7 +51,7 @@ def check_embeddings(names: Mapping[nn.Module, str]) -> None:
         for option in ("max_norm", "scale_grad_by_freq") if isinstance(table, nn.Embedding) else ():
             if getattr(table, option):
                 raise UnsupportedError(
-                    f"With {option}, {name} goes by the batch's tokens, of which it sees only this rank's. Turn it off."
+                    f"With {option}, {name} depends on all tokens of the batch, but sees only this rank's. Turn it off."
                 )
 
 

@@ -108,7 +108,7 @@ def _offloader(step: Step) -> Offloader | None:
         return None
     if not step.survey.checkpoints:
         raise ValueError(
-            "offload moves gradient checkpoints to the host, but this model makes none. "
+            "offload moves activation checkpoints to the host, but this model makes none. "
             f"{remedies.checkpointing()}, or turn off offload."
         )
     return Offloader()

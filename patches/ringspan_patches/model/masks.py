@@ -62,7 +62,7 @@ def read_mask(function: MaskFunction, batch: Batch, layer: str) -> Mask:
         return replace(read_mask(function.function, batch, layer), common=function.common)
     seen = parse(function, layer).intervals(batch) & Mask.documents(batch.doc_lengths, causal=False)
     if seen.broken_rule():
-        raise UnsupportedError(f"{layer} has a mask whose edges move backwards along the row. Check position_ids.")
+        raise UnsupportedError(f"{layer} has a mask whose edges move backwards along the sequence. Check position_ids.")
     return seen
 
 

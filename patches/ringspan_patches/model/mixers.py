@@ -130,13 +130,15 @@ class Mixer:
         batch = shard.batch
         if len(batch.spans) > batch.rows:
             raise UnsupportedError(
-                f"{name} runs on whole rows and cannot keep to cu_seq_lens_q. Use one document a row."
+                f"{name} runs on full sequences and ignores cu_seq_lens_q. Use one document per sequence."
             )
         if batch.padded and self.reads_later_tokens:
-            raise UnsupportedError(f"{name} would read the padding, which is not computed. Pass rows without padding.")
+            raise UnsupportedError(
+                f"{name} would read the padding, which is not computed. Pass sequences without padding."
+            )
         if (batch.padded_in_front or batch.padded_inside) and not has_mask:
             raise UnsupportedError(
-                f"{name} would read the padding before a token. Pad on the right, or pass rows of equal length."
+                f"{name} would read the padding before a token. Pad on the right, or pass sequences of equal length."
             )
 
 
@@ -156,9 +158,11 @@ def padding_matters(layer: nn.Module, batch: Batch) -> bool:
 
 
 def _on_gathered_rows(layer: nn.Module, call: Method, shard: Shard, inputs: dict[str, Any], masks: list[str]) -> Any:
-    cause = "across this batch's padding" if padding_matters(layer, shard.batch) else "in code that has no stand-in"
+    cause = (
+        "across this batch's padding" if padding_matters(layer, shard.batch) else "in code that ringspan cannot shard"
+    )
     warnings.warn(
-        f"Each {type(layer).__name__} layer mixes tokens {cause}, so it runs on the gathered row. That is exact, "
+        f"Each {type(layer).__name__} layer mixes tokens {cause}, so it runs on the gathered sequence. That is exact, "
         "but its time and memory on a rank do not fall with cp.",
         PerformanceWarning,
         stacklevel=1,

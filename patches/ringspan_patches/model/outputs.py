@@ -71,7 +71,7 @@ def _whole(step: Step, shard: Shard, name: str, value: Any) -> Any:
     if isinstance(value, Tensor) and name == "router_logits" and value.ndim == 2:
         return link_gradients(_whole(step, shard, name, value[None]).flatten(0, 1), value, shard, serves_hooks=False)
     if not isinstance(value, Tensor) or value.shape[:2] != (1, len(shard.slots)):
-        raise UnsupportedError(f"The model returns {name}, which ringspan cannot put back in the row's order.")
+        raise UnsupportedError(f"The model returns {name}, which ringspan cannot put back in sequence order.")
     if step.decision.shards_outputs:
         # A router's loss sums over the tokens, so however few its numbers are, they need never be gathered.
         whole: Tensor = shard.as_whole(

@@ -100,7 +100,7 @@ def _run_step(ring: ModuleOnRing, module: nn.Module, inputs: dict[str, Any], cal
 
 def _run_unsharded(ring: ModuleOnRing, call: Method) -> Any:
     warnings.warn(
-        "Under torch.func or forward-mode derivatives, every rank runs the whole batch, because sharded tensors "
+        "Under torch.func or forward-mode derivatives, every rank runs the full batch, because sharded tensors "
         "support neither.",
         PerformanceWarning,
         stacklevel=1,

@@ -25,7 +25,7 @@ def microbatches(batch: Inputs | Sequence[Inputs], count: int, vocabulary: int) 
 def _split(batch: Inputs, count: int) -> list[Inputs]:
     rows, length = tokens_of(batch).shape[:2]
     if rows % count:
-        raise ValueError(f"microbatches={count} does not divide the batch's {rows} rows. Change either number.")
+        raise ValueError(f"microbatches={count} does not divide the batch's {rows} sequences. Change either number.")
 
     def part(name: str, value: Any, start: int, stop: int) -> Any:
         if name.startswith("cu_seq_lens") and value is not None:
@@ -35,7 +35,7 @@ def _split(batch: Inputs, count: int) -> list[Inputs]:
         if not isinstance(value, Tensor) or value.ndim == 0 or (name == "position_ids" and len(value) == 1):
             return value
         if len(value) != rows:
-            raise ValueError(f"{name} is {list(value.shape)}, but the batch has {rows} rows.")
+            raise ValueError(f"{name} is {list(value.shape)}, but the batch has {rows} sequences.")
         return value[start:stop]
 
     size = rows // count

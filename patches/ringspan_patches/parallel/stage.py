@@ -86,7 +86,9 @@ class StageLayers:
 
         def after(layer: nn.Module, args: object, output: Any) -> None:
             if not isinstance(output, Tensor) or (output.shape[2:], output.dtype) != ((self.width,), self.dtype):
-                self._refuse(f"has layers that return something else than [rows, length, {self.width}] in {self.dtype}")
+                self._refuse(
+                    f"has layers that return something else than [batch, length, {self.width}] in {self.dtype}"
+                )
             outputs.append(output)
 
         with ExitStack() as stack:

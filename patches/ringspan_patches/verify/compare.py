@@ -86,7 +86,7 @@ class _PathWatcher(Feature):
         self.detour = cause if step.decision.path == "general" else None
 
     def after_module(self, largest: Form | None) -> None:
-        self.detour = "it is no decoder-only transformers model." if largest else "no layer got a sequence to shard."
+        self.detour = "it is not a decoder-only transformers model." if largest else "no layer got a sequence to shard."
 
 
 def _describe_hook_or_padding(step: Step) -> str:
@@ -96,7 +96,7 @@ def _describe_hook_or_padding(step: Step) -> str:
     for module in step.survey.in_decoder:
         if "padding" not in kind_of(module).supports:
             return f'{type(module).__name__} does not declare the capability "padding".'
-    return "a layer needs the whole sequence."
+    return "a layer needs the full sequence."
 
 
 def compare(

@@ -36,7 +36,7 @@ def passes(by_query: list[Tensor], by_key: list[Tensor], weights: HeadWeights, o
     kv_heads = heads if is_latent else by_key[0].shape[2]
     if heads % degree or (kv_heads % degree and degree % kv_heads):
         raise ValueError(
-            f"head_parallel={degree} cannot share out {heads} heads with {kv_heads} K/V heads. "
+            f"head_parallel={degree} cannot split {heads} heads with {kv_heads} K/V heads. "
             "Choose a degree that divides both; 1 always works."
         )
     kv_heads_per_pass = options.tile_kv_heads * degree  # each rank of a group then gets `tile_kv_heads`

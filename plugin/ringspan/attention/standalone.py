@@ -129,7 +129,7 @@ def ring_attention(
         intervals = Mask.documents(layout.doc_lengths, limits.causal, limits.window)
         if settings.route == "neighbour" and has_sub_rings(layout):
             warnings.warn(
-                'route="neighbour" takes every block round the whole ring, so the ranks of a sub-ring wait for each '
+                'route="neighbour" takes every block around the entire ring, so the ranks of a sub-ring wait for each '
                 "other. Make the layout with Layout.zigzag(..., sub_rings=False), which can be twice as fast.",
                 PerformanceWarning,
                 stacklevel=1,
@@ -185,4 +185,6 @@ def _compare_ranks(
         "the shapes or dtypes of q, k and v": [(x.shape[:2], x.shape[3:], x.dtype, x.requires_grad) for x in (q, k, v)],
         "the mask's arguments, scale or the options": settings,
     }
-    require_agreement(values, transport, q.device, problem or "Call ring_attention alike on all ranks.")
+    require_agreement(
+        values, transport, q.device, problem or "Call ring_attention with matching arguments on all ranks."
+    )

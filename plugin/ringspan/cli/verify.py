@@ -29,7 +29,10 @@ def main(args: argparse.Namespace) -> int:
         print(f"ringspan verify: {problem} {_FOR_OTHER_MODELS}", file=sys.stderr)
         return FAILED
     device = "cuda" if torch.cuda.device_count() >= args.cp else "cpu"
-    print(f"{args.model}{' (shrunk)' * args.shrink}, cp={args.cp} on {device}, {args.seq_len} tokens a row", flush=True)
+    print(
+        f"{args.model}{' (shrunk)' * args.shrink}, cp={args.cp} on {device}, {args.seq_len} tokens per sequence",
+        flush=True,
+    )
     try:
         return run_on_own_ranks(partial(_verify, args, device), args.cp, device)
     except (RanksFailed, UnsupportedError) as error:

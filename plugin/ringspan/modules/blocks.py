@@ -55,7 +55,7 @@ def _named_by(entry: object, root: nn.Module) -> Iterable[nn.Module]:
         stacks = [repr(name) for name, each in by_name.items() if isinstance(each, nn.ModuleList | nn.Sequential)]
         what = repr(entry) if not isinstance(entry, nn.Module) else f"a {type(entry).__name__}"
         raise ValueError(
-            f"`blocks` has {what}, which is no submodule of {type(root).__name__}. Pass a container of layers, its "
+            f"`blocks` has {what}, which is not a submodule of {type(root).__name__}. Pass a container of layers, its "
             f"name, or the layers' class.{' Its containers include ' + ', '.join(stacks[:3]) + '.' if stacks else ''}"
         )
     return module.children() if isinstance(module, nn.Sequential) else _members(module)

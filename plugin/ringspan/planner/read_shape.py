@@ -106,7 +106,7 @@ def _check_learned_positions(decoder: nn.Module, tokens: int) -> None:
     try:
         check_positions({module: name for name, module in decoder.named_modules()}, torch.tensor(tokens - 1))
     except ValueError as error:
-        raise UnsupportedError(f"{error} For rows of several documents, give --docs.") from None
+        raise UnsupportedError(f"{error} For sequences of several documents, give --docs.") from None
 
 
 class _Splits:

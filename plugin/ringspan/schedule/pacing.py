@@ -106,7 +106,7 @@ def _is_large(step: RingStep, layout: Layout) -> bool:
 
 def _halves(step: RingStep) -> list[Round]:
     own_keys, incoming = step.fetch.own_keys, step.fetch.incoming
-    assert own_keys is not None, "a relay passes its blocks on whole"
+    assert own_keys is not None, "a relay passes its blocks on in full"
     rounds = []
     for (start, stop), sent in zip(_in_two(incoming), _in_two(len(own_keys)), strict=True):
         keys = own_keys.part(*sent)

@@ -65,7 +65,7 @@ def call(function: Function, args: Any, kwargs: dict[str, Any]) -> Any:
         return function(torch.empty(0, dtype=args[0].dtype, device=args[0].device), *args[1:], **kwargs)
     if name in _RAW_MEMORY:
         raise UnsupportedError(
-            f"A sharded tensor has no memory of its whole shape, so {name} ({caller()[0]}) cannot work. Hand the "
+            f"A sharded tensor stores only this rank's tokens, so {name} ({caller()[0]}) cannot work. Hand the "
             f"kernel `.full_tensor()`. For a model's outputs, you can also set {remedies.option('outputs', 'whole')}."
         )
     if name.endswith("_like") and kwargs.get("requires_grad"):  # the result must be the leaf, not its part

@@ -24,7 +24,7 @@ def gathered(x: Tensor, name: str) -> Tensor:
     if not (x.is_small or x.form.is_cheap_to_gather):
         place, depth = caller()
         warnings.warn(
-            f"{name} ({place}) cannot run on a rank's own tokens, so every rank gathers a whole tensor of shape "
+            f"{name} ({place}) cannot run on a rank's own tokens, so every rank gathers a full tensor of shape "
             f"{list(x.shape)}. That is exact, but takes the memory that sharded tensors save.",
             PerformanceWarning,
             stacklevel=depth,

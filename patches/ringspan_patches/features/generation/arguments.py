@@ -20,17 +20,19 @@ _KNOWN_CACHE_LAYERS = {
     *("DynamicLayer", "DynamicSlidingWindowLayer", "DummyLayer", "LinearAttentionLayer"),
     *("LinearAttentionAndFullAttentionLayer", "LinearAttentionAndSlidingWindowAttentionLayer"),
 }
-_OR_WHOLE = "or call model.generate, which runs whole on each rank."
+_OR_WHOLE = "or call model.generate, which runs unsharded on each rank."
 _REFUSED = {  # as arguments, or in the generation config
-    **dict.fromkeys(sorted(CACHE_NAMES), "holds whole rows, but each rank keeps a cache of its own tokens"),
-    "adapter_names": "gives each row an adapter of its own, but on the ring the layers see all rows as one",
+    **dict.fromkeys(sorted(CACHE_NAMES), "holds full sequences, but each rank caches only its own tokens"),
+    "adapter_names": "selects an adapter for each sequence, but the ring joins all sequences into one",
     "assistant_model": "checks several tokens in a step and takes some back, but the ring decodes one at a time",
     "custom_generate": "replaces the loop that keeps the ranks on the same tokens",
     "output_attentions": "needs attention weights, which the ring never builds",
-    "output_hidden_states": "needs the whole prompt's hidden states, which no rank has",
-    "prefill_chunk_size": "cuts up the prompt, which the ring has cut up already",
+    "output_hidden_states": "needs the full prompt's hidden states, which no rank has",
+    "prefill_chunk_size": "splits the prompt into chunks, but the ring has already sharded it",
     "token_healing": "starts a generation of its own inside this one",
-    **dict.fromkeys(("cu_seq_lens_q", "seq_idx"), "packs several documents into a row, which has only one next token"),
+    **dict.fromkeys(
+        ("cu_seq_lens_q", "seq_idx"), "packs several documents into a sequence, which has only one next token"
+    ),
 }
 
 
@@ -55,18 +57,18 @@ def reasons_to_refuse(ring: ModelOnRing, arguments: Mapping[str, Any]) -> Iterat
         if "decoding" not in kind_of(layer).supports:
             yield f"{layer_name} {kind_of(layer).description}, so the ring cannot decode with it. Use model.generate."
     if type(model)._sample is not GenerationMixin._sample or not _has_a_known_cache(ring):
-        yield f"{name} has a loop or a cache of its own, which the ring cannot share out. Use model.generate."
+        yield f"{name} has a loop or a cache of its own, which the ring cannot shard. Use model.generate."
 
     config = resolved_config(model, arguments)
     for argument, cause in _REFUSED.items():
         if is_on(arguments.get(argument, getattr(config, argument, None))):
             yield f"{argument} {cause}. Leave it out, {_OR_WHOLE}"
     if (config.num_beams or 1) > 1:
-        yield f"num_beams={config.num_beams} makes choices that the ranks could not follow. Set it to 1, {_OR_WHOLE}"
+        yield f"num_beams={config.num_beams} needs beam search, which the ring cannot run. Set it to 1, {_OR_WHOLE}"
     if (mode := config.get_generation_mode()) not in (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE):
         yield f"These arguments ask for {mode.value}. On the ring, use greedy search or sampling, {_OR_WHOLE}"
     if (kind := arguments.get("cache_implementation", config.cache_implementation)) not in (None, "dynamic", "hybrid"):
-        yield f"cache_implementation={kind!r} holds whole rows. Pass cache_implementation=None, {_OR_WHOLE}"
+        yield f"cache_implementation={kind!r} holds full sequences. Pass cache_implementation=None, {_OR_WHOLE}"
     if config.guidance_scale not in (None, 1) and ring.replicas is not None and ring.gathers_weights():
         yield (
             "guidance_scale calls the model a second time in each step, which a replica that has finished would not "
@@ -77,14 +79,14 @@ def reasons_to_refuse(ring: ModelOnRing, arguments: Mapping[str, Any]) -> Iterat
     prompts = (arguments.get(name) for name in ("inputs_embeds", "input_ids", "inputs"))
     tokens = next((x for x in prompts if isinstance(x, Tensor)), None)
     if isinstance(mask, Tensor) and tokens is not None and mask.shape != tokens.shape[:2]:
-        yield f"attention_mask is {list(mask.shape)}, but the tokens are {list(tokens.shape[:2])}. Make them alike."
+        yield f"attention_mask is {list(mask.shape)}, but the tokens are {list(tokens.shape[:2])}. They must match."
 
 
 def padding_refusal(mask: Any) -> str | None:
     if mask is None:
         return None
     if not isinstance(mask, Tensor) or mask.ndim != 2:
-        return "A ready-made attention_mask cannot be sharded. Pass a [rows, length] padding mask."
+        return "A ready-made attention_mask cannot be sharded. Pass a [batch, length] padding mask."
     if not mask[:, -1:].all():
         return (
             "A prompt ends in padding, where the ring computes nothing to predict its next token from. "

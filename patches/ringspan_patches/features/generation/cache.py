@@ -73,8 +73,8 @@ class RingCache(DynamicCache):
         """Both are [1, heads, local tokens, dim] in the prefill, and [rows, heads, 1, dim] in a decode step."""
         if layer_idx in self._updated or key_states.ndim != 4:
             raise UnsupportedError(
-                f"Layer {layer_idx} does not cache one key and value for each token, so the ring cannot share them "
-                "out. Use model.generate, which runs whole on each rank."
+                f"Layer {layer_idx} does not cache one key and value for each token, so the ring cannot shard its "
+                "cache. Use model.generate, which runs unsharded on each rank."
             )
         self._updated.add(layer_idx)
         window = getattr(self.layers[layer_idx], "sliding_window", None) if layer_idx < len(self.layers) else None

@@ -33,8 +33,8 @@ class DecodeStep(DecoderRun):
         slots = self._cache.take_last_returned() or self._slots.get(mask)
         if slots is None or k.shape[:2] != (1, max(slots.used, 1)) or q.shape[1] != 1:
             raise UnsupportedError(
-                f"{self.names[module]} attends to other keys than those in its cache, which the ring cannot share "
-                "out. Use model.generate, which runs whole on each rank."
+                f"{self.names[module]} attends to other keys than those in its cache, which the ring cannot shard. "
+                "Use model.generate, which runs unsharded on each rank."
             )
         self._slots[mask] = slots
         if (mask, slots) not in self._plans:

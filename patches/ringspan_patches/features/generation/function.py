@@ -110,7 +110,7 @@ class GenerateOnRing:
     def _unsharded(self, model: Any, arguments: dict[str, Any], device: torch.device) -> Any:
         """The ring's cache is filled from the bare shard, which such code must not see."""
         warnings.warn(
-            "The decoder has a hook or undeclared code, so every rank generates on its own, with the whole K/V cache.",
+            "The decoder has a hook or undeclared code, so every rank generates on its own, with the full KV cache.",
             PerformanceWarning,
             stacklevel=1,
         )

@@ -99,7 +99,7 @@ class Loop:
         if self.tokens is None:
             raise UnsupportedError(
                 f"{type(self.ring.model).__name__}.generate does not run transformers' loop on the model itself, so it "
-                "has not used the ring. Use model.generate, which runs whole on each rank."
+                "has not used the ring. Use model.generate, which runs unsharded on each rank."
             )
 
 

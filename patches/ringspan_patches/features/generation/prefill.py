@@ -42,7 +42,7 @@ class Prefill:
             inputs["attention_mask"] = _with_padding(inputs.get("attention_mask"), real & is_first[:, None])
             shard = lay_out(ring, step, inputs, may_share=False)
             if shard.batch.packed:
-                raise UnsupportedError("A prompt is packed with several documents. Give each a row of its own.")
+                raise UnsupportedError("A prompt is packed with several documents. Pass each as a separate sequence.")
             self.cache.begin_prefill(prompts := Prompts(shard, firsts))
             local = local_inputs(ring, step, shard, inputs) | {self.cache_name: self.cache, "use_cache": True}
             random_state = torch.get_rng_state()  # the layers move it on if they draw, on any device

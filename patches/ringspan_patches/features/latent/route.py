@@ -46,7 +46,7 @@ def _sends_latents(ring: ModelOnRing, layers: list[Any], shard: Shard) -> bool:
     for layer in layers if wanted else ():
         if obstacle := obstacle_to_the_matrix(layer):
             warnings.warn(
-                f"The ring sends whole K and V in place of the latent. That is exact, but slower. "
+                f"The ring sends full K and V in place of the latent. That is exact, but slower. "
                 f"The cause is {shard.names[layer]}: {obstacle}.",
                 PerformanceWarning,
                 stacklevel=1,

@@ -103,7 +103,7 @@ def _forest_mask(forest: Forest, batch: Batch, function: MaskFunction, layer: st
     original = read_mask(function, batch, layer)
     if not forest.is_alike_under(original):  # the model has made another mask than it did for the probe
         raise UnsupportedError(
-            f"{layer} has a mask under which a shared prefix differs from row to row. "
+            f"{layer} has a mask under which a shared prefix differs between sequences. "
             f"Set {remedies.option('share_prefixes', False)}."
         )
     return forest.mask(original)

@@ -74,7 +74,7 @@ class PrefixSharing(Feature):
         self.has_met_an_obstacle = True
         if obstacle:
             warnings.warn(
-                f"Rows of this batch begin alike, but each is computed in full, because {obstacle}. "
+                f"Sequences of this batch share a prefix, but each is computed in full, because {obstacle}. "
                 f"{remedies.option('share_prefixes', False)} silences this warning.",
                 PerformanceWarning,
                 stacklevel=1,
@@ -85,17 +85,17 @@ class PrefixSharing(Feature):
         """For noise that was switched on after the probe."""
         self._noisy_modes |= {True, self._ring.decoder.training}  # noise in evaluation is there in training too
         raise UnsupportedError(
-            "The model has begun to draw random numbers, and rows that begin alike got the same draws. Run this "
-            f"batch again, which computes each row in full, or set {remedies.option('share_prefixes', False)}."
+            "The model has begun to draw random numbers, and sequences that share a prefix got the same draws. Run "
+            f"this batch again to compute each sequence in full, or set {remedies.option('share_prefixes', False)}."
         )
 
     def _noise(self, step: Step, findings: Findings) -> str | None:
         head = self._ring.model.get_output_embeddings()
         modules = *step.survey.decoder_modules, *(head.modules() if isinstance(head, nn.Module) else ())
         if noisy := next(filter(has_dropout, modules), None):
-            return f"{step.survey.names[noisy]} has dropout or noise, which differs from row to row"
+            return f"{step.survey.names[noisy]} has dropout or noise, which differs between sequences"
         if findings.draws or step.decoder.training in self._noisy_modes:
-            return "the model draws random numbers, which differ from row to row"
+            return "the model draws random numbers, which differ between sequences"
         return None
 
     def _own_embedding(self, step: Step) -> str | None:

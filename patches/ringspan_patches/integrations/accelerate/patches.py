@@ -115,7 +115,7 @@ PATCHES = [
     Patch(
         "accelerate:Accelerator.pad_across_processes",
         processes.pad_across_processes,
-        "It would copy sharded logits into a whole tensor.",
+        "It would copy sharded logits into a full tensor.",
         parameters=("tensor", "dim", "pad_index", "pad_first"),
     ),
     Patch(

@@ -95,7 +95,7 @@ _PATCHES = [
     Patch(
         "trl.trainer.dpo_trainer:prepare_fsdp",
         _shard_the_reference_on_the_ring,
-        "Under FSDP2, the reference model does not pass through accelerate, and would read whole sequences.",
+        "Under FSDP2, the reference model does not pass through accelerate, and would read full sequences.",
     ),
     Patch(
         "axolotl.utils.config:normalize_config",

@@ -45,13 +45,13 @@ PATCHES = [
     Patch(
         "transformers.trainer:Trainer.prediction_step",
         outputs.evaluate_without_whole_logits,
-        "An evaluation that wants only the loss, or reduces the logits at once, need not build whole ones.",
+        "An evaluation that wants only the loss, or reduces the logits at once, need not build full ones.",
         parameters=("model", "inputs", "prediction_loss_only"),
     ),
     Patch(
         "transformers.trainer:Trainer.compute_loss",
         outputs.compute_loss_on_sharded_outputs,
-        "Label smoothing and compute_loss_func need no whole logits.",
+        "Label smoothing and compute_loss_func need no full logits.",
         parameters=("model", "inputs", "return_outputs"),
     ),
     Patch(
@@ -71,6 +71,6 @@ PATCHES = [
     Patch(
         "transformers.trainer:Trainer.store_flos",
         trainer.count_work_once,
-        "Every rank of a ring counts the FLOPs of the whole batch.",
+        "Every rank of a ring counts the FLOPs of the full batch.",
     ),
 ]

@@ -105,7 +105,7 @@ def _sample(rollout: _Rollout, on_ring: Any, model: Any, whole: Function, /, *ar
     from ringspan_patches.features.generation.function import GenerateOnRing
 
     if rollout.own_code:
-        reason = f"Its own {rollout.own_code} may take the ranks different ways. Call ringspan.generate in it."
+        reason = f"Its own {rollout.own_code} may run different code on different ranks. Call ringspan.generate in it."
     else:
         try:
             with drawing_again_after_an_error(on_ring.device_for(kwargs)):
@@ -132,7 +132,7 @@ def _warn_of_whole_rows(trainer: Any, reason: str) -> None:
     if trainer.accelerator.is_main_process and reason not in (given := vars(trainer).setdefault("_warned_of", set())):
         given.add(reason)
         warnings.warn(
-            f"In {type(trainer).__name__}, each rank generates by itself, with the whole row's cache. {reason}",
+            f"In {type(trainer).__name__}, each rank generates by itself, with the full KV cache. {reason}",
             PerformanceWarning,
             stacklevel=1,
         )

@@ -18,8 +18,8 @@ _LOADERS = "get_train_dataloader", "get_eval_dataloader", "get_test_dataloader"
 _ASYNCHRONOUS = {
     "AsyncGRPO": "it packs rollouts into prefix trees for an attention function of its own, which the ring would "
     "replace. Use GRPOTrainer, whose shared prompts the ring finds by itself.",
-    "AsyncDistillation": "its main process packs one row for each rank, from a queue of rollouts, and ringspan has "
-    "not been checked against that. Use DistillationTrainer.",
+    "AsyncDistillation": "its main process packs one sequence for each rank, from a queue of rollouts, and ringspan "
+    "has not been checked against that. Use DistillationTrainer.",
 }
 
 

@@ -114,8 +114,9 @@ class DeferredOutputs:
         for ranks in filter(None, groups) if self._device.type != "meta" else ():
             if not all_have_come(ranks, self._device, min(PATIENCE, self._options.timeout)):
                 raise RingError(
-                    f"{_WHEN_READ}, which takes ranks {list(ranks.names)} together, but only some have come. Read them "
-                    f"on every rank, and print on one. Or have them at once: {remedies.keyword('output_logits=True')}"
+                    f"{_WHEN_READ}, which needs all of the ranks {list(ranks.names)}, but only some have read them. "
+                    "Read them on every rank, and print on one. Or compute them in the forward: "
+                    f"{remedies.keyword('output_logits=True')}"
                 )
             meet(("a read of the logits", torch.is_grad_enabled()), ranks, self._device)
         if self._runs_again is None:
@@ -225,5 +226,5 @@ def _read(x: Tensor) -> Tensor:
 def _too_late() -> UnsupportedError:
     return UnsupportedError(
         f"{_WHEN_READ}, and the weights or the inputs have changed since their forward. Read them before the "
-        f"optimizer's step. Or have them at once: {remedies.keyword('output_logits=True')}"
+        f"optimizer's step. Or compute them in the forward: {remedies.keyword('output_logits=True')}"
     )

@@ -188,7 +188,7 @@ def _check_uniform(runner: TrialRunner, row: dict[str, Tensor], tolerance: float
 
 def _goes_by_place(layer: str) -> NeedsGeneralPath:
     return NeedsGeneralPath(
-        f"{layer} ignores position IDs and goes by a token's place in the row, which sharding changes. "
+        f"{layer} ignores position IDs and uses a token's index in the sequence, which sharding changes. "
         "Experts with a capacity do so too."
     )
 

@@ -46,7 +46,7 @@ class Stack:
     def check_code(self) -> None:
         if has_hub_kernel(self.block):
             raise UnsupportedError(
-                f"A hub kernel runs the whole block around {self.name}, and needs all of its experts. "
+                f"A hub kernel runs the entire block around {self.name}, and needs all of its experts. "
                 "Load the model with use_kernels=False."
             )
         if unknown := unknown_module(self.experts.modules()):

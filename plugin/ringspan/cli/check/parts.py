@@ -16,7 +16,7 @@ class CheckPart:
 _HERE, _MODEL = __package__, ("transformers",)
 PARTS = {
     "kernels": CheckPart(
-        "every kernel, in a ring that one process plays", f"{_HERE}.attention:PLAYED", one_process=True
+        "every kernel, in a ring simulated in one process", f"{_HERE}.attention:PLAYED", one_process=True
     ),
     "ring": CheckPart(
         "every kernel, both routes and head parallelism, between ranks", f"{_HERE}.attention:BETWEEN_RANKS"

@@ -101,7 +101,7 @@ def efficiency(name: str, seconds: dict[str, float], devices: int, least: float 
     figures: Figures = {"efficiency": value, "least": least}
     figures |= {f"{key}_seconds": time for key, time in seconds.items()}
     ring, sdpa, kernel = (f"{1000 * seconds[key]:.1f} ms" for key in ("ring", "sdpa", "kernel"))
-    times = f"on one device the whole row takes {sdpa} with torch's SDPA, and {kernel} with the ring's kernel"
+    times = f"on one device the full sequence takes {sdpa} with torch's SDPA, and {kernel} with the ring's kernel"
     if least is None:
         return Result(name, "measured", f"{ring}, efficiency {value:.2f}, not judged here ({times})", figures)
     return Result(name, verdict(value >= least), f"{ring}, efficiency {value:.2f}, needs {least} ({times})", figures)
@@ -171,7 +171,7 @@ def _random_operands(tokens: int, job: CheckJob) -> list[Tensor]:
 ON_ONE_GPU = [
     Check("ring in one process", measure_played_ring),
     Check("default kernel", measure_kernel),
-    Check("default kernel for packed rows", measure_packed_kernel),
+    Check("default kernel for packed sequences", measure_packed_kernel),
     Check("other kernels", measure_other_kernels),
     *rates.CHECKS,
 ]

@@ -59,7 +59,7 @@ def _on_own_ranks(args: argparse.Namespace) -> int:
         if "SIGKILL" not in str(error):
             raise
         raise RanksFailed(
-            f"The system ended a rank, most likely for want of memory: {error}. "
+            f"The system ended a rank, most likely for lack of memory: {error}. "
             f"Ask for shorter --lengths. Whatever was measured is in {args.output}."
         ) from error
 

@@ -106,7 +106,7 @@ def _check_rows(blank: Any, documents: list[Tensor], needles: list[Needle]) -> N
     """Check all sequences up front. Under FSDP, one that a replica rejected would leave the others waiting."""
     if not has_positions_for(blank, longest := max([*map(len, documents), *map(len, needles)])):
         raise ValueError(
-            f"It has learned only {trained_context(blank)} positions, but the longest row takes {longest}"
+            f"It has learned only {trained_context(blank)} positions, but the longest sequence takes {longest}"
             f"{', with its answer' * bool(needles)}. Ask for shorter --lengths."
         )
     tokens = [*documents, *(needle.haystack for needle in needles[:1])]

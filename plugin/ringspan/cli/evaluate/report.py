@@ -103,7 +103,7 @@ class Tally:
 def make_report(job: EvalJob, tallies: list[Tally], setup: Report) -> Report:
     """Put all results into the report. `setup` says what the job runs on."""
     models, complete = [tally.as_json() for tally in tallies], all(tally.is_complete for tally in tallies)
-    notes = [] if complete else ["The run did not finish, so some figures are missing or rest on fewer rows."]
+    notes = [] if complete else ["The run did not finish, so some figures are missing or rest on fewer sequences."]
     for model in models:
         means = [bucket["loss"] for bucket in model["loss_by_position"] if bucket["tokens"]]
         if None in means + [cell["logprob"] for cell in model["needles"]]:

@@ -44,7 +44,7 @@ def main(args: argparse.Namespace) -> int:
         search = Search(Job(_shape(args.model, kind, max(docs)), hardware, training), args.gpus, args.cp)
         if not any(search.meshes()):
             raise ValueError(
-                f"No mesh of {args.gpus} GPUs shares {args.rows} rows out evenly. Change --rows, --gpus or --cp."
+                f"No mesh of {args.gpus} GPUs splits {args.rows} sequences evenly. Change --rows, --gpus or --cp."
             )
     except UnsupportedError as refusal:
         answer = {"model": args.model, "fits": False, "refused": str(refusal)}
@@ -111,7 +111,7 @@ def _shape(model: str, kind: Kind, longest_document: int) -> Shape:
             f"Cannot plan for {model}. Give the hub name, folder or config.json of a language model. {cause}"
         ) from error
     if kind == "pretrain" and not is_causal_lm(config):
-        raise ValueError(f"`ringspan pretrain` trains only causal language models, and {config.model_type} is none.")
+        raise ValueError(f"`ringspan pretrain` trains only causal language models, and {config.model_type} is not one.")
     return replace(shape, caveats=shape.caveats + doubts)
 
 

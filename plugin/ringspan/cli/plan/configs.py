@@ -51,7 +51,7 @@ def accelerate_config(setup: Setup, job: Job) -> str:
     tp = f"\n  parallelism_config_tp_size: {setup.tp}" * (setup.tp > 1)
     precision = "bf16" if mixes_precision(job) else '"no"'
     return f"""\
-# Without `ringspan run`, begin the script with ringspan.enable({options}), and turn on gradient checkpointing.
+# Without `ringspan run`, begin the script with ringspan.enable({options}), and turn on activation checkpointing.
 compute_environment: LOCAL_MACHINE
 distributed_type: FSDP
 mixed_precision: {precision}

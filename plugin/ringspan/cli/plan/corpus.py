@@ -50,7 +50,7 @@ def _tokenizer(model: str) -> AutoTokenizer:
 def typical_row(lengths: list[int], tokens: int, most_documents: int) -> list[int]:
     """Of some rows of shuffled documents, the one whose attention takes nearest to the mean work."""
     if tokens * len(lengths) > most_documents * sum(lengths):
-        raise ValueError(f"A row would hold more than {most_documents:,} documents, the planner's limit.")
+        raise ValueError(f"A sequence would hold more than {most_documents:,} documents, the planner's limit.")
     generator, left_over = random.Random(0), 0
     rows: list[list[int]] = []
     while len(rows) < _ROWS and sum(len(row) for row in rows) < 4 * most_documents:

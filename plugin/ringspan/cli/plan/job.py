@@ -86,7 +86,7 @@ def _read_report(path: Path) -> tuple[str, Measured]:
         rates = {name: float(rate) for name in Measured._fields if (rate := report["rates"].get(name)) is not None}
         card = str(report["machine"]["card"])
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-        raise ValueError(f"--measured needs a report of `ringspan check`, and {path} is none: {error!r}") from None
+        raise ValueError(f"--measured needs a report of `ringspan check`, and {path} is not one: {error!r}") from None
     if not rates or not all(0 < rate < math.inf for rate in rates.values()):
         raise ValueError(f"{path} has no usable rates. Run `ringspan check kernel-speed ring-speed` on the GPUs.")
     return card, Measured(**rates)

@@ -60,7 +60,7 @@ def pack_row(lengths: list[int], tokens: int) -> list[int]:
     supply = cycle(lengths)
     while tokens:
         if len(row) == MOST_DOCUMENTS:
-            raise ValueError(f"The row would hold more than {MOST_DOCUMENTS:,} documents, the planner's limit.")
+            raise ValueError(f"The sequence would hold more than {MOST_DOCUMENTS:,} documents, the planner's limit.")
         row.append(min(tokens, next(supply)))
         tokens -= row[-1]
     return row

@@ -122,7 +122,7 @@ def _notes(search: Search, docs: list[int], setup: Setup, kind: Kind, ranking: l
         )
     hardware = search.job.hardware
     if is_packed(shape, docs) and hardware.gpu.tflops > _BEFORE_HOPPER and not hardware.measured.packed_kernel_tflops:
-        notes.append("For these times on packed or windowed rows, install flash-attn-3 or flash-attn-4.")
+        notes.append("For these times on packed or windowed sequences, install flash-attn-3 or flash-attn-4.")
     if training.optimizer == "adafactor" and training.zero is None:
         notes.append("Trainer's adafactor fails on FSDP2's sharded weights. Try your own on a small model first.")
     if training.dtype == "nf4":
@@ -135,7 +135,7 @@ def _notes(search: Search, docs: list[int], setup: Setup, kind: Kind, ranking: l
     if setup.cp == 1 and kind != "pretrain":
         options = "".join(f", {name}={value!r}" for name, value in setup.changes.items())
         notes.append(
-            "No config turns ringspan on at cp 1. For these figures, turn on gradient checkpointing and call "
+            "No config turns ringspan on at cp 1. For these figures, turn on activation checkpointing and call "
             f"ringspan.parallelize(model, ringspan.init_mesh(), compute_dtype=torch.bfloat16{options})."
         )
     if kind == "accelerate" and shape.limits.stages > 1:

@@ -14,7 +14,7 @@ def as_text(report: Report, config: str, config_file: str, is_written: bool) -> 
     documents = f" in {report['documents']} documents" * (report["documents"] > 1)
     sections = [
         f"{report['model']}: {report['parameters'] / 1e9:.2f}B parameters, "
-        f"rows of {format_length(report['seq_len'])} tokens{documents}, {_gpus(report['gpus'])}\n{_job(report)}",
+        f"sequences of {format_length(report['seq_len'])} tokens{documents}, {_gpus(report['gpus'])}\n{_job(report)}",
         _memory(report),
         _work(report),
     ]
@@ -56,7 +56,7 @@ def _memory(report: Report) -> str:
         longest = (
             f"{format_length(tokens)}, with {_settings(report['longest_row_settings'][name])}" if tokens else "none"
         )
-        lines.append(f"  Longest row that fits {name.replace('_', ' ')}: {longest}")
+        lines.append(f"  Longest sequence that fits {name.replace('_', ' ')}: {longest}")
     return "\n".join(lines)
 
 
@@ -160,7 +160,7 @@ def _gpus(count: int) -> str:
 
 
 def _rows(count: int) -> str:
-    return f"{count} row" + "s" * (count != 1)
+    return f"{count} sequence" + "s" * (count != 1)
 
 
 def _size(size: int) -> str:

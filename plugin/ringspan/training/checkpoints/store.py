@@ -237,7 +237,7 @@ def set_aside_damaged(folder: str | Path) -> list[str]:
         faults[step] = fault
     if steps and len(faults) == len(steps):
         raise CheckpointError(
-            f"Cannot load {checkpoints.path(steps[-1])}, and there is no sound checkpoint before it. "
+            f"Cannot load {checkpoints.path(steps[-1])}, and there is no intact checkpoint before it. "
             f"{faults[steps[-1]]} Restore it from a copy, or move {folder} away to start again."
         )
     return [

@@ -27,7 +27,7 @@ def _parse_line(line: str, where: str) -> Any:
     try:
         return json.loads(line.removesuffix("\n").removeprefix("\ufeff"))  # `cat` leaves each file's byte-order mark
     except json.JSONDecodeError as error:
-        remedy = "JSON Lines has one whole JSON object on each line. For another format, use the `format` option."
+        remedy = "JSON Lines has one complete JSON object on each line. For another format, use the `format` option."
         raise ValueError(f"{where}: {error.msg}. {remedy}") from None
 
 

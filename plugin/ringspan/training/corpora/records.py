@@ -114,7 +114,7 @@ def _records(origin: str | Path, rows: Iterable[tuple[str, Any]], field: str) ->
 
 def checked_text(text: str, where: str) -> str:
     if not text.isascii() and (half := _HALF_A_PAIR.search(text)):
-        raise ValueError(f"{where} holds {half[0]!a}, which is no character. Remove it.")
+        raise ValueError(f"{where} holds {half[0]!a}, which is not a valid character. Remove it.")
     return text
 
 

@@ -90,7 +90,7 @@ def find_source(
     if is_folder:
         files = _of_split(files, path, split)
     elif split != "train" and any(_split_named(Path(file.path.name), split) != split for file in files):
-        raise ValueError(f"{name} has no split {split!r}. A file or a glob is read whole, so leave the split out.")
+        raise ValueError(f"{name} has no split {split!r}. A file or a glob is read in full, so leave the split out.")
     check_unambiguous(name, files)
     if is_folder:
         check_one_format(name, files)

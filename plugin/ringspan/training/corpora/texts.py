@@ -85,7 +85,7 @@ class PackedRows:
             tokens, edges, mask = _encoded(source, TextTokenizer(tokenizer, as_text), field)
         if (total := len(tokens)) < length:
             raise ValueError(
-                f"{path} has {total} tokens, too few for one row of {length}. Add text or shorten the rows."
+                f"{path} has {total} tokens, too few for one sequence of {length}. Add text or shorten the sequences."
             )
         starts = torch.zeros(total + 1, dtype=torch.bool).index_fill(0, edges, True)
         tokens, starts = (each[: total - total % length].view(-1, length) for each in (tokens, starts))
@@ -93,7 +93,9 @@ class PackedRows:
             return cls(tokens, starts)
         mask = mask[: tokens.numel()].view(-1, length)
         if not (kept := (mask & ~starts)[:, 1:].any(1)).any():
-            raise ValueError(f"{path} has no row of {length} tokens in which the assistant speaks. Add conversations.")
+            raise ValueError(
+                f"{path} has no sequence of {length} tokens in which the assistant speaks. Add conversations."
+            )
         return cls(tokens[kept], starts[kept], mask[kept])
 
     def __len__(self) -> int:

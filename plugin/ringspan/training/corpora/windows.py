@@ -135,7 +135,9 @@ class Joiner:
             text, self._unencoded, self._held = held.text + self._unencoded, "", None
             if len(text) > _WARN_AT and not self._warned:
                 self._warned = True
-                warn_of_memory(self._where, f"it has no certain cut in {len(text):,} characters from {held.start:,} on")
+                warn_of_memory(
+                    self._where, f"it has no safe split point in {len(text):,} characters from {held.start:,} on"
+                )
             self._held = self._encode(TextWindow(held.start, text, right.is_last))
 
     def _encode(self, window: TextWindow) -> Encoded:
@@ -145,7 +147,7 @@ class Joiner:
 def whole(blocks: Iterable[str], where: str) -> TextWindow:
     """Encode a text in one piece, for a tokenizer that gives no character offsets."""
     if len(text := "".join(blocks)) > _WARN_AT:
-        warn_of_memory(where, "only a tokenizer of the `tokenizers` library can be cut with certainty")
+        warn_of_memory(where, "only a tokenizer of the `tokenizers` library allows a safe split")
     return TextWindow(0, text, is_last=True)
 
 

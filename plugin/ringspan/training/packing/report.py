@@ -18,7 +18,7 @@ def report(
     rows: Sequence[Row], length: int, packing: str, sources: Sequence[ShuffledSource], shares: Sequence[float]
 ) -> str:
     sizes = torch.tensor([piece.size for row in rows for piece in row])
-    title = f"positions in a sample of {len(rows):,} rows of {length:,} tokens, with packing={packing!r}:"
+    title = f"positions in a sample of {len(rows):,} sequences of {length:,} tokens, with packing={packing!r}:"
     return "\n".join([title, *_histogram(sizes, length), *_padding(sizes, len(rows), length), *_mix(sources, shares)])
 
 
@@ -37,11 +37,13 @@ def _histogram(sizes: Tensor, length: int) -> list[str]:
 def _padding(sizes: Tensor, rows: int, length: int) -> list[str]:
     tokens = int(sizes.sum())
     waste = 1 - tokens / (rows * length)
-    lines = [f"padding: {waste:.2%} of the rows"]
+    lines = [f"padding: {waste:.2%} of all tokens"]
     if waste >= _MUCH_PADDING:
         least = 1 - tokens / (fewest_rows(sizes, length) * length)
         if least >= _MUCH_PADDING:
-            lines.append(f"  These documents cannot fill such rows: uncut, no packing wastes less than {least:.2%}.")
+            lines.append(
+                f"  These documents cannot fill such sequences: uncut, no packing wastes less than {least:.2%}."
+            )
         lines.append('  To waste less, add short documents, change the length, or use packing="cut".')
     return lines
 

@@ -70,7 +70,7 @@ class Architecture:
             if has_weights and self.blank().num_parameters() != weights:
                 raise ValueError(
                     f"{self._name} has learned a table of {before} positions, which cannot grow to seq_len={tokens}. "
-                    "Use shorter rows, or a model with RoPE."
+                    "Use shorter sequences, or a model with RoPE."
                 )
 
     def describe_reach(self, seq_len: int, has_weights: bool) -> list[str]:
@@ -98,7 +98,7 @@ def _read_config(run: PretrainSettings) -> Any:
     except ArithmeticError as error:
         raise ValueError(f"config: {changes} does not make a model: {error}") from error
     except OSError as error:
-        where = "" if Path(run.model).exists() else f" It is no folder in {Path.cwd()}, nor beside the config file."
+        where = "" if Path(run.model).exists() else f" It is not a folder in {Path.cwd()}, nor beside the config file."
         raise OSError(f"Cannot read the config of model={run.model}.{where} {error}") from error
     text = config.get_text_config()
     for name in sorted(changes):

@@ -173,7 +173,7 @@ class Curriculum:
         run = plan.settings
         if run.evaluate_only:
             weights = f"the checkpoint of step {self.done}" if self.done else run.model
-            return f"evaluating {weights}, in rows of {run.seq_len:,} tokens"
+            return f"evaluating {weights}, in sequences of {run.seq_len:,} tokens"
         stage = f"stage {plan.index + 1}: " if len(self._plans) > 1 else ""
         return f"{stage}steps {plan.before + 1} to {plan.last}, {run.rows} x {run.seq_len:,} tokens each, lr {run.lr:g}"
 

@@ -76,7 +76,7 @@ def reconcile(asked: PretrainSettings, stored: dict[str, Any], is_finished: bool
             lines.append(f"The checkpoint's {name}={_shown(old)} holds, and {name}={_shown(new)} is ignored. {why}")
         else:
             lines.append(f"The new {name}={_shown(new)} holds, in place of the checkpoint's {_shown(old)}.")
-            lines[-1] += " The run goes on only if its rows stay the same." * (name in _OF_THE_DATA)
+            lines[-1] += " The run goes on only if its sequences stay the same." * (name in _OF_THE_DATA)
             lines[-1] += " The weights are the checkpoint's." * (name == "model")
     return replace(asked, **holding), lines
 
@@ -100,7 +100,7 @@ def _why_the_stored_holds(name: str, asked: PretrainSettings, is_finished: bool)
         return f"Those steps are done. To go on with another value, add a stage, or give the last one {more}."
     if name in _OF_THE_OPTIMIZER and override:
         return f"To change it, add {override}."
-    return "It was settled at the start." if name in _DECIDED_AT_THE_START else None
+    return "It cannot change after the run has started." if name in _DECIDED_AT_THE_START else None
 
 
 def ignored_until_now(asked: PretrainSettings, asked_before: PretrainSettings, held: PretrainSettings) -> list[str]:

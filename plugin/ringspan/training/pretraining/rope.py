@@ -138,7 +138,7 @@ class Rope:
         if None in self._reaches:
             raise ValueError(f"all layers of this model share one RoPE, so leave {next(iter(named))!r} out.")
         for name in sorted(scaling.keys() - (named.keys() & self._reaches.keys())):
-            raise ValueError(f"{name!r} is no type of layer in this model. Those are {list(self._reaches)}.")
+            raise ValueError(f"{name!r} is not a layer type of this model. Its types are {list(self._reaches)}.")
         return named
 
     def _factor(self, parameters: Parameters) -> float:

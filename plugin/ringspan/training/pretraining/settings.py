@@ -103,7 +103,7 @@ def stage_settings(run: PretrainSettings) -> list[PretrainSettings]:
             for name in changes.keys() - {each.name for each in fields(run)}:
                 raise ValueError(f"There is no setting {name!r}.")
             for name in sorted(changes.keys() & _OF_THE_WHOLE_RUN):
-                raise ValueError(f"{name} holds for the whole run. Set it outside `stages`.")
+                raise ValueError(f"{name} applies to the entire run. Set it outside `stages`.")
             stages.append(settings := replace(settings, **changes | for_a_bucket))
             _check(settings)
     return stages
@@ -138,7 +138,7 @@ def check_sizes(run: PretrainSettings, ranks: int) -> None:
     if run.microbatches < run.pp:
         raise ValueError(f"microbatches must be a whole number of at least pp={run.pp}, not {run.microbatches}.")
     if options.offload and not run.recompute:
-        raise ValueError("The option offload moves gradient checkpoints to the host, so it needs recompute=true.")
+        raise ValueError("The option offload moves activation checkpoints to the host, so it needs recompute=true.")
     if shards % options.expert_parallel:
         raise ValueError(f"expert_parallel={options.expert_parallel} must divide dp x cp / replicas = {shards}.")
 

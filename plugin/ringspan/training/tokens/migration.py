@@ -24,7 +24,9 @@ from ringspan.training.packing.sources import Cursor, ShuffledSource, seed_of
 from ringspan.training.packing.whole import WholeDocumentRows
 
 FORMAT = 3
-STILL_CUT = 'This run began before there was a choice of packing, so it goes on with packing="cut" and the same rows.'
+STILL_CUT = (
+    'This run began before there was a choice of packing, so it goes on with packing="cut" and the same sequences.'
+)
 
 _COUNTED_AT_ONCE = 1 << 20  # entries, while a place in tokens is sought
 
@@ -51,7 +53,7 @@ def upgraded(saved: State, own: State) -> State:
     if saved["format"] == 2:
         saved = {"began_in": 2} | saved | {"format": FORMAT}
     if saved["format"] != FORMAT:
-        raise ValueError(f"The data's place is in format {saved['format']}, which needs a newer ringspan.")
+        raise ValueError(f"The saved data position is in format {saved['format']}, which needs a newer ringspan.")
     return saved | {"packing": own["packing"]} if saved["began_in"] == 1 else saved
 
 

@@ -63,16 +63,16 @@ class PackedStream:
         self._replica, self._replicas = mesh.get_local_rank("dp"), mesh["dp"].size()
         _require_within_limits(rows, length, self._replicas)
         if rows < 1 or rows % self._replicas:
-            raise ValueError(f"The {rows} rows of a step must be a positive multiple of dp={self._replicas}.")
+            raise ValueError(f"The {rows} sequences of a step must be a positive multiple of dp={self._replicas}.")
         if packing not in ("cut", "whole"):
             raise ValueError(f'packing must be "cut" or "whole", not {packing!r}.')
         self._sources = make_sources(documents, upsample)
         self._shares = token_shares(self._sources, weights)
         tokens = sum(source.documents.tokens for source in self._sources)
         if packing == "cut" and not 2 <= length <= tokens:
-            raise ValueError(f"A row of {length} tokens must have from 2 to the data set's {tokens}.")
+            raise ValueError(f"A sequence of {length} tokens must have from 2 to the data set's {tokens}.")
         if length < 2:
-            raise ValueError(f"A row must have at least 2 tokens, not {length}.")
+            raise ValueError(f"A sequence must have at least 2 tokens, not {length}.")
         self._rows, self._length, self._seed, self._balance = rows, length, seed, balance
         self._device = device_of(mesh)
         self._asked_packing = packing
@@ -173,8 +173,8 @@ def _require_within_limits(rows: int, length: int, replicas: int) -> None:
             raise ValueError(f"{name} must be a whole number of at most {most:,}, but is {value!r}.")
     if rows // replicas * length > _MOST_TOKENS:
         raise ValueError(
-            f"{rows:,} rows of {length:,} tokens are too many for dp={replicas}: a replica's batch can have at most "
-            f"{_MOST_TOKENS:,} tokens. Lower rows, and accumulate gradients over several batches."
+            f"{rows:,} sequences of {length:,} tokens are too many for dp={replicas}: a replica's batch can have "
+            f"at most {_MOST_TOKENS:,} tokens. Lower `rows`, and accumulate gradients over several batches."
         )
 
 
