@@ -26,8 +26,8 @@ def _option(default: Any, help: str) -> Any:
 class Options:
     route: Route = _option(
         "direct",
-        'How keys and values travel. "direct" fetches them from the rank that holds them. "neighbour" passes them from rank to '
-        "rank around the ring, for networks where only the links between neighbours are fast.",
+        'How keys and values travel. "direct" fetches them from the rank that holds them. "neighbour" passes them '
+        "from rank to rank around the ring, for networks where only the links between neighbours are fast.",
     )
     head_parallel: int = _option(
         1,

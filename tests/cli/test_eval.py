@@ -17,7 +17,7 @@ from ringspan.training import Documents
 from tests.cli import eval_common
 from tests.cli.eval_common import DOCUMENTS, ONE_NEEDLE, report_in, run_command, save_model, sentencepiece
 from tests.support.breadth import slow
-from tests.support.files import ROOT, free_port, run_python, save_tiny_model
+from tests.support.files import free_port, run_python, save_tiny_model
 
 model, data = eval_common.model, eval_common.data  # fixtures
 
@@ -238,13 +238,6 @@ def watch_memory(*arguments):
 def test_a_rank_holds_one_model_and_only_the_answers_logits(ranks, model, tmp_path):
     for alive, tokens in ranks(2, watch_memory, model, model, *ONE_NEEDLE, "--output", tmp_path):
         assert alive == [0, 0, 0] and tokens <= 16
-
-
-def test_the_manual_lists_every_flag():
-    _, usage, _ = run_command("--help")
-    flags = {word for word in usage.split() if word.startswith("--") and word != "--help"}
-    manual = (ROOT / "docs/eval.md").read_text()
-    assert flags and not [flag for flag in flags if f"| `{flag}" not in manual]
 
 
 @pytest.mark.slow

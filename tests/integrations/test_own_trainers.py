@@ -14,7 +14,7 @@ class Unwrapped(Trainer):
 
 
 class InBatchNegatives(Trainer):
-    """It gathers as docs/own-code.md says."""
+    """It gathers as docs/custom-code.md says."""
 
     def compute_loss(self, model, inputs, **_):
         outputs = model(**inputs, output_hidden_states=True)

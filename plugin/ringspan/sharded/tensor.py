@@ -52,7 +52,7 @@ class _GatheredView:
 
 
 class ShardedTensor(Tensor):
-    """A tensor of the whole batch, of which each rank of a ring holds its own tokens. See docs/own-loss.md."""
+    """A tensor with the full shape, of which each rank of a ring stores its tokens. See docs/custom-code.md."""
 
     form: Form
     view_of: View | None = None

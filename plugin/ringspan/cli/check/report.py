@@ -1,4 +1,4 @@
-"""The one JSON file that all parts write to. docs/check.md states its format."""
+"""The one JSON file that all parts write to. docs/verifying.md states its format."""
 
 import json
 import math

@@ -70,8 +70,8 @@ class PackedRows:
             control_tokens: Whether a string such as "<|im_start|>" in the data becomes that token. Else it stays text.
 
         Returns:
-            The sequences, in the files' order. Tokens after the last full sequence are dropped. So are sequences of chat data in
-            which the assistant does not speak, as they have no loss.
+            The sequences, in the files' order. Tokens after the last full sequence are dropped. So are
+            sequences of chat data in which the assistant does not speak, as they have no loss.
 
         Raises:
             ValueError: The data is missing, has a line that cannot be read, or has too few tokens for one sequence.

@@ -101,8 +101,8 @@ class PackedStream:
         Weights and upsampling do not apply. All replicas get the same number of batches.
 
         Yields:
-            Batches with the keys that packing="whole" has. The last is filled up with sequences of padding, so a replica
-            may have no target in it. Weigh each batch's loss by its targets, which are the labels other than -100.
+            Batches with the keys that packing="whole" has. The last is filled up with sequences of padding, so a
+            replica may have no target in it. Weigh each batch's loss by its targets: the labels other than -100.
         """
         sources = [ShuffledSource(source.documents) for source in self._sources]
         rows = type(self._packer)(sources, token_shares(sources, None), self._length, self._seed).one_epoch()
@@ -127,8 +127,8 @@ class PackedStream:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Go on from a saved place, with no token repeated or skipped. The mesh, `rows` and `length` may have changed.
 
-        A state of an earlier version goes on with the sequences that that version would have given. One of 0.1.0 thus keeps
-        packing="cut", and warns if this stream was made with "whole".
+        A state of an earlier version goes on with the sequences that that version would have given. One of 0.1.0
+        thus keeps packing="cut", and warns if this stream was made with "whole".
 
         Args:
             state: The result of `state_dict`.
