@@ -90,6 +90,7 @@ def test_the_tutorial_runs_without_extras(installed, model, tmp_path):
     (tmp_path / "train.py").write_text(enable + train)
     output = succeed(plain, tmp_path, *launcher(), "--mixed_precision", "no", *command("accelerate launch", TUTORIAL))
     assert blocks("text", [TUTORIAL])[-1] in output
+    assert "deprecat" not in output.lower(), output
     before, after = (load_file(folder / "model.safetensors") for folder in (model, tmp_path / "trained"))
     assert before.keys() == after.keys()  # so the tied head is stored once
     assert not any(after[name].equal(before[name]) for name in before)
@@ -190,7 +191,8 @@ def test_a_path_runs_with_its_own_extra_alone(installed, model, tmp_path, path):
     extra, line, expected = PATHS[path]
     (tmp_path / "text.txt").write_text(TEXTS[1], encoding="utf-8")
     (tmp_path / "texts.jsonl").write_text(json.dumps({"text": TEXTS[1]}))
-    assert expected in succeed(installed(f"ringspan[{extra}]" if extra else "ringspan"), tmp_path, *words(line, model))
+    output = succeed(installed(f"ringspan[{extra}]" if extra else "ringspan"), tmp_path, *words(line, model))
+    assert expected in output and "deprecat" not in output.lower(), output
 
 
 @pytest.mark.slow

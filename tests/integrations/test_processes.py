@@ -5,7 +5,15 @@ import torch
 import torch.distributed as dist
 from accelerate import Accelerator, DeepSpeedPlugin, PartialState, ProfileKwargs
 from accelerate.state import AcceleratorState
-from accelerate.utils import DummyOptim, DummyScheduler, gather_object, reduce, set_seed
+from accelerate.utils import (
+    DummyOptim,
+    DummyScheduler,
+    broadcast,
+    broadcast_object_list,
+    gather_object,
+    reduce,
+    set_seed,
+)
 from torch.optim.lr_scheduler import CosineAnnealingLR, LambdaLR
 from torch.utils.data import DataLoader
 from transformers import get_scheduler
@@ -38,6 +46,7 @@ def what_a_script_sees(folder, cp):
             seen[name] = holder.num_processes, gather_object([(holder.process_index, part)])
     seen["gather"] = accelerator.gather(mine).tolist()
     seen["reduce"] = [(accelerator.reduce(mine, how).item(), reduce(mine, how).item()) for how in ("sum", "mean")]
+    seen["broadcast"] = broadcast(mine.clone(), 1).item(), broadcast_object_list([mine.item()], from_process=1)
     set_seed(7, device_specific=True)
     seen["draws"] = accelerator.gather(torch.rand(1)).tolist()
     seen["schedules"] = [
@@ -60,7 +69,8 @@ def check_what_goes_by_ranks(accelerator, folder):
     rank, ranks = dist.get_rank(), dist.get_world_size()
     assert (accelerator.is_main_process, accelerator.is_last_process) == (rank == 0, rank == ranks - 1)
     assert accelerator.local_process_index == rank
-    assert accelerator.on_process(lambda: True, process_index=0)() == (rank == 0 or None)
+    for process, first_rank in enumerate([0, ranks // 2]):
+        assert accelerator.on_process(process_index=process)(lambda: True)() == (rank == first_rank or None)
     if rank == 1:
         accelerator.set_trigger()
     assert accelerator.check_trigger()

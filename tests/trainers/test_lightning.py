@@ -113,6 +113,10 @@ def module_class(package="lightning.pytorch"):
                 self.optimizers().step()
             return loss
 
+        def on_before_optimizer_step(self, optimizer):
+            if self.kind == "plain":
+                self.seen |= import_module(f"{package}.utilities").grad_norm(self, 2)
+
         def validation_step(self, batch):
             tokens = batch["attention_mask"].sum().float()
             self.log("mean", self.loss(batch), sync_dist=True, batch_size=2)

@@ -1,17 +1,19 @@
 """sentence-transformers after `enable`, against the same script without it."""
 
+from pathlib import Path
+
 import pytest
 import torch
 import torch.distributed as dist
 from transformers import AutoModel, AutoModelForSequenceClassification, AutoTokenizer
 
 import ringspan
-from tests.integrations.common import assert_same_outcome, outcome, trainer_arguments
+from tests.integrations.common import assert_same_outcome, outcome, trainer_arguments, weights
 from tests.integrations.conftest import job, reference  # noqa: F401
 from tests.integrations.trl_common import texts
 from tests.support.breadth import slow
 from tests.support.files import save_tiny_model
-from tests.support.models import TINY, tiny_model
+from tests.support.models import TINY, assert_same, tiny_model
 from tests.support.watching import tokens_in_linear_layers
 
 NO_DROPOUT = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
@@ -38,12 +40,26 @@ def settings(folder, backend, cp):
     replicas = dist.get_world_size() // (1 if cp == "dynamic" else cp)
     sizes = {f"per_device_{name}_batch_size": 4 // replicas for name in ("train", "eval")}
     arguments = trainer_arguments(folder, backend, 1, learning_rate=0.01, gradient_accumulation_steps=1, **sizes)
-    return arguments | {"save_strategy": "no" if backend == "fsdp" else "epoch", "eval_strategy": "epoch"}
+    return arguments | {"save_strategy": "epoch", "eval_strategy": "epoch"}
+
+
+def check_what_is_saved(trainer, trained):
+    folder = Path(trainer.args.output_dir)
+    trainer.save_model(folder / "by the trainer")
+    names = ["by the trainer"]
+    if trainer.is_fsdp_enabled and trainer.accelerator.num_processes < dist.get_world_size():
+        names.append("by the model")
+        trainer.model.save_pretrained(str(folder / names[-1]))
+    dist.barrier()
+    kind = next(each for each in type(trainer.model).__mro__ if each.__module__.startswith("sentence_transformers"))
+    for name in names:
+        assert_same(weights(kind(str(folder / name), device="cpu")), trained)
 
 
 def run(trainer):
     trainer.train()
     result, batch = outcome(trainer), next(iter(trainer.get_train_dataloader()))
+    check_what_is_saved(trainer, result["weights"])
     with tokens_in_linear_layers(TINY["intermediate_size"]) as tokens:
         trainer.training_step(trainer.model_wrapped, batch)
     dist.all_reduce(most := torch.tensor(sum(tokens)), dist.ReduceOp.MAX)
@@ -94,6 +110,7 @@ def rerank(folder, backend="ddp", cp=1, kind="bert"):
         slow(embed, 4, "fsdp", 2, {"kind": "qwen3"}),
         slow(embed, 2, "ddp", "dynamic", {}),
         slow(embed, 2, "ddp", "dynamic", {"loss": "cached", "kind": "qwen3"}),
+        slow(embed, 2, "fsdp", "dynamic", {"kind": "qwen3"}),
         slow(rerank, 2, "fsdp", 2, {}),
         slow(rerank, 4, "ddp", 2, {}),
         slow(rerank, 2, "ddp", "dynamic", {}),

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ringspan.comm.collectives import all_to_all
-from ringspan_patches.integrations.accelerate.replicas import current_ring
+from ringspan_patches.integrations.accelerate.replicas import current_ring, current_ring_or_pool, shared_state
 from ringspan_patches.integrations.accelerate.state import asked_cp_size
 from ringspan_patches.integrations.patching import Function, Patch, StandIn
 from ringspan_patches.integrations.trainer.arguments import cp_size
@@ -56,13 +56,24 @@ def settle_the_arguments(plain: Function, args: Any) -> None:
 def write_a_card_without_inference(plain: Function, card: Any) -> Any:
     from sentence_transformers.base.model_card import BaseModelCardData
 
-    if current_ring() is None:
+    is_sharded = current_ring_or_pool() and shared_state().get("distributed_type") in ("FSDP", "DEEPSPEED")
+    if not (current_ring() or is_sharded):
         return plain(card)
     card.run_usage_snippet = partial(BaseModelCardData.run_usage_snippet, card)  # it only chooses the examples
     try:
         return plain(card)
     finally:
         del card.run_usage_snippet
+
+
+def save_the_gathered_weights(plain: Function, trainer: Any, output_dir: Any = None, state_dict: Any = None) -> None:
+    from ringspan_patches.parallel.export.any_module import saving_from
+
+    if current_ring_or_pool() is None or state_dict is None:
+        plain(trainer, output_dir, state_dict)
+    elif trainer.args.should_save:
+        with saving_from(state_dict, trainer.model):
+            plain(trainer, output_dir, state_dict)
 
 
 PATCHES = [
@@ -82,6 +93,12 @@ PATCHES = [
         "sentence_transformers.base.training_args:BaseTrainingArguments.__post_init__",
         settle_the_arguments,
         "It drops the last batch of a distributed job, but a single ring is one process.",
+    ),
+    Patch(
+        "sentence_transformers.base.trainer:BaseTrainer._save",
+        save_the_gathered_weights,
+        "It ignores the state dict that FSDP2 or ZeRO-3 has gathered, and would save the shards.",
+        parameters=("output_dir", "state_dict"),
     ),
     Patch(
         "sentence_transformers.base.model_card:BaseModelCardData.to_dict",

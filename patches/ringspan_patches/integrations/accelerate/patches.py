@@ -6,7 +6,7 @@ from ringspan_patches.integrations.patching import Patch
 # What belongs to a rank, and so must not count a ring as one process.
 _BY_RANKS = {
     "Exactly one rank is the main process, or the last.": (
-        *(f"PartialState.{name}" for name in ("is_main_process", "is_last_process", "on_process", "use_distributed")),
+        *(f"PartialState.{name}" for name in ("is_main_process", "is_last_process", "use_distributed")),
         "Accelerator.is_last_process",
     ),
     "Each rank saves and loads its own shard and random state.": (
@@ -124,6 +124,22 @@ PATCHES = [
         "A sum must count each ring once.",
         parameters=("tensor", "reduction"),
         with_aliases=True,
+    ),
+    *(
+        Patch(
+            f"accelerate:utils.operations.{name}",
+            processes.broadcast,
+            "The sender is a ring, and its first rank sends.",
+            parameters=("from_process",),
+            with_aliases=True,
+        )
+        for name in ("broadcast", "broadcast_object_list")
+    ),
+    Patch(
+        "accelerate:PartialState.on_process",
+        processes.on_process,
+        "The function runs once, on the first rank of that ring.",
+        parameters=("function", "process_index"),
     ),
     Patch("accelerate:Accelerator.profile", processes.leave_by_ranks, "Each rank writes its own trace."),
     *(

@@ -1,7 +1,8 @@
 """`Accelerator.prepare`: models go on the ring, and loaders count a ring as one process."""
 
+import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -26,7 +27,7 @@ def prepare_on_the_ring(plain: Function, accelerator: Any, *objects: Any, **kwar
     _attach(models := [each for each in objects if isinstance(each, nn.Module)])
     if (ring := current_ring()) and accelerator.is_fsdp2:
         ring.limit_wait(*_fsdp_mesh(accelerator).get_all_groups())
-    with without_cp(), skipping_unworkable_units(accelerator, models), keeping_hooks(models):
+    with without_cp(), _slicing_quietly(), skipping_unworkable_units(accelerator, models), keeping_hooks(models):
         prepared = plain(accelerator, *objects, **kwargs)
     for each in prepared if len(objects) > 1 else [prepared]:
         if ring and isinstance(each, nn.Module):
@@ -34,6 +35,15 @@ def prepare_on_the_ring(plain: Function, accelerator: Any, *objects: Any, **kwar
     return prepared
 
 
+@contextmanager
+def _slicing_quietly() -> Iterator[None]:
+    """torch deprecates the way in which accelerate takes FSDP's axis from its mesh. No user can change that."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Slicing a flattened dim")
+        yield
+
+
+@_slicing_quietly()
 def _fsdp_mesh(accelerator: Any) -> Any:
     return accelerator.torch_device_mesh[tuple(accelerator.parallelism_config.fsdp_dim_names)]
 
@@ -59,7 +69,7 @@ def _watch_averaging(accelerator: Any, prepared: nn.Module) -> None:
     from ringspan.nn.ddp import Replication
     from ringspan.nn.fsdp import Sharding
     from ringspan_patches.model.on_ring import any_ring_of
-    from ringspan_patches.parallel.export.any_module import save_on_rank_0
+    from ringspan_patches.parallel.export.any_module import save_on_rank_0, takes_a_state_dict
     from ringspan_patches.parallel.export.saving import SaveSharded
     from ringspan_patches.parallel.parts import allow_part_calls
 
@@ -73,10 +83,11 @@ def _watch_averaging(accelerator: Any, prepared: nn.Module) -> None:
         averaging = Replication(wrapper.module, wrapper)
     elif not isinstance(averaging, Sharding):
         averaging = Sharding(wrapper, _fsdp_mesh(accelerator))
-        if not _holds_a_transformers_model(wrapper):
-            save_on_rank_0(wrapper, accelerator.device)
-        elif hasattr(wrapper, "save_pretrained"):  # its own would hand the shards to safetensors, ungathered
+        # Its own method would hand the shards to safetensors, ungathered.
+        if _holds_a_transformers_model(wrapper) and takes_a_state_dict(wrapper):
             intercept(wrapper, SaveSharded(accelerator.device), "save_pretrained")
+        else:
+            save_on_rank_0(wrapper, accelerator.device)
     for model in models:
         model.average_with(averaging)
         allow_part_calls(model, wrapper.module if isinstance(wrapper, DDP) else wrapper)

@@ -91,7 +91,26 @@ def _ring_as_one_process() -> Ring | None:
     return None if _by_ranks.get() else current_ring()
 
 
+def _first_rank_of(process: int | None) -> int | None:
+    """None if there is no such process."""
+    ring = _ring_as_one_process()
+    return dict(enumerate(ring.topology.peers()[0])).get(process) if ring and process is not None else process
+
+
+def on_process(plain: Function, state: Any, function: Function | None = None, process_index: int | None = None) -> Any:
+    if function is None:  # as a decorator's factory, which comes back here
+        return plain(state, function, process_index)
+    return call_by_ranks(plain, state, function, _first_rank_of(process_index))
+
+
 # Collectives
+
+
+def broadcast(plain: Function, *args: Any, **kwargs: Any) -> Any:
+    process = args[1] if len(args) > 1 else kwargs.pop("from_process", 0)
+    if (rank := _first_rank_of(process)) is None:
+        raise ValueError(f"from_process={process} is not below num_processes, which counts each ring once.")
+    return call_by_ranks(plain, *args[:1], from_process=rank, **kwargs)
 
 
 def gather(plain: Function, tensor: Any) -> Any:

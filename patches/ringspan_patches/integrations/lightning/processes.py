@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -13,6 +14,7 @@ from ringspan.comm.nccl import add_network_channels
 from ringspan.errors import UnsupportedError
 from ringspan.nn.intercept import swapped
 from ringspan.nn.randomness import adopt_random_state, random_state
+from ringspan.nn.weights import whole_tensor
 from ringspan_patches.integrations import patching
 from ringspan_patches.integrations.patching import Function, Patch
 from ringspan_patches.integrations.pool import Pool, start_pool
@@ -137,6 +139,17 @@ def _one_rank_first(plain: Function, fabric: Any, *args: Any, **kwargs: Any) -> 
         yield
 
 
+def _norms_of_full_gradients(plain: Function, module: Any, norm_type: Any, *args: Any, **kwargs: Any) -> Any:
+    """Each gradient is replaced by its norm over all shards, a scalar whose norm is the same."""
+    norms = [
+        (name, SimpleNamespace(grad=whole_tensor(weight.grad.norm(float(norm_type)))))
+        for name, weight in module.named_parameters()
+        if weight.grad is not None
+    ]
+    return plain(SimpleNamespace(named_parameters=lambda: norms), norm_type, *args, **kwargs)
+
+
+_TRAINERS = "lightning.pytorch", "pytorch_lightning"
 _FABRICS = "lightning.fabric", "lightning_fabric"
 PATCHES = [
     Patch(
@@ -151,7 +164,17 @@ PATCHES = [
             _forget_the_metrics_group,
             "Under a later strategy without a ring, metrics sync over all ranks again.",
         )
-        for package in ("lightning.pytorch", "pytorch_lightning", *_FABRICS)
+        for package in (*_TRAINERS, *_FABRICS)
+    ),
+    *(
+        Patch(
+            f"{package}.utilities.grads:grad_norm",
+            _norms_of_full_gradients,
+            "It fails on gradients that FSDP2 has sharded.",
+            parameters=("module", "norm_type"),
+            with_aliases=True,
+        )
+        for package in _TRAINERS
     ),
     *(
         Patch(

@@ -1,5 +1,8 @@
-"""The saving methods of a module that is not from transformers, such as one of diffusers'."""
+"""The saving methods of a module that is not from transformers, such as diffusers' or sentence-transformers'."""
 
+import inspect
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -11,6 +14,14 @@ from ringspan.nn.intercept import Method, intercept, swapped
 from ringspan_patches.parallel.export.gathering import ShardedStateDict
 
 _METHODS = "save_pretrained", "save_lora_adapter"
+_IS_GATHERED = "_ringspan_is_gathered"  # an attribute of a module inside `saving_from`
+
+
+def takes_a_state_dict(module: nn.Module) -> bool:
+    """Whether its `save_pretrained` can be handed the gathered weights, as transformers' and PEFT's can."""
+    save = getattr(module, "save_pretrained", None)
+    parameters = inspect.signature(save).parameters.values() if save else ()
+    return any(each.name == "state_dict" or each.kind is each.VAR_KEYWORD for each in parameters)
 
 
 def save_on_rank_0(module: nn.Module, device: torch.device | None) -> None:
@@ -26,7 +37,7 @@ class _SaveOnRank0:
 
     def __call__(self, module: nn.Module, save: Method, /, *args: Any, **kwargs: Any) -> Any:
         is_first, call = rank_and_world()[0] == 0, partial(save, *args, **kwargs)
-        if self._device is None or kwargs.get("state_dict") is not None:
+        if self._device is None or kwargs.get("state_dict") is not None or _IS_GATHERED in vars(module):
             return call() if is_first else None
         state, whole = ShardedStateDict(module, None, set()), {}
         for name in dict.fromkeys(entry.first_name for entry in state.entries.values()):
@@ -34,16 +45,23 @@ class _SaveOnRank0:
                 whole[name] = gathered.cpu()
         with fail_on_all_ranks(OSError, "Rank 0 could not save the model. "):
             if is_first:
-                _save_with({name: whole[entry.first_name] for name, entry in state.entries.items()}, module, call)
+                with saving_from({name: whole[entry.first_name] for name, entry in state.entries.items()}, module):
+                    call()
         return None
 
 
-def _save_with(state: dict[str, torch.Tensor], module: nn.Module, save: Method) -> None:
-    """The methods read the weights from `state_dict()`, and may call `to` first. Both act on `state` meanwhile."""
+@contextmanager
+def saving_from(state: dict[str, torch.Tensor], module: nn.Module) -> Iterator[None]:
+    """A saving method reads `state_dict()`, also of parts, and may call `to` first. Both act on `state` meanwhile."""
 
     def cast(dtype: torch.dtype | None = None) -> nn.Module:
         state.update({name: x.to(dtype=dtype) for name, x in state.items() if x.is_floating_point()})
         return module
 
-    with swapped(module, "state_dict", lambda *_, **__: dict(state)), swapped(module, "to", cast):
-        save()
+    def below(prefix: str, /, *_: object, **__: object) -> dict[str, torch.Tensor]:
+        return {name.removeprefix(prefix): x for name, x in state.items() if name.startswith(prefix)}
+
+    with swapped(module, _IS_GATHERED, True), swapped(module, "to", cast), ExitStack() as parts:
+        for path, part in module.named_modules():
+            parts.enter_context(swapped(part, "state_dict", partial(below, path and f"{path}.")))
+        yield
