@@ -20,6 +20,7 @@ TESTED_WITH = [
     "diffusers>=0.44",
     "liger-kernel>=0.8",
     "lightning>=2.6",
+    "torchmetrics>=1.9",
     "ray[data,train]>=2.61",
     "sentence-transformers>=6.3",
     "pillow",

@@ -64,7 +64,8 @@ def main(args: argparse.Namespace) -> None:
     args.output.mkdir(parents=True, exist_ok=True)  # fail now, not after the training
 
     if args.checkpointing:
-        student.gradient_checkpointing_enable()
+        # Older transformers have only the second name.
+        getattr(student, "activation_checkpointing_enable", student.gradient_checkpointing_enable)()
     dtype = torch.bfloat16 if device == "cuda" else None
     teacher = ringspan.parallelize(teacher.requires_grad_(False), mesh, compute_dtype=dtype, outputs="sharded").eval()
     student = ringspan.parallelize(student, mesh, compute_dtype=dtype, outputs="sharded").train()

@@ -61,7 +61,8 @@ def main(args: argparse.Namespace) -> None:
     args.output.mkdir(parents=True, exist_ok=True)  # fail now, not after the training
 
     if args.checkpointing:
-        model.gradient_checkpointing_enable()
+        # Older transformers have only the second name.
+        getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)()
     model = ringspan.parallelize(model, mesh, compute_dtype=torch.bfloat16 if device == "cuda" else None)
     optimizer = torch.optim.AdamW(model.parameters(), lr=args.lr, weight_decay=0, fused=True)
 

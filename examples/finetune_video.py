@@ -86,7 +86,8 @@ def main(args: argparse.Namespace) -> None:
     model = AutoModelForImageTextToText.from_pretrained(
         args.model, dtype=torch.float32, use_safetensors=True, trust_remote_code=False
     )
-    model.gradient_checkpointing_enable()
+    # Older transformers have only the second name.
+    getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)()
     dtype = torch.bfloat16 if device == "cuda" else None
     # The model also returns its encoder's features. Sharded, they stay on the ranks that made them.
     model = ringspan.parallelize(model, mesh, compute_dtype=dtype, outputs="sharded").train()

@@ -3,14 +3,18 @@
 import ast
 import inspect
 import json
+import re
 import shutil
 import sys
 import zipfile
 from functools import cache
 from importlib import import_module
+from importlib.metadata import version
 
 import pytest
+from packaging.specifiers import SpecifierSet
 from safetensors.torch import load_file
+from transformers import TrainingArguments
 
 import ringspan
 from ringspan.cli.check.parts import PARTS
@@ -70,15 +74,20 @@ def test_the_wheel_has_the_packages_version(installed, tmp_path):
     assert succeed(installed("ringspan"), tmp_path, "python", "-c", script).strip() == ringspan.__version__
 
 
-def test_errors_quote_the_version_ranges_of_setup_py():
+def test_errors_quote_the_declared_or_tested_versions():
+    pins = "".join(path.read_text() for path in ROOT.glob("tests/trainers/*/requirements.txt"))
     for library, versions in patching._SUPPORTED.items():
-        assert f'"{library}{versions}"' in (ROOT / "setup.py").read_text()
+        if f'"{library}{versions}"' not in (ROOT / "setup.py").read_text():  # a trainer that no extra installs
+            (tested,) = re.findall(f"^{library}==(.*)", pins, re.MULTILINE) or [version(library)]
+            assert tested in SpecifierSet(versions), library
 
 
 def test_the_tutorial_runs_without_extras(installed, model, tmp_path):
     plain = installed("ringspan")
     train, check, enable = (code.replace(MODEL, str(model)) for code in blocks("python", [TUTORIAL]))
     train = train.replace("8192", "2048")  # as the tutorial says for a CPU
+    if not hasattr(TrainingArguments, "activation_checkpointing"):
+        train = train.replace("activation_checkpointing=", "gradient_checkpointing=")
     (tmp_path / "corpus.txt").write_text("".join(TEXTS)[:10_000], encoding="utf-8")
     (tmp_path / "train.py").write_text(train)
     (tmp_path / "check.py").write_text(check)

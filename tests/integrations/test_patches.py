@@ -34,7 +34,8 @@ def targets():
 def check_applying_and_undoing(folder):
     originals = targets()
     for module in pkgutil.walk_packages(integrations.__path__, f"{integrations.__name__}."):
-        import_module(module.name)
+        if ".verl." not in module.name:  # verl has an environment of its own
+            import_module(module.name)
     for _ in range(2):
         assert [name for name, now in targets().items() if now is not originals[name]] == []
         ringspan.enable()
@@ -139,7 +140,7 @@ def test_the_docs_list_the_private_names_of_the_patches():
     for patch in patches:
         names = ".".join((patch.path, *patch.needs)).split(".")
         private[patch.library] |= {name for name in names if re.match("_[^_]", name)}
-    private = {library: names for library, names in private.items() if names}
+    private = {library.replace("_", "-"): names for library, names in private.items() if names}
     table = section("CONTRIBUTING.md", "### Private names in integrations")
     rows = re.findall(r"^\| ([\w-]+) \|( `.*? | )\|(.*)\|$", table, re.MULTILINE)
     listed = {library.lower(): set(re.findall(r"`(\w+)`", checked)) for library, checked, _ in rows if checked.strip()}

@@ -19,12 +19,19 @@ ON_DEMAND = {
     "triton": "plugin/ringspan/kernels/",  # comes with torch on a GPU
     "deepspeed": ("patches/ringspan_patches/integrations/", "plugin/ringspan/cli/check/zero.py"),
     "trl": "patches/ringspan_patches/integrations/",
+    "sentence_transformers": "patches/ringspan_patches/integrations/sentence_transformers.py",
     "matplotlib": "plugin/ringspan/cli/",
 }
-# These files run only inside a trainer's own environment, which has the trainer and what it depends on.
+# Files at these paths run only inside a trainer's own environment, which has the trainer and what it depends on.
 IN_A_TRAINER = {
-    "plugin/ringspan/axolotl.py": {"axolotl", "pydantic"},
-    "tests/trainers/axolotl/jobs.py": {"axolotl"},
+    "axolotl": ("plugin/ringspan/axolotl.py", "tests/trainers/axolotl/"),
+    "swift": (
+        "patches/ringspan_patches/integrations/swift.py",
+        "tests/trainers/swift/",
+        "benchmarks/trainers/swift.py",
+    ),
+    "verl": ("patches/ringspan_patches/integrations/verl/", "tests/trainers/verl/"),
+    "hydra": "tests/trainers/verl/",
 }
 
 
@@ -73,7 +80,9 @@ def test_every_import_is_declared(folder, extras):
     assert files
     undeclared = []
     for file in files:
-        for module in third_party_imports(ROOT / file) - IN_A_TRAINER.get(file.as_posix(), set()):
+        for module in third_party_imports(ROOT / file):
+            if file.as_posix().startswith(IN_A_TRAINER.get(module, ())):
+                continue
             on_demand = module in ON_DEMAND and file.as_posix().startswith(ON_DEMAND[module])
             allowed = declared("dev") if on_demand else declared(*extras)
             if allowed.isdisjoint(map(project_name, providers().get(module, [module]))):

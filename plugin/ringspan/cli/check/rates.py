@@ -26,7 +26,7 @@ def measure_layers(name: str, job: CheckJob) -> Iterator[Result]:
     with job.device:
         model = LlamaModel(config).bfloat16().train()
         ids = torch.randint(config.vocab_size, (2 * sizes.timed_tokens // _ROW, _ROW))
-    model.gradient_checkpointing_enable()
+    getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)()
 
     def step() -> None:
         model.zero_grad()
