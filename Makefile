@@ -4,6 +4,9 @@ CONSTRAINTS ?= constraints/tested.txt
 BIN = $(VENV)/bin
 PYTEST = $(BIN)/pytest --numprocesses 2 --dist loadfile
 
+# The tests start hundreds of processes, each of which would compile the sources again.
+unexport PYTHONDONTWRITEBYTECODE
+
 # `make test-gpu PARTS="mesh batches"` runs only those files of tests/device.
 PARTS ?= $(patsubst tests/device/test_%.py,%,$(wildcard tests/device/test_*.py))
 
