@@ -159,7 +159,14 @@ def test_a_hook_on_one_rank_sees_that_ranks_own_batch():
             model.model.layers[0].register_forward_hook(lambda _, inputs, output: seen.append(output))
         return model(**batch).loss + sum(x[:, -1].square().mean() for x in seen)
 
-    assert_as_data_parallel(tiny_model(), losses(loss, UNEVEN), pools=False)
+    with pytest.warns(ringspan.PerformanceWarning, match="cannot balance this step: the decoder has a hook"):
+        assert_as_data_parallel(tiny_model(), losses(loss, UNEVEN), pools=False)
+
+
+def test_a_step_that_cannot_be_pooled_says_so():
+    batches = [UNPADDED[0] | {"output_hidden_states": True}, *UNPADDED[1:]]
+    with pytest.warns(ringspan.PerformanceWarning, match="different arguments"):
+        assert_as_data_parallel(tiny_model(), batches, pools=False)
 
 
 def test_one_rank_evaluates_and_generates_alone():

@@ -6,6 +6,7 @@ a balanced batch, or one that cannot be pooled           each rank runs its own
 """
 
 import sys
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -16,6 +17,7 @@ from ringspan.comm.host_link import gather_on_host
 from ringspan.comm.transport import Transport
 from ringspan.costs.counting import count_pooling
 from ringspan.costs.flops import flops_per_sequence
+from ringspan.errors import PerformanceWarning
 from ringspan.nn.loss import IGNORED
 from ringspan.schedule.pooling import imbalance, is_balanced
 from ringspan_patches.features.dynamic.batch import Members
@@ -35,7 +37,7 @@ class Pooling(Feature):
         """`machine` is the number of ranks in one."""
         self._ring, self.pool, self.machine = ring, pool, machine
         self._flops: Callable[[Tensor], Tensor] | None = None
-        self._has_printed = pool.names[0] != 0 or pool.rank != 0
+        self._has_printed = self._has_warned = pool.names[0] != 0 or pool.rank != 0
 
     def needs_all_ranks(self) -> bool:
         ring = self._ring
@@ -53,6 +55,10 @@ class Pooling(Feature):
         if self.needs_all_ranks():
             flags = _agree_on(flags, self._ring, call, self._ring.replicas_in_step() or self.pool)
         is_refused, is_general, needs_a_step = flags
+        if is_general:
+            self._warn("the decoder has a hook or undeclared code (see ringspan.declare), or the batch has a 4-D mask")
+        elif is_refused:
+            self._warn("the call asks for attention weights, or for something else that the ring does not support")
         is_evaluation = not (torch.is_grad_enabled() or self.needs_all_ranks() or inputs.get("_wanted"))
         return is_refused or ((is_general or is_evaluation) and not needs_a_step)
 
@@ -69,12 +75,22 @@ class Pooling(Feature):
         offers = list(map(Offer.read, table.tolist()))
         axes = {each.position_axes for each in offers} - {0}
         if batch is None or not offer.kind or any(each.kind != offer.kind for each in offers) or len(axes) > 1:
+            self._warn(
+                "it has NEFTune, a hook on a weight, a layer that reads full sequences or an input that is not per "
+                "token, or the ranks call the model with different arguments"
+            )
             return None
         tokens, work = [each.tokens for each in offers], [each.work for each in offers]
         count_pooling(sum(work) / len(work), max(work))
         pools = not is_balanced(tokens, work) or share_prefixes(offers)
         self._print_first_line(imbalance(work), pools)
         return Members(self.pool, step.device, offers, batch) if pools else None
+
+    def _warn(self, cause: str) -> None:
+        if not self._has_warned and self.pool.size > 1 and torch.is_grad_enabled() and self._ring.decoder.training:
+            self._has_warned = True
+            message = f'cp="dynamic" cannot balance this step: {cause}. It runs as plain data parallelism.'
+            warnings.warn(message, PerformanceWarning, stacklevel=1)
 
     def _print_first_line(self, before: float, pools: bool) -> None:
         if not self._has_printed:
