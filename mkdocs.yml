@@ -18,34 +18,33 @@ watch: [README.md, CHANGELOG.md, CONTRIBUTING.md]
 
 nav:
   - Home: README.md
-  - Get started:
+  - Start:
       - Tutorial: tutorial.md
-      - Choose a method: choosing.md
-      - Models: models.md
-  - Train:
+      - Choosing: choosing.md
+  - Fine-tune:
       - Trainer, TRL, accelerate, DeepSpeed: trainers.md
-      - Other trainers: other-trainers.md
-      - Your training loop: own-loop.md
+      - Lightning, verl and others: other-trainers.md
+      - Your own training loop: own-loop.md
       - Dynamic context parallelism: dynamic.md
-      - Custom losses and modules: custom-code.md
-      - Attention masks: masks.md
       - RL and generation: rl.md
-  - Pretrain:
-      - Run pretraining: pretraining.md
-      - Prepare data: data.md
-      - Save, resume and export: checkpoints.md
-  - Scale and debug:
-      - Plan and save memory: memory.md
-      - Combine parallelisms: parallelism.md
-      - Verify and evaluate: verifying.md
-      - Monitor and troubleshoot: troubleshooting.md
+  - Bring your model:
+      - Models: models.md
+      - Custom losses, hooks and adapters: custom-code.md
+      - Attention masks: masks.md
+      - Verifying: verifying.md
+  - Scale:
+      - Memory: memory.md
+      - Tensor, pipeline and expert parallelism: parallelism.md
+      - Pretraining: pretraining.md
+      - Data: data.md
+      - Checkpoints: checkpoints.md
+      - Troubleshooting: troubleshooting.md
   - Reference:
-      - Python API: api.md
+      - API: api.md
       - Options and commands: options.md
       - Supported models: supported-models.md
       - Performance: performance.md
       - How it works: how-it-works.md
-  - Project:
       - Changelog: CHANGELOG.md
       - Contributing: CONTRIBUTING.md
 
@@ -74,7 +73,8 @@ markdown_extensions:
 
 plugins:
   - search:
-      separator: '[\s,:;!?=\[\]()"`/]+|\.(?!\d)'  # "all-reduce" is one word, and "ringspan.enable" is two
+      separator: '[\s\-,:;!?=\[\]()"`/]+|\.(?!\d)'  # "ringspan.enable" is two words
+      pipeline: [trimmer]  # no stop words, or "all-reduce" would lose its "all"
   - mkdocstrings:
       handlers:
         python:

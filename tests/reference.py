@@ -39,8 +39,9 @@ INTRODUCTION = """\
 ## Options
 
 Pass an option by name, as in `ringspan.enable(tile_tokens=8192)`. The same names work in `parallelize`, `pipeline`,
-`balance`, `ringspan run --set` and DeepSpeed's `"context_parallel": {"size": 4, ...}` block. No option changes the loss
-or a gradient by more than rounding."""
+`balance`, `ringspan run --set` and DeepSpeed's `"context_parallel": {"size": 4, ...}` block. The size, `cp`, is
+[set separately](trainers.md#set-the-size). No option changes the loss or a gradient by more than rounding, apart from
+which units dropout drops. `head_parallel` and `expert_parallel` need a fixed size."""
 SETTINGS = """\
 ## Pretraining settings
 

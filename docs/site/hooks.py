@@ -12,6 +12,7 @@ from mkdocs.structure.files import File, InclusionLevel
 ROOT = Path(__file__).resolve().parents[2]
 DOCS = ROOT / "docs"
 ROOT_PAGES = "README.md", "CHANGELOG.md", "CONTRIBUTING.md"
+SEARCHED_LAST = "CHANGELOG.md", "CONTRIBUTING.md", "api.md", "supported-models.md"  # the guides come first
 # Code is matched only so that it is skipped.
 CODE_OR_LINK = re.compile(r"^ *```.*?^ *```|`[^`\n]+`|\]\((?!\w+:)(?P<path>[^)#\s]+)", re.DOTALL | re.MULTILINE)
 
@@ -44,6 +45,12 @@ def on_files(files, config):
     for page in [*(ROOT / name for name in ROOT_PAGES), *DOCS.glob("*.md")]:
         add(page.name, page.read_text(encoding="utf-8"), page.parent)
     return files
+
+
+def on_page_markdown(markdown, page, **_):
+    if page.file.src_uri in SEARCHED_LAST:
+        page.meta["search"] = {"boost": 0.1}
+    return markdown
 
 
 def source_page(path):

@@ -61,7 +61,8 @@ class Options:
         "auto",
         '"sharded" returns logits and hidden states as sharded tensors: they have the full shape, and each rank stores '
         'its own tokens. All ranks of a ring must then run the same operations on them. "whole" returns plain tensors. '
-        '"auto" shards them only under a stock Trainer, and where the full logits cannot fit the device.',
+        '"auto" shards them under a stock Trainer, if the full logits cannot fit the device, and if logits beside '
+        "labels take 1 GiB or more.",
     )
     timeout: int = _option(
         600,

@@ -32,7 +32,7 @@ def enable(cp: Size | None = None, **options: Unpack[OptionArguments]) -> None:
         cp: The number of ranks that share each batch. With "dynamic", each rank keeps its own batch, and the ranks
             share the work as `balance` does. By default it is accelerate's `cp_size`, or "context_parallel" in the
             DeepSpeed config. Without any size, only the option `memory` has an effect.
-        **options: See `help(ringspan.options.Options)` or docs/options.md. None of them changes the result.
+        **options: See the manual's options, or `help(ringspan.options.Options)`. None of them changes the result.
 
     Raises:
         ValueError: The size or an option is not valid, or differs from one that was given elsewhere.

@@ -38,7 +38,7 @@ def balance(model: Model, group: dist.ProcessGroup | None = None, **options: Unp
     Args:
         model: A decoder-only transformers model, or a wrapper such as PEFT's around one. Add adapters first.
         group: The ranks whose gradients will be averaged. By default that is the whole job.
-        **options: See `help(ringspan.options.Options)` or docs/options.md, and above all `memory="auto"`.
+        **options: See the manual's options, or `help(ringspan.options.Options)`, and above all `memory="auto"`.
 
     Returns:
         The same model object. All ranks must call it equally often in training.

@@ -72,7 +72,7 @@ def parallelize(
         compute_dtype: Mixed precision: FSDP all-gathers the weights and computes in this dtype. They keep theirs.
         weights: A folder or Hub name with safetensors, from which a model on the meta device is loaded shard by
             shard, with its generation config. Without it, such a model is initialized randomly.
-        **options: See `help(ringspan.options.Options)` or docs/options.md. None of them changes the result.
+        **options: See the manual's options, or `help(ringspan.options.Options)`. None of them changes the result.
 
     Returns:
         The same model object, on this rank's device. Its `save_pretrained(folder, dtype=None)` writes the plain

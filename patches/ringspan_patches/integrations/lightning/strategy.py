@@ -34,7 +34,7 @@ class RingStrategy:
         cp: The number of ranks that share each batch. With "dynamic", each rank keeps its own batch, and the ranks
             share the work as `ringspan.balance` does.
         data_parallel: "fsdp" shards the weights over all ranks with FSDP2, and "ddp" keeps a copy on each.
-        **options: See `help(ringspan.options.Options)` or docs/options.md. None of them changes the result.
+        **options: See the manual's options, or `help(ringspan.options.Options)`. None of them changes the result.
 
     Raises:
         ValueError: An argument or option is not valid.

@@ -42,7 +42,7 @@ class RingConfig(FSDPEngineConfig):
 
     Attributes:
         cp: The number of ranks that share each micro-batch, or "dynamic".
-        options: See `help(ringspan.options.Options)` or docs/options.md.
+        options: See the manual's options, or `help(ringspan.options.Options)`.
         group_prompts: Reorder a mini-batch so that the sequences with the same prompt are in one forward pass.
     """
 
