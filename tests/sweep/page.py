@@ -1,5 +1,6 @@
 """The table of supported models, with one row for each family: a folder of transformers, or a class of diffusers."""
 
+import re
 from collections import defaultdict
 from importlib.metadata import version
 
@@ -25,6 +26,7 @@ FURTHER_CHECKS = {
     "fsdp": "A replica without images, FSDP",
 }
 _WORDS = {"exact": "yes", "refused": "refused", "WRONG": "**wrong**"}
+_NOT_BUILT = "The sweep cannot make a tiny model or a batch for it."  # its output has the error
 
 INTRODUCTION = """\
 # Supported models
@@ -46,7 +48,8 @@ def page(results):
         families[family_of(kind)][kind] = checks
     for kind in results.keys() - built.keys():
         if family_of(kind) not in families:
-            unbuilt[results[kind]["ring"][1]][family_of(kind)] = None
+            why = results[kind]["ring"][1]
+            unbuilt[_NOT_BUILT if re.match(r"\w+Error: ", why) else why][family_of(kind)] = None
     lines = [
         INTRODUCTION.format(cp=CP, length=LENGTH, tolerance=TOLERANCE, **versions),
         "| Model types | Exact | Refused | Wrong |\n|---|---|---|---|",
