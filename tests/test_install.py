@@ -12,6 +12,7 @@ from importlib import import_module
 from importlib.metadata import version
 
 import pytest
+import torch
 from packaging.specifiers import SpecifierSet
 from safetensors.torch import load_file
 from transformers import TrainingArguments
@@ -150,6 +151,8 @@ def modules_that_lack_a_package(install, folder, absent):
 def test_every_command_imports_and_every_patch_applies(installed, tmp_path, extra):
     absent = {"deepspeed", "trl", "peft", "triton", "matplotlib", "tensorboard", "wandb", "PIL", "lightning"} - {extra}
     absent |= {"axolotl", "verl"}
+    if torch.version.cuda:  # that build requires Triton
+        absent.remove("triton")
     missing = modules_that_lack_a_package(installed(f"ringspan[{extra}]" if extra else "ringspan"), tmp_path, absent)
     assert missing == {module: package for module, package in ON_DEMAND.items() if package in absent}
 

@@ -37,7 +37,7 @@ def choice(prompt, sample):
 
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        model = {"logprobs_mode": "processed_logprobs", "return_sampling_mask": False}
+        model = {"logprobs_mode": "processed_logprobs", "return_sampling_mask": False, "quantization": None}
         config = {"weight_transfer_config": {}, "model_config": model}
         self.answer({"data": [{"id": "policy"}], "world_size": 1, "vllm_config": config})
 
