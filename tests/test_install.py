@@ -157,6 +157,7 @@ def test_every_command_imports_and_every_patch_applies(installed, tmp_path, extr
     assert missing == {module: package for module, package in ON_DEMAND.items() if package in absent}
 
 
+@pytest.mark.slow
 def test_the_check_imports_on_a_bare_gpu_image(installed, tmp_path):
     image = installed(*GPU_IMAGE, without=NOT_ON_THE_GPU_IMAGE)
     missing = modules_that_lack_a_package(image, tmp_path, NOT_ON_THE_GPU_IMAGE)

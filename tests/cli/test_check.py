@@ -247,15 +247,16 @@ def with_recurrent_packages(number, fault, folder):
     return [result.status for result in results]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("number", "fault", "expected"),
     [
         (0, "states", ["ok", "failed"]),
-        slow(0, None, ["ok", "ok"]),
-        slow(1, None, ["ok", "ok"]),
-        slow(2, None, ["ok", "ok"]),
-        slow(2, "boundaries", ["failed", "ok"]),
-        slow(3, None, ["ok"]),
+        (0, None, ["ok", "ok"]),
+        (1, None, ["ok", "ok"]),
+        (2, None, ["ok", "ok"]),
+        (2, "boundaries", ["failed", "ok"]),
+        (3, None, ["ok"]),
     ],
 )
 def test_the_recurrent_kernels_are_reached_and_can_fail(ranks, tmp_path, number, fault, expected):

@@ -39,9 +39,8 @@ def lose_rank_one(fault):
     return time.sleep(2 * TIMEOUT)
 
 
-@pytest.mark.parametrize(
-    ("fault", "moment"), [("skips", "to start a step"), slow("raises", "in the middle of the ring")]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("fault", "moment"), [("skips", "to start a step"), ("raises", "in the middle of the ring")])
 def test_a_rank_that_stops_answering_is_named(fresh_ranks, fault, moment):
     message, _ = fresh_ranks(2, lose_rank_one, fault, nccl_safe=False)
     assert f"Rank 0 got no answer from rank 1 {moment}" in message
@@ -84,6 +83,7 @@ torch.distributed.all_reduce(torch.ones(2**22), async_op=True)
 """
 
 
+@pytest.mark.slow
 def test_a_script_that_ends_on_a_collective_exits_cleanly():
     assert run_python("-c", LEAVING_AT_ONCE) == (0, "")
 

@@ -116,6 +116,7 @@ STALLS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("world, sizes, options, place, stalled", STALLS, ids=str)
 def test_all_stop_when_one_stalls(fresh_ranks, tmp_path, world, sizes, options, place, stalled):
     """A wait that the timeout does not reach would outlast the fixture's patience."""

@@ -139,6 +139,7 @@ def check_an_error(path):
         tokenize(path, small_tokenizer(), path.parent / "cache")
 
 
+@pytest.mark.slow
 def test_the_other_ranks_wait_beyond_the_timeout(ranks, tmp_path):
     ranks(2, check_an_error, save(tmp_path / "a.jsonl", as_records(["One.", None])))
     assert not list((tmp_path / "cache").glob("a-*"))

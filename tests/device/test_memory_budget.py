@@ -12,7 +12,6 @@ from ringspan.planner.auto.feature import AutoMemory
 from ringspan_patches.model.on_ring import ring_of
 from tests.device.common import on_device
 from tests.support import devices
-from tests.support.breadth import slow
 from tests.support.models import plain_batch, tiny_model
 
 SIZES = {"num_hidden_layers": 6, "hidden_size": 128, "intermediate_size": 384, "head_dim": 32}
@@ -46,17 +45,17 @@ def train_within(budget, kind, changes, mode, cp):
     assert peaks[-1] > 0.6, "most of the budget should be put to use"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "changes", "mode", "cp"),
     [
-        ("llama", {}, "fsdp", 2),
-        *(slow("llama", {}, mode, cp) for mode, cp in [("fp32", 1), ("autocast", 2), ("lora", 2)]),
-        slow("gemma3_text", {"sliding_window": 32}, "fsdp", 1),
-        slow("qwen3", {}, "autocast", 1),
-        slow("mixtral", {"num_local_experts": 4, "intermediate_size": 128}, "fsdp", 2),
-        slow("gpt2", {"attn_pdrop": 0}, "fp32", 2),
-        slow("phi3", {}, "lora", 1),
-        slow("olmo2", {}, "fsdp", 2),
+        *(("llama", {}, mode, cp) for mode, cp in [("fsdp", 2), ("fp32", 1), ("autocast", 2), ("lora", 2)]),
+        ("gemma3_text", {"sliding_window": 32}, "fsdp", 1),
+        ("qwen3", {}, "autocast", 1),
+        ("mixtral", {"num_local_experts": 4, "intermediate_size": 128}, "fsdp", 2),
+        ("gpt2", {"attn_pdrop": 0}, "fp32", 2),
+        ("phi3", {}, "lora", 1),
+        ("olmo2", {}, "fsdp", 2),
     ],
 )
 def test_the_peak_stays_within_the_budget(device, ranks, kind, changes, mode, cp):

@@ -8,6 +8,7 @@ from ringspan.comm.in_process import play_ring
 from ringspan.options import Options
 from ringspan_patches.attach import attach
 from tests.device.common import on_device, waits_of
+from tests.support.breadth import slow
 from tests.support.media import media_batch, media_model
 
 pytestmark = pytest.mark.simulated_only
@@ -18,8 +19,8 @@ ROW = packed_row(2 * TOKENS, seed=0)
     ("case", "layers", "most_launches", "most_calls"),
     [
         (Case("Llama", [2 * TOKENS]), 1, 1.35, 1.9),
-        (Case("Gemma 3", ROW), 6, 1.25, 1.75),
-        (Case("Qwen3.5", ROW), 4, 1.6, 1.7),
+        slow(Case("Gemma 3", ROW), 6, 1.25, 1.75),
+        slow(Case("Qwen3.5", ROW), 4, 1.6, 1.7),
     ],
     ids=["Llama", "Gemma 3", "Qwen3.5"],
 )

@@ -23,6 +23,7 @@ def model_folder(tmp_path_factory):
     return save_tiny_model(tmp_path_factory.mktemp("a model"))
 
 
+@pytest.mark.slow
 def test_accelerate_launch_trains_and_saves_a_plain_model(model_folder, tmp_path):
     data = tmp_path / "my [data].jsonl"
     data.write_text("\n".join(json.dumps({"text": text[:400]}) for text in TEXTS))

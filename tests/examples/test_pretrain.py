@@ -67,6 +67,7 @@ def test_a_run_on_changing_meshes_has_the_losses_of_one_process(ranks, arguments
         torch.testing.assert_close(logged(tmp_path / "mesh", name), logged(tmp_path / "alone", name), rtol=1e-5, atol=0)
 
 
+@pytest.mark.slow
 def test_existing_weights_get_a_longer_context(ranks, arguments, tmp_path):
     changes = ["from_scratch=false", "rope_scaling={rope_type: yarn, factor: 2.0}", "seq_len=1024", "rows=1"]
     original = Path(arguments[0].removeprefix("model="))

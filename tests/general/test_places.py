@@ -3,6 +3,7 @@
 import copy
 import random
 import warnings
+from itertools import product
 
 import pytest
 import torch
@@ -51,9 +52,8 @@ def check_on_a_mesh(data_parallel, lora):
         assert_same(result | {"loss": expected["loss"]}, expected)
 
 
-@pytest.mark.parametrize(
-    ("data_parallel", "lora"), cases(["fsdp", "ddp"], [False, True], quick=[("fsdp", False), ("ddp", True)])
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("data_parallel", "lora"), list(product(["fsdp", "ddp"], [False, True])))
 def test_two_replicas(ranks, data_parallel, lora):
     ranks(4, check_on_a_mesh, data_parallel, lora)
 

@@ -165,6 +165,7 @@ def skip_a_step(folder):
     next(iter(loader))
 
 
+@pytest.mark.slow
 def test_a_silent_rank_is_named(job):
     with pytest.raises(AssertionError, match="RingError: Rank 0 got no answer from rank 1"):
         job(2, skip_a_step, timeout=100)

@@ -46,6 +46,7 @@ if __name__ == "__main__":
 }
 
 
+@pytest.mark.slow
 def test_the_flags_pass_through_a_console_script_a_subprocess_an_exec_and_a_spawn(tmp_path):
     write(tmp_path, CHAIN)
     code, output = python(tmp_path, "-m", "ringspan", "run", "--set", "offload=true", "--checkpointing", "command")

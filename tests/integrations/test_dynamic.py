@@ -1,5 +1,7 @@
 """A size from `enable`, and cp="dynamic", against the same script as plain data parallelism."""
 
+from itertools import product
+
 import deepspeed
 import pytest
 import torch
@@ -22,7 +24,7 @@ from tests.integrations.common import (
     zero_config,
 )
 from tests.integrations.trl_common import assert_equal, online_settings, run, sum_of_ids, texts
-from tests.support.breadth import cases, slow
+from tests.support.breadth import slow
 from tests.support.media import media_batch, media_model
 from tests.support.models import assert_same, plain_batch, tiny_model
 
@@ -65,10 +67,9 @@ def test_a_fixed_size_needs_no_config(job, reference, backend):
     assert result["ranks"] == 2
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("trl_models")
-@pytest.mark.parametrize(
-    ("name", "backend"), cases(["sft", "dpo", "reward", "kto"], ["ddp", "fsdp", "zero3"], quick=[("sft", "ddp")])
-)
+@pytest.mark.parametrize(("name", "backend"), list(product(["sft", "dpo", "reward", "kto"], ["ddp", "fsdp", "zero3"])))
 def test_trls_trainers(job, reference, name, backend):
     function, changes = getattr(test_trl, name), {"prompt": range(3, 99)} if name == "dpo" else {}
     result = job(2, enabled, function, "dynamic", backend, **changes)

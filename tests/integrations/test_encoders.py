@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+from itertools import product
 
 import deepspeed
 import pytest
@@ -152,12 +153,11 @@ def check_mixed_media(folder, backend, kind, way, cp=2):
     assert_same(weights(model), weights(plain))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("backend", "way"),
-    cases(
-        ["ddp", "fsdp", "zero2", "zero3"],
-        ["plain", "checkpointed", "reentrant", "frozen", "lora", "hooked"],
-        quick=[("fsdp", "checkpointed")],
+    list(
+        product(["ddp", "fsdp", "zero2", "zero3"], ["plain", "checkpointed", "reentrant", "frozen", "lora", "hooked"])
     ),
 )
 def test_any_mix_of_media_across_ranks_and_replicas(job, backend, way):

@@ -13,7 +13,6 @@ from ringspan import UnsupportedError
 from tests.integrations.common import assert_same_outcome, collate, outcome, samples, trainer_arguments, zero_config
 from tests.parallel.test_experts import ON_EXPERTS, moe
 from tests.parallel.training import with_lora
-from tests.support.breadth import slow
 from tests.support.models import assert_same, gradients, plain_batch, tiny_model
 
 
@@ -39,13 +38,14 @@ def train(folder, size=0, lora=False, resume=None, tp=1, fsdp=None, **changes):
     return outcome(trainer)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("world", "size", "settings"),
     [
         (2, 2, {}),
-        slow(4, 2, {"fsdp": {"activation_checkpointing": True, "cpu_ram_efficient_loading": True}}),
-        slow(4, 4, {"lora": True, "gradient_checkpointing": True}),
-        slow(4, 2, {"tp": 2}),
+        (4, 2, {"fsdp": {"activation_checkpointing": True, "cpu_ram_efficient_loading": True}}),
+        (4, 4, {"lora": True, "gradient_checkpointing": True}),
+        (4, 2, {"tp": 2}),
     ],
 )
 def test_trainer_equals_one_process(job, reference, world, size, settings):

@@ -6,7 +6,6 @@ from transformers import Trainer, TrainingArguments
 
 from tests.general.edits import SEVERAL, edited
 from tests.integrations.common import BACKENDS, assert_same_outcome, collate, outcome, samples, trainer_arguments
-from tests.support.breadth import slow
 
 
 def train(folder, backend, cp):
@@ -19,6 +18,7 @@ def train(folder, backend, cp):
     return outcome(trainer)
 
 
-@pytest.mark.parametrize("backend", [each if each == "zero3" else slow(each) for each in BACKENDS])
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", BACKENDS)
 def test_training_equals_one_process(job, reference, backend):
     assert_same_outcome(job(4, train, backend, 2), reference(1, train, "ddp", 1), ignore=["total_flos", "grad_norm"])

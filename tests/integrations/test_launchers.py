@@ -99,6 +99,7 @@ def test_expert_parallel_in_a_process_that_has_imported_nothing(reference, argum
     assert_trained_like_one_process(tmp_path / "out", reference, arguments)
 
 
+@pytest.mark.slow
 def test_the_script_runs_as_under_python_and_no_library_is_loaded_for_it(tmp_path):
     (tmp_path / "beside.py").write_text("NAME = 'beside'")
     (tmp_path / "my script.py").write_text(

@@ -1,6 +1,7 @@
 """The option `memory` in DeepSpeed's block, against plain torch in one process."""
 
 import copy
+from itertools import product
 
 import deepspeed
 import pytest
@@ -11,7 +12,6 @@ from peft import LoraConfig, get_peft_model
 import ringspan
 from ringspan.planner.auto import feature, ladder
 from tests.integrations.common import LEARNING_RATE, weights, zero_config
-from tests.support.breadth import cases
 from tests.support.models import assert_same, plain_batch, tiny_model
 
 RUNGS = 0, 1, 2, 5, 8
@@ -45,6 +45,7 @@ def check_rungs(folder, stage, lora):
     assert_same(weights(model), weights(plain))
 
 
-@pytest.mark.parametrize(("stage", "lora"), cases([0, 1, 2, 3], [False, True], quick=[(3, True)]))
+@pytest.mark.slow
+@pytest.mark.parametrize(("stage", "lora"), list(product([0, 1, 2, 3], [False, True])))
 def test_training_equals_one_process_as_the_rung_changes(job, stage, lora):
     job(2, check_rungs, stage, lora)

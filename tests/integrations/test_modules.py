@@ -1,6 +1,7 @@
 """Modules that are no decoders under accelerate, DeepSpeed and Seq2SeqTrainer."""
 
 import copy
+from itertools import product
 
 import deepspeed
 import pytest
@@ -75,8 +76,9 @@ def train_and_generate(folder, name, backend, cp):
     return outcome(trainer)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("name", "backend"), cases(["t5", "bart", "whisper"], ["ddp", "fsdp", "zero2", "zero3"], quick=[("t5", "ddp")])
+    ("name", "backend"), list(product(["t5", "bart", "whisper"], ["ddp", "fsdp", "zero2", "zero3"]))
 )
 def test_seq2seq_trainer(job, reference, name, backend):
     expected = reference(1, train_and_generate, name, "ddp", 1)

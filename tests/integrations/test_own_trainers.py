@@ -1,5 +1,6 @@
 """Trainer subclasses that go round the DDP wrapper, or gather from other ranks."""
 
+import pytest
 import torch
 from torch.nn.functional import cross_entropy
 from transformers import Trainer, TrainingArguments
@@ -35,5 +36,6 @@ def test_a_call_round_the_ddp_wrapper_is_averaged_too(job):
     assert_same_outcome(job(2, train, Unwrapped, 2), job(1, train, Trainer))
 
 
+@pytest.mark.slow
 def test_in_batch_negatives_see_each_ring_once(job):
     assert_same_outcome(job(4, train, InBatchNegatives, 2), job(2, train, InBatchNegatives))

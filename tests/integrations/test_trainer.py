@@ -158,6 +158,7 @@ def test_training_equals_the_same_dp_without_cp(job, reference, backend, variant
     assert result["in the head"] <= 0.55 * expected["in the head"]
 
 
+@pytest.mark.slow
 def test_a_loss_function_may_use_numpy_custom_functions_and_compilers(job, reference):
     assert_same_outcome(job(2, train, "ddp", 2, "beyond torch"), reference(1, train, variant="beyond torch"), FLOPS)
 
@@ -230,6 +231,7 @@ def train_with_cp_size_and_deepspeed(folder):
     return train(folder, "zero3", 2, deepspeed=config, parallelism_config=ParallelismConfig(cp_size=2))
 
 
+@pytest.mark.slow
 def test_cp_size_switches_deepspeed_too(job, reference):
     assert_same_outcome(job(2, train_with_cp_size_and_deepspeed), reference(1, train), FLOPS)
 
@@ -363,9 +365,10 @@ def train_and_save(folder, backend="ddp", cp=1, resume=None):
     return outcome(trainer)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("backend", "first", "second"),
-    [("ddp", (2, 2), (2, 1)), slow("fsdp", (2, 2), (4, 2)), slow("zero3", (4, 2), (4, 4))],
+    [("ddp", (2, 2), (2, 1)), ("fsdp", (2, 2), (4, 2)), ("zero3", (4, 2), (4, 4))],
 )
 def test_resuming_under_another_mesh(job, reference, tmp_path, backend, first, second):
     if backend == "ddp":

@@ -78,7 +78,8 @@ def reward(folder, backend="ddp", cp=1):
     return run(RewardTrainer(str(folder.parent / "judge"), args, None, data, data.take(4)))
 
 
-@pytest.mark.parametrize(("world", "backend", "cp"), [slow(4, "fsdp", 2), slow(4, "zero3", 2), (3, "ddp", 3)])
+@pytest.mark.slow
+@pytest.mark.parametrize(("world", "backend", "cp"), [(4, "fsdp", 2), (4, "zero3", 2), (3, "ddp", 3)])
 def test_reward(job, reference, world, backend, cp):
     assert_sharded_and_equal(job(world, reward, backend, cp), reference(1, reward))
 
@@ -90,7 +91,8 @@ def kto(folder, backend="ddp", cp=1):
     return run(KTOTrainer(str(folder.parent / "policy"), args=args, train_dataset=data, eval_dataset=data.take(4)))
 
 
-@pytest.mark.parametrize(("world", "backend"), [(2, "ddp"), slow(4, "fsdp"), slow(2, "zero3"), slow(4, "zero2")])
+@pytest.mark.slow
+@pytest.mark.parametrize(("world", "backend"), [(2, "ddp"), (4, "fsdp"), (2, "zero3"), (4, "zero2")])
 def test_kto(job, reference, world, backend):
     assert_sharded_and_equal(job(world, kto, backend, 2), reference(world // 2, kto))
 

@@ -1,5 +1,7 @@
 """TRL's trainers that generate, with a flag, against the same script without it."""
 
+from itertools import product
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -16,7 +18,7 @@ from tests.integrations.trl_common import (
     sum_of_ids,
     texts,
 )
-from tests.support.breadth import cases, slow
+from tests.support.breadth import cases
 
 pytestmark = pytest.mark.usefixtures("trl_models")
 
@@ -69,14 +71,15 @@ def distil(folder, backend="ddp", cp=1, model="policy", lora=False, teachers=Non
     return run(trainer) | {"kinds": kinds}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("world", "backend", "changes"),
     [
-        *cases([2, 4], BACKENDS, [{}], quick=[(2, "zero2", {})]),
-        slow(4, "fsdp", {"model": "tied", "beta": 0.5}),
-        slow(2, "fsdp", {"lora": True}),
-        slow(2, "zero3", {"lora": True, "beta": 0.0}),
-        slow(4, "ddp", {"teachers": ["teacher", "tied", "tied"]}),
+        *product([2, 4], BACKENDS, [{}]),
+        (4, "fsdp", {"model": "tied", "beta": 0.5}),
+        (2, "fsdp", {"lora": True}),
+        (2, "zero3", {"lora": True, "beta": 0.0}),
+        (4, "ddp", {"teachers": ["teacher", "tied", "tied"]}),
     ],
 )
 def test_distillation(job, reference, world, backend, changes):

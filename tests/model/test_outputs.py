@@ -234,9 +234,10 @@ def check_real_ranks(data_parallel, tp=1, tied=False, compiled=False):
     assert_same(result, step(plain, lambda student: distil(student, tiny_model(num_hidden_layers=1))))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("world", "settings"),
-    [(2, ("fsdp", 1, True)), (2, ("ddp",)), slow(4, ("fsdp", 2)), slow(2, ("ddp", 1, False, True))],
+    [(2, ("fsdp", 1, True)), (2, ("ddp",)), (4, ("fsdp", 2)), (2, ("ddp", 1, False, True))],
 )
 def test_distillation_on_real_ranks(ranks, world, settings):
     ranks(world, check_real_ranks, *settings)

@@ -101,6 +101,7 @@ def check_t5_from_files(folder):
     assert_same(type(plain).from_pretrained(folder / "end").state_dict(), plain.state_dict(), 0)
 
 
+@pytest.mark.slow
 def test_t5_is_loaded_generates_and_is_saved_under_fsdp(ranks, tmp_path):
     ranks(2, check_t5_from_files, tmp_path)
 

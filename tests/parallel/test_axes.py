@@ -50,22 +50,24 @@ def test_tied_embeddings(ranks, world, sizes, settings):
     ranks(world, check_training, sizes, config=TIED | {"num_hidden_layers": 4 if world == 3 else 2}, **settings)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "config"),
     [
-        slow("qwen2", {}),  # biases
+        ("qwen2", {}),  # biases
         ("qwen3", {}),  # norms that all heads share
-        slow("phi3", {}),  # fused projections
-        slow("gemma3_text", {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}),
-        slow("granite", {"embedding_multiplier": 3.0, "logits_scaling": 2.0}),  # arithmetic outside the modules
-        slow("mixtral", {"num_local_experts": 3}),
-        slow("deepseek_v3", LATENT),
+        ("phi3", {}),  # fused projections
+        ("gemma3_text", {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}),
+        ("granite", {"embedding_multiplier": 3.0, "logits_scaling": 2.0}),  # arithmetic outside the modules
+        ("mixtral", {"num_local_experts": 3}),
+        ("deepseek_v3", LATENT),
     ],
 )
 def test_families_under_tp_and_pp(ranks, kind, config):
     ranks(4, check_training, {"tp": 2, "pp": 2}, kind, config)
 
 
+@pytest.mark.slow
 def test_lora_in_a_pipeline(ranks):
     ranks(2, check_training, {"pp": 2}, lora=True)
 

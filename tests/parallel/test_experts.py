@@ -180,13 +180,14 @@ def train_on_from_files(folder, kind, sizes, done, changes, **settings):
 MANY_MESHES = [(4, {"cp": 2}, 2), (2, {"cp": 2}, 1), (4, {"pp": 2}, 2), (4, {"tp": 2}, 2)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "changes", "meshes"),
     [
         ("mixtral", {"num_local_experts": 2}, [(4, {"cp": 2}, 2), (2, {"cp": 2}, 2)]),  # FSDP cuts through experts
-        slow("mixtral", {}, [*MANY_MESHES, (4, {}, 4)]),
-        slow("gpt_oss", {"num_local_experts": 6}, MANY_MESHES[:2]),
-        slow("qwen3_moe", {"num_experts": 4}, [(6, {"cp": 2}, 2), (2, {}, 2)]),  # no axis divides by three
+        ("mixtral", {}, [*MANY_MESHES, (4, {}, 4)]),
+        ("gpt_oss", {"num_local_experts": 6}, MANY_MESHES[:2]),
+        ("qwen3_moe", {"num_experts": 4}, [(6, {"cp": 2}, 2), (2, {}, 2)]),  # no axis divides by three
     ],
 )
 def test_files_and_checkpoints_serve_every_size(ranks, tmp_path, kind, changes, meshes):

@@ -11,7 +11,6 @@ from ringspan import UnsupportedError
 from tests.model.test_generation_families import LATENT
 from tests.model.test_hybrids import hybrid
 from tests.parallel.test_parallelize import with_lora
-from tests.support.breadth import slow
 from tests.support.generation import WITH_SCORES, assert_same_generation, prompts, repeated, seeded
 from tests.support.models import assert_same, plain_batch, step, tiny_model
 
@@ -41,16 +40,17 @@ def check_generation(kind, data_parallel, axes, options):
         assert_same(step(model, plain_batch()), step(plain, plain_batch()))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("world", "kind", "data_parallel", "axes", "options"),
     [
         (4, "window", "fsdp", {"cp": 2}, {}),
-        slow(4, "lora", "fsdp", {"cp": 2}, {}),
-        slow(4, "hybrid", "fsdp", {"cp": 2}, {}),
-        slow(4, "lora", "ddp", {"cp": 2}, {}),
-        slow(4, "llama", "fsdp", {"cp": 4}, {"head_parallel": 2, "tile_tokens": 4, "tile_kv_heads": 1}),
-        slow(4, "llama", "fsdp", {"cp": 2, "tp": 2}, {}),
-        slow(4, "latent", "fsdp", {"cp": 2, "tp": 2}, {}),
+        (4, "lora", "fsdp", {"cp": 2}, {}),
+        (4, "hybrid", "fsdp", {"cp": 2}, {}),
+        (4, "lora", "ddp", {"cp": 2}, {}),
+        (4, "llama", "fsdp", {"cp": 4}, {"head_parallel": 2, "tile_tokens": 4, "tile_kv_heads": 1}),
+        (4, "llama", "fsdp", {"cp": 2, "tp": 2}, {}),
+        (4, "latent", "fsdp", {"cp": 2, "tp": 2}, {}),
     ],
 )
 def test_generation_between_training_steps(ranks, world, kind, data_parallel, axes, options):

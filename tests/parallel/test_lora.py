@@ -68,7 +68,8 @@ def check_dropout(reentrant, **lora):
     assert_same(step(model.eval(), plain_batch(2)), step(plain.eval(), plain_batch(2)))
 
 
-@pytest.mark.parametrize(("reentrant", "lora"), [(None, {}), slow(False, DORA)])
+@pytest.mark.slow
+@pytest.mark.parametrize(("reentrant", "lora"), [(None, {}), (False, DORA)])
 def test_dropout_is_that_of_one_process(ranks, reentrant, lora):
     ranks(2, check_dropout, reentrant, **lora)
 

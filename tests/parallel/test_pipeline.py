@@ -98,6 +98,7 @@ def train_unseeded(sizes):
     return weights_of(model)
 
 
+@pytest.mark.slow
 def test_copies_of_a_weight_stay_equal_when_ranks_are_seeded_apart(ranks):
     seen = {}
     for weights in ranks(4, train_unseeded, {"pp": 2, "tp": 2}):

@@ -35,6 +35,7 @@ def test_with_sharded_weights(ranks, sizes):
     assert ranks(4, check_step, sizes)[0] == pytest.approx(distinct_tokens(GROUP) / 2, abs=1)
 
 
+@pytest.mark.slow
 def test_the_stages_of_a_pipeline_decide_together(ranks):
     shared, unshared = (ranks(4, check_step, {"pp": 2, "cp": 2}, noisy)[0] for noisy in (False, True))
     assert unshared - shared == pytest.approx(24 / 2, abs=1)

@@ -64,12 +64,13 @@ def check_batches(sizes, **changes):
         assert_same({"loss": pipe.eval().step(padded)}, {"loss": plain.eval()(**padded).loss})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("world", "sizes", "changes"),
     [
         (2, {"cp": 2}, {}),
         (2, {"pp": 2}, {"mlp_only_layers": [0]}),  # a stage with no router
-        slow(4, {"pp": 2, "cp": 2}, {"mlp_only_layers": [1]}),
+        (4, {"pp": 2, "cp": 2}, {"mlp_only_layers": [1]}),
     ],
 )
 def test_uneven_microbatches_accumulation_and_evaluation(ranks, world, sizes, changes):

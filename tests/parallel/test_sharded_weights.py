@@ -109,10 +109,11 @@ def check_zero(stage, head, reentrant):
         engine.step()
 
 
-@pytest.mark.parametrize("world", [2, slow(4)])
+@pytest.mark.slow
+@pytest.mark.parametrize("world", [2, 4])
 @pytest.mark.parametrize(
     ("stage", "head", "reentrant"),
-    [slow(1, "tied", False), slow(2, "bias", True), slow(3, "tied", False), (3, "lora", True)],
+    [(1, "tied", False), (2, "bias", True), (3, "tied", False), (3, "lora", True)],
 )
 def test_zero(fresh_ranks, world, stage, head, reentrant):
     fresh_ranks(world, check_zero, stage, head, reentrant)

@@ -59,7 +59,8 @@ def run_until_signalled(step, *arguments):
         return run(*arguments)
 
 
-@pytest.mark.parametrize("step", [slow(1), 3, slow(5)])
+@pytest.mark.slow
+@pytest.mark.parametrize("step", [1, 3, 5])
 def test_a_preempted_curriculum_ends_as_an_unbroken_one(ranks, arguments, unbroken, tmp_path, step):
     changes = BOTH, DROPOUT, "stages.2.cp=2"
     printed, _ = ranks(2, run_until_signalled, step, arguments, tmp_path, *changes)
@@ -140,7 +141,8 @@ def watch(*arguments):
         return run(*arguments), batches
 
 
-@pytest.mark.parametrize("packing", ["whole", slow("cut")])
+@pytest.mark.slow
+@pytest.mark.parametrize("packing", ["whole", "cut"])
 def test_a_stage_frees_the_last_one_and_reads_on_or_says_that_it_does_not(ranks, model, arguments, tmp_path, packing):
     other = save_tokens(model, f"other-{packing}", TEXTS[6:8])
     mix = f"[{{path: {model / 'tokens'}, weight: 9}}, {{path: {other}, weight: 1}}]"

@@ -105,6 +105,7 @@ def test_near_equal_documents_are_cut_only_as_far_as_balance_needs(count, shorte
     assert imbalance(layout) <= 1.05
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cp", [16, 24])
 def test_sub_rings_halve_the_traffic_of_long_tailed_rows_and_keep_the_balance(cp):
     rows = [packed_row(2**19, seed, LONG_TAILS["log-normal, median 600, sigma 1"]) for seed in range(3)]

@@ -143,7 +143,10 @@ def test_a_tensor(name, kinds):
 
 @pytest.mark.parametrize(
     "options",
-    [{"head_parallel": 2, "tile_kv_heads": 1}, {"head_parallel": 4}, {"route": "neighbour"}, {"tile_kv_heads": 1}],
+    [
+        {"head_parallel": 2, "tile_kv_heads": 1},
+        *map(slow, [{"head_parallel": 4}, {"route": "neighbour"}, {"tile_kv_heads": 1}]),
+    ],
 )
 def test_options(options):
     settings = {"kinds": ("random", "uneven"), "lengths": (40, 48), "cp": 4, "options": options}

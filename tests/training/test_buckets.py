@@ -16,7 +16,6 @@ import ringspan
 from ringspan.files import storage
 from ringspan.training import CheckpointError, Checkpoints
 from ringspan.training.checkpoints import drafts, set_aside_damaged
-from tests.support.breadth import slow
 from tests.support.models import tiny_model
 from tests.support.s3 import connect
 from tests.training.test_background import odd_buffers
@@ -49,9 +48,8 @@ def value_in(url, size=4):
     return step, value
 
 
-@pytest.mark.parametrize(
-    "meshes", [[(2, {"tp": 2}, {}), (2, {"cp": 2}, {}), (1, None, {})], slow(MANY_MESHES)], ids=len
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("meshes", [[(2, {"tp": 2}, {}), (2, {"cp": 2}, {}), (1, None, {})], MANY_MESHES], ids=len)
 def test_a_run_moves_from_mesh_to_mesh(ranks, s3, url, meshes):
     for done, (world, sizes, settings) in enumerate(meshes):
         ranks(world, connected, s3.environment, take_one_more_step, url, sizes, done, **settings)

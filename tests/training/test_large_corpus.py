@@ -15,6 +15,7 @@ from tests.training.streams import Replica, corpus
 STREAMS = [{"packing": packing, "upsample": upsample} for packing in ("cut", "whole") for upsample in (None, {8192: 4})]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("checked", [True, False])
 def test_no_stream_holds_as_much_as_half_of_the_edges(tmp_path, checked):
     """tracemalloc sees all that is read from the files, as numpy holds that."""
