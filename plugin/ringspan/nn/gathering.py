@@ -11,7 +11,11 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from ringspan.nn.intercept import swapped
 
 _GATHERERS = ("deepspeed.", "torch.distributed.fsdp.", "ringspan.nn.fsdp")
 
@@ -56,6 +60,26 @@ def any_gathers(modules: Iterable[nn.Module]) -> bool:
 def without_gathering(modules: Sequence[nn.Module]) -> AbstractContextManager[None]:
     """Suspend the hooks with which FSDP2 and ZeRO-3 gather weights. All other hooks still run."""
     return without_hooks(modules, gathers)
+
+
+@contextmanager
+def with_made_up_weights(modules: Sequence[nn.Module]) -> Iterator[None]:
+    """Let modules run without a collective, on random weights in place of sharded ones. It draws from torch's state."""
+    with ExitStack() as stack:
+        stack.enter_context(without_gathering(modules))
+        for module in modules:
+            weights = {name: _made_up(weight) for name, weight in module._parameters.items()}
+            stack.enter_context(swapped(module, "_parameters", weights))
+        yield
+
+
+def _made_up(weight: Any) -> Any:
+    # Experts that are spread over the ranks may not fit on one, and a trial run does not call them.
+    is_fsdps = isinstance(weight, DTensor) and "expert" not in (weight.device_mesh.mesh_dim_names or ())
+    if (shape := weight.shape if is_fsdps else getattr(weight, "ds_shape", None)) is None:
+        return weight
+    values = torch.randn(shape, device=weight.device, dtype=weight.dtype)
+    return nn.Parameter(values.mul_(max(shape[-1:], default=1) ** -0.5), requires_grad=False)
 
 
 @contextmanager

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten
 
+from ringspan.nn.gathering import with_made_up_weights
 from ringspan.nn.randomness import undoing_draws
 from ringspan.nn.state import leaving_no_trace
 from ringspan_patches.model.probe.checks import LONG, SHORT, is_close
@@ -70,7 +71,9 @@ def try_module(
 
     with leaving_no_trace(module.modules()), undoing_draws(device), torch.compiler.set_stance("force_eager"), quiet:
         try:
-            return _examine(run, [_made_up(x, rows * SHORT) for x in like], rows)
+            # Each replica tries a module when its own batch first calls it in a new way, so no weights may be gathered.
+            with with_made_up_weights(list(module.modules())[1:]):
+                return _examine(run, [_made_up(x, rows * SHORT) for x in like], rows)
         except torch.OutOfMemoryError:
             raise
         except Exception:  # whatever it was, the module is still exact on sharded tensors

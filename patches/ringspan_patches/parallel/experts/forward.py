@@ -38,6 +38,9 @@ class ExpertsForward:
     def __call__(self, outer: nn.Module, forward: Method, /, *args: Any, **kwargs: Any) -> Tensor:
         call_of_experts = inspect.signature(type(self.stack.experts).forward).bind(outer, *args, **kwargs)
         _, x, *routing = call_of_experts.args
+        if isinstance(current_run.get(), Trial):
+            # Other replicas may not be in a trial run, so nothing can travel. Experts treat each token by itself.
+            return x.clone() if self.stack.goes_by_place else x * routing[1].sum(-1).view(*x.shape[:-1], 1).to(x.dtype)
         _, *parts = outer.modules()
         with OneCall(parts, x) as call:  # an adapter reads the experts' weights before it calls them
             if self.stack.goes_by_place:
@@ -66,7 +69,7 @@ class ExpertsForward:
 
     def _count_tiles(self, x: Tensor) -> int:
         """Each tile is a round trip, so all ranks take as many as the one with the most tokens. 0 is no tiling."""
-        if not self.tile_tokens or isinstance(current_run.get(), Trial):
+        if not self.tile_tokens:
             return 0
         _, *parts = self.stack.outer.modules()
         if hooked := hooked_module(parts):
