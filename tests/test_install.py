@@ -224,7 +224,9 @@ def test_pretraining_needs_an_extra_only_for_tensorboard(installed, tmp_path):
     code, output = installed("ringspan").run(*pretrain, cwd=tmp_path)
     assert code and 'pip install "ringspan[examples]"' in output, output
     succeed(installed("ringspan"), tmp_path, "ringspan", "pretrain", "--init", "starter.yaml")
-    succeed(installed("ringspan"), tmp_path, "ringspan", "pretrain", "starter.yaml", *pretrain[3:], "cp=2")
+    succeed(
+        installed("ringspan"), tmp_path, "ringspan", "pretrain", "starter.yaml", *pretrain[3:], "cp=2", "output=quiet"
+    )
     succeed(installed("ringspan[examples]"), tmp_path, *pretrain, "output=logged")
     assert (tmp_path / "quiet/model/config.json").exists() and list(tmp_path.glob("logged/logs/events*"))
 

@@ -26,7 +26,7 @@ from ringspan.cli.check.parts import PARTS, CheckPart
 from ringspan.cli.check.report import RATES, Report, describe_machine
 from ringspan.cli.check.results import Check, Result
 from ringspan.kernels.cpu import CpuKernel
-from ringspan_patches.features.recurrent.rules import DeltaRule
+from ringspan_patches.features.recurrent.rules import DeltaRule, Mamba2
 from ringspan_patches.features.recurrent.spans import Pack
 from tests.kernels.conftest import hub, pretend_gpu  # noqa: F401
 from tests.model.test_recurrent_kernels import install_packages
@@ -238,6 +238,7 @@ def with_recurrent_packages(number, fault, folder):
             patch.setitem(sys.modules, package, module_from_spec(ModuleSpec(package, None)))
         if fault == "boundaries":
             patch.setattr(Pack, "has_boundaries", False)
+            patch.setattr(Mamba2, "takes_boundaries", lambda *_: True)  # or its own check would find the fault
         if fault == "states":
             finish = DeltaRule.finish
             patch.setattr(DeltaRule, "finish", lambda rule, state, *drafts: finish(rule, 0 * state, *drafts))
@@ -285,11 +286,12 @@ def test_low_efficiency_fails(ring, least, status):
 
 @pytest.mark.slow
 def test_every_gpu_kernel_gets_a_case(pretend_gpu, job):  # noqa: F811
-    """But for the two that are written in Triton, which have no stand-in."""
+    """But for those that run through Triton, which have no stand-in."""
     pretend_gpu(9, ["flash2", "flash3", "flash4", "flash_mla"])
     sizes = Sizes(head_dim=128, played_ranks=2)  # FlashMLA takes only a latent of 512
     results = run_here(attention.PLAYED, replace(job, ranks=1, sizes=sizes))
-    assert [result.name for result in results if result.status != "ok"] == ["fused merge", "listed kernel"]
+    left_out = {result.name: result.status for result in results if result.status != "ok"}
+    assert left_out == dict.fromkeys(["fused merge", "flex kernel", "listed kernel"], "skipped")
 
 
 def with_a_flash_op_on_the_cpu(measure, name, job):

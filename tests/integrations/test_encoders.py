@@ -147,10 +147,11 @@ def check_mixed_media(folder, backend, kind, way, cp=2):
             plain_step(*(batches[name] for name in names[:replicas]))
             ring_step(batches[names[replica]])
             switch_modes(model)
+        assert_same(trained := weights(model), weights(plain))
+        plain.load_state_dict(trained, strict=False)  # so that the loss shows the evaluation's error alone
         with torch.no_grad():
             losses = [each.eval()(**batches[TURNS[0][replica]]).loss for each in (model, plain)]
     torch.testing.assert_close(*losses)
-    assert_same(weights(model), weights(plain))
 
 
 @pytest.mark.slow

@@ -110,7 +110,8 @@ def largest_call(hooked_rank):
     if dist.get_rank() == hooked_rank:
         experts.act_fn.register_forward_hook(ringspan.declare(lambda *_: None))
     step(model, plain_batch())  # the probe's rows are not to be counted
-    with patch("torch.nn.functional.silu", lambda x: seen.append((len(x), len(experts.down_proj))) or silu(x)):
+    recording = ringspan.declare(lambda x: seen.append((len(x), len(experts.down_proj))) or silu(x))
+    with patch("torch.nn.functional.silu", recording):
         result = step(model, plain_batch(1, 200))
     assert_same(result, step(plain, plain_batch(1, 200)))
     assert len(local_part(experts.down_proj)) == 2
@@ -237,7 +238,8 @@ def test_stacks_of_other_forms(ranks, kind):
 
 def check_a_norm_that_all_experts_share():
     sizes = {"moe_intermediate_size": 16, "moe_hidden_size": 16}
-    plain = tiny_model("muse_spark_text", AutoModel, **SIZES | sizes)
+    plain = tiny_model("muse_spark_text", AutoModel, **SIZES | sizes).double()  # it magnifies fp32's rounding
+    plain.set_experts_implementation("eager")
     model, mesh = on_mesh(copy.deepcopy(plain), {"cp": 2}, expert_parallel=2, tile_tokens=8)
 
     def loss(seed, model):
