@@ -8,6 +8,7 @@ from unittest.mock import patch
 import pytest
 import torch
 from torch.nn.functional import cross_entropy
+from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM
 
 from ringspan import training
@@ -103,9 +104,16 @@ def test_the_routers_loss_is_in_the_gradient(ranks, tmp_path, name, world, chang
     assert f"auxiliary loss is {'on' if is_on else 'off'}" in printed
     assert not exported_config(tmp_path)["output_router_logits"]
 
+    lengths = batch["cu_seq_lens_q"].diff().tolist()  # without its kernels, the plain hybrid takes no packed batch
+    columns = batch | {"attention_mask": torch.ones_like(batch["input_ids"])}
+    apart = {
+        name: pad_sequence(columns[name].flatten().split(lengths), True, filler)
+        for name, filler in {"input_ids": 0, "attention_mask": 0, "labels": -100}.items()
+    }
+
     def plain(with_router):
         model = AutoModelForCausalLM.from_pretrained(tmp_path / "source").train()
-        loss = model(**batch | {"output_router_logits": with_router}, use_cache=False).loss
+        loss = model(**apart, output_router_logits=with_router, use_cache=False).loss
         loss.backward()
         return {"loss": loss.detach()} | gradients(model)
 
