@@ -15,6 +15,7 @@ from ringspan.comm.in_process import play_ring
 from ringspan.comm.transport import Messages, Transport, Wait
 from ringspan.options import Options
 from ringspan_patches.attach import attach
+from tests.modules.shares import NoTracker
 
 Count = TypeVar("Count")
 
@@ -88,7 +89,9 @@ def _work_and_memory(model: Any, ids: Tensor) -> tuple[int, int]:
         return x
 
     convolution = {torch.ops.aten.convolution_backward: _convolution_backward_flops}
-    with FlopCounterMode(display=False, custom_mapping=convolution) as counter:
+    counter = FlopCounterMode(display=False, custom_mapping=convolution)
+    counter.mod_tracker = NoTracker()  # it would hook the weights that a mixer passes to its kernels
+    with counter:
         with torch.autograd.graph.saved_tensors_hooks(note, lambda x: x):
             hidden = model.base_model(input_ids=ids)[0]
         hidden.sum().backward()

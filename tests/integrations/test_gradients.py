@@ -10,7 +10,7 @@ import ringspan
 from tests.integrations.common import weights, zero_config
 from tests.integrations.test_accelerate import make_accelerator
 from tests.parallel.test_gradient_hooks import BATCH, clamp_gradients
-from tests.parallel.test_parts import LOSSES, Scorer, assert_equal_with_parts
+from tests.parallel.test_parts import LOSSES, Scorer, assert_equal_with_parts, gathered_weight
 from tests.parallel.training import with_lora
 from tests.support.breadth import cases
 from tests.support.models import assert_same, tiny_model
@@ -27,7 +27,7 @@ def check_parts(folder, backend, way):
     model = copy.deepcopy(plain)
     if way == "hooked":  # without a gathered weight, for which FSDP's hooks are refused
         clamp_gradients(plain), clamp_gradients(model)
-        losses = losses[:-1]
+        losses = losses[: losses.index(gathered_weight)]
     accelerator.prepare(model, torch.optim.SGD(model.parameters()))
     assert_equal_with_parts(plain, model, 2, losses)
 

@@ -27,7 +27,7 @@ def costs(model, loss):
         return x
 
     counter = FlopCounterMode(display=False, custom_mapping=_CPU_ATTENTION)
-    counter.mod_tracker = _NoTracker()
+    counter.mod_tracker = NoTracker()
     with counter:
         with torch.autograd.graph.saved_tensors_hooks(note, lambda x: x):
             value = loss(model)
@@ -35,7 +35,7 @@ def costs(model, loss):
     return counter.get_total_flops(), sum(saved.values())
 
 
-class _NoTracker:
+class NoTracker:
     """torch's own hooks every module of the process, and so those of the other ranks too."""
 
     parents = ("Global",)
