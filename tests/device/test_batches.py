@@ -11,6 +11,7 @@ import ringspan
 from ringspan import RingError, UnsupportedError
 from tests.device.common import on_device, on_host, waits_of
 from tests.device.features import FEATURES, padded, stock_loss
+from tests.support import devices
 from tests.support.models import assert_same, padded_batch, plain_batch, step, tiny_model
 
 
@@ -83,13 +84,14 @@ def check_bad_batches():
     model = on_the_ring(outputs="sharded")
     with pytest.raises(IndexError, match="Target 97 is out of bounds"):
         cross_entropy(model(batch["input_ids"]).logits[0], batch["labels"][0].clamp(min=97)).backward()
-    torch.cuda.synchronize()  # a backward that raised has skipped FSDP's last wait, and the model is dropped next
+    # A backward that raised has skipped FSDP's last wait, and the model is dropped next.
+    torch.get_device_module(devices.current()).synchronize()
 
     for outputs in "whole", "sharded":
         model, batch = on_the_ring(outputs=outputs, skip_padding=True), on_device(padded())
         with pytest.raises(UnsupportedError, match="depends on outputs at padding"):
             model(batch["input_ids"], batch["attention_mask"]).logits.exp().mean().backward()
-        torch.cuda.synchronize()
+        torch.get_device_module(devices.current()).synchronize()
 
 
 def test_a_bad_batch_raises_on_every_rank_before_the_backward_returns(device, ranks):

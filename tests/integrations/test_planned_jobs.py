@@ -33,15 +33,10 @@ def planned(model, capsys, request, *more):
 
 
 def start(command, *more, monkeypatch):
-    """In a shell, with the launcher kept on loopback and on a port of its own."""
+    """In a shell, with accelerate kept on loopback and on a port of its own, as `ringspan pretrain` is."""
     monkeypatch.setenv("PATH", os.path.dirname(sys.executable), prepend=os.pathsep)
-    launcher, _, rest = command.partition(" --")
-    address = (
-        "master-addr 127.0.0.1 --master-port"
-        if launcher == "torchrun"
-        else "main_process_ip 127.0.0.1 --main_process_port"
-    )
-    line = f"{launcher} --{address} {free_port()} --{rest} {shlex.join(map(str, more))}"
+    address = f"accelerate launch --main_process_ip 127.0.0.1 --main_process_port {free_port()}"
+    line = f"{command.replace('accelerate launch', address, 1)} {shlex.join(map(str, more))}"
     code, output = run_python("-c", "import os, sys; os.execlp('sh', 'sh', '-c', sys.argv[1])", line)
     assert code == 0, output
     return output
