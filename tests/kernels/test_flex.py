@@ -86,7 +86,8 @@ def test_dynamo_traces_the_call_into_torchs_own_operator(pretend_gpu, monkeypatc
     monkeypatch.setattr(library, "_validate_device", lambda *_: None)
     module = import_module("ringspan.kernels.flex_compiled")
     monkeypatch.setattr(module, "_compiled", torch.compile(module._flex, fullgraph=True, backend="aot_eager"))
-    self_check._compare_mods(FLEX, CPU, torch.float32, 2, (16, 16), has_bias=True)
+    with torch.compiler.set_stance("force_eager"):  # as a user may, to debug
+        self_check._compare_mods(FLEX, CPU, torch.float32, 2, (16, 16), has_bias=True)
     self_check._compare(FLEX, CPU, torch.float32, 2, (16, 16), softcap=True)
     q, k, v, grad = random_inputs(64, dim=16, dtype=torch.float32)
     (call,), scoring = FLEX.calls(Tiles.of([Tile(0, 64, 0, 64, -63, 0)]), 1, CPU), Scoring(0.1, dropout=0.3)

@@ -19,7 +19,9 @@ def _flex(q: Tensor, k: Tensor, v: Tensor, score_mod: Mod, blocks: BlockMask, sc
 _compiled = torch.compile(_flex, fullgraph=True)  # a shape becomes dynamic when it first changes
 
 
+@torch.compiler.disable
 def attend(*arguments: Any) -> tuple[Tensor, Tensor]:
     """The output and the log-sum-exp, for the arguments of `_flex`."""
-    with torch.compiler.config.patch(recompile_limit=_MOST_VARIANTS):  # type: ignore[attr-defined]
+    limit = torch.compiler.config.patch(recompile_limit=_MOST_VARIANTS)  # type: ignore[attr-defined]
+    with limit, torch.compiler.set_stance("default"):  # under "force_eager", a bias would silently get no gradient
         return _compiled(*arguments)
