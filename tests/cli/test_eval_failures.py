@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from transformers import AutoConfig
 
+import ringspan
 from ringspan.cli import launcher
 from ringspan.cli.evaluate import command, measure
 from ringspan.training import Documents
@@ -33,7 +34,7 @@ def running_out_of_memory(how):
 
     def score_until_too_long(model, needle, device):
         if needle.length > 256 and dist.get_rank() == dist.get_world_size() - 1:
-            model.model.layers[1].mlp.forward = fail
+            model.model.layers[1].mlp.forward = ringspan.declare(fail)
         return score(model, needle, device)
 
     return patch.object(measure, "_score_needle", score_until_too_long)
