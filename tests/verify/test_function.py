@@ -63,3 +63,11 @@ def test_bad_input():
     with pytest.raises(ValueError, match="reached the original model"):
         ringspan.verify(model, batch, lambda _, batch: model(**batch).loss)
     assert all(weight.grad is None for weight in model.parameters())
+
+
+def test_torch_compile_still_compiles_afterwards():
+    model = tiny_model()
+    model.model.norm.register_forward_hook(lambda *_: None)
+    with torch.compiler.set_stance("default"):
+        assert ringspan.verify(model, plain_batch())
+        assert torch.compile(lambda x: x + torch.compiler.is_compiling(), backend="eager")(torch.zeros(())) == 1

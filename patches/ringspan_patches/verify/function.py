@@ -67,10 +67,14 @@ def verify(
         names = chosen and [name for name, module in model.named_modules() if module in chosen]  # for the copies
         batches, options = {"batch": batch}, Options(outputs=outputs)
         try:
-            outcomes = play_ring(
-                cp,
-                lambda ring: compare(plain, sharded[ring.rank], batches, ring, TOLERANCE, loss, False, options, names),
-            )
+            # The ranks' threads each set this for the process, and may restore each other's value.
+            with torch.compiler.set_stance("force_eager"):
+                outcomes = play_ring(
+                    cp,
+                    lambda ring: compare(
+                        plain, sharded[ring.rank], batches, ring, TOLERANCE, loss, False, options, names
+                    ),
+                )
             (outcome,) = outcomes[0]
         except UnsupportedError as refusal:
             outcome = Outcome("model", str(refusal))
