@@ -17,7 +17,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*(The result is exact, but|sees
 def test_a_subclass_is_compared_and_printed(capsys):
     outcome = ringspan.verify(subclassed(WithValueHead), plain_batch() | {"returns": torch.randn(1, 40)}, cp=3)
     assert outcome and {"loss", "value.weight"} < {name for _, name in outcome.errors}
-    assert capsys.readouterr().out == f"{outcome}\n"
+    assert capsys.readouterr().out.endswith(f"{outcome}\n")  # DeepSpeed prints a line when it is first imported
 
 
 def test_the_model_is_left_as_it_was():
