@@ -18,6 +18,7 @@ from tests.integrations.common import (
     weights,
 )
 from tests.integrations.test_encoders import stepper
+from tests.support.breadth import slow
 from tests.support.models import assert_same, padded_batch, plain_batch, tiny_model
 
 
@@ -50,6 +51,6 @@ def train_replicas_on_different_kinds_of_batch(folder, backend):
     assert_same(weights(model), weights(plain))
 
 
-@pytest.mark.parametrize("backend", ["zero3", pytest.param("experts", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("backend", ["zero3", slow("experts")])
 def test_replicas_meet_a_new_kind_of_batch_in_different_steps(job, backend):
     job(4, train_replicas_on_different_kinds_of_batch, backend)

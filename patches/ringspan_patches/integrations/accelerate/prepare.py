@@ -10,7 +10,6 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 from ringspan.nn.gradient_hooks import keeping_hooks
-from ringspan.nn.intercept import intercept
 from ringspan_patches.integrations.accelerate.fsdp_units import skipping_unworkable_units
 from ringspan_patches.integrations.accelerate.replicas import (
     StateWithoutCp,
@@ -69,8 +68,7 @@ def _watch_averaging(accelerator: Any, prepared: nn.Module) -> None:
     from ringspan.nn.ddp import Replication
     from ringspan.nn.fsdp import Sharding
     from ringspan_patches.model.on_ring import any_ring_of
-    from ringspan_patches.parallel.export.any_module import save_on_rank_0, takes_a_state_dict
-    from ringspan_patches.parallel.export.saving import SaveSharded
+    from ringspan_patches.parallel.export.saving import gather_when_saving
     from ringspan_patches.parallel.parts import allow_part_calls
 
     wrapper = next((each for each in prepared.modules() if isinstance(each, DDP | FSDPModule)), None)
@@ -83,11 +81,7 @@ def _watch_averaging(accelerator: Any, prepared: nn.Module) -> None:
         averaging = Replication(wrapper.module, wrapper)
     elif not isinstance(averaging, Sharding):
         averaging = Sharding(wrapper, _fsdp_mesh(accelerator))
-        # Its own method would hand the shards to safetensors, ungathered.
-        if _holds_a_transformers_model(wrapper) and takes_a_state_dict(wrapper):
-            intercept(wrapper, SaveSharded(accelerator.device), "save_pretrained")
-        else:
-            save_on_rank_0(wrapper, accelerator.device)
+        gather_when_saving(wrapper, accelerator.device)
     for model in models:
         model.average_with(averaging)
         allow_part_calls(model, wrapper.module if isinstance(wrapper, DDP) else wrapper)

@@ -22,8 +22,7 @@ from ringspan.nn.intercept import intercept
 from ringspan.nn.weights import holders, whole_tensor
 from ringspan_patches.model.locate import outermost_models
 from ringspan_patches.model.on_ring import ModelOnRing, OnRing, any_ring_of
-from ringspan_patches.parallel.export.any_module import save_on_rank_0, takes_a_state_dict
-from ringspan_patches.parallel.export.saving import SaveSharded
+from ringspan_patches.parallel.export.saving import gather_when_saving
 from ringspan_patches.parallel.guards import AveragingGuard
 from ringspan_patches.parallel.parallelize import drops_layers
 from ringspan_patches.parallel.parts import allow_part_calls
@@ -94,10 +93,7 @@ def shard(root: nn.Module, device: torch.device, rings: int) -> None:
         if not isinstance(module, torch.jit.ScriptModule) and next(module.parameters(recurse=False), None) is not None:
             module.register_load_state_dict_pre_hook(_shard_loaded_weights)
     for saver in _outermost_savers(root):
-        if takes_a_state_dict(saver):
-            intercept(saver, SaveSharded(device), "save_pretrained")
-        else:
-            save_on_rank_0(saver, device)
+        gather_when_saving(saver, device)
 
 
 def _units(model: OnRing, rings: int) -> Sequence[nn.Module]:

@@ -1,6 +1,5 @@
 """The saving methods of a module that is not from transformers, such as diffusers' or sentence-transformers'."""
 
-import inspect
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -15,13 +14,6 @@ from ringspan_patches.parallel.export.gathering import ShardedStateDict
 
 _METHODS = "save_pretrained", "save_lora_adapter"
 _IS_GATHERED = "_ringspan_is_gathered"  # an attribute of a module inside `saving_from`
-
-
-def takes_a_state_dict(module: nn.Module) -> bool:
-    """Whether its `save_pretrained` can be handed the gathered weights, as transformers' and PEFT's can."""
-    save = getattr(module, "save_pretrained", None)
-    parameters = inspect.signature(save).parameters.values() if save else ()
-    return any(each.name == "state_dict" or each.kind is each.VAR_KEYWORD for each in parameters)
 
 
 def save_on_rank_0(module: nn.Module, device: torch.device | None) -> None:

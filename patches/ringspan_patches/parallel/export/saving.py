@@ -15,15 +15,31 @@ from transformers.utils import logging
 
 from ringspan.comm.failures import fail_on_all_ranks, gather_objects, rank_and_world
 from ringspan.files import storage
-from ringspan.nn.intercept import Method, swapped
-from ringspan_patches.model.locate import transformers_model
+from ringspan.nn.intercept import Method, intercept, swapped
+from ringspan_patches.model.locate import outermost_models, transformers_model
 from ringspan_patches.parallel.adapters import matrices_that_peft_never_saves
+from ringspan_patches.parallel.export.any_module import save_on_rank_0
 from ringspan_patches.parallel.export.dtypes import parse_dtype, refuse_overflow, saved_with_dtype, stored_dtypes
 from ringspan_patches.parallel.export.folder import replacing
 from ringspan_patches.parallel.export.gathering import ShardedStateDict
 from ringspan_patches.parallel.export.shards import Shards, State
 
 _on_rank_0 = partial(fail_on_all_ranks, OSError, "Rank 0 could not save the model. ")
+
+
+def gather_when_saving(module: nn.Module, device: torch.device) -> None:
+    """For a module under FSDP2, whose own method would hand the shards to safetensors."""
+    if outermost_models(module) and _takes_a_state_dict(module):
+        intercept(module, SaveSharded(device), "save_pretrained")
+    else:
+        save_on_rank_0(module, device)
+
+
+def _takes_a_state_dict(module: nn.Module) -> bool:
+    """Whether its `save_pretrained` can be handed the gathered weights, as transformers' and PEFT's can."""
+    save = getattr(module, "save_pretrained", None)
+    parameters = inspect.signature(save).parameters.values() if save else ()
+    return any(each.name == "state_dict" or each.kind is each.VAR_KEYWORD for each in parameters)
 
 
 class _Call:

@@ -9,6 +9,7 @@ from ringspan.cli.check.job import CheckJob
 from ringspan.cli.check.results import Check, Result
 from ringspan.comm.transport import as_transport
 from ringspan.costs.flops import BACKWARD_COST
+from ringspan_patches.attach import enable_activation_checkpointing
 
 _ROW = 16  # tokens, so that attention itself takes next to no time
 
@@ -26,7 +27,7 @@ def measure_layers(name: str, job: CheckJob) -> Iterator[Result]:
     with job.device:
         model = LlamaModel(config).bfloat16().train()
         ids = torch.randint(config.vocab_size, (2 * sizes.timed_tokens // _ROW, _ROW))
-    getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)()
+    enable_activation_checkpointing(model)
 
     def step() -> None:
         model.zero_grad()
