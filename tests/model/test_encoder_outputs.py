@@ -36,7 +36,7 @@ def test_a_loss_on_the_encoders_outputs(family, outputs):
 def test_watching_the_gradient_of_an_encoders_output_is_refused():
     def play(model):
         with pytest.raises(UnsupportedError, match="This output is a copy"):
-            model(**batch).image_hidden_states[0].retain_grad()
+            tree_leaves(model(**batch).image_hidden_states)[0].retain_grad()
 
     batch = media_batch(model := media_model("llava"), **IMAGES)
     on_ring(model, 2, play)

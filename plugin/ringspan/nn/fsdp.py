@@ -199,8 +199,9 @@ class Sharding(WatchedAveraging):
             streams = self._root._get_fsdp_state()._comm_ctx
             for stream in streams.reduce_scatter_stream, streams.all_reduce_stream:
                 torch.cuda.current_stream().wait_stream(stream)
-        # FSDP adds its own part to the local tensor, whatever the placements are.
-        return None if grad is None else grad.redistribute(placements=shard.placements)
+        # FSDP adds its own part to the local tensor, whatever the placements are. Autograd copies a gradient that is
+        # not contiguous, and in torch 2.11 the copy of uneven shards is replicated.
+        return None if grad is None else grad.redistribute(placements=shard.placements).contiguous()
 
     def _note_reduced(self, shard: Tensor) -> None:
         self._unaveraged.discard(shard)

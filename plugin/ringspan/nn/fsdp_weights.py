@@ -6,7 +6,8 @@ There, a weight is a sharded DTensor, which torch does not let meet a plain tens
     hidden @ model.lm_head.weight.T    all-gather; the backward averages the gradient over FSDP's ranks
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache, wraps
 from typing import Any
 
@@ -82,6 +83,19 @@ def _cannot_meet_one(x: Tensor) -> bool:
 
 def _become_sharded_weight(tensor: Any, mesh: DeviceMesh) -> None:
     tensor.__class__, tensor.fsdp_mesh = ShardedWeight, mesh
+
+
+@contextmanager
+def as_plain_dtensors(models: Sequence[nn.Module]) -> Iterator[None]:
+    """For code that tells a DTensor by its exact type, as accelerate 1.15 does when it prepares a model again."""
+    weights: list[Any] = [each for model in models for each in model.parameters() if type(each) is ShardedWeight]
+    for weight in weights:
+        weight.__class__ = DTensor
+    try:
+        yield
+    finally:
+        for weight in weights:
+            weight.__class__ = ShardedWeight
 
 
 def gather_arguments(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> CallArguments | None:

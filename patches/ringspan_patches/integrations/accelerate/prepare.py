@@ -23,10 +23,18 @@ from ringspan_patches.integrations.patching import Function
 def prepare_on_the_ring(plain: Function, accelerator: Any, *objects: Any, **kwargs: Any) -> Any:
     if current_ring_or_pool() is None:
         return plain(accelerator, *objects, **kwargs)
+    from ringspan.nn.fsdp_weights import as_plain_dtensors
+
     _attach(models := [each for each in objects if isinstance(each, nn.Module)])
     if (ring := current_ring()) and accelerator.is_fsdp2:
         ring.limit_wait(*_fsdp_mesh(accelerator).get_all_groups())
-    with without_cp(), _slicing_quietly(), skipping_unworkable_units(accelerator, models), keeping_hooks(models):
+    with (
+        without_cp(),
+        slicing_quietly(),
+        skipping_unworkable_units(accelerator, models),
+        keeping_hooks(models),
+        as_plain_dtensors(models),
+    ):
         prepared = plain(accelerator, *objects, **kwargs)
     for each in prepared if len(objects) > 1 else [prepared]:
         if ring and isinstance(each, nn.Module):
@@ -35,14 +43,14 @@ def prepare_on_the_ring(plain: Function, accelerator: Any, *objects: Any, **kwar
 
 
 @contextmanager
-def _slicing_quietly() -> Iterator[None]:
+def slicing_quietly() -> Iterator[None]:
     """torch deprecates the way in which accelerate takes FSDP's axis from its mesh. No user can change that."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Slicing a flattened dim")
         yield
 
 
-@_slicing_quietly()
+@slicing_quietly()
 def _fsdp_mesh(accelerator: Any) -> Any:
     return accelerator.torch_device_mesh[tuple(accelerator.parallelism_config.fsdp_dim_names)]
 

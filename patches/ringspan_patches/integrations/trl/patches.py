@@ -1,5 +1,6 @@
 """What `enable` changes in TRL."""
 
+from ringspan_patches.integrations.accelerate.prepare import slicing_quietly
 from ringspan_patches.integrations.accelerate.replicas import call_without_cp
 from ringspan_patches.integrations.patching import Patch
 from ringspan_patches.integrations.trl import distillation, generation, groups, trainers, vllm
@@ -29,6 +30,12 @@ PATCHES = [
         trainers.redirect_past_the_ring,
         "It passes a trainer's own arguments through the model's forward, where they would be read as a batch.",
         parameters=("wrapper_module", "original_module", "method"),
+    ),
+    Patch(
+        "trl.models.utils:prepare_fsdp",
+        slicing_quietly()(lambda plain, *args, **kwargs: plain(*args, **kwargs)),
+        "It slices a ring's mesh for the reference model, as accelerate does.",
+        with_aliases=True,
     ),
     Patch(
         "trl.models.utils:_unwrap_model_for_generation",

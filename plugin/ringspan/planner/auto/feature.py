@@ -173,6 +173,8 @@ class AutoMemory(Feature):
             step.cleanup.enter_context(tiles_of(options.tile_tokens))  # for the final norm
         choice = LayerChoice(checkpointed, options.tile_tokens, partial(self._on_backward, forward))
         step.cleanup.enter_context(swapped(self._interceptor, "choice", choice))
+        for layer in self._layers:  # transformers 5.17 reads its switch before the interceptor is reached
+            step.cleanup.enter_context(swapped(layer, "gradient_checkpointing", False))
 
     def _on_backward(self, forward: _Forward, _: Tensor) -> None:
         if not forward.is_in_backward:
