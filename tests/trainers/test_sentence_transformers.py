@@ -121,3 +121,19 @@ def test_training_and_evaluators(job, reference, script, world, backend, cp, cha
     expected = reference(world if cp == "dynamic" else world // cp, script, **changes)
     assert_same_outcome(result, expected, ["total_flos"])
     assert result["tokens"] < (1 if cp == "dynamic" else 0.6) * expected["tokens"]
+
+
+def save_after_parallelize(folder, data_parallel):
+    from sentence_transformers import SentenceTransformer
+
+    model = SentenceTransformer(saved(folder, "bert", AutoModel), device="cpu")
+    expected = {name: weight.clone() for name, weight in weights(model).items()}
+    ringspan.parallelize(model, ringspan.init_mesh(cp=2), data_parallel).save_pretrained(str(folder / "out"))
+    dist.barrier()
+    assert_same(weights(SentenceTransformer(str(folder / "out"), device="cpu")), expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("data_parallel", ["fsdp", "ddp"])
+def test_a_model_from_parallelize_saves(job, data_parallel):  # noqa: F811
+    job(2, save_after_parallelize, data_parallel)

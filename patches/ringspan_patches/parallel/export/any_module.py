@@ -3,12 +3,13 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import nn
 
 from ringspan.comm.failures import fail_on_all_ranks, rank_and_world
+from ringspan.errors import UnsupportedError
 from ringspan.nn.intercept import Method, intercept, swapped
 from ringspan_patches.parallel.export.gathering import ShardedStateDict
 
@@ -28,7 +29,7 @@ class _SaveOnRank0:
         self._device = device
 
     def __call__(self, module: nn.Module, save: Method, /, *args: Any, **kwargs: Any) -> Any:
-        is_first, call = rank_and_world()[0] == 0, partial(save, *args, **kwargs)
+        is_first, call = rank_and_world()[0] == 0, _without_forwards(module)(partial(save, *args, **kwargs))
         if self._device is None or kwargs.get("state_dict") is not None or _IS_GATHERED in vars(module):
             return call() if is_first else None
         state, whole = ShardedStateDict(module, None, set()), {}
@@ -40,6 +41,19 @@ class _SaveOnRank0:
                 with saving_from({name: whole[entry.first_name] for name, entry in state.entries.items()}, module):
                     call()
         return None
+
+
+@contextmanager
+def _without_forwards(module: nn.Module) -> Iterator[None]:
+    """A saving method may call the model, as for the examples of a model card. Alone, rank 0 would hang in that."""
+
+    def refuse(*_: object, **__: object) -> NoReturn:
+        raise UnsupportedError("The model cannot run while it is saved, because only rank 0 saves it.")
+
+    with swapped(module, "forward", refuse), ExitStack() as hooks:
+        for part in module.modules():
+            hooks.enter_context(part.register_forward_pre_hook(refuse, prepend=True))  # before FSDP gathers
+        yield
 
 
 @contextmanager

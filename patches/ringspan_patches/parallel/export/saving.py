@@ -29,15 +29,15 @@ _on_rank_0 = partial(fail_on_all_ranks, OSError, "Rank 0 could not save the mode
 
 def gather_when_saving(module: nn.Module, device: torch.device) -> None:
     """For a module under FSDP2, whose own method would hand the shards to safetensors."""
-    if outermost_models(module) and _takes_a_state_dict(module):
+    if saves_as_transformers_does(module):
         intercept(module, SaveSharded(device), "save_pretrained")
     else:
         save_on_rank_0(module, device)
 
 
-def _takes_a_state_dict(module: nn.Module) -> bool:
-    """Whether its `save_pretrained` can be handed the gathered weights, as transformers' and PEFT's can."""
-    save = getattr(module, "save_pretrained", None)
+def saves_as_transformers_does(module: nn.Module) -> bool:
+    """Whether it holds a transformers model, and its `save_pretrained` takes the gathered weights, as PEFT's does."""
+    save = getattr(module, "save_pretrained", None) if outermost_models(module) else None
     parameters = inspect.signature(save).parameters.values() if save else ()
     return any(each.name == "state_dict" or each.kind is each.VAR_KEYWORD for each in parameters)
 
