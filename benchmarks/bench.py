@@ -1,8 +1,7 @@
 """Measure ringspan beside its peers on the CPU, and print a Markdown table. Give it two idle cores."""
 
 import argparse
-import sys
-from contextlib import redirect_stdout
+import os
 from importlib import import_module
 from pathlib import Path
 
@@ -49,14 +48,15 @@ def main() -> None:
 
     link.enter()
     import_module("torch").set_num_threads(1)
-    print(HEADER, flush=True)
+    table = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)  # DeepSpeed logs to stdout, on every rank
+    print(HEADER, file=table)
     for name in arguments.names or BENCHMARKS:
         if name in NEED_PRIVATE_LINK and not link.is_private():
-            print(f"| {name} | not measured: it needs `ip`, `tc` and the right to `unshare -n` | |", flush=True)
+            print(f"| {name} | not measured: it needs `ip`, `tc` and the right to `unshare -n` | |", file=table)
             continue
-        with redirect_stdout(sys.stderr):  # DeepSpeed logs to stdout
-            results = getattr(import_module(f"benchmarks.{BENCHMARKS[name]}"), name)(arguments.quick)
-        print(*results, sep="\n", flush=True)
+        results = getattr(import_module(f"benchmarks.{BENCHMARKS[name]}"), name)(arguments.quick)
+        print(*results, sep="\n", file=table)
         if arguments.images:
             plot(results, arguments.images / f"{name}.png")
         elif name in SHOWN_IN_DOCS and not arguments.quick:

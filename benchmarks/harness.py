@@ -18,10 +18,15 @@ Step = Callable[[], Any]
 
 
 def run_ranks(world: int, function: Callable[..., Result], *args: Any) -> Result:
-    """Rank 0's result, which must be small. Each rank has one thread, and is forked to skip the slow imports."""
-    results = get_context("fork").SimpleQueue()
+    """Rank 0's result, which must be small. Each rank has one thread.
+
+    Ranks are forked to skip the slow imports, but from a server: a thread of this process may hold one of MKL's locks.
+    """
+    context = get_context("forkserver")
+    context.set_forkserver_preload([__name__, "ringspan_patches.parallel.parallelize"])
+    results = context.SimpleQueue()
     with tempfile.TemporaryDirectory() as folder:
-        start_processes(_rank, (world, f"{folder}/store", results, function, args), world, start_method="fork")
+        start_processes(_rank, (world, f"{folder}/store", results, function, args), world, start_method="forkserver")
     return results.get()
 
 

@@ -73,7 +73,12 @@ def _median_seconds(docs: list[int], rank: int, cp: int, rounds: int) -> float:
 
     def noting_the_time(owner: object, name: str) -> Any:
         method = getattr(owner, name)
-        return patch.object(owner, name, lambda *args: moments.append(time.process_time()) or method(*args))
+
+        def noting(*args: Any, **kwargs: Any) -> Any:
+            moments.append(time.process_time())
+            return method(*args, **kwargs)
+
+        return patch.object(owner, name, noting)
 
     def seconds() -> float:
         start = time.process_time()

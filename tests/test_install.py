@@ -227,7 +227,8 @@ def test_pretraining_needs_an_extra_only_for_tensorboard(installed, tmp_path):
     succeed(
         installed("ringspan"), tmp_path, "ringspan", "pretrain", "starter.yaml", *pretrain[3:], "cp=2", "output=quiet"
     )
-    succeed(installed("ringspan[examples]"), tmp_path, *pretrain, "output=logged")
+    output = succeed(installed("ringspan[examples]"), tmp_path, *pretrain, "output=logged")
+    assert "deprecat" not in output.lower(), output
     assert (tmp_path / "quiet/model/config.json").exists() and list(tmp_path.glob("logged/logs/events*"))
 
 

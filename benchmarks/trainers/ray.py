@@ -24,12 +24,14 @@ def own_loop(mesh: Any, size: tuple[int, int]) -> list[float]:
 
 def trainer(replicas: int, size: tuple[int, int]) -> list[float]:
     import ray.train  # only after the cluster's settings are in the environment
+    from ray.data.collate_fn import NumpyBatchCollateFn
     from ray.train.huggingface.transformers import prepare_trainer
 
-    def collate(rows: Any) -> dict[str, torch.Tensor]:
-        return dict.fromkeys(("input_ids", "labels"), torch.arange(size[1])[None] + int(rows["id"][0]))
+    class Collate(NumpyBatchCollateFn):
+        def __call__(self, rows: Any) -> dict[str, torch.Tensor]:
+            return dict.fromkeys(("input_ids", "labels"), torch.arange(size[1])[None] + int(rows["id"][0]))
 
-    data = ray.train.get_dataset_shard(str(replicas)).iter_torch_batches(batch_size=1, collate_fn=collate)
+    data = ray.train.get_dataset_shard(str(replicas)).iter_torch_batches(batch_size=1, collate_fn=Collate())
     with tempfile.TemporaryDirectory() as folder:
         args, steps = TrainingArguments(folder, **trainer_settings()), StepTimes()
         prepare_trainer(Trainer(make(*size)[0], args, train_dataset=data, callbacks=[steps])).train()

@@ -55,7 +55,7 @@ def test_it_learns_an_answer_and_saves_a_plain_model(tmp_path, kind, make_proces
     arguments = tmp_path / "model", data, "--steps", 5, "--lr", 0.003, "--output", tmp_path / "out"
     code, output = run_python(*launch, free_port(), "examples/finetune_video.py", *arguments)
     assert code == 0, output
-    assert "runs the encoders" not in output
+    assert "runs the encoders" not in output and "deprecat" not in output.lower(), output
 
     example = runpy.run_path(str(ROOT / "examples/finetune_video.py"))
     processor = transformers.AutoProcessor.from_pretrained(tmp_path / "out")

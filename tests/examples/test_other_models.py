@@ -18,7 +18,7 @@ def launch(config, *arguments):
         "-m", "accelerate.commands.launch", "--config_file", config, "--main_process_port", free_port(), *arguments
     )
     assert code == 0, output
-    assert "cp=2" in output and "PerformanceWarning" not in output
+    assert "cp=2" in output and "PerformanceWarning" not in output and "deprecat" not in output.lower(), output
     return output
 
 

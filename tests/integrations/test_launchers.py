@@ -155,7 +155,7 @@ def test_the_dpo_example_learns_in_bf16(tmp_path):
     files = save_tiny_model(tmp_path / "model"), tmp_path / "pairs.jsonl"
     command = *launch.split(), "examples/dpo.py", *files, *settings.split(), tmp_path / "out"
     code, output = run_python("-m", "accelerate.commands.launch", *command)
-    assert code == 0 and "ringspan: dp=1 cp=2" in output, output
+    assert code == 0 and "ringspan: dp=1 cp=2" in output and "deprecat" not in output.lower(), output
     logs = json.loads((tmp_path / "out/checkpoint-8/trainer_state.json").read_text())["log_history"]
     assert logs[0]["loss"] == pytest.approx(math.log(2), abs=0.01)  # the policy starts as the reference
     assert logs[-1]["loss"] < 0.9 * logs[0]["loss"]

@@ -18,6 +18,7 @@ ROWS, STEPS_OF_ONE_RING = 12, 6
 
 def train_on_a_worker(config):
     import ray.train
+    from ray.data.collate_fn import NumpyBatchCollateFn
     from ray.train.huggingface.transformers import prepare_trainer
     from torch.nn.utils.rnn import pad_sequence
     from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
@@ -26,10 +27,11 @@ def train_on_a_worker(config):
 
     ringspan.enable(cp=config["cp"])
 
-    def collate(rows):
-        lines = [torch.arange(3 + n, 9 + 7 * n) % 90 + 3 for n in rows["id"]]
-        ids = pad_sequence(lines, batch_first=True)
-        return {"input_ids": ids, "attention_mask": (ids != 0).long(), "labels": ids.masked_fill(ids == 0, -100)}
+    class Collate(NumpyBatchCollateFn):
+        def __call__(self, rows):
+            lines = [torch.arange(3 + n, 9 + 7 * n) % 90 + 3 for n in rows["id"]]
+            ids = pad_sequence(lines, batch_first=True)
+            return {"input_ids": ids, "attention_mask": (ids != 0).long(), "labels": ids.masked_fill(ids == 0, -100)}
 
     class Recording(Trainer):
         def training_step(self, model, inputs, *args):
@@ -41,7 +43,7 @@ def train_on_a_worker(config):
     model.model.norm.register_forward_pre_hook(ringspan.declare(lambda _, x: tokens.append(x[0].shape[:2].numel())))
     settings = {"optim": "sgd", "learning_rate": 0.1, "lr_scheduler_type": "constant", "max_grad_norm": 0.0}
     args = TrainingArguments(folder, use_cpu=True, max_steps=config["steps"], save_strategy="no", **settings)
-    data = ray.train.get_dataset_shard("train").iter_torch_batches(batch_size=2, collate_fn=collate)
+    data = ray.train.get_dataset_shard("train").iter_torch_batches(batch_size=2, collate_fn=Collate())
     prepare_trainer(Recording(model, args, train_dataset=data)).train()
     torch.save(
         (batches, tokens[-len(batches) :], model.state_dict()),
