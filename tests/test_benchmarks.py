@@ -62,7 +62,7 @@ def test_the_figures_of_the_memory_budget(tmp_path):
 @pytest.mark.slow
 def test_all_figures_that_need_no_clock(tmp_path):
     cells, rows = run_quickly(tmp_path)
-    assert rows == 65
+    assert rows == 67
     assert cells("label smoothing on logits")[0] < 0.5
     ours, peers = cells("experts that a rank gathers")
     assert ours == pytest.approx(float(peers.partition("expert_parallel=1: ")[2]) / 4, rel=0.01)
