@@ -3,8 +3,6 @@
 import argparse
 import statistics
 import time
-from concurrent.futures import ProcessPoolExecutor
-from multiprocessing import get_context
 from typing import Any
 
 import torch
@@ -13,7 +11,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 
 import ringspan
 from benchmarks.harness import run_ranks
-from benchmarks.memory_trace import Peak, Training, trace
+from benchmarks.memory_trace import Training, trace
 from benchmarks.report import HEADER, Result
 from benchmarks.resident import peak_bytes, resident_bytes, return_freed_tensors
 from ringspan.cli.plan.lengths import format_length
@@ -73,7 +71,7 @@ def long_rows() -> list[Result]:
     lean = {"tile_tokens": 8192, "keep_attention": False}
     for tokens, options in (2**20, lean), (6 * 2**20, lean | {"tile_kv_heads": 1, "offload": True}):
         setup, row = Setup(cp=8, changes=options), format_length(tokens)
-        peak, memory = _trace_apart(llama_3_8b(), tokens, 8, 8, setup.options), estimate_memory(job, setup, tokens)
+        peak, memory = trace(llama_3_8b(), tokens, 8, 8, setup.options), estimate_memory(job, setup, tokens)
         name = f"Computed: GiB per device, Llama-3-8B, {row} tokens, 8 devices, {setup.changes}"
         results += [
             Result(name, {"ringspan": peak.device / GIB, "planner": memory.total / GIB}),
@@ -87,7 +85,7 @@ def method() -> list[Result]:
     config, results = llama(8192, 256, 1024, 4, 4, 2), []
     for options in {}, {"tile_tokens": 512, "tile_kv_heads": 1, "keep_attention": False}:
         real = run_ranks(2, measure, config, 8192, Options(**options))["all"]
-        traced = _trace_apart(config, 8192, 2, 2, Options(**options), None).device
+        traced = trace(config, 8192, 2, 2, Options(**options), None).device
         name = f"The trace's error against a CPU run ({traced / MIB:.0f} and {real / MIB:.0f} MiB), {options}"
         results.append(Result(name, {"ringspan": abs(traced / real - 1)}))
     return results
@@ -122,12 +120,6 @@ def _time_losses() -> list[float]:
     seconds(ids[:, :16], whole=False)
     rounds = [(seconds(ids, whole=False), seconds(ids, whole=True)) for _ in range(3)]
     return [statistics.median(times) for times in zip(*rounds, strict=True)]
-
-
-def _trace_apart(*args: Any) -> Peak:
-    """A process that has run autograd cannot fork ranks any more."""
-    with ProcessPoolExecutor(1, get_context("fork")) as pool:
-        return pool.submit(trace, *args).result()
 
 
 def main() -> None:

@@ -22,7 +22,7 @@ HEADS, KV_HEADS, DIM = 8, 2, 64
 ONE_PROCESS, OURS, TORCH, ULYSSES = "one process", "ringspan", "torch's ring", "DeepSpeed Ulysses"
 Rival = Callable[[list[Tensor], list[int]], tuple[Tensor, Step]]
 
-# It would compile for minutes, and bypass the link. Reading this table takes seconds, so it is done before any fork.
+# It would compile for minutes, and bypass the link.
 deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
 
 
