@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from ringspan_patches.model.registry import declare as declare
     from ringspan_patches.parallel.balance import balance as balance
     from ringspan_patches.parallel.parallelize import parallelize as parallelize
-    from ringspan_patches.parallel.pipeline import pipeline as pipeline
+    from ringspan_patches.parallel.pipeline.step import pipeline as pipeline
     from ringspan_patches.verify.function import verify as verify
 else:
     __getattr__, __dir__, __all__ = lazy_exports(
@@ -40,7 +40,7 @@ else:
             "generate": "ringspan_patches.features.generation.function",
             "init_mesh": "ringspan.comm.mesh",
             "parallelize": "ringspan_patches.parallel.parallelize",
-            "pipeline": "ringspan_patches.parallel.pipeline",
+            "pipeline": "ringspan_patches.parallel.pipeline.step",
             "register_family": "ringspan_patches.model.family",
             "ring_attention": "ringspan.attention.standalone",
             "token_logprobs": "ringspan_patches.model.head.logprobs",

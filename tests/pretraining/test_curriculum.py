@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 import ringspan
 from ringspan import training
-from ringspan_patches.parallel.pipeline import Pipeline
+from ringspan_patches.parallel.pipeline.step import Pipeline
 from tests.pretraining.runs import exported, exported_config, logged, run, save_tokens, small_run
 from tests.support.breadth import slow
 from tests.support.files import TEXTS

@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM
 
 from ringspan import training
-from ringspan_patches.parallel.pipeline import Pipeline
+from ringspan_patches.parallel.pipeline.step import Pipeline
 from tests.pretraining.runs import CONFIG, exported_config, logged, run, small_run
 from tests.support.breadth import slow
 from tests.support.models import assert_same, gradients

@@ -34,8 +34,7 @@ from ringspan_patches.model.locate import has_decoder, path_to_decoder, transfor
 from ringspan_patches.model.on_ring import OnRing
 from ringspan_patches.parallel.experts.spreading import spread_experts
 from ringspan_patches.parallel.experts.stacks import find_stacks, refuse_dense
-from ringspan_patches.parallel.export.any_module import save_on_rank_0
-from ringspan_patches.parallel.export.saving import SaveSharded, SaveUnsharded, saves_as_transformers_does
+from ringspan_patches.parallel.export.saving import take_over_saving
 from ringspan_patches.parallel.guards import AveragingGuard, refuse_resizing
 from ringspan_patches.parallel.loading import check_fillable, materialize
 from ringspan_patches.parallel.parts import allow_part_calls
@@ -162,12 +161,7 @@ class Placement:
             intercept(root, guard)
             ring.add(guard)
         is_sharded = self.data_parallel == "fsdp" or self.tp_plan
-        is_cut = self.mesh["pp"].size() > 1  # only `SaveSharded` collects the weights of other stages
-        if saves_as_transformers_does(model) or (is_cut and hasattr(model, "save_pretrained")):
-            sharded = SaveSharded(device_of(self.mesh), self.mesh.get_group("pp"), self.uncut)
-            intercept(model, sharded if is_sharded else SaveUnsharded(), "save_pretrained")
-        else:
-            save_on_rank_0(model, device_of(self.mesh) if is_sharded else None)
+        take_over_saving(model, device_of(self.mesh) if is_sharded else None, self.mesh.get_group("pp"), self.uncut)
         if isinstance(inner, PreTrainedModel) and (self.data_parallel or self.tp_plan):
             intercept(inner, refuse_resizing, "resize_token_embeddings")
         with replacing_weights(model):

@@ -21,7 +21,7 @@ from ringspan_patches.model.embeddings import check_positions
 from ringspan_patches.model.family import is_decoder, refuse_unsupported
 from ringspan_patches.model.locate import path_to_decoder
 from ringspan_patches.parallel.experts.stacks import Stack, find_stacks
-from ringspan_patches.parallel.stage import StageLayers
+from ringspan_patches.parallel.pipeline.stage import StageLayers
 from ringspan_patches.parallel.tensor_parallel import read_plan
 from ringspan_patches.verify.models import auto_class
 

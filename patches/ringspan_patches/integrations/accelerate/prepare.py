@@ -76,7 +76,7 @@ def _watch_averaging(accelerator: Any, prepared: nn.Module) -> None:
     from ringspan.nn.ddp import Replication
     from ringspan.nn.fsdp import Sharding
     from ringspan_patches.model.on_ring import any_ring_of
-    from ringspan_patches.parallel.export.saving import gather_when_saving
+    from ringspan_patches.parallel.export.saving import take_over_saving
     from ringspan_patches.parallel.parts import allow_part_calls
 
     wrapper = next((each for each in prepared.modules() if isinstance(each, DDP | FSDPModule)), None)
@@ -89,7 +89,7 @@ def _watch_averaging(accelerator: Any, prepared: nn.Module) -> None:
         averaging = Replication(wrapper.module, wrapper)
     elif not isinstance(averaging, Sharding):
         averaging = Sharding(wrapper, _fsdp_mesh(accelerator))
-        gather_when_saving(wrapper, accelerator.device)
+        take_over_saving(wrapper, accelerator.device)
     for model in models:
         model.average_with(averaging)
         allow_part_calls(model, wrapper.module if isinstance(wrapper, DDP) else wrapper)

@@ -22,7 +22,7 @@ from ringspan.nn.intercept import intercept
 from ringspan.nn.weights import holders, whole_tensor
 from ringspan_patches.model.locate import outermost_models
 from ringspan_patches.model.on_ring import ModelOnRing, OnRing, any_ring_of
-from ringspan_patches.parallel.export.saving import gather_when_saving
+from ringspan_patches.parallel.export.saving import take_over_saving
 from ringspan_patches.parallel.guards import AveragingGuard
 from ringspan_patches.parallel.parallelize import drops_layers
 from ringspan_patches.parallel.parts import allow_part_calls
@@ -93,7 +93,7 @@ def shard(root: nn.Module, device: torch.device, rings: int) -> None:
         if not isinstance(module, torch.jit.ScriptModule) and next(module.parameters(recurse=False), None) is not None:
             module.register_load_state_dict_pre_hook(_shard_loaded_weights)
     for saver in _outermost_savers(root):
-        gather_when_saving(saver, device)
+        take_over_saving(saver, device)
 
 
 def _units(model: OnRing, rings: int) -> Sequence[nn.Module]:

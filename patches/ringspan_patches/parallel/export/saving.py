@@ -27,15 +27,21 @@ from ringspan_patches.parallel.export.shards import Shards, State
 _on_rank_0 = partial(fail_on_all_ranks, OSError, "Rank 0 could not save the model. ")
 
 
-def gather_when_saving(module: nn.Module, device: torch.device) -> None:
-    """For a module under FSDP2, whose own method would hand the shards to safetensors."""
-    if saves_as_transformers_does(module):
-        intercept(module, SaveSharded(device), "save_pretrained")
+def take_over_saving(
+    module: nn.Module, device: torch.device | None, stages: dist.ProcessGroup | None = None, uncut: Any = None
+) -> None:
+    """Make a module's saving methods write the plain model's files, and only once.
+
+    With a `device` the weights are sharded, and are gathered through it. `stages` and `uncut` are `_SaveSharded`'s.
+    """
+    is_cut = stages is not None and stages.size() > 1  # only `_SaveSharded` collects the weights of other stages
+    if _saves_as_transformers_does(module) or (is_cut and hasattr(module, "save_pretrained")):
+        intercept(module, _SaveSharded(device, stages, uncut) if device else _SaveUnsharded(), "save_pretrained")
     else:
         save_on_rank_0(module, device)
 
 
-def saves_as_transformers_does(module: nn.Module) -> bool:
+def _saves_as_transformers_does(module: nn.Module) -> bool:
     """Whether it holds a transformers model, and its `save_pretrained` takes the gathered weights, as PEFT's does."""
     save = getattr(module, "save_pretrained", None) if outermost_models(module) else None
     parameters = inspect.signature(save).parameters.values() if save else ()
@@ -83,7 +89,7 @@ class _Call:
         )
 
 
-class SaveUnsharded:
+class _SaveUnsharded:
     """For a model that each rank holds whole. Rank 0 may call it alone, so the ranks do not talk."""
 
     def __call__(self, model: nn.Module, save: Method, /, *args: Any, **kwargs: Any) -> None:
@@ -115,16 +121,16 @@ def _cast(model: Any, state: State, dtype: torch.dtype) -> State:
     return {name: copies[view] for name, view in views.items()}
 
 
-class SaveSharded:
+class _SaveSharded:
     """Every rank calls it, and rank 0 writes.
 
     `stages` is this rank's pipeline, and `uncut` a PEFT model's copy without values, which still has all layers.
     """
 
-    def __init__(self, device: torch.device, stages: dist.ProcessGroup | None = None, uncut: Any = None) -> None:
+    def __init__(self, device: torch.device, stages: dist.ProcessGroup | None, uncut: Any) -> None:
         self.device, self.stages, self.uncut = device, stages, uncut
 
-    def __deepcopy__(self, copies: object) -> "SaveSharded":
+    def __deepcopy__(self, copies: object) -> "_SaveSharded":
         return self
 
     def __call__(self, model: nn.Module, save: Method, /, *args: Any, **kwargs: Any) -> None:

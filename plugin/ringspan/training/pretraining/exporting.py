@@ -15,7 +15,7 @@ from ringspan.training.pretraining import migration
 from ringspan.training.pretraining.console import say
 from ringspan.training.pretraining.output import RunOutput
 from ringspan_patches.parallel.export.folder import upload
-from ringspan_patches.parallel.pipeline import Pipeline
+from ringspan_patches.parallel.pipeline.step import Pipeline
 
 _ORIGIN = "exported_from.txt"  # which checkpoint it is, so that a finished run is not exported twice
 _UNFINISHED = "upload.partial"  # in a bucket, it tells a killed job's upload from a model that must be kept

@@ -13,7 +13,7 @@ from ringspan.options import Options
 from ringspan.training.pretraining.settings import PretrainSettings, check_sizes
 from ringspan_patches.model.locate import path_to_decoder
 from ringspan_patches.parallel.experts.stacks import find_stacks, refuse_dense
-from ringspan_patches.parallel.stage import StageLayers
+from ringspan_patches.parallel.pipeline.stage import StageLayers
 from ringspan_patches.parallel.tensor_parallel import read_plan
 
 

@@ -22,7 +22,7 @@ from ringspan.training.pretraining.validation import validation_losses
 from ringspan.training.tokens.stream import PackedStream
 from ringspan_patches.attach import enable_activation_checkpointing
 from ringspan_patches.parallel.loading import load_generation_config
-from ringspan_patches.parallel.pipeline import Pipeline, pipeline
+from ringspan_patches.parallel.pipeline.step import Pipeline, pipeline
 
 
 @dataclass

@@ -11,7 +11,7 @@ from ringspan.comm.mesh import device_of
 from ringspan.nn.loss import IGNORED
 from ringspan.training.preemption import Preemption
 from ringspan.training.tokens.stream import PackedStream
-from ringspan_patches.parallel.pipeline import Pipeline
+from ringspan_patches.parallel.pipeline.step import Pipeline
 
 # Where each bucket of positions begins. They are the same for all lengths, so a curve goes on from stage to stage.
 _STARTS = [0, *(2**power for power in range(5, 32))]

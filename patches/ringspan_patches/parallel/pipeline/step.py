@@ -1,55 +1,39 @@
-"""`ringspan.pipeline`: a step over micro-batches, on torch's 1F1B schedule."""
+"""`ringspan.pipeline`: a step over micro-batches, on one stage or several."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, Unpack, cast
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule
-from torch.distributed.pipelining import Schedule1F1B
-from torch.nn.functional import pad
 from transformers.loss.loss_utils import ForCausalLMLoss
 
-from ringspan.comm import stalls, timeouts
-from ringspan.comm.agreement import require_agreement
-from ringspan.comm.failures import fail_on_all_ranks
+from ringspan.comm import timeouts
 from ringspan.comm.host_copies import HostCopies, upload_all
-from ringspan.comm.host_link import any_rank
 from ringspan.comm.mesh import device_of, stage_group
-from ringspan.comm.timeline import waiting
 from ringspan.comm.transport import GroupTransport
-from ringspan.errors import RingError, UnsupportedError
-from ringspan.nn.fsdp import Sharding
+from ringspan.errors import UnsupportedError
 from ringspan.nn.intercept import swapped
-from ringspan.nn.randomness import own_random_stream, undoing_draws
+from ringspan.nn.randomness import undoing_draws
 from ringspan.nn.state import leaving_no_trace
-from ringspan.nn.weights import ModelPart, local_part
+from ringspan.nn.weights import ModelPart
 from ringspan.options import OptionArguments
-from ringspan_patches.features.prefixes.sharing import PrefixSharing
 from ringspan_patches.model.batch import on_host, read_by_the_host
 from ringspan_patches.model.head.logprobs import token_logprobs
-from ringspan_patches.model.inputs import make_shard
 from ringspan_patches.model.locate import has_decoder, transformers_model
-from ringspan_patches.model.registry import forward_author, hooked_module
-from ringspan_patches.model.step import lay_out, local_inputs, new_step
-from ringspan_patches.model.targets import labels_need_padding
-from ringspan_patches.parallel.microbatches import Inputs, microbatches
+from ringspan_patches.model.registry import forward_author
 from ringspan_patches.parallel.parallelize import Placement
-from ringspan_patches.parallel.router_loss import (
+from ringspan_patches.parallel.pipeline.microbatches import Inputs, microbatches
+from ringspan_patches.parallel.pipeline.router_loss import (
     RouterLoss,
-    WithLoss,
     has_router_loss,
     refuse_unannounced,
     wants_router_logits,
 )
-from ringspan_patches.parallel.stage import StageLayers
-from ringspan_patches.parallel.timed_stage import TimedStage
-
-_COMPARED = ("input_ids", "labels", "attention_mask", "position_ids", "cu_seq_lens_q", "output_router_logits")
+from ringspan_patches.parallel.pipeline.schedule import StageSchedule
+from ringspan_patches.parallel.pipeline.stage import StageLayers
 
 
 def pipeline(
@@ -100,24 +84,17 @@ class Pipeline(ModelPart):
         self._count, self._device = count, device_of(placement.mesh)
         self._weight_mesh = placement.weight_mesh
         self._pending: Iterator[Inputs] = iter(())
-        self._capacities: dict[bool, int] = {}  # tokens in a message between stages, with shared prefixes and without
         self._router_loss: RouterLoss | None = None  # this step's, if it must be split
         self._scores: list[Tensor] | None = None  # the micro-batches' log-probabilities, while they are asked for
         self._computes_padding: bool | None = None  # in this step, where several stages must agree on it
-        inner = transformers_model(self.model)
+        inner, stage = transformers_model(self.model), None
         if self.stages > 1:
             number = placement.mesh.get_local_rank("pp")
-            self._stage = StageLayers(inner, number, self.stages, placement.compute_dtype or inner.dtype)
+            stage = StageLayers(inner, number, self.stages, placement.compute_dtype or inner.dtype)
         self._ring = placement.apply(self)
-        self._sharing = cast(PrefixSharing, self._ring.find(PrefixSharing))
         self._peers = GroupTransport(stage_group(placement.mesh))
-        self._shards = list(self.parameters())
         self._peers.all_gather(torch.zeros(1, device=self._device))  # NCCL needs all ranks in a group's first call
-        if self.stages > 1 and self._stage.is_tied:
-            self.tied = (inner.get_input_embeddings().weight,)
-            first_stages = self._from_other_end(mine := local_part(self.tied[0]))
-            if self._stage.is_last:  # unseeded ranks have each drawn weights of their own
-                mine.copy_(first_stages)
+        self._schedule = StageSchedule(self, self._ring, stage, self._peers, self._device) if stage else None
 
     def step(self, batch: Inputs | Sequence[Inputs]) -> Tensor:
         """Add the batch's gradients to the weights' and return its loss. Under `torch.no_grad()`, only the loss.
@@ -171,26 +148,12 @@ class Pipeline(ModelPart):
         if batch:
             raise TypeError("A pipeline runs forward and backward together. Call `pipe.step(batch)`.")
         with self._ring.called_with(computes_padding=self._computes_padding):
+            if self._schedule is None:
+                return self._loss(next(self._pending))
             if not measure:
-                return self._run_stage(next(self._pending), received)
-            self._measure(measure)
+                return self._schedule.run_stage(next(self._pending), received, self._layers, self._loss)
+            self._schedule.measure(measure)
         return None
-
-    def _run_stage(self, inputs: Inputs, received: Tensor | None) -> Tensor:
-        if self.stages == 1:
-            return self._loss(inputs)
-        stage = self._stage
-        stage.received = received
-        try:
-            with own_random_stream(self._peers.rank, self._device):
-                if stage.is_last:
-                    return self._loss(inputs)
-                added = self._layers(inputs)
-            assert stage.sent is not None
-            sent = stage.sent if added is None else WithLoss.apply(stage.sent, added)
-            return pad(sent, (0, 0, 0, self._capacity - sent.shape[1]))
-        finally:
-            stage.received = stage.sent = None
 
     def _split(self, batch: Inputs | Sequence[Inputs]) -> Sequence[Inputs]:
         """The micro-batches, on the device and checked by all stages."""
@@ -198,38 +161,22 @@ class Pipeline(ModelPart):
         given = [cast(Inputs, batch)] if is_whole else cast(Sequence[Inputs], batch)
         copies = HostCopies(x for part in given for x in read_by_the_host(part).values())
         given = [on_host(part, copies) for part in given]
-        if self.stages > 1:
-            self._compare_stages(given)
+        if self._schedule:
+            self._schedule.require_the_same_batch(given)
         parts = microbatches(given[0] if is_whole else given, self._count, self._ring.decoder.config.vocab_size)
-        if self.stages > 1:
-            self._computes_padding = self._needs_padding(parts)
+        if self._schedule:
+            self._computes_padding = self._schedule.needs_padding(parts)
         parts = [upload_all(part, self._device) for part in parts]
-        if self.stages > 1:
-            self._prepare_stages(parts)
+        if self._schedule:
+            self._schedule.prepare(parts)
         return parts
-
-    def _needs_padding(self, parts: Sequence[Inputs]) -> bool:
-        """For a label, or for code of the user's on any stage."""
-        ring = self._ring
-        if all(part.get("attention_mask") is None for part in parts):
-            return False
-        outside_the_layers = set(self.modules()) - set(ring.decoder.modules()) | {ring.decoder}
-        has_own_code = not forward_author(ring.model) or hooked_module(outside_the_layers) is not None
-        is_watched = has_own_code and not ring.options.skip_padding
-        needed = ring.on_any_rank(is_watched, self._device) or any(map(labels_need_padding, parts))
-        return any_rank([needed], self._peers, self._device)[0]
 
     def _run(self, parts: Sequence[Inputs]) -> Tensor:
         """One pass over the micro-batches. All stages get the sum of their losses."""
         self._pending = iter(parts)
-        if self.stages == 1:
-            return torch.stack([self._accumulate() for _ in parts]).sum()
-        with self._earlier_gradients_aside():
-            losses = self._run_schedule()
-            cast(Sharding, self._ring.averaging).drop_unused()  # torch reduces only now, after the last backward
-            self._sum_tied_gradients()
-        loss = torch.stack(losses).detach().sum() if losses else torch.zeros((), device=self._device)
-        return self._peers.all_gather(loss.float())[-1]
+        if self._schedule:
+            return self._schedule.run(self._count)
+        return torch.stack([self._accumulate() for _ in parts]).sum()
 
     def _layers(self, inputs: Inputs) -> Tensor | None:
         """This stage's layers, without the head. Returns what the model adds to the loss for their routers."""
@@ -267,92 +214,6 @@ class Pipeline(ModelPart):
         else:
             cast(FSDPModule, self).reshard()  # FSDP keeps some weights gathered for a backward
         return loss.detach()
-
-    def _measure(self, parts: Sequence[Inputs]) -> None:
-        """Lay out each micro-batch, so that bad input stops all stages before any waits for another."""
-        ring, lengths, cacheless = self._ring, [], {**parts[0], "use_cache": False}
-        self._sharing.unsettle()
-        with nullcontext() if self._capacities else self._stage.watching(), new_step(ring, cacheless) as step:
-            assert step is not None
-            for part in parts:
-                shard = lay_out(ring, step, part)
-                local_inputs(ring, step, shard, part)
-                unshared = make_shard(step, shard.batch, part) if shard.shares_tokens else shard
-                lengths.append((len(shard.slots), len(unshared.slots)))
-        self._capacities = {True: max(shared for shared, _ in lengths), False: max(plain for _, plain in lengths)}
-
-    def _prepare_stages(self, parts: Sequence[Inputs]) -> None:
-        """If one stage refuses the batch, all do. And each knows only its own layers, but all must share alike."""
-        sharing, failure = self._sharing, None
-        try:
-            with torch.no_grad():
-                self(measure=parts)
-        except Exception as error:
-            failure = error
-        flags = failure is not None, sharing.has_met_an_obstacle
-        any_failure, any_obstacle = any_rank(flags, self._peers, self._device)
-        if any_failure:
-            with fail_on_all_ranks(None, group=self._peers.group):
-                if failure:
-                    raise failure
-        sharing.settled = not any_obstacle
-
-    @property
-    def _capacity(self) -> int:
-        return self._capacities[bool(self._sharing.settled)]
-
-    def _run_schedule(self) -> list[Tensor]:
-        """torch fixes a stage's shapes for life, so each step makes its own, sized for its longest shard."""
-        stage, training = self._stage, torch.is_grad_enabled()
-        hidden = torch.empty(1, self._capacity, stage.width, dtype=stage.dtype, device="meta", requires_grad=training)
-        loss = torch.empty((), dtype=torch.float32, device="meta", requires_grad=training)
-        shapes = () if stage.is_first else hidden, loss if stage.is_last else hidden  # of what comes in and goes out
-        mine = TimedStage(self, self._peers.rank, self.stages, self._device, *shapes, group=self._peers.group)
-        schedule = Schedule1F1B(mine, self._count, loss_fn=lambda loss, _: loss, scale_grads=False)
-        losses: list[Tensor] = []
-        run = schedule.step if training else schedule.eval
-        try:
-            with waiting("for other stages"):
-                run(target=torch.zeros(self._count), losses=losses, return_outputs=False)
-        except RuntimeError as error:
-            if "failed to run" in str(error).lower() and error.__cause__:  # torch's wrapper hides the real error
-                raise error.__cause__ from None
-            cause = stalls.here.verdict or "If a rank has died, raised or skipped a step, read its log."
-            raise RingError(
-                f"Stage {self._peers.rank} (rank {dist.get_rank()}) could not finish its step. {cause} "
-                f"If it was only slow, raise the `timeout` option. {error}"
-            ) from error
-        return losses
-
-    @contextmanager
-    def _earlier_gradients_aside(self) -> Iterator[None]:
-        """torch drops a new stage's gradients, and those of a tied weight must not be summed twice."""
-        earlier = {weight: weight.grad for weight in self._shards if weight.grad is not None}
-        for weight in earlier:
-            weight.grad = None
-        try:
-            yield
-        finally:
-            for weight, grad in earlier.items():
-                weight.grad = grad if weight.grad is None else grad.add_(weight.grad)
-
-    def _sum_tied_gradients(self) -> None:
-        """Both ends get the same sum, so their copies of the weight stay equal to the last bit."""
-        for mine in (local_part(weight.grad) for weight in self.tied if weight.grad is not None):
-            mine += self._from_other_end(mine)
-
-    def _from_other_end(self, mine: Tensor) -> Tensor:
-        other, theirs = self.stages - 1 - self._peers.rank, torch.empty_like(mine)
-        self._peers.exchange([(other, mine)], [(other, theirs)])()
-        return theirs
-
-    def _compare_stages(self, parts: Sequence[Inputs]) -> None:
-        values: dict[str, object] = {"torch.no_grad": torch.is_grad_enabled()}
-        for name in _COMPARED:
-            given = [torch.as_tensor(part[name]).flatten() for part in parts if part.get(name) is not None]
-            values[name] = torch.cat(given) if given else None
-        remedy = "Every stage needs the same full batch: pick samples by the mesh's dp rank."
-        require_agreement(values, self._peers, self._device, remedy)
 
     def _split_router_loss(self, parts: Sequence[Inputs]) -> RouterLoss | None:
         """None if the model has no such loss, or takes it over the whole step by itself."""
