@@ -118,6 +118,42 @@ def test_a_hook_on_one_rank_may_change_nothing():
     on_ring(tiny_model(), 2, play)
 
 
+def check_code_on_some_ranks(ranks_with_it):
+    """Every rank raises, also in the other replica, and the job can go on."""
+    plain, batch = tiny_model(), plain_batch(3, 11)
+    model = ringspan.parallelize(copy.deepcopy(plain), ringspan.init_mesh(cp=2))
+    layer, has_it = model.model.layers[1], dist.get_rank() in ranks_with_it
+    mlp = layer.mlp
+
+    def expect_a_refusal(name):
+        with pytest.raises(UnsupportedError, match=f"The ranks differ.*this rank: {name if has_it else 'none'}"):
+            model(**batch)
+
+    if has_it:
+        mlp.forward = lambda x: type(mlp).forward(mlp, x)
+    expect_a_refusal("model.layers.1.mlp")
+    vars(mlp).pop("forward", None)
+    if has_it:  # one more module than the other ranks have
+        layer.mlp = Passing(mlp)
+    expect_a_refusal("model.layers.1.mlp")
+    layer.mlp = mlp
+    assert_same(step(model, batch), step(plain, batch))
+
+
+class Passing(torch.nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, x):
+        return self.inner(x)
+
+
+@pytest.mark.parametrize("ranks_with_it", [[0], [1, 3], [2, 3]], ids=["one rank", "one in each ring", "one ring"])
+def test_undeclared_code_on_only_some_ranks_is_refused(ranks, ranks_with_it):
+    ranks(4, check_code_on_some_ranks, ranks_with_it)
+
+
 def check_draws():
     def noisy(_, x):
         return x * (0.5 + random.random()) * torch.rand(len(x), 1, 1)

@@ -1,14 +1,18 @@
 """The decoder's forward on the general path."""
 
 import inspect
+import zlib
 from collections.abc import Mapping
 from contextlib import ExitStack
 from functools import partial
+from textwrap import shorten
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ringspan.comm.host_link import gather_on_host
+from ringspan.errors import UnsupportedError
 from ringspan.nn.intercept import Method, intercepting, plain_method, swapped
 from ringspan.schedule.ranges import to_device
 from ringspan.sharded import ShardedTensor
@@ -31,6 +35,7 @@ def run_on_sharded_tensors(
     ring: ModelOnRing, step: Step, shard: Shard, forward: Method, inputs: Mapping[str, Any]
 ) -> tuple[GeneralRun, Any]:
     """The decoder's outputs are sharded, or plain where its code has gathered them."""
+    _require_the_same_code(ring, step)
     ring.follow_the_first_ranks_draws(step.device)
     for feature in ring.features:
         feature.before_general_layers(step, shard)
@@ -48,6 +53,23 @@ def run_on_sharded_tensors(
         with torch.compiler.set_stance("force_eager"):
             outputs = forward(**_arguments(run, step, inputs))
     return run, outputs
+
+
+def _require_the_same_code(ring: ModelOnRing, step: Step) -> None:
+    """An island sends other messages than undeclared code does, so ranks that differ would wait for each other."""
+    if step.device.type == "meta":
+        return
+    names = [step.survey.names[each] for each in step.survey.in_decoder if each in step.undeclared]
+    hashes = torch.tensor([zlib.crc32(repr(names).encode())], device="cpu")
+    for ranks in ring.transport, ring.replicas_in_step():
+        if ranks is not None and ranks.size > 1:
+            hashes = gather_on_host(hashes, ranks, step.device)
+    if len(hashes.unique()) > 1:
+        raise UnsupportedError(
+            "The ranks differ in which modules run custom code (on this rank: "
+            f"{shorten(', '.join(names), 200, placeholder=' ...') or 'none'}). Patch or replace a module on all "
+            "ranks. To log on one rank, use a forward hook."
+        )
 
 
 def _embed(run: GeneralRun, step: Step, table: nn.Module, forward: Method, /, *args: Any, **kwargs: Any) -> Any:
