@@ -14,7 +14,7 @@ from transformers.models.mixtral import modeling_mixtral
 import ringspan
 from ringspan import UnsupportedError
 from ringspan.sharded import ShardedTensor
-from ringspan_patches.parallel import router_loss
+from ringspan_patches.parallel.pipeline import router_loss
 from tests.parallel.test_experts import FAMILIES, ON_EXPERTS
 from tests.parallel.test_pipeline import assert_step, assert_uneven_step
 from tests.parallel.training import check_training, on_mesh, packed_rows
