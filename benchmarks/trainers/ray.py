@@ -28,7 +28,7 @@ def trainer(replicas: int, size: tuple[int, int]) -> list[float]:
     from ray.train.huggingface.transformers import prepare_trainer
 
     class Collate(NumpyBatchCollateFn):
-        def __call__(self, rows: Any) -> dict[str, torch.Tensor]:
+        def __call__(self, rows: dict) -> dict[str, torch.Tensor]:
             return dict.fromkeys(("input_ids", "labels"), torch.arange(size[1])[None] + int(rows["id"][0]))
 
     data = ray.train.get_dataset_shard(str(replicas)).iter_torch_batches(batch_size=1, collate_fn=Collate())
