@@ -134,19 +134,10 @@ def check_code_on_some_ranks(ranks_with_it):
     expect_a_refusal("model.layers.1.mlp")
     vars(mlp).pop("forward", None)
     if has_it:  # one more module than the other ranks have
-        layer.mlp = Passing(mlp)
+        wrap_mlp(model)
     expect_a_refusal("model.layers.1.mlp")
     layer.mlp = mlp
     assert_same(step(model, batch), step(plain, batch))
-
-
-class Passing(torch.nn.Module):
-    def __init__(self, inner):
-        super().__init__()
-        self.inner = inner
-
-    def forward(self, x):
-        return self.inner(x)
 
 
 @pytest.mark.parametrize("ranks_with_it", [[0], [1, 3], [2, 3]], ids=["one rank", "one in each ring", "one ring"])
